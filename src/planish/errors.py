@@ -1,0 +1,36 @@
+"""Every failure that a user can cause."""
+
+
+class PlanishError(Exception):
+    """Says where and what; `hint` says what to do next."""
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.message, self.hint = message, hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\n  {self.hint}" if self.hint else self.message
+
+
+class ModelError(PlanishError):
+    """The model cannot be read, contradicts itself, or contradicts the options it is built with."""
+
+
+class UnsupportedError(PlanishError):
+    """The model or option is valid, but planish cannot compile it."""
+
+
+class InputError(PlanishError):
+    """A feed does not fit the engine."""
+
+
+class EngineFileError(PlanishError):
+    """An engine file cannot be read or written."""
+
+
+class PluginError(PlanishError):
+    """A user-defined operator is missing or misbehaves."""
+
+
+class AccuracyError(PlanishError):
+    """An engine misses the tolerance that it was asked to keep."""

@@ -1,0 +1,1 @@
+"""Foreign model formats, each turned into a graph."""

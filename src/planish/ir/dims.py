@@ -1,0 +1,367 @@
+"""Dimensions: canonical integer expressions over symbols that know their bounds.
+
+A `Dim` is a Python int where it is fixed and a `Polynomial` otherwise, and arithmetic moves between the two by itself.
+`==` compares spellings, so True proves equality while False proves nothing. Order is asked through `provably`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Literal, TypeAlias
+
+# No size or run-time operand of a size lies beyond this, so sums of them never overflow 64 bits.
+SIZE_LIMIT = 2**48
+
+Bounds: TypeAlias = tuple[float, float]
+Function: TypeAlias = Literal["floordiv", "min", "max", "broadcast"]
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """An integer that is known only at run time. Within a graph, its name identifies it."""
+
+    name: str
+    low: int = 0
+    high: int = SIZE_LIMIT
+
+    @property
+    def dim(self) -> Dim:
+        return _from_atom(self)
+
+    def __str__(self) -> str:
+        return self.name if self.name.isidentifier() else repr(self.name)
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a polynomial cannot say. Made only by `//`, `minimum`, `maximum` and `broadcast`."""
+
+    function: Function
+    left: Dim
+    right: Dim
+
+    @cached_property
+    def _text(self) -> str:
+        return f"{self.function}({self.left}, {self.right})"
+
+    def __str__(self) -> str:
+        return self._text
+
+
+Atom: TypeAlias = Symbol | Call
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Polynomial:
+    """A sum of products of atoms, highest degree first. Never constant."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        return _collect([*self.terms, *terms(other)]) if is_dim(other) else NotImplemented
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not is_dim(other):
+            return NotImplemented
+        return _collect((tuple(sorted(m + n, key=str)), a * b) for m, a in self.terms for n, b in terms(other))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floordiv(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return floordiv(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - other // self * self
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"the truth of {self} is known only at run time")
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.terms)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        atoms = {atom for monomial, _ in self.terms for atom in monomial}
+        return frozenset().union(*({a} if isinstance(a, Symbol) else symbols(a.left, a.right) for a in atoms))
+
+    def __repr__(self) -> str:
+        text = ""
+        for monomial, factor in self.terms:
+            factors = [str(abs(factor))] * (abs(factor) != 1 or not monomial) + [str(atom) for atom in monomial]
+            text += (" - " if factor < 0 else " + ") + "*".join(factors)
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+Dim: TypeAlias = int | Polynomial
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def is_dim(value: object) -> bool:
+    return isinstance(value, int | Polynomial)
+
+
+def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    return dim.terms if isinstance(dim, Polynomial) else (((), dim),) if dim else ()
+
+
+def symbols(*dims: Dim) -> frozenset[Symbol]:
+    return frozenset().union(*(dim.symbols for dim in dims if isinstance(dim, Polynomial)))
+
+
+def as_atom(dim: Dim) -> Atom | None:
+    match terms(dim):
+        case [([atom], 1)]:
+            return atom
+    return None
+
+
+def complexity(dim: Dim) -> int:
+    """For choosing between two spellings of one size."""
+    return 0 if isinstance(dim, int) else len(str(dim))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    return _collect(term for dim in dims for term in terms(dim))
+
+
+def _collect(pairs: Iterable[tuple[Monomial, int]]) -> Dim:
+    sums: dict[Monomial, int] = {}
+    for monomial, factor in pairs:
+        sums[monomial] = sums.get(monomial, 0) + factor
+    kept = [term for term in sums.items() if term[1]]
+    if not any(monomial for monomial, _ in kept):
+        return sums.get((), 0)
+    return Polynomial(tuple(sorted(kept, key=lambda term: (-len(term[0]), [str(atom) for atom in term[0]]))))
+
+
+def _from_atom(atom: Atom) -> Dim:
+    low, high = _atom_bounds(atom)
+    return int(low) if low == high else Polynomial((((atom,), 1),))
+
+
+def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """The polynomial q with q * divisor == dividend, if there is one."""
+    if divisor == 0:
+        return None
+    lead, lead_factor = terms(divisor)[0]
+    quotient: Dim = 0
+    while dividend != 0:
+        monomial, factor = terms(dividend)[0]
+        if factor % lead_factor or Counter(lead) - Counter(monomial):
+            return None
+        step = _collect([(tuple((Counter(monomial) - Counter(lead)).elements()), factor // lead_factor)])
+        quotient, dividend = quotient + step, dividend - step * divisor
+    return quotient
+
+
+def floordiv(dividend: Dim, divisor: Dim) -> Dim:
+    """Rounds down. Whoever divides checks the divisor: for 0 the result is some harmless number."""
+    if isinstance(divisor, Polynomial):
+        exact = exact_quotient(dividend, divisor)
+        return _from_atom(Call("floordiv", dividend, divisor)) if exact is None else exact
+    if divisor <= 0:
+        return floordiv(-dividend, -divisor) if divisor else 0
+    if isinstance(dividend, int):
+        return dividend // divisor
+    whole = _collect((m, f // divisor) for m, f in dividend.terms if not m or f % divisor == 0)
+    rest = dividend - whole * divisor
+    if isinstance(rest, int):
+        return whole
+    constant = dict(rest.terms).get((), 0)
+    common = math.gcd(divisor, *(factor for monomial, factor in rest.terms if monomial))
+    if common > 1:
+        return whole + floordiv(_collect((m, f // common) for m, f in rest.terms), divisor // common)
+    match as_atom(rest - constant):
+        case Call("floordiv", inner, int(first)):
+            return whole + floordiv(inner + constant * first, first * divisor)
+    return whole + _from_atom(Call("floordiv", rest, divisor))
+
+
+def ceildiv(dividend: Dim, divisor: Dim) -> Dim:
+    """Rounds up, for a positive divisor."""
+    exact = exact_quotient(dividend, divisor)
+    return floordiv(dividend + divisor - 1, divisor) if exact is None else exact
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    low, high = bounds(a - b)
+    return a if high <= 0 else b if low >= 0 else _from_atom(Call("min", *sorted((a, b), key=str)))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    low, high = bounds(a - b)
+    return b if high <= 0 else a if low >= 0 else _from_atom(Call("max", *sorted((a, b), key=str)))
+
+
+def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
+    return minimum(maximum(dim, low), high)
+
+
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """`b` if `a` is 1, else `a`. The caller checks that they are equal unless one is 1."""
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    for one, other in sorted([(a, b), (b, a)], key=lambda pair: complexity(pair[0])):
+        if stretches_never(one, other):
+            return one
+    return _from_atom(Call("broadcast", *sorted((a, b), key=str)))
+
+
+def stretches_never(size: Dim, other: Dim) -> bool:
+    """Whether `size` can be 1 only when `other` is 1 too."""
+    low, high = bounds(size)
+    if size == other or not low <= 1 <= high:
+        return True
+    match as_atom(size):
+        case Symbol() as symbol:
+            return substitute(other, {symbol: 1}) == 1
+        case Call("broadcast", left, right):
+            return stretches_never(left, other) or stretches_never(right, other)
+        case Call("min", left, right):
+            return stretches_never(left, other) and stretches_never(right, other)
+    return False
+
+
+def call(function: Function, left: Dim, right: Dim) -> Dim:
+    if function == "broadcast" and isinstance(left, int) and isinstance(right, int):
+        return right if left == 1 else left
+    return {"floordiv": floordiv, "min": minimum, "max": maximum, "broadcast": broadcast}[function](left, right)
+
+
+def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    if isinstance(dim, int) or dim.symbols.isdisjoint(values):
+        return dim
+
+    def atom_value(atom: Atom) -> Dim:
+        if isinstance(atom, Symbol):
+            return values.get(atom, atom.dim)
+        return call(atom.function, substitute(atom.left, values), substitute(atom.right, values))
+
+    return total(factor * product(map(atom_value, monomial)) for monomial, factor in dim.terms)
+
+
+def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
+    result = substitute(dim, values)
+    assert isinstance(result, int), f"{result} has unbound symbols"
+    return result
+
+
+def bounds(dim: Dim) -> Bounds:
+    """The least and the greatest value that `dim` can have; not always the tightest."""
+    return _bounds(dim, 3)
+
+
+@lru_cache(maxsize=1 << 14)
+def _bounds(dim: Dim, depth: int) -> Bounds:
+    if isinstance(dim, int):
+        return dim, dim
+    low: float = 0
+    high: float = 0
+    for monomial, factor in dim.terms:
+        span: Bounds = (factor, factor)
+        for atom in monomial:
+            corners = [x * y for x in span for y in _atom_bounds(atom)]
+            span = min(corners), max(corners)
+        low, high = low + span[0], high + span[1]
+    # Intervals forget that the two n in n - min(n, 8) are one number. Opening a call brings them together again.
+    for monomial, factor in dim.terms if depth else ():
+        if len(monomial) == 1 and isinstance(monomial[0], Call):
+            inner_low, inner_high = _opened_bounds(dim - _collect([(monomial, factor)]), factor, monomial[0], depth - 1)
+            low, high = max(low, inner_low), min(high, inner_high)
+    return low, high
+
+
+def _opened_bounds(rest: Dim, factor: int, atom: Call, depth: int) -> Bounds:
+    """Bounds of rest + factor * atom."""
+    if atom.function == "floordiv":
+        if not isinstance(atom.right, int):
+            return -math.inf, math.inf
+        low, high = _bounds(rest * atom.right + factor * atom.left, depth)
+        lost = -factor * (atom.right - 1)
+        return -(-(low + min(lost, 0)) // atom.right), (high + max(lost, 0)) // atom.right
+    lows, highs = zip(*(_bounds(rest + factor * side, depth) for side in (atom.left, atom.right)))
+    if atom.function == "broadcast":
+        return min(lows), max(highs)
+    pick = min if (atom.function == "min") == (factor > 0) else max
+    return pick(lows), pick(highs)
+
+
+@lru_cache(maxsize=1 << 12)
+def _atom_bounds(atom: Atom) -> Bounds:
+    if isinstance(atom, Symbol):
+        return atom.low, atom.high
+    if atom.function != "floordiv" or isinstance(atom.right, int):
+        return _opened_bounds(0, 1, atom, 2)
+    (low, high), (least, _) = bounds(atom.left), bounds(atom.right)
+    reach = max(-low, high)
+    return (0 if low >= 0 and least >= 0 else -reach), reach
+
+
+# A condition is a Dim too: its margin, which is negative exactly where the condition fails.
+
+
+def at_least(a: Dim, b: Dim) -> Dim:
+    return a - b
+
+
+def equal(a: Dim, b: Dim) -> Dim:
+    return minimum(a - b, b - a)
+
+
+def negation(condition: Dim) -> Dim:
+    return -1 - condition
+
+
+def either(a: Dim, b: Dim) -> Dim:
+    # Where a + b >= -1, one being negative leaves the other at 0 or more.
+    return 0 if provably(a + b + 1) else maximum(a, b)
+
+
+def both(a: Dim, b: Dim) -> Dim:
+    return minimum(a, b)
+
+
+def provably(condition: Dim) -> bool:
+    return bounds(condition)[0] >= 0
+
+
+def indicator(condition: Dim) -> Dim:
+    """1 where the condition holds, else 0."""
+    return clamp(condition + 1, 0, 1)
+
+
+def select(condition: Dim, if_true: Dim, if_false: Dim) -> Dim:
+    return if_false + indicator(condition) * (if_true - if_false)

@@ -1,0 +1,233 @@
+"""The graph: immutable nodes in an order in which they can run, and the builder that appends them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeAlias
+
+from planish.ir import records
+from planish.ir.dims import SIZE_LIMIT, Dim, Shape, Symbol
+from planish.ir.types import DType, TensorType
+
+OPERATORS: dict[str, type[Op]] = {}
+
+
+class Op:
+    """An operator: a frozen dataclass of its attributes, with a shape rule and a NumPy meaning.
+
+    Class and field names are the engine file's vocabulary: changing one needs a migration.
+    """
+
+    # An effect is never folded or dropped, even when nothing reads its results.
+    has_effect: ClassVar[bool] = False
+
+    infer: Callable[..., TensorType | tuple[TensorType, ...]]
+    # Takes and gives arrays. By the time it runs, the dimensions among the attributes are ints.
+    reference: Callable[..., Any]
+
+    def __init_subclass__(cls) -> None:
+        OPERATORS[cls.__name__] = cls
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        """The symbols that get their values here."""
+        return ()
+
+    def __call__(self, *operands: Value) -> Value:
+        (result,) = builder().add(self, operands)
+        return result
+
+
+Operand: TypeAlias = "Value | float | Dim"
+
+
+def _operator(function: str, swapped: bool = False) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        return builder().arithmetic(function, *((other, self) if swapped else (self, other)))
+
+    return method
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A node's result or a graph's input. `==` is identity; the other operators append nodes."""
+
+    type: TensorType
+    node: Node | None = None
+
+    __array_ufunc__ = None
+
+    @property
+    def op(self) -> Op | None:
+        return self.node.op if self.node else None
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.node.inputs if self.node else ()
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+
+    def __neg__(self) -> Value:
+        return builder().arithmetic("neg", self)
+
+    def __invert__(self) -> Value:
+        return builder().arithmetic("not", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value has no truth while the graph is being built; compare it with None")
+
+    def __repr__(self) -> str:
+        return f"<{type(self.op).__name__ if self.node else 'input'} {self.type}>"
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: Op
+    inputs: tuple[Value, ...]
+    sources: tuple[str, ...]  # the names of the model's own nodes that this one stands for
+    outputs: tuple[Value, ...] = ()
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+    @property
+    def regions(self) -> list[Graph]:
+        """The graphs among the attributes. They may read any value or symbol that precedes this node."""
+        return list(records.find(self.op, Graph))
+
+    def reads(self) -> list[Value]:
+        return [*self.inputs, *(value for region in self.regions for value in region.captures())]
+
+
+@dataclass(eq=False, repr=False)
+class Graph:
+    """Each symbolic dimension of an input is a bare symbol, or is bound outside this graph."""
+
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    input_names: list[str] = field(default_factory=list)  # regions have none
+    output_names: list[str] = field(default_factory=list)
+
+    def add_input(self, name: str, type: TensorType) -> Value:
+        self.inputs.append(Value(type))
+        self.input_names.append(name)
+        return self.inputs[-1]
+
+    def add_output(self, name: str, value: Value) -> None:
+        self.outputs.append(value)
+        self.output_names.append(name)
+
+    def captures(self) -> list[Value]:
+        """The values that are read here but made in an enclosing graph."""
+        own = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
+        read = [*(value for node in self.nodes for value in node.reads()), *self.outputs]
+        return [value for value in dict.fromkeys(read) if value not in own]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, with those of nested regions."""
+        for node in self.nodes:
+            for region in node.regions:
+                yield from region.walk()
+            yield node
+
+    def users(self) -> dict[Value, list[Node | None]]:
+        """Who reads each value, once per read. None stands for the graph's own outputs."""
+        found: dict[Value, list[Node | None]] = {value: [] for value in self.inputs}
+        for node in self.nodes:
+            found.update((value, []) for value in node.outputs)
+            for value in node.reads():
+                found.setdefault(value, []).append(node)
+        for value in self.outputs:
+            found.setdefault(value, []).append(None)
+        return found
+
+
+_active: ContextVar[Builder] = ContextVar("builder")
+
+
+def builder() -> Builder:
+    return _active.get()
+
+
+class Builder:
+    """Appends nodes to a graph while it is active as a context. A node that exists already is not made again."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.sources: tuple[str, ...] = ()
+        self._known: dict[tuple[Op, tuple[Value, ...]], Node] = {}
+        self._serial = itertools.count()
+
+    def __enter__(self) -> Graph:
+        self._token = _active.set(self)
+        return self.graph
+
+    def __exit__(self, *exception: object) -> None:
+        _active.reset(self._token)
+
+    def add(self, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:
+        node = Node(op, tuple(operands), self.sources)
+        if twin := self._known.get((op, node.inputs)):
+            return twin.outputs
+        types = op.infer(*(operand.type for operand in operands))
+        node.outputs = tuple(Value(type, node) for type in (types if isinstance(types, tuple) else [types]))
+        if (simpler := self.simplify(node)) is not None:
+            return (simpler,)
+        self.graph.nodes.append(node)
+        self._known[op, node.inputs] = node
+        return node.outputs
+
+    def simplify(self, node: Node) -> Value | None:
+        """A value to stand in for a node that is about to be appended."""
+        return None
+
+    def arithmetic(self, function: str, *operands: Operand) -> Value:
+        raise NotImplementedError("operators are defined in planish.ops, and so is the builder that knows them")
+
+    def fresh_symbol(self, low: int = 0, high: int = SIZE_LIMIT) -> Symbol:
+        """Front ends make these; passes only keep them, so the numbers stay unique."""
+        return Symbol(f"#{next(self._serial)}", low, high)
+
+    @contextmanager
+    def standing_for(self, *sources: str) -> Iterator[None]:
+        outer, self.sources = self.sources, tuple(dict.fromkeys(sources))
+        try:
+            yield
+        finally:
+            self.sources = outer
+
+    @contextmanager
+    def region(self) -> Iterator[Graph]:
+        """Append to a new nested graph for a while."""
+        outer = self.graph, self._known
+        self.graph, self._known = Graph(), dict(self._known)
+        try:
+            yield self.graph
+        finally:
+            self.graph, self._known = outer

@@ -1,0 +1,55 @@
+"""Graphs are never edited. A pass rebuilds one node by node, and says what should differ."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from planish.ir import records
+from planish.ir.dims import Symbol
+from planish.ir.graph import Builder, Graph, Node, Value
+
+# Given an old node and the new values of its inputs, builds its results; or gives None to keep the node.
+Visitor: TypeAlias = Callable[[Node, tuple[Value, ...]], Sequence[Value] | None]
+
+
+def rebuild(graph: Graph, into: Builder, visit: Visitor = lambda node, inputs: None) -> Graph:
+    """Copy a graph through a builder, regions included, and drop what no output needs."""
+    renamed: dict[Value, Value] = {}
+
+    def copy(old: Graph, new: Graph) -> Graph:
+        new.inputs = [renamed.setdefault(value, Value(value.type)) for value in old.inputs]
+        for node in old.nodes:
+            inputs = tuple(renamed[value] for value in node.inputs)
+            with into.standing_for(*node.sources):
+                results = visit(node, inputs)
+                if results is None:
+                    results = into.add(records.replace(node.op, Graph, copy_region), inputs)
+            renamed.update(zip(node.outputs, results, strict=True))
+        new.outputs = [renamed[value] for value in old.outputs]
+        new.input_names, new.output_names = list(old.input_names), list(old.output_names)
+        return new
+
+    def copy_region(old: Graph) -> Graph:
+        with into.region() as new:
+            return copy(old, new)
+
+    with into as new:
+        return drop_dead_nodes(copy(graph, new))
+
+
+def drop_dead_nodes(graph: Graph) -> Graph:
+    """Keep effects, and the nodes whose results or symbols something kept refers to."""
+    _sweep(graph, set(), set())
+    return graph
+
+
+def _sweep(graph: Graph, values: set[Value], symbols: set[Symbol]) -> None:
+    values.update(graph.outputs)
+    kept = []
+    for node in reversed(graph.nodes):
+        if node.op.has_effect or not values.isdisjoint(node.outputs) or not symbols.isdisjoint(node.op.binds):
+            kept.append(node)
+            values.update(node.inputs)
+            symbols.update(records.symbols_in(node.op))
+            for region in node.regions:
+                _sweep(region, values, symbols)
+    graph.nodes = kept[::-1]

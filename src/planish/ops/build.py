@@ -1,0 +1,115 @@
+"""The vocabulary in which front ends and passes write graphs. Axes here may count from the end."""
+
+from collections.abc import Iterable, Sequence
+
+from planish.errors import UnsupportedError
+from planish.ir import dims
+from planish.ir.dims import SIZE_LIMIT, Dim, Polynomial
+from planish.ir.graph import Builder, Graph, Node, Operand, Value, builder
+from planish.ir.types import BOOL, F32, I64, DType
+from planish.ops.checks import expect
+from planish.ops.elementwise import Cast, Elementwise
+from planish.ops.folding import constant, elements_of, fold, sizes
+from planish.ops.indexing import Gather
+from planish.ops.products import MatMul
+from planish.ops.reductions import Combiner, Reduce
+from planish.ops.sources import Bind, Iota
+from planish.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
+
+
+class GraphBuilder(Builder):
+    """`with GraphBuilder() as graph:` folds constants and shape computations as the nodes arrive."""
+
+    def __init__(self) -> None:
+        super().__init__(Graph())
+
+    def simplify(self, node: Node) -> Value | None:
+        return fold(node)
+
+    def arithmetic(self, function: str, *operands: Operand) -> Value:
+        return apply(function, *operands)
+
+
+def as_value(operand: Operand, dtype: DType) -> Value:
+    if isinstance(operand, Value):
+        return operand
+    return cast(sizes(operand), dtype) if isinstance(operand, Polynomial) else constant(operand, dtype)
+
+
+def apply(function: str, *operands: Operand) -> Value:
+    """Numbers and dimensions take the type of the other operands."""
+    flags = [as_value(operands[0], BOOL)] if function == "where" else []
+    rest = operands[len(flags) :]
+    dtype = next((x.dtype for x in rest if isinstance(x, Value)), I64 if all(map(dims.is_dim, rest)) else F32)
+    return Elementwise(function)(*flags, *(as_value(operand, dtype) for operand in rest))
+
+
+def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    return apply("where", condition, if_true, if_false)
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return Cast(dtype)(x)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    expect(-rank <= axis < rank, f"axis {axis} is out of range for {rank} axes")
+    return axis % rank
+
+
+def reshape(x: Value, shape: Iterable[Dim]) -> Value:
+    return Reshape(tuple(shape))(x)
+
+
+def transpose(x: Value, order: Iterable[int]) -> Value:
+    return Transpose(tuple(axis_of(axis, x.rank) for axis in order))(x)
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    order = list(range(x.rank))
+    order.insert(axis_of(destination, x.rank), order.pop(axis_of(source, x.rank)))
+    return transpose(x, order)
+
+
+def broadcast(x: Value, shape: Iterable[Dim]) -> Value:
+    return Broadcast(tuple(shape))(x)
+
+
+def narrow(x: Value, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Value:
+    return Slice(axis_of(axis, x.rank), start, size, step)(x)
+
+
+def concat(pieces: Sequence[Value], axis: int) -> Value:
+    expect(bool(pieces), "there is nothing to concatenate")
+    return Concat(axis_of(axis, pieces[0].rank))(*pieces)
+
+
+def gather(x: Value, axis: int, *indices: Value, clamps: bool = False) -> Value:
+    return Gather(axis_of(axis, x.rank), clamps)(x, *indices)
+
+
+def iota(size: Dim, trailing_axes: int = 0) -> Value:
+    """0 to size - 1, followed by axes of size 1 so that it broadcasts along the one wanted."""
+    return reshape(Iota(size)(), (size, *[1] * trailing_axes))
+
+
+def reduce(combiner: Combiner, x: Value, axes: Iterable[int], keep_axes: bool = True) -> Value:
+    chosen = tuple(sorted({axis_of(axis, x.rank) for axis in axes}))
+    result = Reduce(combiner, chosen)(x)
+    return result if keep_axes else reshape(result, (size for axis, size in enumerate(x.shape) if axis not in chosen))
+
+
+def matmul(a: Value, b: Value) -> Value:
+    return MatMul()(a, b)
+
+
+def dims_of(x: Value, low: int = -SIZE_LIMIT, high: int = SIZE_LIMIT) -> list[Dim]:
+    """The elements of an integer tensor as dimensions. Those that depend on data are clamped into fresh symbols."""
+    if (known := elements_of(x)) is not None:
+        return list(known.flat)
+    count = x.type.size
+    if not isinstance(count, int):
+        raise UnsupportedError(f"a list of sizes needs a length that is known when building, not {count}")
+    symbols = tuple(builder().fresh_symbol(low, high) for _ in range(count))
+    builder().add(Bind(symbols), [reshape(cast(x, I64), [count])])
+    return [symbol.dim for symbol in symbols]

@@ -1,0 +1,125 @@
+"""Functions of one element at a time. Operands broadcast as in NumPy, but types never mix."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from planish.ir.graph import Op
+from planish.ir.types import BOOL, DTYPES, F64, FLOATS, INTEGERS, NUMBERS, Array, DType, TensorType
+from planish.ops.checks import broadcast_shapes, expect, expect_dtype
+
+
+@dataclass(frozen=True)
+class Function:
+    arity: int
+    dtypes: tuple[DType, ...]
+    meaning: Callable[..., Any]  # floats arrive as float64
+    commutes: bool = False
+    compares: bool = False
+
+
+def _divide(a: Array, b: Array) -> Any:
+    """Integers round toward zero, and give 0 for a divisor of 0."""
+    return a / b if a.dtype == F64 else (a - np.fmod(a, b)) // b
+
+
+def _power(base: Array, exponent: Array) -> Any:
+    """An integer's negative power rounds toward zero too."""
+    if base.dtype == F64:
+        return np.power(base, exponent)
+    inverted = exponent < 0
+    return np.power(base, np.where(inverted, exponent & 1, exponent)) * (~inverted | (np.abs(base) == 1))
+
+
+_erf = np.vectorize(math.erf, otypes=[F64])
+_erfc = np.vectorize(math.erfc, otypes=[F64])
+_BITS = (BOOL, *INTEGERS)
+_LIKE_NUMPY = "sqrt exp expm1 log log1p floor ceil sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+
+FUNCTIONS: dict[str, Function] = {
+    "add": Function(2, NUMBERS, np.add, commutes=True),
+    "sub": Function(2, NUMBERS, np.subtract),
+    "mul": Function(2, NUMBERS, np.multiply, commutes=True),
+    "div": Function(2, NUMBERS, _divide),
+    "rem": Function(2, NUMBERS, np.fmod),  # has the sign of the dividend
+    "pow": Function(2, NUMBERS, _power),
+    "min": Function(2, DTYPES, np.minimum, commutes=True),  # NaN wins
+    "max": Function(2, DTYPES, np.maximum, commutes=True),
+    "neg": Function(1, NUMBERS, np.negative),
+    "abs": Function(1, NUMBERS, np.abs),
+    "and": Function(2, _BITS, np.bitwise_and, commutes=True),
+    "or": Function(2, _BITS, np.bitwise_or, commutes=True),
+    "xor": Function(2, _BITS, np.bitwise_xor, commutes=True),
+    "not": Function(1, _BITS, np.invert),
+    "shl": Function(2, INTEGERS, np.left_shift),  # a count outside the width shifts everything out
+    "shr": Function(2, INTEGERS, np.right_shift),
+    "eq": Function(2, DTYPES, np.equal, commutes=True, compares=True),
+    "lt": Function(2, NUMBERS, np.less, compares=True),
+    "le": Function(2, NUMBERS, np.less_equal, compares=True),
+    "where": Function(3, DTYPES, np.where),
+    "round": Function(1, FLOATS, np.rint),  # ties go to even
+    "erf": Function(1, FLOATS, _erf),
+    "gelu": Function(1, FLOATS, lambda x: x * 0.5 * _erfc(-x / math.sqrt(2))),
+    "sigmoid": Function(1, FLOATS, lambda x: 1 / (1 + np.exp(-x))),
+    **{name: Function(1, FLOATS, getattr(np, name)) for name in _LIKE_NUMPY.split()},
+}
+
+
+def widened(x: Array) -> Array:
+    """References compute in float64, and round once."""
+    return x.astype(F64) if x.dtype in FLOATS else x
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    function: str
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        function = FUNCTIONS[self.function]
+        expect(len(operands) == function.arity, f"{self.function} takes {function.arity} operands")
+        chooses = self.function == "where"
+        if chooses:
+            expect_dtype((BOOL,), operands[0])
+        dtype = expect_dtype(function.dtypes, *operands[chooses:])
+        return TensorType(BOOL if function.compares else dtype, broadcast_shapes(*(x.shape for x in operands)))
+
+    def reference(self, *operands: Array) -> Array:
+        function = FUNCTIONS[self.function]
+        result = np.asarray(function.meaning(*map(widened, operands)))
+        return result.astype(BOOL if function.compares else operands[-1].dtype)
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    """Integers wrap. Floats round toward zero and saturate on their way to an integer, and NaN becomes 0."""
+
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(self.dtype, x.shape)
+
+    def reference(self, x: Array) -> Array:
+        if x.dtype not in FLOATS or self.dtype not in INTEGERS:
+            return x.astype(self.dtype)
+        wide, limits = widened(x), np.iinfo(self.dtype)
+        result = np.where((wide > limits.min) & (wide < limits.max), wide, 0).astype(self.dtype)
+        result[wide <= limits.min], result[wide >= limits.max] = limits.min, limits.max
+        return result
+
+
+@dataclass(frozen=True)
+class Bitcast(Op):
+    """The same bits as another type of the same width."""
+
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        fits = x.dtype.itemsize == self.dtype.itemsize and BOOL not in (x.dtype, self.dtype)
+        expect(fits, f"cannot read {x.dtype} as {self.dtype}")
+        return TensorType(self.dtype, x.shape)
+
+    def reference(self, x: Array) -> Array:
+        return x.view(self.dtype)

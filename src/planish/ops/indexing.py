@@ -1,0 +1,76 @@
+"""Reading and writing at positions that tensors give."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from planish.errors import InputError
+from planish.ir import dims
+from planish.ir.dims import Shape
+from planish.ir.graph import Op
+from planish.ir.types import I32, I64, Array, TensorType
+from planish.ops.checks import broadcast_shapes, expect, expect_axes, expect_dtype, require, require_stretchable
+from planish.ops.elementwise import FUNCTIONS
+
+
+def indexed_shape(x: TensorType, axis: int, indices: tuple[TensorType, ...]) -> Shape:
+    """The shape of x[:, ..., indices[0], indices[1], ...], where the first index stands at `axis`."""
+    expect(bool(indices), "at least one index is needed")
+    expect_axes(x, *range(axis, axis + len(indices)))
+    for index in indices:
+        expect_dtype((I32, I64), index)
+    picked = broadcast_shapes(*(index.shape for index in indices))
+    shape = (*x.shape[:axis], *picked, *x.shape[axis + len(indices) :])
+    for size in x.shape[axis : axis + len(indices)]:
+        # Kernels fall back on element 0 while they report a bad index, so there must be one.
+        require(dims.either(size - 1, -dims.product(shape)), "cannot index an empty axis of {}", x.shape)
+    return shape
+
+
+def _key(x: Array, axis: int, indices: tuple[Array, ...], clamps: bool = False) -> tuple[Any, ...]:
+    key: list[Any] = [slice(None)] * axis
+    for index, size in zip(indices, x.shape[axis:]):
+        if not clamps and (outside := index[(index < -size) | (index >= size)]).size:
+            raise InputError(f"index {outside[0]} is outside an axis of size {size}")
+        key.append(np.clip(index, 0, max(size - 1, 0)) if clamps else index)
+    return (*key, ...)
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """NumPy's x[:, ..., i, j, ...]: the indices broadcast together, and stand for the axes from `axis` on.
+
+    A negative index counts from the end, and one out of range is an error; or, with `clamps`, both go to the edge.
+    """
+
+    axis: int
+    clamps: bool = False
+
+    def infer(self, x: TensorType, *indices: TensorType) -> TensorType:
+        return x.with_shape(*indexed_shape(x, self.axis, indices))
+
+    def reference(self, x: Array, *indices: Array) -> Any:
+        return x[_key(x, self.axis, indices, self.clamps)]
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """A copy of x after x[:, ..., i, j, ...] = updates, one element at a time in row-major order."""
+
+    axis: int
+    combine: Literal["add", "mul", "min", "max"] | None = None
+
+    def infer(self, x: TensorType, updates: TensorType, *indices: TensorType) -> TensorType:
+        expect_dtype(FUNCTIONS[self.combine].dtypes if self.combine else (x.dtype,), x, updates)
+        require_stretchable(updates.shape, indexed_shape(x, self.axis, indices))
+        return x
+
+    def reference(self, x: Array, updates: Array, *indices: Array) -> Array:
+        result, key = x.copy(), _key(x, self.axis, indices)
+        if self.combine:
+            ufunc: Any = FUNCTIONS[self.combine].meaning
+            ufunc.at(result, key, updates)
+        else:
+            result[key] = updates
+        return result

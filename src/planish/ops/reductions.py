@@ -1,0 +1,120 @@
+"""Operators that look along axes."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from planish.ir.graph import Op
+from planish.ir.types import BOOL, DTYPES, FLOATS, I64, Array, DType, TensorType
+from planish.ops.checks import expect, expect_axes, expect_dtype
+from planish.ops.elementwise import FUNCTIONS, widened
+
+Combiner: TypeAlias = Literal["add", "mul", "min", "max"]
+
+
+def identity(combiner: Combiner, dtype: DType) -> float:
+    """What combining no elements gives."""
+    if combiner in ("add", "mul"):
+        return int(combiner == "mul")
+    if dtype in FLOATS:
+        return np.inf if combiner == "min" else -np.inf
+    if dtype == BOOL:
+        return combiner == "min"
+    return np.iinfo(dtype).max if combiner == "min" else np.iinfo(dtype).min
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """The reduced axes stay, with size 1."""
+
+    combiner: Combiner
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        expect_dtype(FUNCTIONS[self.combiner].dtypes, x)
+        expect_axes(x, *self.axes)
+        return x.with_shape(*(1 if axis in self.axes else size for axis, size in enumerate(x.shape)))
+
+    def reference(self, x: Array) -> Array:
+        ufunc: Any = FUNCTIONS[self.combiner].meaning
+        result = ufunc.reduce(widened(x), self.axes, keepdims=True, initial=identity(self.combiner, x.dtype))
+        return np.asarray(result).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """Each element combined with all before it along an axis."""
+
+    combiner: Combiner
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        expect_dtype(FUNCTIONS[self.combiner].dtypes, x)
+        expect_axes(x, self.axis)
+        return x
+
+    def reference(self, x: Array) -> Array:
+        ufunc: Any = FUNCTIONS[self.combiner].meaning
+        return np.asarray(ufunc.accumulate(widened(x), self.axis)).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class ArgSort(Op):
+    """The positions that put an axis in order. Equal elements keep their order, and NaN is the greatest."""
+
+    axis: int
+    descending: bool = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        expect_dtype(DTYPES, x)
+        expect_axes(x, self.axis)
+        return TensorType(I64, x.shape)
+
+    def reference(self, x: Array) -> Array:
+        if not self.descending:
+            return np.argsort(widened(x), self.axis, kind="stable")
+        backwards = np.argsort(np.flip(widened(x), self.axis), self.axis, kind="stable")
+        return np.asarray(x.shape[self.axis] - 1 - np.flip(backwards, self.axis))
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        expect_dtype(FLOATS, x)
+        expect_axes(x, self.axis)
+        return x
+
+    def reference(self, x: Array) -> Array:
+        return softmax(widened(x), self.axis).astype(x.dtype)
+
+
+def softmax(x: Array, axis: int) -> Array:
+    powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return np.asarray(powers / powers.sum(axis, keepdims=True))
+
+
+@dataclass(frozen=True)
+class Normalize(Op):
+    """Scale to unit root mean square over the axes from `axis` on, after removing the mean if `centres`.
+
+    This is layer, instance, group and RMS norm. Their gain and bias are ordinary arithmetic, and fuse as such.
+    """
+
+    axis: int
+    epsilon: float
+    centres: bool = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        expect_dtype(FLOATS, x)
+        expect(0 <= self.axis < x.rank, f"{x} has no axis {self.axis}")
+        return x
+
+    def reference(self, x: Array) -> Array:
+        def mean(y: Array) -> Any:
+            return y.sum(tuple(range(self.axis, x.ndim)), keepdims=True) / np.prod(x.shape[self.axis :])
+
+        wide = widened(x) - mean(widened(x)) if self.centres else widened(x)
+        return np.asarray(wide / np.sqrt(mean(wide**2) + self.epsilon)).astype(x.dtype)
