@@ -1,0 +1,29 @@
+"""Graph to graph, for every device. No pass changes a result by more than rounding."""
+
+from collections.abc import Callable
+from functools import partial
+
+from planish.ir.graph import Graph
+from planish.passes import arithmetic, attention, broadcasts, functions, gathers, scales, views
+from planish.passes.rules import apply_rules
+from planish.passes.siblings import merge_siblings
+
+__all__ = ["optimize"]
+
+_SIMPLIFY = (*views.RULES, *broadcasts.RULES, *gathers.RULES, *arithmetic.RULES)
+
+# Recognition waits for the simple spellings, and a scale goes into weights only if nothing recognised has taken it.
+_PASSES: dict[str, Callable[[Graph], Graph]] = {
+    "simplify": partial(apply_rules, rules=_SIMPLIFY),
+    "recognise": partial(apply_rules, rules=(*_SIMPLIFY, *functions.RULES, *attention.RULES)),
+    "fold_scales": partial(apply_rules, rules=(*_SIMPLIFY, *scales.RULES)),
+    "merge_siblings": merge_siblings,
+}
+
+
+def optimize(graph: Graph, after_pass: Callable[[str, Graph], None] = lambda name, graph: None) -> Graph:
+    """An equal graph that is cheaper to run. `after_pass` sees each pass's name and result."""
+    for name, run in _PASSES.items():
+        graph = run(graph)
+        after_pass(name, graph)
+    return graph

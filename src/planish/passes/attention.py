@@ -1,0 +1,217 @@
+"""Attention, found by walking back from softmax(...) @ v to the product of queries and keys."""
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+
+from planish.ir import dims
+from planish.ir.dims import Dim, Shape
+from planish.ir.graph import Value
+from planish.ir.types import BOOL, F32, HALVES
+from planish.ops import Attention, Broadcast, Cast, Elementwise, MatMul, Reshape, Softmax, Transpose
+from planish.ops.build import broadcast, reshape, transpose
+from planish.ops.folding import constant
+from planish.passes.arrangement import Arrangement
+from planish.passes.broadcasts import aligned, unbroadcast, unexpanded
+from planish.passes.patterns import Hole, Match, call, scalar_of
+from planish.passes.rules import Declined, Outcome, readers, rewrite
+
+_WEIGHTS = Hole("weights", Value)
+_NAN_TO_ZERO = call("where", call("eq", _WEIGHTS, _WEIGHTS), _WEIGHTS, 0)
+# Either operand of a sum may hold the scores, so the search branches; no model masks more often than this.
+_MOST_STEPS = 8
+
+
+@dataclass(frozen=True)
+class _Mask:
+    value: Value
+    applied: Value  # the scores right after it, whose axes it lines up with
+    inverted: bool = False  # a subtracted bias, or flags that say where to fill
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """where(all keeps, scale * product + all biases, fill), and the values on the way there."""
+
+    path: tuple[Value, ...]  # the product first
+    scale: float = 1
+    biases: tuple[_Mask, ...] = ()
+    keeps: tuple[_Mask, ...] = ()
+    fill: float = -math.inf
+
+
+@rewrite(lambda weights, v: weights @ v)
+def attention(weights: Value, v: Value, result: Value) -> Outcome:
+    """softmax(where(keep, q @ k * scale + bias, fill)) @ v"""
+    after = _back_through_conversions(weights)
+    guard = next(_NAN_TO_ZERO.matches(after[-1], Match()), None)
+    checked = guard.covered[1:] if guard else ()
+    if guard:
+        after += _back_through_conversions(guard.holes["weights"])
+    softmax = after[-1]
+    if not isinstance(softmax.op, Softmax):
+        return None
+    if softmax.op.axis != softmax.rank - 1:
+        return Declined("the softmax is not over the keys")
+    scores = next(_readings(softmax.operands[0], _MOST_STEPS), None)
+    if scores is None:
+        return Declined("the scores are not a product that is scaled, then biased, then filled")
+    path = [*scores.path, *after]
+    if any(readers(value) > (3 if guard and value is guard.holes["weights"] else 1) for value in [*path, *checked]):
+        return Declined("the scores or the weights have another reader")
+    operands = [path[0], *(mask.value for mask in scores.biases)]
+    on_the_way = (v.dtype, F32) if v.dtype in HALVES else (v.dtype,)  # a softmax of halves is often taken in float32
+    if any(x.dtype != v.dtype for x in operands) or any(x.dtype not in on_the_way for x in path):
+        return Declined("the element type changes on the way")
+
+    # Without a reshape on the way, broadcasting lines everything up with the result. With one, nothing may stretch.
+    reshaped = any(isinstance(value.op, Reshape) for value in path)
+    queries, keys = weights.shape[-2:]
+    count = dims.product(result.shape[:-2])
+    if reshaped and any(x.shape[-2:] != (queries, keys) or dims.product(x.shape[:-2]) != count for x in path):
+        return Declined("a reshape changes the rows of scores")
+    if 0 in (count, queries, keys):
+        return Declined("it is empty")
+
+    def leading(stage: Value) -> Shape:
+        return (stage if reshaped else result).shape[:-2]
+
+    (q, q_scale), (k, k_scale) = map(_unscaled, path[0].operands)
+    scale = scores.scale * q_scale * k_scale
+    if not np.finfo(F32).tiny < abs(scale) < np.finfo(F32).max:
+        return Declined(f"the scale is {scale}")
+    batch, heads = _batch_and_heads([leading(stage) for stage in [*path, result]], q)
+
+    def operand(x: Value, stage: Value, matrix: Shape, order: tuple[int, ...]) -> Value:
+        return transpose(broadcast(_by_head(x, leading(stage), batch, heads), (batch, heads, *matrix)), order)
+
+    def mask(each: _Mask) -> Value:
+        value = unexpanded(_by_head(each.value, leading(each.applied), batch, heads))
+        return value if not each.inverted else ~value if value.dtype == BOOL else -value
+
+    attended = Attention(scale, scores.fill, zeroes_nan=guard is not None)(
+        operand(q, path[0], (queries, q.shape[-1]), (0, 2, 1, 3)),
+        operand(k, path[0], (k.shape[-2], keys), (0, 3, 1, 2)),
+        operand(v, result, v.shape[-2:], (0, 2, 1, 3)),
+        reduce(operator.add, map(mask, scores.biases)) if scores.biases else constant(0, v.dtype),
+        reduce(operator.and_, map(mask, scores.keeps)) if scores.keeps else constant(True),
+    )
+    return reshape(transpose(attended, (0, 2, 1, 3)), result.shape)
+
+
+def _is_conversion(x: Value) -> bool:
+    return isinstance(x.op, Reshape | Cast) and x.rank > 1 and x.operands[0].rank > 1
+
+
+def _back_through_conversions(x: Value) -> list[Value]:
+    return [x, *_back_through_conversions(x.operands[0])] if _is_conversion(x) else [x]
+
+
+def _readings(x: Value, steps: int) -> Iterator[_Scores]:
+    """The ways to read `x` as scores."""
+
+    def before(operand: Value) -> Iterator[_Scores]:
+        for scores in _readings(operand, steps - 1) if steps else ():
+            yield replace(scores, path=(*scores.path, x))
+
+    if isinstance(x.op, MatMul):
+        yield _Scores((x,))
+    elif _is_conversion(x):
+        if x.dtype.itemsize >= x.operands[0].dtype.itemsize:
+            yield from before(x.operands[0])
+    elif scaling := _as_scaled(x):
+        yield from (replace(s, scale=s.scale * scaling[1]) for s in before(scaling[0]) if not s.biases + s.keeps)
+    elif x.op in (Elementwise("add"), Elementwise("sub")):
+        subtracts = x.op == Elementwise("sub")
+        for operand, bias in [x.operands, x.operands[::-1]][: 2 - subtracts]:
+            mask = _Mask(bias, x, subtracts)
+            yield from (replace(s, biases=(*s.biases, mask)) for s in before(operand) if not s.keeps)
+    elif x.op == Elementwise("where"):
+        flags, if_true, if_false = x.operands
+        for operand, filler, inverted in [(if_true, if_false, False), (if_false, if_true, True)]:
+            if (fill := scalar_of(filler)) is not None and fill < math.inf:
+                for s in before(operand):
+                    if not s.keeps or s.fill == fill:
+                        yield replace(s, keeps=(*s.keeps, _Mask(flags, x, inverted)), fill=fill)
+
+
+def _as_scaled(x: Value) -> tuple[Value, float] | None:
+    """y and s, if x is y * s for an ordinary number s."""
+    if x.op in (Elementwise("mul"), Elementwise("div")):
+        divides = x.op == Elementwise("div")
+        for y, factor in [x.operands, x.operands[::-1]][: 2 - divides]:
+            if (number := scalar_of(factor)) and math.isfinite(number) and y.type == x.type:
+                return y, 1 / number if divides else number
+    return None
+
+
+def _unscaled(x: Value) -> tuple[Value, float]:
+    """Queries or keys without their scale, which may lie behind views."""
+    if scaling := _as_scaled(x):
+        y, factor = _unscaled(scaling[0])
+        return y, factor * scaling[1]
+    if isinstance(x.op, Reshape | Transpose | Broadcast):
+        y, factor = _unscaled(x.operands[0])
+        return x if y is x.operands[0] else x.op(y), factor
+    return x, 1
+
+
+def _batch_and_heads(leading_shapes: list[Shape], q: Value) -> tuple[Dim, Dim]:
+    """Any split of the leading axes is right. The model's own lets the views around attention cancel."""
+    leading = max(leading_shapes, key=len)
+    if len(leading) > 1:
+        return dims.product(leading[:-1]), leading[-1]
+    arrangement = Arrangement.behind(q)
+    parts = arrangement.axes[0] if q.shape[:-2] == leading else ()
+    if leading and parts and arrangement.reorders and isinstance(parts[-1].size, int):
+        return dims.product(part.size for part in parts[:-1]), parts[-1].size
+    return dims.product(leading), 1
+
+
+def _by_head(x: Value, leading: Shape, batch: Dim, heads: Dim) -> Value:
+    """Turn leading axes that broadcast to `leading` into two that broadcast to batch and heads."""
+    shape = aligned(x.shape, len(leading) + 2)
+    own, matrix = shape[:-2], shape[-2:]
+    if dims.product(own) == 1:
+        return reshape(x, (1, 1, *matrix))
+    if leading[-1] == heads and dims.product(own[:-1]) == 1:
+        return reshape(x, (1, own[-1], *matrix))
+    if leading[-1] == heads:
+        return reshape(broadcast(x, (*leading[:-1], own[-1], *matrix)), (batch, own[-1], *matrix))
+    return reshape(broadcast(x, (*leading, *matrix)), (batch, heads, *matrix))
+
+
+@rewrite(lambda attend, q, k, v, bias, keep: attend(q, k, v, bias, keep))
+def unexpand_masks(attend: Attention, q: Value, k: Value, v: Value, bias: Value, keep: Value) -> Outcome:
+    masks = unbroadcast(bias), unbroadcast(keep)
+    return attend(q, k, v, *masks) if masks != (bias, keep) else None
+
+
+@rewrite(lambda attend, q, k, v, bias, keep: attend(q, k, v, bias, keep))
+def share_heads(attend: Attention, q: Value, k: Value, v: Value, bias: Value, keep: Value) -> Outcome:
+    """Heads of keys and values that are repeated for a group of queries are read in place."""
+    keys, values = _without_repeated_heads(k), _without_repeated_heads(v)
+    if keys is None or values is None or keys.shape[2] != values.shape[2]:
+        return None
+    return attend(q, keys, values, bias, keep)
+
+
+def _without_repeated_heads(x: Value) -> Value | None:
+    arrangement = Arrangement.behind(x)
+    batch, tokens, heads, width = arrangement.axes
+    expanded = arrangement.source
+    if not heads or not isinstance(expanded.op, Broadcast):
+        return None
+    (axis, *splits), repeats = heads[-1]
+    source = expanded.operands[0]
+    if splits or not isinstance(repeats, int) or not repeats or aligned(source.shape, expanded.rank)[axis] != 1:
+        return None
+    once = broadcast(source, (*expanded.shape[:axis], 1, *expanded.shape[axis + 1 :]))
+    return Arrangement(once, (batch, tokens, heads[:-1], width)).build()
+
+
+RULES = (attention, unexpand_masks, share_heads)

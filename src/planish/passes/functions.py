@@ -1,0 +1,68 @@
+"""Layer norm, RMS norm and GELU, found in their spelled-out forms."""
+
+import math
+
+from planish.ir import dims
+from planish.ir.graph import Value
+from planish.ops import Cast, Normalize, Reduce
+from planish.ops.build import apply
+from planish.ops.folding import elements_of
+from planish.passes.patterns import Hole, Number, Pattern, call, is_filled_with
+from planish.passes.rules import Declined, Outcome, rewrite
+
+
+def _over_rms(dividend: Pattern, x: Pattern, total: Hole, count: Pattern, epsilon: Pattern) -> Pattern:
+    rms = call("sqrt", total(x * x) / count + epsilon)
+    return (dividend / rms) | (dividend * (1 / rms))
+
+
+@rewrite(lambda x, gain, total, count, epsilon: _over_rms(x | (x * gain), x, total, count, epsilon))
+def rms_norm(x: Value, total: Reduce, count: Value, epsilon: float, gain: Value | None = None) -> Outcome:
+    """x / sqrt(mean(x * x) + epsilon)"""
+    if objection := _not_a_trailing_mean(x, total, count):
+        return objection
+    if not 0 <= epsilon < math.inf:
+        return Declined(f"epsilon is {epsilon}")
+    normalized = Normalize(total.axes[0], epsilon, centres=False)(x)
+    return normalized if gain is None else normalized * gain
+
+
+@rewrite(lambda x, total, count, norm: norm(x - total(x) / count))
+def layer_norm(x: Value, total: Reduce, count: Value, norm: Normalize) -> Outcome:
+    """The RMS norm of x - mean(x)."""
+    if objection := _not_a_trailing_mean(x, total, count):
+        return objection
+    if total.axes[0] != norm.axis:
+        return Declined("the mean and the variance are taken over different axes")
+    return Normalize(norm.axis, norm.epsilon)(x)
+
+
+def _not_a_trailing_mean(x: Value, total: Reduce, count: Value) -> Declined | None:
+    if total.combiner != "add" or not total.axes or total.axes != tuple(range(total.axes[0], x.rank)):
+        return Declined(f"{total} is not a sum over the last axes")
+    size = dims.product(x.shape[total.axes[0] :])
+    if isinstance(size, int):
+        divides_by_size = is_filled_with(count, size)
+    else:
+        known = elements_of(count.operands[0]) if isinstance(count.op, Cast) else None
+        divides_by_size = known is not None and list(known.flat) == [size]
+    return None if divides_by_size else Declined(f"the sum of {size} elements is divided by another number")
+
+
+def _gelu(x: Pattern) -> Pattern:
+    # Exporters round the root, or a reciprocal of the rounded root.
+    erf = call("erf", (x / Number(math.sqrt(2), roundings=1)) | (x * Number(math.sqrt(0.5), roundings=1)))
+
+    def half(y: Pattern) -> Pattern:
+        return (y * 0.5) | (y / 2)
+
+    return half(x * (1 + erf)) | (half(x) * (1 + erf)) | (x * (half(1 + erf) | (0.5 + half(erf))))
+
+
+@rewrite(_gelu, exclusive=True)
+def gelu(x: Value) -> Outcome:
+    """x * (1 + erf(x / sqrt(2))) / 2"""
+    return apply("gelu", x)
+
+
+RULES = (rms_norm, layer_norm, gelu)

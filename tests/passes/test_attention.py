@@ -1,0 +1,175 @@
+import numpy as np
+import pytest
+from passes.harness import B, S, T, assert_becomes, graph_of, nodes_of, optimized, tensor
+
+from planish.ir.dims import Symbol
+from planish.ir.types import BOOL, F16, F32
+from planish.ops import Attention, Softmax
+from planish.ops.build import apply, broadcast, cast, iota, matmul, reshape, transpose, where
+from planish.ops.folding import constant
+from planish.ops.interpreter import interpret
+from planish.passes import optimize
+
+LOWEST = float(np.finfo(F32).min)
+QKV = tensor(B, T, 4, 3), tensor(B, S, 4, 3), tensor(B, S, 4, 2)
+MASKS = tensor(B, 1, 1, S), tensor(B, 1, T, S, dtype=BOOL)
+
+
+def swap(x):
+    return transpose(x, (0, 2, 1, 3))
+
+
+def product(q, k):
+    return matmul(swap(q), transpose(k, (0, 2, 3, 1)))
+
+
+def weigh(scores, v, after=lambda weights: weights, axis=3):
+    return swap(matmul(after(Softmax(axis)(scores)), swap(v)))
+
+
+def fused(q, k, v, bias=None, keep=None, scale=1.0, **options):
+    bias, keep = constant(0, q.dtype) if bias is None else bias, constant(True) if keep is None else keep
+    return Attention(scale, **options)(q, k, v, bias, keep)
+
+
+def causal():
+    return iota(S) <= iota(T, 1)
+
+
+def zero_nan(weights):
+    return where(~apply("eq", weights, weights), 0, weights)
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        lambda q, k: product(q, k) / 4,
+        lambda q, k: 0.25 * product(q, k),
+        lambda q, k: product(q * 0.25, k),
+        lambda q, k: matmul(swap(q) * 0.5, transpose(k, (0, 2, 3, 1)) * 0.5),
+        lambda q, k: matmul(swap(q), reshape(transpose(reshape(swap(k), (B * 4, S, 3)), (0, 2, 1)), (B, 4, 3, S)) / 4),
+    ],
+)
+def test_the_scale_may_be_anywhere(scores):
+    assert_becomes(lambda q, k, v: weigh(scores(q, k), v), lambda q, k, v: fused(q, k, v, scale=0.25), *QKV)
+
+
+@pytest.mark.parametrize(
+    "masked, options",
+    [
+        (lambda s, bias, keep: bias + s, lambda bias, keep: {"bias": bias}),
+        (lambda s, bias, keep: s - bias, lambda bias, keep: {"bias": -bias}),
+        (lambda s, bias, keep: s + broadcast(bias, s.shape), lambda bias, keep: {"bias": bias}),
+        (lambda s, bias, keep: s + bias + bias * bias, lambda bias, keep: {"bias": bias + bias * bias}),
+        (lambda s, bias, keep: s + where(keep, 0, LOWEST), lambda bias, keep: {"bias": where(keep, 0, LOWEST)}),
+        (lambda s, bias, keep: where(keep, s, -np.inf), lambda bias, keep: {"keep": keep}),
+        (lambda s, bias, keep: where(keep, LOWEST, s), lambda bias, keep: {"keep": ~keep, "fill": LOWEST}),
+        (
+            lambda s, bias, keep: where(causal(), where(keep, s + bias, -1e4), -1e4),
+            lambda bias, keep: {"bias": bias, "keep": keep & reshape(causal(), (1, 1, T, S)), "fill": -1e4},
+        ),
+    ],
+)
+@pytest.mark.parametrize("guarded", [False, True])
+def test_masks(masked, options, guarded):
+    assert_becomes(
+        lambda q, k, v, *masks: weigh(masked(product(q, k), *masks), v, *[zero_nan] * guarded),
+        lambda q, k, v, *masks: fused(q, k, v, **options(*masks), zeroes_nan=guarded),
+        *QKV,
+        *MASKS,
+    )
+
+
+def test_heads_folded_into_the_batch():
+    def spelled(q, k, v, bias, keep):
+        q, k, v = (reshape(swap(x), (B * 4, x.shape[1], x.shape[3])) for x in (q, k, v))
+        scores = reshape(matmul(q, transpose(k, (0, 2, 1))), (B, 4, T, S)) + bias
+        return swap(reshape(matmul(Softmax(2)(reshape(scores, (B * 4, T, S))), v), (B, 4, T, 2)))
+
+    assert_becomes(spelled, lambda q, k, v, bias, keep: fused(q, k, v, bias), *QKV, *MASKS)
+
+
+def test_a_mask_folded_into_the_batch():
+    def spelled(q, k, v, bias, keep):
+        q, k, v = (reshape(swap(x), (B * 4, x.shape[1], x.shape[3])) for x in (q, k, v))
+        scores = matmul(q, transpose(k, (0, 2, 1))) + reshape(broadcast(bias, (B, 4, 1, S)), (B * 4, 1, S))
+        return swap(reshape(matmul(Softmax(2)(scores), v), (B, 4, T, 2)))
+
+    assert_becomes(spelled, lambda q, k, v, bias, keep: fused(q, k, v, bias), *QKV, *MASKS)
+
+
+@pytest.mark.parametrize(
+    "q, k, v, bias",
+    [
+        ((T, 3), (3, S), (S, 2), (S,)),
+        ((B, T, 3), (B, 3, S), (B, S, 2), (B, 1, S)),
+        ((1, 4, T, 3), (3, S), (B, 1, S, 2), (4, T, 1)),
+        ((B, 2, 3, T, 3), (B, 2, 1, 3, S), (B, 2, 1, S, 2), (2, 1, T, S)),
+        ((B, 1, 3), (B, 3, 1), (B, S, 2), (T, S)),
+    ],
+)
+def test_any_rank_and_any_broadcast(q, k, v, bias):
+    def spelled(q, k, v, bias):
+        scores = matmul(q, k) + bias
+        return matmul(Softmax(scores.rank - 1)(scores), v)
+
+    assert nodes_of(optimized(spelled, *(tensor(*shape) for shape in (q, k, v, bias))), Attention)
+
+
+def test_a_mask_with_sizes_of_its_own():
+    mask = tensor(Symbol("rows").dim, 1, 1, Symbol("columns").dim)
+    before = graph_of(lambda q, k, v, bias: weigh(product(q, k) + bias, v), *QKV, mask)
+    after = optimize(before)
+    assert nodes_of(after, Attention)
+    rng = np.random.default_rng(0)
+    for batch, rows, columns in [(2, 2, 5), (1, 3, 5), (2, 1, 1)]:
+        shapes = (batch, 2, 4, 3), (batch, 5, 4, 3), (batch, 5, 4, 2), (rows, 1, 1, columns)
+        feed = {f"x{i}": rng.normal(size=shape).astype(F32) for i, shape in enumerate(shapes)}
+        np.testing.assert_allclose(interpret(after, feed)["y0"], interpret(before, feed)["y0"], atol=1e-5, strict=True)
+
+
+def repeated(x, axis):
+    """Axis 2 repeats each head in place, and axis 1 repeats all of them in turn."""
+    shape = [B, 2, 2, S, x.shape[3]]
+    return swap(reshape(broadcast(reshape(swap(x), [*shape[:axis], 1, *shape[axis + 1 :]]), shape), (B, 4, *shape[3:])))
+
+
+def test_grouped_heads_are_not_repeated():
+    types = QKV[0], tensor(B, S, 2, 3), tensor(B, S, 2, 2)
+    assert_becomes(lambda q, k, v: weigh(product(q, repeated(k, 2)), repeated(v, 2)), fused, *types)
+    tiled = optimized(lambda q, k, v: weigh(product(q, repeated(k, 1)), repeated(v, 1)), *types)
+    assert nodes_of(tiled, Attention)[0].inputs[1].shape[2] == 4
+
+
+def test_a_softmax_in_float32_between_halves():
+    assert_becomes(
+        lambda q, k, v: weigh(cast(product(q, k), F32), v, lambda weights: cast(weights, F16)),
+        fused,
+        *(tensor(*x.shape, dtype=F16) for x in QKV),
+        tolerance=1e-2,
+    )
+
+
+@pytest.mark.parametrize(
+    "lookalike",
+    [
+        lambda s, v, bias, keep: weigh(s, v, axis=2),
+        lambda s, v, bias, keep: weigh((s + bias) * 0.3, v),
+        lambda s, v, bias, keep: weigh(bias - s, v),
+        lambda s, v, bias, keep: weigh(s * bias, v),
+        lambda s, v, bias, keep: weigh(2 / s, v),
+        lambda s, v, bias, keep: weigh(where(keep, s, -5) + bias, v),
+        lambda s, v, bias, keep: weigh(where(causal(), where(keep, s, -5), -7), v),
+        lambda s, v, bias, keep: weigh(where(keep, s, bias), v),
+        lambda s, v, bias, keep: weigh(reshape(reshape(s, (B, 4, S, T)) + transpose(bias, (0, 1, 3, 2)), s.shape), v),
+        lambda s, v, bias, keep: weigh(cast(cast(s, F16), F32), v),
+        lambda s, v, bias, keep: weigh(s, v, lambda p: cast(cast(p, F16), F32)),
+        lambda s, v, bias, keep: weigh(s, v, lambda p: where(apply("eq", p, p), p, 1)),
+        lambda s, v, bias, keep: [weigh(s, v), Softmax(3)(s)],
+        lambda s, v, bias, keep: [weigh(s, v, zero_nan), Softmax(3)(s)],
+        lambda s, v, bias, keep: [weigh(s + bias, v), s],
+    ],
+)
+def test_lookalikes_stay_apart(lookalike):
+    graph = optimized(lambda q, k, v, *masks: lookalike(product(q, k), v, *masks), *QKV, *MASKS)
+    assert not nodes_of(graph, Attention)
