@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Literal, TypeAlias
@@ -365,3 +365,21 @@ def indicator(condition: Dim) -> Dim:
 
 def select(condition: Dim, if_true: Dim, if_false: Dim) -> Dim:
     return if_false + indicator(condition) * (if_true - if_false)
+
+
+def settle(dim: Dim, holds: Callable[[Dim], bool]) -> Dim:
+    """Resolve each min and max whose order is told by `holds`, which may know more conditions than bounds do."""
+    if isinstance(dim, int):
+        return dim
+
+    def atom_value(atom: Atom) -> Dim:
+        if isinstance(atom, Symbol):
+            return atom.dim
+        left, right = settle(atom.left, holds), settle(atom.right, holds)
+        if atom.function in ("min", "max"):
+            for lesser, greater in ((left, right), (right, left)):
+                if holds(greater - lesser):
+                    return lesser if atom.function == "min" else greater
+        return call(atom.function, left, right)
+
+    return total(factor * product(map(atom_value, monomial)) for monomial, factor in dim.terms)

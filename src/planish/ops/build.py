@@ -1,19 +1,22 @@
 """The vocabulary in which front ends and passes write graphs. Axes here may count from the end."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
 
 from planish.errors import UnsupportedError
 from planish.ir import dims
 from planish.ir.dims import SIZE_LIMIT, Dim, Polynomial
-from planish.ir.graph import Builder, Graph, Node, Operand, Value, builder
+from planish.ir.graph import Builder, Graph, Node, Op, Operand, Value, builder
 from planish.ir.types import BOOL, F32, I64, DType
-from planish.ops.checks import expect
+from planish.ops.checks import Check, expect
 from planish.ops.elementwise import Cast, Elementwise
-from planish.ops.folding import constant, elements_of, fold, sizes
+from planish.ops.folding import array_of, constant, elements_of, fold, sizes
 from planish.ops.indexing import Gather
 from planish.ops.products import MatMul
 from planish.ops.reductions import Combiner, Reduce
-from planish.ops.sources import Bind, Iota
+from planish.ops.sources import Bind, Iota, Sizes
 from planish.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
 
 
@@ -22,12 +25,52 @@ class GraphBuilder(Builder):
 
     def __init__(self) -> None:
         super().__init__(Graph())
+        # Conditions that bounds cannot show, but without which no run gets this far: checks, and sizes of tensors.
+        self._facts: set[Dim] = set()
+
+    def add(self, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:
+        if isinstance(op, Check) and self.knows(op.condition):
+            return ()
+        results = super().add(op, operands)
+        learned = [op.condition] if isinstance(op, Check) else [size for value in results for size in value.shape]
+        self._facts.update(fact for fact in learned if not dims.provably(fact))
+        return results
+
+    def knows(self, condition: Dim) -> bool:
+        if condition in self._facts or dims.provably(condition):
+            return True
+        symbols = dims.symbols(condition)
+        related = [fact for fact in self._facts if dims.symbols(fact) <= symbols]
+        # Twice a fact decides between a size and its negation, as in an equality or an absolute value.
+        return any(dims.provably(condition - factor * fact) for fact in related for factor in (1, 2))
+
+    @contextmanager
+    def region(self) -> Iterator[Graph]:
+        outer, self._facts = self._facts, set(self._facts)
+        try:
+            with super().region() as graph:
+                yield graph
+        finally:
+            self._facts = outer
 
     def simplify(self, node: Node) -> Value | None:
+        if isinstance(op := node.op, Sizes) and (elements := tuple(map(settled, op.elements))) != op.elements:
+            return sizes(np.array(elements, object).reshape(op.shape), op.dtype)
         return fold(node)
 
     def arithmetic(self, function: str, *operands: Operand) -> Value:
         return apply(function, *operands)
+
+
+def known(condition: Dim) -> bool:
+    """Like `provably`, but with what the graph so far has established."""
+    active = builder()
+    return active.knows(condition) if isinstance(active, GraphBuilder) else dims.provably(condition)
+
+
+def settled(dim: Dim) -> Dim:
+    """Without the minima and maxima that the graph so far has decided."""
+    return dims.settle(dim, known)
 
 
 def as_value(operand: Operand, dtype: DType) -> Value:
@@ -103,13 +146,25 @@ def matmul(a: Value, b: Value) -> Value:
     return MatMul()(a, b)
 
 
-def dims_of(x: Value, low: int = -SIZE_LIMIT, high: int = SIZE_LIMIT) -> list[Dim]:
-    """The elements of an integer tensor as dimensions. Those that depend on data are clamped into fresh symbols."""
-    if (known := elements_of(x)) is not None:
-        return list(known.flat)
+def known_dims(x: Value) -> list[Dim | None]:
+    """The elements of an integer tensor as dimensions, with None for those that depend on data."""
+    if (elements := elements_of(x)) is not None:
+        return list(elements.flat)
+    if (array := array_of(x)) is not None:
+        return [int(item) for item in array.flat]
     count = x.type.size
     if not isinstance(count, int):
         raise UnsupportedError(f"a list of sizes needs a length that is known when building, not {count}")
-    symbols = tuple(builder().fresh_symbol(low, high) for _ in range(count))
-    builder().add(Bind(symbols), [reshape(cast(x, I64), [count])])
-    return [symbol.dim for symbol in symbols]
+    if x.op == Concat(0):
+        return [dim for piece in x.operands for dim in known_dims(piece)]
+    return [None] * count
+
+
+def dims_of(x: Value, low: int = -SIZE_LIMIT, high: int = SIZE_LIMIT) -> list[Dim]:
+    """The elements of an integer tensor as dimensions. Those that depend on data are clamped into fresh symbols."""
+    found = known_dims(x)
+    if None not in found:
+        return [dim for dim in found if dim is not None]
+    symbols = tuple(builder().fresh_symbol(low, high) for _ in found)
+    builder().add(Bind(symbols), [reshape(cast(x, I64), [len(found)])])
+    return [symbol.dim if dim is None else dim for symbol, dim in zip(symbols, found)]
