@@ -1,0 +1,132 @@
+"""What each node of a model means: a converter, a function of the model's own, or the body that ONNX defines."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, TypeAlias
+
+import onnx
+from onnx import FunctionProto, NodeProto
+from onnx.defs import OpSchema
+
+from planish.errors import ModelError, UnsupportedError
+from planish.frontends.onnx import operators  # noqa: F401 (fills the registry)
+from planish.frontends.onnx.registry import Converter, find_converter
+
+Opsets: TypeAlias = Mapping[str, int]
+
+
+def domain_of(item: NodeProto | FunctionProto | onnx.OperatorSetIdProto) -> str:
+    return "" if item.domain == "ai.onnx" else item.domain
+
+
+def opsets_of(owner: onnx.ModelProto | FunctionProto) -> Opsets:
+    return {domain_of(entry): entry.version for entry in owner.opset_import}
+
+
+def name_of(node: NodeProto, position: int) -> str:
+    return node.name or f"{node.op_type}_{position}"
+
+
+def schema_of(node: NodeProto, opsets: Opsets) -> OpSchema | None:
+    return _schema(domain_of(node), node.op_type, opsets.get(domain_of(node), 1))
+
+
+@cache
+def _schema(domain: str, name: str, opset: int) -> OpSchema | None:
+    try:
+        return onnx.defs.get_schema(name, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):  # the latter for names that are not text, and absurd opsets
+        return None
+
+
+def _best_version(versions: Sequence[int], opset: int) -> int:
+    """Bodies of one schema differ only in the opset that they are written in, so a newer one serves too."""
+    return max((version for version in versions if version <= opset), default=min(versions))
+
+
+# onnx's type stubs leave out what a schema says about its bodies, hence Any.
+
+
+def has_standard_body(schema: Any) -> bool:
+    return bool(schema.has_function)
+
+
+def _has_tailored_body(schema: Any) -> bool:
+    return bool(schema.has_context_dependent_function)
+
+
+def standard_body(schema: Any, opset: int) -> FunctionProto:
+    version = _best_version(schema.function_opset_versions, opset)
+    body: FunctionProto = FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    return body
+
+
+def tailored_body(schema: Any, opset: int, node: NodeProto, types: Iterable[onnx.TypeProto]) -> FunctionProto:
+    """For the operators whose body depends on the node's attributes and on its operands' types."""
+    version = _best_version(schema.context_dependent_function_opset_versions, opset)
+    try:
+        data = schema.get_context_dependent_function_with_opset_version(
+            version, node.SerializeToString(), [type.SerializeToString() for type in types]
+        )
+    except (RuntimeError, ValueError, IndexError, onnx.shape_inference.InferenceError) as error:
+        raise ModelError(str(error)) from None
+    body: FunctionProto = FunctionProto.FromString(data)
+    if not body.node:
+        raise UnsupportedError("ONNX defines no body for these attributes and operand types")
+    return body
+
+
+class Library:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._functions: dict[tuple[str, str, str], FunctionProto] = {
+            (domain_of(body), body.name, body.overload): body for body in model.functions
+        }
+
+    def find(self, node: NodeProto, opsets: Opsets) -> Converter | FunctionProto | OpSchema | None:
+        """A schema stands for the body that it defines."""
+        domain = domain_of(node)
+        if local := self._functions.get((domain, node.op_type, node.overload)):
+            return local
+        if converter := find_converter(domain, node.op_type, opsets.get(domain, 1)):
+            return converter
+        schema = schema_of(node, opsets)
+        return schema if schema and (has_standard_body(schema) or _has_tailored_body(schema)) else None
+
+    def refuse_unsupported(self, nodes: Iterable[NodeProto], opsets: Opsets) -> None:
+        """Name every missing operator at once, so that nobody discovers them one build at a time."""
+        missing: dict[str, list[str]] = {}
+        self._survey(nodes, opsets, missing, {})
+        if missing:
+            lines = [
+                f"  {operator}: {len(names)} node{'s' * (len(names) > 1)} "
+                f"({', '.join(map(repr, names[:3]))}{', ...' * (len(names) > 3)})"
+                for operator, names in missing.items()
+            ]
+            raise UnsupportedError("\n".join(["the model has operators that planish does not support:", *lines]))
+
+    def _survey(
+        self, nodes: Iterable[NodeProto], opsets: Opsets, missing: dict[str, list[str]], finished: dict[int, bool]
+    ) -> None:
+        for position, node in enumerate(nodes):
+            for attribute in node.attribute:
+                for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                    self._survey(graph.node, opsets, missing, finished)
+            meaning = self.find(node, opsets)
+            if isinstance(meaning, FunctionProto):
+                if id(meaning) not in finished:
+                    finished[id(meaning)] = False
+                    self._survey(meaning.node, {**opsets, **opsets_of(meaning)}, missing, finished)
+                    finished[id(meaning)] = True
+                elif not finished[id(meaning)]:
+                    raise ModelError(f"the function {meaning.name!r} calls itself")
+            elif meaning is None or (isinstance(meaning, OpSchema) and not self._is_complete(meaning, opsets)):
+                operator = f"{node.domain}.{node.op_type}" if domain_of(node) else node.op_type
+                missing.setdefault(operator, []).append(name_of(node, position))
+
+    def _is_complete(self, schema: OpSchema, opsets: Opsets) -> bool:
+        if not has_standard_body(schema):
+            return True  # a tailored body can be judged only once the operands' types are known
+        body = standard_body(schema, opsets.get(schema.domain, 1))
+        missing: dict[str, list[str]] = {}
+        self._survey(body.node, {**opsets, **opsets_of(body)}, missing, {})
+        return not missing

@@ -1,0 +1,21 @@
+"""Converters, a file per family. Importing a file registers them."""
+
+from planish.frontends.onnx.operators import (
+    activations,
+    convolution,
+    elementwise,
+    indexing,
+    norms,
+    pooling,
+    products,
+    reductions,
+    resize,
+    shapes,
+    slicing,
+    sources,
+)
+
+__all__ = [
+    "activations", "convolution", "elementwise", "indexing", "norms", "pooling", "products", "reductions", "resize",
+    "shapes", "slicing", "sources",
+]  # fmt: skip

@@ -1,0 +1,124 @@
+"""Activations, and the operators that do nothing at inference. Each lets NaN through."""
+
+import math
+from typing import Any
+
+from planish.errors import UnsupportedError
+from planish.frontends.onnx.operators.common import expect_choice, expect_floats, integer, scalar, widen
+from planish.frontends.onnx.operators.elementwise import clip
+from planish.frontends.onnx.registry import onnx_op
+from planish.ir.graph import Value
+from planish.ir.types import BOOL, I64
+from planish.ops.build import apply, broadcast, cast, where
+from planish.ops.checks import require, require_stretchable
+from planish.ops.folding import constant
+
+
+@onnx_op("Relu")
+def relu(x: Value) -> Value:
+    return apply("max", x, 0)
+
+
+@onnx_op("LeakyRelu")
+def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
+    expect_floats(x)
+    return where(x < 0, x * alpha, x)
+
+
+@onnx_op("PRelu", since=7)
+def prelu(x: Value, slope: Value) -> Value:
+    require_stretchable(slope.shape, x.shape)
+    return where(x < 0, x * slope, x)
+
+
+@onnx_op("ThresholdedRelu")
+def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
+    expect_floats(x)
+    return where(x > alpha, x, 0)  # but for this one, which the specification defines so
+
+
+@onnx_op("Elu")
+def elu(x: Value, *, alpha: float = 1.0) -> Value:
+    return where(x < 0, apply("expm1", x) * alpha, x)
+
+
+@onnx_op("Selu", since=6)
+def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
+    return elu(x, alpha=alpha) * gamma
+
+
+@onnx_op("Celu")
+def celu(x: Value, *, alpha: float = 1.0) -> Value:
+    return where(x < 0, apply("expm1", x / alpha) * alpha, x)
+
+
+@onnx_op("HardSigmoid")
+def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    expect_floats(x)
+    return cast(clip(widen(x) * alpha + beta, 0, 1), x.dtype)
+
+
+@onnx_op("HardSwish")
+def hard_swish(x: Value) -> Value:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@onnx_op("Softplus")
+def softplus(x: Value) -> Value:
+    """log(1 + exp(x)), arranged so that the exponential cannot overflow."""
+    return relu(x) + apply("log1p", apply("exp", -apply("abs", x)))
+
+
+@onnx_op("Softsign")
+def softsign(x: Value) -> Value:
+    return x / (1 + apply("abs", x))
+
+
+@onnx_op("Mish")
+def mish(x: Value) -> Value:
+    return x * apply("tanh", softplus(x))
+
+
+@onnx_op("Swish")
+def swish(x: Value, *, alpha: float = 1.0) -> Value:
+    return x * apply("sigmoid", x if alpha == 1 else x * alpha)
+
+
+@onnx_op("Gelu")
+def gelu(x: Value, *, approximate: str = "none") -> Value:
+    expect_choice("approximate", approximate, ("none", "tanh"))
+    if approximate == "none":
+        return apply("gelu", x)
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
+    wide, slope = widen(x), 2 * math.sqrt(2 / math.pi)
+    return cast(wide * apply("sigmoid", wide * (slope + slope * 0.044715 * (wide * wide))), x.dtype)
+
+
+@onnx_op("Identity", tensors_only=False)
+def identity(x: Any) -> Any:
+    return x
+
+
+@onnx_op("Dropout", since=7)
+def dropout_7(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    return x, broadcast(constant(1, x.dtype), x.shape)
+
+
+@onnx_op("Dropout", since=10)
+def dropout_10(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    return x, broadcast(constant(True, BOOL), x.shape)
+
+
+@onnx_op("Dropout", since=12)
+def dropout_12(
+    x: Value, ratio: Value | None = None, training_mode: Value | None = None, *, seed: int = 0
+) -> tuple[Value, Value]:
+    if training_mode is not None:
+        drops = cast(scalar("training_mode", training_mode), BOOL)
+        if ratio is not None:
+            drops = drops & (scalar("ratio", ratio) > 0)
+        message = "dropout in training mode is not supported"
+        if (flag := integer("training_mode", cast(drops, I64))) == 1:
+            raise UnsupportedError(message, "Export the model in evaluation mode.")
+        require(-flag, message)
+    return dropout_10(x)

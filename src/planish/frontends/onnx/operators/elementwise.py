@@ -1,0 +1,155 @@
+"""Arithmetic, logic, comparisons and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from planish.frontends.onnx.operators.common import expect_choice, expect_floats, is_nan, scalar, widen
+from planish.frontends.onnx.reading import dtype_of
+from planish.frontends.onnx.registry import onnx_op
+from planish.ir.graph import Operand, Value
+from planish.ir.types import BOOL, F32, F64, FLOATS, INTEGERS
+from planish.ops import Bitcast
+from planish.ops.build import apply, broadcast, cast, known, where
+from planish.ops.checks import expect
+from planish.ops.folding import constant, elements_of, sizes
+
+_SAME_NAME = "Abs Neg Sqrt Exp Expm1 Log Log1p Floor Ceil Round Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh"
+_UNARY = {name: name.lower() for name in [*_SAME_NAME.split(), "Atanh", "Erf", "Sigmoid", "Not"]}
+_BINARY = {name: name.lower() for name in ["Add", "Sub", "Mul", "Div", "And", "Or", "Xor"]}
+_BINARY |= {"BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor"}
+_BINARY |= {"Equal": "eq", "Less": "lt", "LessOrEqual": "le"}
+
+
+def _unary(function: str) -> Callable[[Value], Value]:
+    return lambda x: apply(function, x)
+
+
+def _binary(function: str) -> Callable[[Value, Value], Value]:
+    return lambda a, b: apply(function, a, b)
+
+
+def _variadic(function: str) -> Callable[..., Value]:
+    return lambda first, *rest: functools.reduce(_binary(function), rest, first)
+
+
+for _name, _function in (_UNARY | {"BitwiseNot": "not"}).items():
+    onnx_op(_name)(_unary(_function))
+for _name, _function in _BINARY.items():
+    onnx_op(_name)(_binary(_function))
+for _name, _function in {"Sum": "add", "Min": "min", "Max": "max"}.items():
+    onnx_op(_name)(_variadic(_function))
+
+
+@onnx_op("Greater")
+def greater(a: Value, b: Value) -> Value:
+    return a > b
+
+
+@onnx_op("GreaterOrEqual")
+def greater_or_equal(a: Value, b: Value) -> Value:
+    return a >= b
+
+
+@onnx_op("Mean")
+def mean(first: Value, *rest: Value) -> Value:
+    return cast(sum(map(widen, rest), widen(first)) / (1 + len(rest)), first.dtype)
+
+
+@onnx_op("Reciprocal")
+def reciprocal(x: Value) -> Value:
+    return 1 / x
+
+
+@onnx_op("Sign")
+def sign(x: Value) -> Value:
+    signs = cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+    return where(is_nan(x), x, signs) if x.dtype in FLOATS else signs
+
+
+@onnx_op("Pow")
+def power(x: Value, y: Value) -> Value:
+    if x.dtype == y.dtype or (x.dtype in INTEGERS and y.dtype in INTEGERS):
+        return apply("pow", x, cast(y, x.dtype))
+    common = F64 if x.dtype in (F64, *INTEGERS) else F32
+    return cast(apply("pow", cast(x, common), cast(y, common)), x.dtype)
+
+
+@onnx_op("Mod")
+def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    remainder = apply("rem", a, b)
+    if fmod or (_never_negative(a) and _never_negative(b)):
+        return remainder
+    crosses = ((remainder < 0) & (b > 0)) | ((remainder > 0) & (b < 0))
+    floored = where(crosses, remainder + b, remainder)
+    if a.dtype not in FLOATS:
+        return floored
+    return where(apply("eq", remainder, 0), where(b < 0, constant(-0.0, a.dtype), 0), floored)
+
+
+def _never_negative(x: Value) -> bool:
+    elements = elements_of(x)
+    return x.dtype.kind == "u" or (elements is not None and all(map(known, elements.flat)))
+
+
+@onnx_op("BitShift")
+def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
+    expect_choice("direction", direction, ("LEFT", "RIGHT"))
+    return x << y if direction == "LEFT" else x >> y
+
+
+@onnx_op("Where")
+def select(condition: Value, x: Value, y: Value) -> Value:
+    return where(condition, x, y)
+
+
+@onnx_op("IsNaN")
+def isnan(x: Value) -> Value:
+    return is_nan(x)
+
+
+@onnx_op("IsInf")
+def isinf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    expect_floats(x)
+    if detect_negative and detect_positive:
+        return apply("eq", apply("abs", x), math.inf)
+    if detect_negative or detect_positive:
+        return apply("eq", x, math.inf if detect_positive else -math.inf)
+    return broadcast(sizes(0, BOOL), x.shape)
+
+
+def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
+    x = x if low is None else apply("max", x, low)
+    return x if high is None else apply("min", x, high)
+
+
+@onnx_op("Clip", since=6)
+def clip_6(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
+    return clip(x, min, max)
+
+
+@onnx_op("Clip", since=11)
+def clip_11(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
+    return clip(x, None if min is None else scalar("min", min), None if max is None else scalar("max", max))
+
+
+# `saturate` and `round_mode` bear only on casts to 8-bit floats.
+@onnx_op("Cast", since=6)
+def cast_to(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return cast(x, dtype_of(to))
+
+
+@onnx_op("CastLike")
+def cast_like(x: Value, target_type: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return cast(x, target_type.dtype)
+
+
+@onnx_op("BitCast")
+def bit_cast(x: Value, *, to: int) -> Value:
+    dtype = dtype_of(to)
+    if BOOL not in (x.dtype, dtype):
+        return Bitcast(dtype)(x)
+    expect(x.dtype.itemsize == dtype.itemsize, f"cannot read {x.dtype} as {dtype}")
+    return cast(x, dtype)

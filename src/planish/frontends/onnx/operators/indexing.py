@@ -1,0 +1,157 @@
+"""Gathers and scatters, and what is made of them."""
+
+from typing import Literal
+
+from planish.errors import UnsupportedError
+from planish.frontends.onnx.operators.common import (
+    along,
+    expect_choice,
+    expect_rank,
+    from_front,
+    pick,
+    positions,
+    scalar,
+    size_list,
+)
+from planish.frontends.onnx.registry import onnx_op
+from planish.ir import dims
+from planish.ir.graph import Value
+from planish.ir.types import BOOL, I64, INTEGERS
+from planish.ops import Scan, Scatter
+from planish.ops.build import (
+    apply,
+    axis_of,
+    broadcast,
+    cast,
+    concat,
+    dims_of,
+    gather,
+    iota,
+    known_dims,
+    narrow,
+    reduce,
+    reshape,
+    where,
+)
+from planish.ops.checks import expect, require, require_equal
+from planish.ops.folding import constant
+
+_REDUCTIONS: dict[str, Literal["add", "mul", "min", "max"] | None] = {
+    "none": None, "add": "add", "mul": "mul", "min": "min", "max": "max",
+}  # fmt: skip
+
+
+@onnx_op("Gather")
+def gather_(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = axis_of(axis, x.rank)
+    if indices.rank == 0 and indices.dtype in INTEGERS and (index := known_dims(indices)[0]) is not None:
+        length = x.shape[axis]
+        require(dims.both(index + length, length - 1 - index), "index {} is outside an axis of size {}", index, length)
+        return pick(x, axis, from_front(index, length))  # a view, which costs nothing
+    return gather(x, axis, indices)
+
+
+def _element_indices(x: Value, indices: Value, axis: int) -> list[Value]:
+    expect(indices.rank == x.rank, f"the indices {indices.type} and the data {x.type} differ in rank")
+    return [indices if other == axis_of(axis, x.rank) else positions(indices, other) for other in range(x.rank)]
+
+
+@onnx_op("GatherElements")
+def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return gather(x, 0, *_element_indices(x, indices, axis))
+
+
+def _coordinates(indices: Value) -> list[Value]:
+    """The last axis of the indices holds one coordinate for each indexed axis."""
+    expect_rank("the indices", indices, 1)
+    depth = indices.shape[-1]
+    if not isinstance(depth, int):
+        raise UnsupportedError(f"the last size of the indices decides a rank, so it must be fixed, but is {depth}")
+    return [pick(indices, -1, axis) for axis in range(depth)]
+
+
+@onnx_op("GatherND")
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    coordinates = _coordinates(indices)
+    expect(0 <= batch_dims < min(x.rank, indices.rank), f"batch_dims={batch_dims} leaves nothing to index")
+    for a, b in zip(x.shape[:batch_dims], indices.shape):
+        require_equal(a, b, "the data {} and the indices {} differ in their batch axes", x.shape, indices.shape)
+    batch = [iota(indices.shape[axis], indices.rank - 2 - axis) for axis in range(batch_dims)]
+    return gather(x, 0, *batch, *coordinates)
+
+
+@onnx_op("Scatter")
+@onnx_op("ScatterElements")
+def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
+    expect_choice("reduction", reduction, _REDUCTIONS)
+    return Scatter(0, _REDUCTIONS[reduction])(x, updates, *_element_indices(x, indices, axis))
+
+
+@onnx_op("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    expect_choice("reduction", reduction, _REDUCTIONS)
+    return Scatter(0, _REDUCTIONS[reduction])(x, updates, *_coordinates(indices))
+
+
+@onnx_op("TensorScatter")
+def tensor_scatter(
+    cache: Value, update: Value, write_indices: Value | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Value:
+    expect_choice("mode", mode, ("linear", "circular"))
+    axis = axis_of(axis, cache.rank)
+    expect(axis > 0 and update.rank == cache.rank, f"cannot write {update.type} into axis {axis} of {cache.type}")
+    at = iota(update.shape[axis])
+    if write_indices is not None:
+        at = at + along(write_indices, 0, axis + 1)
+    if mode == "circular":
+        at = apply("rem", at, cache.shape[axis])
+    return Scatter(0)(cache, update, *(iota(cache.shape[outer], axis - outer) for outer in range(axis)), at)
+
+
+def true_positions(flags: Value) -> Value:
+    """Where a boolean vector is true. Each such position is written to its rank, and the others to a spare slot."""
+    (length,), counts = flags.shape, cast(flags, I64)
+    (found,) = dims_of(reduce("add", counts, [0]), low=0)
+    slots = where(flags, Scan("add", 0)(counts) - 1, found)
+    return narrow(Scatter(0)(broadcast(constant(0, I64), [found + 1]), iota(length), slots), 0, 0, found)
+
+
+@onnx_op("NonZero")
+def non_zero(x: Value) -> Value:
+    flat = true_positions(reshape(cast(x, BOOL), [x.type.size]))
+    flat = reshape(flat, (1, *flat.shape))
+    rows = []
+    for size in reversed(x.shape[1:]):
+        rows.append(apply("rem", flat, size))
+        flat = flat / size
+    return concat([flat, *reversed(rows)], 0) if x.rank else narrow(flat, 0, 0, 0)
+
+
+@onnx_op("Compress")
+def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    expect(condition.dtype == BOOL and condition.rank == 1, f"the condition must be flags, but is {condition.type}")
+    if axis is None:
+        x, axis = reshape(x, [x.type.size]), 0
+    length = dims.minimum(condition.shape[0], x.shape[axis_of(axis, x.rank)])
+    return gather(x, axis, true_positions(narrow(condition, 0, 0, length)), clamps=True)
+
+
+@onnx_op("OneHot")
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    expect(values.shape == (2,), f"the values must be a pair, but are {values.type}")
+    axis = axis_of(axis, indices.rank + 1)
+    (classes,) = size_list("depth", cast(scalar("depth", depth), I64))
+    hot = reshape(cast(indices, I64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    hot = where(hot < 0, hot + classes, hot)
+    return where(apply("eq", hot, iota(classes, indices.rank - axis)), pick(values, 0, 1), pick(values, 0, 0))
+
+
+@onnx_op("ReverseSequence")
+def reverse_sequence(x: Value, sequence_lens: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    expect_rank("the input", x, 2)
+    expect({batch_axis, time_axis} == {0, 1}, "batch_axis and time_axis must be 0 and 1")
+    require_equal(sequence_lens.type.size, x.shape[batch_axis], "there are {} lengths for a batch of {}")
+    batch, time = iota(x.shape[batch_axis], 1 - batch_axis), iota(x.shape[time_axis], 1 - time_axis)
+    lengths = along(cast(sequence_lens, I64), batch_axis, 2)
+    time = where(time < lengths, lengths - 1 - time, time)
+    return gather(x, 0, *((time, batch) if batch_axis else (batch, time)))

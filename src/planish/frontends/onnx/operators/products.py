@@ -1,0 +1,43 @@
+"""Matrix products."""
+
+from planish.frontends.onnx.operators.common import expect_rank, without_axes
+from planish.frontends.onnx.registry import onnx_op
+from planish.ir.graph import Value
+from planish.ir.types import F64, FLOATS
+from planish.ops.build import cast, matmul, reshape, transpose
+from planish.ops.checks import expect, require_stretchable
+
+
+@onnx_op("MatMul")
+def mat_mul(a: Value, b: Value) -> Value:
+    """A vector is a row on the left and a column on the right."""
+    for operand in (a, b):
+        expect_rank("a factor", operand, 1)
+    product = matmul(reshape(a, (1, *a.shape)) if a.rank == 1 else a, reshape(b, (*b.shape, 1)) if b.rank == 1 else b)
+    return without_axes(product, [axis for axis, operand in ((-2, a), (-1, b)) if operand.rank == 1])
+
+
+@onnx_op("Gemm")
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    expect(a.rank == b.rank == 2, f"the factors must be matrices, but are {a.type} and {b.type}")
+    product = matmul(transpose(a, (1, 0)) if transA else a, transpose(b, (1, 0)) if transB else b)
+    whole = float(alpha).is_integer() and float(beta).is_integer() and min(alpha, beta) >= 0
+    dtype = a.dtype if a.dtype in FLOATS or whole else F64
+
+    def scaled(x: Value, factor: float) -> Value:
+        return cast(x, dtype) if factor == 1 else cast(x, dtype) * factor
+
+    result = scaled(product, alpha)
+    if c is not None and beta != 0:
+        require_stretchable(c.shape, product.shape)
+        result = result + scaled(c, beta)
+    return cast(result, a.dtype)

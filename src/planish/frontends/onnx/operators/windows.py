@@ -1,0 +1,78 @@
+"""The attributes that convolutions and pools share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from planish.frontends.onnx.operators.common import Ints, expect_choice
+from planish.ir import dims
+from planish.ir.dims import Dim, Shape
+from planish.ops import Slide
+from planish.ops.checks import expect
+
+
+@dataclass(frozen=True)
+class WindowAxis:
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    auto_pad: str
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def pads_itself(self) -> bool:
+        return self.auto_pad.startswith("SAME")
+
+    def share(self, padding: Dim) -> tuple[Dim, Dim]:
+        """Divide padding between the two ends."""
+        half = padding // 2
+        return (half, padding - half) if self.auto_pad == "SAME_UPPER" else (padding - half, half)
+
+    def pads(self, length: Dim) -> tuple[Dim, Dim]:
+        if not self.pads_itself:
+            return self.before, self.after
+        return self.share(dims.maximum((dims.ceildiv(length, self.stride) - 1) * self.stride + self.span - length, 0))
+
+    def slide(self, length: Dim, ceil_mode: int = 0) -> Slide:
+        before, after = self.pads(length)
+        last_start = length + before + after - self.span
+        if self.pads_itself:
+            last_start = length - 1
+        elif ceil_mode:  # the last window may hang over the end, but must not start in the padding
+            last_start = dims.minimum(last_start + self.stride - 1, length + before - 1)
+        return Slide(self.taps, self.stride, self.dilation, before, last_start // self.stride + 1)
+
+
+def per_axis(name: str, values: Ints | None, count: int, least: int) -> Ints:
+    """The least value is the default too."""
+    values = values or [least] * count
+    expect(len(values) == count, f"{name} must have {count} entries, but is {list(values)}")
+    expect(all(value >= least for value in values), f"{name} must be at least {least}, but is {list(values)}")
+    return values
+
+
+def window_axes(
+    kernel_shape: Ints, strides: Ints | None, dilations: Ints | None, pads: Ints | None, auto_pad: str = "NOTSET"
+) -> list[WindowAxis]:
+    expect_choice("auto_pad", auto_pad or "NOTSET", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
+    expect(auto_pad in ("", "NOTSET") or not any(pads or ()), f"pads cannot be given with auto_pad={auto_pad}")
+    count = len(kernel_shape)
+    expect(count > 0, "a window needs at least one axis")
+    pads = per_axis("pads", pads, 2 * count, 0)
+    settings = zip(
+        per_axis("kernel_shape", kernel_shape, count, 1),
+        per_axis("strides", strides, count, 1),
+        per_axis("dilations", dilations, count, 1),
+        pads,
+        pads[count:],
+    )
+    return [WindowAxis(*setting, auto_pad) for setting in settings]
+
+
+def slides(axes: Sequence[WindowAxis], shape: Shape, ceil_mode: int = 0) -> tuple[Slide, ...]:
+    expect(len(shape) == len(axes) + 2, f"a window over {len(axes)} axes does not fit the shape {shape}")
+    return tuple(axis.slide(length, ceil_mode) for axis, length in zip(axes, shape[2:]))

@@ -1,0 +1,108 @@
+"""Getting a model and its tensors out of files."""
+
+import math
+import mmap
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from onnx import TensorProto, numpy_helper
+
+from planish.errors import ModelError, UnsupportedError
+from planish.ir.types import DTYPES, Array, DType
+
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
+
+
+def dtype_of(code: int) -> DType:
+    """The element type that ONNX numbers so."""
+    if code in _DTYPES:
+        return _DTYPES[code]
+    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
+        raise ModelError(f"{code} is not the number of an element type")
+    raise UnsupportedError(f"the element type {TensorProto.DataType.Name(code).lower()} is not supported")
+
+
+class ModelFile:
+    """A parsed model, with the folder in which its external data lies."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._folder: Path | None = None
+        self._mapped: dict[Path, mmap.mmap | bytes] = {}
+        if isinstance(source, onnx.ModelProto):
+            self.model, label = source, "the ModelProto"
+        elif isinstance(source, bytes):
+            self.model, label = _parse(source), "the data"
+        else:
+            # Links are not followed: a download cache links a model and its data to files with unrelated names.
+            path = Path(source)
+            self._folder, label = path.parent, repr(str(path))
+            try:
+                self.model = _parse(path.read_bytes())
+            except (OSError, ValueError) as error:
+                raise ModelError(f"cannot read the model {label}: {error}") from None
+        if not self.model.graph.output:
+            raise ModelError(f"{label} is not an ONNX model, or is cut short: it holds no graph with outputs")
+
+    def array(self, tensor: TensorProto | onnx.SparseTensorProto) -> Array:
+        name = tensor.name if isinstance(tensor, TensorProto) else tensor.values.name
+        try:
+            if min(tensor.dims, default=0) < 0:
+                raise ValueError(f"its shape is {list(tensor.dims)}")
+            if isinstance(tensor, onnx.SparseTensorProto):
+                return self._densified(tensor)
+            dtype = dtype_of(tensor.data_type)
+            if tensor.data_location == TensorProto.EXTERNAL:
+                return self._external(tensor, dtype)
+            return numpy_helper.to_array(tensor)
+        except (OSError, ValueError, IndexError) as error:
+            raise ModelError(f"cannot read the tensor {name!r}: {error}") from None
+
+    def _densified(self, sparse: onnx.SparseTensorProto) -> Array:
+        values, indices = self.array(sparse.values), self.array(sparse.indices)
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        if indices.ndim == 1:
+            dense.reshape(-1)[indices] = values
+        else:
+            dense[tuple(indices.T)] = values
+        return dense
+
+    def _external(self, tensor: TensorProto, dtype: DType) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        if self._folder is None:
+            raise ValueError(f"its data is in the file {location!r}, which is found only when the model is a path")
+        relative = Path(os.path.normpath(location))
+        if relative.anchor or ".." in relative.parts:
+            raise ValueError(f"its data is said to be in {location!r}, which is outside the model's folder")
+        data = self._map(self._folder / relative)
+        count = math.prod(tensor.dims)
+        needed = count * dtype.itemsize
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
+        if length < needed:
+            raise ValueError(f"it needs {needed} bytes, but has {length}")
+        if not 0 <= offset <= len(data) - length:
+            raise ValueError(f"it lies at bytes {offset} to {offset + length} of {location!r}, which has {len(data)}")
+        return np.frombuffer(data, dtype, count, offset).reshape(tensor.dims)
+
+    def _map(self, path: Path) -> mmap.mmap | bytes:
+        if path not in self._mapped:
+            if not path.is_file():
+                raise ValueError(f"its data should be in {str(path)!r}, but there is no such file")
+            with path.open("rb") as file:
+                empty = path.stat().st_size == 0  # cannot be mapped
+                self._mapped[path] = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return self._mapped[path]
+
+
+def _parse(data: bytes) -> onnx.ModelProto:
+    """Empty for what is not a model."""
+    try:
+        return onnx.load_model_from_string(data)
+    except DecodeError:
+        return onnx.ModelProto()

@@ -1,0 +1,186 @@
+"""Converting nodes in order, while keeping track of what each name stands for."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
+from onnx.defs import OpSchema
+
+from planish.errors import ModelError, PlanishError
+from planish.frontends.onnx import library
+from planish.frontends.onnx.library import Library, Opsets
+from planish.frontends.onnx.reading import ModelFile
+from planish.frontends.onnx.registry import Converter
+from planish.ir.graph import Value, builder
+from planish.ops.folding import constant
+
+
+@dataclass(frozen=True)
+class Scope:
+    file: ModelFile
+    library: Library
+    opsets: Opsets
+    # A name stands for whatever a converter returned, or for an initializer, which is read on first use.
+    names: ChainMap[str, Any] = field(default_factory=ChainMap)
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # the attributes of the calling node
+    owns_nodes: bool = True  # false in ONNX's own bodies, whose nodes mean nothing to the model's author
+
+    def run(self, graph: GraphProto, inputs: Mapping[str, Any]) -> list[Any]:
+        """Append a graph's nodes, and give its outputs. It sees the names of this scope."""
+        inner = replace(self, names=self.names.new_child({**initializers_of(graph), **inputs}))
+        return inner._run(graph.node, [output.name for output in graph.output])
+
+    def _run(self, nodes: Iterable[NodeProto], outputs: Iterable[str]) -> list[Any]:
+        for position, node in enumerate(nodes):
+            name = library.name_of(node, position)
+            try:
+                with builder().standing_for(*([name] if self.owns_nodes else builder().sources)):
+                    self._define(node.output, self._convert(node))
+            except PlanishError as error:
+                place = f"node {name!r} ({node.op_type})" if self.owns_nodes else f"in its {node.op_type}"
+                raise type(error)(f"{place}: {error.message}", error.hint) from None
+        return [self._look_up(name) for name in outputs]
+
+    def _look_up(self, name: str) -> Any:
+        owner = next((names for names in self.names.maps if name in names), None)
+        if owner is None:
+            raise ModelError(f"the value {name!r} is used before anything defines it")
+        if isinstance(owner[name], TensorProto | SparseTensorProto):
+            owner[name] = self.file.array(owner[name])
+        # The array is kept rather than the value, which may belong to a region that the next reader cannot see.
+        return constant(owner[name]) if isinstance(owner[name], np.ndarray) else owner[name]
+
+    def _define(self, names: Sequence[str], results: Sequence[Any]) -> None:
+        if any(names[len(results) :]):
+            raise ModelError(f"there are {len(names)} outputs, but only {len(results)} results")
+        for name, result in zip(names, results):
+            if name in self.names.maps[0]:
+                raise ModelError(f"the value {name!r} is defined twice")
+            if name:
+                self.names[name] = result
+
+    def _convert(self, node: NodeProto) -> Sequence[Any]:
+        operands = [self._look_up(name) if name else None for name in node.input]
+        while operands and operands[-1] is None:
+            operands.pop()
+        attributes = self._attributes(node)
+        meaning = self.library.find(node, self.opsets)
+        if isinstance(meaning, FunctionProto):
+            return self._call(meaning, operands, {a.name: a for a in meaning.attribute_proto} | attributes, True)
+        if schema := library.schema_of(node, self.opsets):
+            _check_attribute_types(schema, attributes)
+        if isinstance(meaning, Converter):
+            values = {name: self._attribute_value(attribute) for name, attribute in attributes.items()}
+            return meaning(operands, values, len(node.output))
+        if meaning is None:
+            self.library.refuse_unsupported([node], self.opsets)
+        assert isinstance(meaning, OpSchema)
+        return self._expand(meaning, node, operands, attributes)
+
+    def _attributes(self, node: NodeProto) -> dict[str, AttributeProto]:
+        found = {a.name: self.arguments.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
+        return {name: attribute for name, attribute in found.items() if attribute is not None}
+
+    def _attribute_value(self, attribute: AttributeProto) -> Any:
+        def plain(item: Any) -> Any:
+            match item:
+                case list():
+                    return tuple(map(plain, item))
+                case bytes():
+                    return item.decode(errors="replace")
+                case TensorProto() | SparseTensorProto():
+                    return self.file.array(item)
+                case GraphProto():
+                    return Subgraph(item, self)
+            return item
+
+        return plain(onnx.helper.get_attribute_value(attribute))
+
+    def _expand(
+        self, schema: OpSchema, node: NodeProto, operands: list[Any], attributes: dict[str, AttributeProto]
+    ) -> list[Any]:
+        """Convert a node through the body that ONNX defines for it."""
+        resolved = NodeProto(op_type=node.op_type, domain=schema.domain, output=node.output)
+        resolved.input.extend("" if operand is None else name for name, operand in zip(node.input, operands))
+        for name, attribute in attributes.items():
+            resolved.attribute.append(attribute)
+            resolved.attribute[-1].name = name
+        _check_against(schema, resolved)
+        opset = self.opsets.get(schema.domain, 1)
+        if library.has_standard_body(schema):
+            body = library.standard_body(schema, opset)
+        else:
+            body = library.tailored_body(schema, opset, resolved, map(_type_proto, operands))
+        defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
+        # A tailored body defines only the optional outputs that the node asks for.
+        wanted = [formal if actual else "" for formal, actual in zip(body.output, node.output)]
+        body.output[:] = wanted
+        return self._call(body, operands, defaults | attributes, False)
+
+    def _call(
+        self, body: FunctionProto, operands: list[Any], arguments: Mapping[str, AttributeProto], owns_nodes: bool
+    ) -> list[Any]:
+        if len(operands) > len(body.input):
+            raise ModelError(f"there are {len(operands)} operands, but at most {len(body.input)} are expected")
+        names = ChainMap(dict.fromkeys(body.input) | dict(zip(body.input, operands)), {"": None})
+        opsets = {**self.opsets, **library.opsets_of(body)}
+        return Scope(self.file, self.library, opsets, names, arguments, owns_nodes)._run(body.node, body.output)
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. Each call appends its nodes to the active graph or region, and gives its outputs."""
+
+    proto: GraphProto
+    scope: Scope
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        names = [value.name for value in inputs_of(self.proto)]
+        if len(names) != len(inputs):
+            raise ModelError(f"the subgraph {self.proto.name!r} has {len(names)} inputs, but needs {len(inputs)}")
+        return self.scope.run(self.proto, dict(zip(names, inputs)))
+
+
+def initializers_of(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
+    return {**{t.name: t for t in graph.initializer}, **{t.values.name: t for t in graph.sparse_initializer}}
+
+
+def inputs_of(graph: GraphProto) -> list[onnx.ValueInfoProto]:
+    """Old exporters list the weights among the inputs too."""
+    constants = initializers_of(graph)
+    return [value for value in graph.input if value.name not in constants]
+
+
+def _check_attribute_types(schema: OpSchema, attributes: Mapping[str, AttributeProto]) -> None:
+    expected: dict[str, Any] = schema.attributes if attributes else {}
+    for name, attribute in attributes.items():
+        if name in expected and attribute.type != int(expected[name].type):
+            found = AttributeProto.AttributeType.Name(attribute.type)
+            raise ModelError(f"the attribute {name!r} must be of type {expected[name].type.name}, not {found}")
+
+
+def _check_against(schema: OpSchema, node: NodeProto) -> None:
+    """A body would ignore an attribute that it does not know, and is built on trust that the rest is there."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {schema.domain: schema.since_version}
+    plain = NodeProto(op_type=node.op_type, domain=node.domain, input=node.input, output=node.output)
+    plain.attribute.extend(
+        onnx.helper.make_attribute(a.name, GraphProto(name="body")) if a.HasField("g") else a for a in node.attribute
+    )  # a subgraph cannot be checked apart from its scope
+    try:
+        onnx.checker.check_node(plain, context)
+    except onnx.checker.ValidationError as error:
+        raise ModelError(str(error).splitlines()[0]) from None
+
+
+def _type_proto(operand: Any) -> onnx.TypeProto:
+    if not isinstance(operand, Value):
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else None for size in operand.shape]
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(operand.dtype), shape)
