@@ -1,5 +1,6 @@
 """A whole model: its opset, inputs and outputs."""
 
+import numpy as np
 import onnx
 
 from planish.errors import ModelError, PlanishError, UnsupportedError
@@ -24,7 +25,7 @@ def import_onnx(model: ModelSource, shapes: ShapesOption | None = None, dims: Di
     if len(dtypes) < len(inputs):
         raise ModelError(f"two inputs have one name: {[value.name for value in inputs]}")
     resolved = resolve_input_shapes({value.name: _declared_shape(value) for value in inputs}, shapes, dims)
-    with GraphBuilder() as graph:
+    with GraphBuilder() as graph, np.errstate(over="ignore"):  # attributes beyond float16 rightly become infinite
         values = {name: graph.add_input(name, TensorType(dtypes[name], shape)) for name, shape in resolved.items()}
         results = Scope(file, library, opsets).run(proto, values)
         for name, result in dict(zip((output.name for output in proto.output), results)).items():

@@ -3,6 +3,7 @@
 from planish.frontends.onnx.operators import (
     activations,
     convolution,
+    einsum,
     elementwise,
     indexing,
     norms,
@@ -16,6 +17,6 @@ from planish.frontends.onnx.operators import (
 )
 
 __all__ = [
-    "activations", "convolution", "elementwise", "indexing", "norms", "pooling", "products", "reductions", "resize",
-    "shapes", "slicing", "sources",
+    "activations", "convolution", "einsum", "elementwise", "indexing", "norms", "pooling", "products", "reductions",
+    "resize", "shapes", "slicing", "sources",
 ]  # fmt: skip

@@ -13,10 +13,11 @@ from planish.frontends.onnx.operators.common import (
     scalar,
     size_list,
 )
+from planish.frontends.onnx.operators.elementwise import modulo
 from planish.frontends.onnx.registry import onnx_op
 from planish.ir import dims
 from planish.ir.graph import Value
-from planish.ir.types import BOOL, I64, INTEGERS
+from planish.ir.types import BOOL, F64, FLOATS, I64, INTEGERS, NUMBERS, U64
 from planish.ops import Scan, Scatter
 from planish.ops.build import (
     apply,
@@ -33,7 +34,7 @@ from planish.ops.build import (
     reshape,
     where,
 )
-from planish.ops.checks import expect, require, require_equal
+from planish.ops.checks import expect, expect_dtype, require, require_equal
 from planish.ops.folding import constant
 
 _REDUCTIONS: dict[str, Literal["add", "mul", "min", "max"] | None] = {
@@ -83,14 +84,27 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 @onnx_op("Scatter")
 @onnx_op("ScatterElements")
 def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
-    expect_choice("reduction", reduction, _REDUCTIONS)
-    return Scatter(0, _REDUCTIONS[reduction])(x, updates, *_element_indices(x, indices, axis))
+    return _scatter(x, updates, _element_indices(x, indices, axis), reduction)
 
 
 @onnx_op("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    expect_choice("reduction", reduction, _REDUCTIONS)
-    return Scatter(0, _REDUCTIONS[reduction])(x, updates, *_coordinates(indices))
+    if coordinates := _coordinates(indices):
+        return _scatter(x, updates, coordinates, reduction)
+    # An index without coordinates stands for the whole tensor.
+    zeros = broadcast(constant(0, I64), indices.shape[:-1])
+    return reshape(_scatter(reshape(x, (1, *x.shape)), updates, [zeros], reduction), x.shape)
+
+
+def _scatter(x: Value, updates: Value, indices: list[Value], reduction: str) -> Value:
+    expect_choice("reduction", reduction, [*_REDUCTIONS, "mean"])
+    if reduction != "mean":
+        return Scatter(0, _REDUCTIONS[reduction])(x, updates, *indices)
+    dtype = expect_dtype(NUMBERS, x.type, updates.type)
+    wide = F64 if dtype in FLOATS else U64 if dtype == U64 else I64  # so that the sum does not overflow
+    sums = Scatter(0, "add")(cast(x, wide), cast(updates, wide), *indices)
+    counts = Scatter(0, "add")(broadcast(constant(1, wide), x.shape), constant(1, wide), *indices)
+    return cast((sums if dtype in FLOATS else sums - modulo(sums, counts)) / counts, dtype)
 
 
 @onnx_op("TensorScatter")

@@ -30,6 +30,7 @@ def _affine(x: Value, gain: Value, bias: Value | None = None) -> Value:
 
 
 def _moments(x: Value, axes: Ints) -> tuple[Value, Value]:
+    expect_floats(x)
     centre = mean(x, axes)
     return centre, mean((widen(x) - centre) * (widen(x) - centre), axes)
 

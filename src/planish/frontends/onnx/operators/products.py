@@ -4,7 +4,7 @@ from planish.frontends.onnx.operators.common import expect_rank, without_axes
 from planish.frontends.onnx.registry import onnx_op
 from planish.ir.graph import Value
 from planish.ir.types import F64, FLOATS
-from planish.ops.build import cast, matmul, reshape, transpose
+from planish.ops.build import cast, matmul, move_axis, reshape
 from planish.ops.checks import expect, require_stretchable
 
 
@@ -28,8 +28,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    expect(a.rank == b.rank == 2, f"the factors must be matrices, but are {a.type} and {b.type}")
-    product = matmul(transpose(a, (1, 0)) if transA else a, transpose(b, (1, 0)) if transB else b)
+    expect(b.rank == 2, f"the second factor must be a matrix, but is {b.type}")
+    product = mat_mul(move_axis(a, -1, -2) if transA and a.rank > 1 else a, move_axis(b, -1, -2) if transB else b)
     whole = float(alpha).is_integer() and float(beta).is_integer() and min(alpha, beta) >= 0
     dtype = a.dtype if a.dtype in FLOATS or whole else F64
 

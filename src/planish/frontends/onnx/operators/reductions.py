@@ -21,7 +21,7 @@ from planish.frontends.onnx.registry import onnx_op
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import F64, FLOATS
+from planish.ir.types import F64, FLOATS, I64, U64
 from planish.ops import ArgSort, Scan, Softmax
 from planish.ops.build import apply, axis_of, cast, narrow, reduce, reshape, where
 from planish.ops.checks import require
@@ -36,7 +36,8 @@ def _real(x: Value) -> Value:
 
 
 def mean(x: Value, axes: Ints) -> Value:
-    return reduce("add", widen(x), axes) / dims.product(x.shape[axis] for axis in axes)
+    wide = widen(x) if x.dtype in (*FLOATS, U64) else cast(x, I64)
+    return reduce("add", wide, axes) / dims.product(x.shape[axis] for axis in axes)
 
 
 def _sum_of_squares(x: Value, axes: Ints) -> Value:

@@ -114,8 +114,14 @@ class Resampler:
         radius = 1 if self.mode == "linear" else 2
         floor = apply("floor", at)
         base, fraction = cast(floor, I64), cast(at - floor, x.dtype)
-        if self.antialias and (stretch.fixed_scale or 0) < 1:
-            return self._antialiased(x, stretch, base, fraction, radius)
+        widens = self.antialias and (stretch.fixed_scale or 0) < 1
+        y = (self._antialiased if widens else self._unrolled)(x, stretch, base, fraction, radius)
+        if stretch.crop or stretch.fixed_scale is not None:
+            return y
+        # An axis may turn out not to change. Weights of 0 would still carry a NaN into the next channel or picture.
+        return where(apply("eq", stretch.numerator, stretch.denominator), gather(x, stretch.axis, base, clamps=True), y)
+
+    def _unrolled(self, x: Value, stretch: Stretch, base: Value, fraction: Value, radius: int) -> Value:
         offsets = range(1 - radius, 1 + radius)
         indices = [base + offset if offset else base for offset in offsets]
         if self.mode == "linear":

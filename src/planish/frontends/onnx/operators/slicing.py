@@ -55,7 +55,7 @@ def _slice(
         first = settled(dims.select(step, forwards, backwards))
         span = dims.select(step, dims.minimum(end, length) - forwards, backwards - dims.maximum(end, -1))
         size = settled(dims.ceildiv(dims.maximum(span, 0), dims.maximum(dims.maximum(step, -step), 1)))
-        x = narrow(x, axis, first, size, step)
+        x = narrow(x, axis, 0 if size == 0 else first, size, step)
     return x
 
 
