@@ -182,3 +182,13 @@ def test_counting_past_the_end_is_still_an_error():
     graph = optimize(graph_of(lambda x, ids: gather(x, 0, iota(T)), tensor(3), tensor(T, dtype=I64)))
     with pytest.raises(InputError):
         interpret(graph, {"x0": np.zeros(3, F32), "x1": np.zeros(4, I64)})
+
+
+def test_a_long_chain_of_index_arithmetic_is_not_searched_to_its_end():
+    def doubled(x):
+        index = iota(3)
+        for _ in range(60):
+            index = index + index
+        return gather(x, 0, index, clamps=True)
+
+    assert nodes_of(optimized(doubled, tensor(5)), Gather)

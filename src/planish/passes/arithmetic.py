@@ -6,7 +6,7 @@ from planish.ir.graph import Value
 from planish.ir.types import BOOL, F32, F64, FLOATS, I64, Array
 from planish.ops import Cast, Conv, Elementwise, Iota, MatMul, Reduce, Reshape
 from planish.ops.build import apply, broadcast, cast, where
-from planish.ops.folding import array_of
+from planish.ops.folding import array_of, constant
 from planish.passes.patterns import call
 from planish.passes.rules import Declined, Outcome, rewrite
 
@@ -56,7 +56,7 @@ def power_as_root(x: Value, exponent: float, result: Value) -> Outcome:
 @rewrite(lambda x: call("le", 0, x))
 def positions_are_not_negative(x: Value, result: Value) -> Outcome:
     is_position = isinstance(x.operands[0].op if isinstance(x.op, Reshape) else x.op, Iota)
-    return broadcast(apply("eq", 0, 0), result.shape) if is_position else None
+    return broadcast(constant(True), result.shape) if is_position else None
 
 
 @rewrite(lambda flags, a, b: call("where", flags, a, b))

@@ -1,6 +1,6 @@
 """A gather whose indices merely count is a view."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -57,24 +57,24 @@ def gather_as_view(gather: Gather, result: Value) -> Outcome:
     return broadcast(reshape(x, shape), result.shape)
 
 
-def _count_in(index: Value) -> _Count | None:
+def _count_in(index: Value, depth: int = 6) -> _Count | None:
     size = index.type.size
     if size == 1 and (known := elements_of(index)) is not None:
         return _Count(known.flat[0], 1)
     if (array := array_of(index)) is not None:
         counts = array.size > 0 and np.all(np.diff(array.ravel().astype(np.int64)) == 1)
         return _Count(int(array.flat[0]), array.size) if counts else None
-    match index.op:
+    match index.op if depth else None:
         case Iota():
             return _Count(0, size)
         case Reshape():
-            return _count_in(index.operands[0])
-        case Slice(_, start, length, 1) if length == size and (whole := _count_in(index.operands[0])):
+            return _count_in(index.operands[0], depth - 1)
+        case Slice(_, start, length, 1) if length == size and (whole := _count_in(index.operands[0], depth - 1)):
             return _Count(whole.start + start, size)
         case Elementwise("add"):
-            a, b = map(_count_in, index.operands)
+            a, b = (_count_in(operand, depth - 1) for operand in index.operands)
             if a and b and 1 in (a.size, b.size):
-                return replace(a, start=a.start + b.start, size=size)
+                return _Count(a.start + b.start, size)
     return None
 
 
