@@ -104,9 +104,14 @@ class Polynomial:
         return self._hash
 
     @cached_property
+    def atoms(self) -> frozenset[Atom]:
+        """With those inside calls."""
+        outer = frozenset(atom for monomial, _ in self.terms for atom in monomial)
+        return outer.union(*(atoms(atom.left, atom.right) for atom in outer if isinstance(atom, Call)))
+
+    @cached_property
     def symbols(self) -> frozenset[Symbol]:
-        atoms = {atom for monomial, _ in self.terms for atom in monomial}
-        return frozenset().union(*({a} if isinstance(a, Symbol) else symbols(a.left, a.right) for a in atoms))
+        return frozenset(atom for atom in self.atoms if isinstance(atom, Symbol))
 
     def __repr__(self) -> str:
         text = ""
@@ -130,6 +135,10 @@ def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
 
 def symbols(*dims: Dim) -> frozenset[Symbol]:
     return frozenset().union(*(dim.symbols for dim in dims if isinstance(dim, Polynomial)))
+
+
+def atoms(*dims: Dim) -> frozenset[Atom]:
+    return frozenset().union(*(dim.atoms for dim in dims if isinstance(dim, Polynomial)))
 
 
 def as_atom(dim: Dim) -> Atom | None:
@@ -352,6 +361,11 @@ def either(a: Dim, b: Dim) -> Dim:
 
 def both(a: Dim, b: Dim) -> Dim:
     return minimum(a, b)
+
+
+def reduced(condition: Dim) -> Dim:
+    """The same condition with no common factor. Among integers, 2n - 1 >= 0 says that n - 1 >= 0."""
+    return floordiv(condition, math.gcd(*(factor for monomial, factor in terms(condition) if monomial)) or 1)
 
 
 def provably(condition: Dim) -> bool:

@@ -8,9 +8,13 @@ _COMPARED_BYTES = 1024
 
 class Payload:
     def __init__(self, array: Array) -> None:
-        self.array = array
+        self._array = array
         small = array.nbytes <= _COMPARED_BYTES
-        self._key = (array.dtype, array.shape, array.tobytes() if small else id(array))
+        self._key: object = (array.dtype, array.shape, array.tobytes() if small else id(array))
+
+    @property
+    def array(self) -> Array:
+        return self._array
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Payload) and self._key == other._key

@@ -1,9 +1,13 @@
-"""A graph as people read it."""
+"""Graphs and programs as people read them."""
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from planish.ir import records
 from planish.ir.graph import Graph, Value
+from planish.ir.program import Block, Branch, Launch, Program, Repeat, blocks_of
+from planish.ir.tensors import Apply, Buffer, Literal, Load, Position, Store, Tensor
 
 
 def format_graph(graph: Graph, sources: bool = True) -> str:
@@ -28,3 +32,40 @@ def format_graph(graph: Graph, sources: bool = True) -> str:
         yield f"{indent}  return {', '.join(names[value] for value in graph.outputs)}"
 
     return "\n".join(lines(graph, ""))
+
+
+def format_program(program: Program) -> str:
+    def show(item: object) -> str:
+        match item:
+            case Buffer():
+                return f"slot{program.slots[item]}"
+            case Load(buffer, position):
+                return f"{show(buffer)}{show(position)}"
+            case Position(strides, offset, lookups):
+                return f"[{offset} + i.{strides}{''.join(f' + {x.stride}*{show(x.index)}' for x in lookups)}]"
+            case Literal(dtype, bits):
+                return str(np.frombuffer(bits, dtype)[0])
+            case Apply(op, _, operands):
+                return f"{'/'.join(map(str, records.fields(op).values()))}{show(operands)}"
+            case Store(target, value):
+                return f"{show(target)} = {show(value)}"
+            case Tensor(shape, expr):
+                return f"for i in {shape}: {show(expr)}"
+            case tuple():
+                return f"({', '.join(map(show, item))})"
+        parts = records.fields(item)
+        return f"{type(item).__name__}{show(tuple(parts.values()))}" if parts else str(item)
+
+    def lines(block: Block, indent: str) -> Iterator[str]:
+        for instruction in block:
+            if isinstance(instruction, Launch):
+                yield f"{indent}{show(instruction.kernel)}  # {', '.join(map(repr, instruction.sources))}"
+                yield from (f"{indent}    {show(tensor)}" for tensor in (*instruction.operands, instruction.result))
+            elif isinstance(instruction, Branch | Repeat):
+                for inner, word in zip(blocks_of(instruction), (type(instruction).__name__, "Unless")):
+                    yield f"{indent}{word} {show(instruction.condition.expr)}:"
+                    yield from lines(inner, indent + "  ")
+            else:
+                yield indent + show(instruction)
+
+    return "\n".join(lines(program.body, ""))

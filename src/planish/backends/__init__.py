@@ -1,0 +1,1 @@
+"""Code generators, one per kind of device."""

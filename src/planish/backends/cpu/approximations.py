@@ -1,0 +1,110 @@
+"""float32 functions as straight vector code. NaN goes through each of them.
+
+The coefficients come from tools/fit_approximations.py, and tests hold every function to the error that it states.
+"""
+
+import math
+from collections.abc import Sequence
+
+from planish.backends.cpu.language import Val, fma, larger, select, smaller
+from planish.ir.types import F32, I32
+
+# ln 2 in two parts. The first has so few bits that a multiple of it is exact, even without a fused multiply-add.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this rounds to an integer, and leaves that integer in the lowest bits.
+_ROUNDER = 1.5 * 2**23
+
+_EXP = (1, 1, 0.49999997, 0.166665062, 0.0416671373, 0.00836906862, 0.00138888729)
+_ERF_TOP = (1.12837911, 0.190405831, 0.0527486354, 0.00376558932, 0.000284882059, 2.0500911e-06)
+_ERF_BOTTOM = (1, 0.502075493, 0.114108846, 0.0149691608, 0.00116252876, 3.8091719e-05)
+_ERF_SATURATES = 3.92
+_TANH_TOP = (1, 0.133803651, 0.00349480333, 2.05961478e-05, 1.33366784e-08)
+_TANH_BOTTOM = (1, 0.4671368, 0.0258739982, 0.000328435068, 7.7692124e-07)
+_TANH_SATURATES = 9.01
+_ATANH = (0.666666865, 0.39988637, 0.295839846)
+
+
+def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _clamp(x: Val, low: float, high: float) -> Val:
+    return smaller(larger(x, low), high)
+
+
+def _exp_parts(x: Val) -> tuple[Val, Val]:
+    """exp(r), and the float whose lowest bits are n, where x = n ln 2 + r."""
+    rounded = fma(x, 1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    return _polynomial(fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), _EXP), rounded
+
+
+def _power_of_two(n: Val) -> Val:
+    return ((n + 127) << 23).bits_as(F32)
+
+
+def exp(x: Val) -> Val:
+    """Within 2 units in the last place."""
+    fraction, rounded = _exp_parts(_clamp(x, -104, 89))
+    n = (rounded.bits_as(I32) << 16) >> 16
+    # Scaling in two steps reaches infinity and the denormals.
+    return fraction * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
+
+
+def exp_of_negative(x: Val) -> Val:
+    """exp for x <= 0, which cannot overflow. It gives 0 below 2**-126, and is else as exact."""
+    fraction, rounded = _exp_parts(larger(x, -88))
+    return fraction * _power_of_two(rounded.bits_as(I32))
+
+
+def sigmoid(x: Val) -> Val:
+    """Within 3 units in the last place, down to 2**-126."""
+    power = exp_of_negative(-abs(x))
+    top: Val = select(x < 0, power, 1)
+    return top / (1 + power)
+
+
+def _odd_rational(x: Val, saturates: float, top: Sequence[float], bottom: Sequence[float]) -> Val:
+    """x P(x^2) / Q(x^2), exactly 1 or -1 from `saturates` on."""
+    near = _clamp(x, -2 * saturates, 2 * saturates)
+    square = smaller(near * near, saturates**2)
+    return _clamp(near * _polynomial(square, top) / _polynomial(square, bottom), -1, 1)
+
+
+def erf(x: Val) -> Val:
+    """Within 7 units in the last place."""
+    return _odd_rational(x, _ERF_SATURATES, _ERF_TOP, _ERF_BOTTOM)
+
+
+def tanh(x: Val) -> Val:
+    """Within 7 units in the last place."""
+    return _odd_rational(x, _TANH_SATURATES, _TANH_TOP, _TANH_BOTTOM)
+
+
+def gelu(x: Val) -> Val:
+    """Within 3e-7 |x|."""
+    # erf(x / sqrt 2) / 2, with both factors moved into the coefficients.
+    top = [c / math.sqrt(8) / 2**i for i, c in enumerate(_ERF_TOP)]
+    bottom = [c / 2**i for i, c in enumerate(_ERF_BOTTOM)]
+    square = smaller(x * x, 2 * _ERF_SATURATES**2)
+    return x * _clamp(fma(x, _polynomial(square, top) / _polynomial(square, bottom), 0.5), 0, 1)
+
+
+def log(x: Val) -> Val:
+    """Within 2 units in the last place."""
+    denormal = x < 2.0**-126
+    bits = select(denormal, x * 2.0**24, x).bits_as(I32)
+    # x = 2^e m with m between sqrt(1/2) and sqrt(2), and ln m = 2 atanh(s) for s = (m - 1) / (m + 1).
+    e = (bits - 0x3F3504F3) >> 23
+    f = (bits - (e << 23)).bits_as(F32) - 1
+    s = f / (2 + f)
+    log_m = fma(s, fma(s * s, _polynomial(s * s, _ATANH), -f), f)  # 2 s = f - s f
+    exponent = select(denormal, e - 24, e).to(F32)
+    result = fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, log_m))
+    special = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
+    chosen: Val = select((x > 0) & (x < math.inf), result, special)
+    return chosen

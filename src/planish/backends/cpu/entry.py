@@ -1,0 +1,157 @@
+"""A program's entry point: the whole run, size arithmetic included, as one native function.
+
+It keeps nothing but the frame from one instruction to the next. So it can return to ask for memory, and be called
+again to carry on where it stopped.
+"""
+
+from dataclasses import replace
+
+from planish.backends.cpu.kernels.registry import Generator
+from planish.backends.cpu.language import Function, Int, Kernel, Library, Pointer, Val, larger, select, smaller, times
+from planish.backends.cpu.language.kernels import emit_dim
+from planish.ir import dims, records
+from planish.ir.dims import Dim
+from planish.ir.program import (
+    Allocate,
+    Block,
+    Branch,
+    Instruction,
+    Launch,
+    Program,
+    ReadSizes,
+    Repeat,
+    Require,
+    SetSizes,
+    Swap,
+    walk,
+)
+from planish.ir.tensors import Buffer, IndexFault, Load, Tensor
+from planish.ir.types import F64, I64
+from planish.runtime.frame import FrameLayout, Status, Word
+
+# A loop returns to Python this often, so that Ctrl-C can end it.
+_ROUNDS_PER_BREATHER = 4096
+# No buffer can be this large. Asking for it keeps a size that overflows from looking small.
+_TOO_MANY_BYTES = 2**62
+
+
+class Entry(Function):
+    def __init__(self, library: Library, program: Program, layout: FrameLayout) -> None:
+        super().__init__(library, "run", 1, exported=True)
+        self.program, self.layout = program, layout
+        self.checks: list[Require] = []
+        self.faults: list[IndexFault] = []
+        with self.body.in_prologue():
+            self.frame = Pointer.at(self.parameters[0], I64)
+        launches = [step for step in walk(program.body) if isinstance(step, Launch)]
+        self.arguments = self.stack(max((len(set(records.find(step, Load))) for step in launches), default=1))
+        self.stand_ins: dict[tuple[int, object], Buffer] = {}
+        with self.resumable(self.frame[Word.RESUME]) as self.mark:
+            self.emit_block(program.body)
+            self.finish(Status.DONE)
+
+    def dim(self, dim: Dim) -> Int:
+        return emit_dim(dim, lambda symbol: self.frame[self.layout.symbol(symbol)], {})
+
+    def start_of(self, load: Load) -> Pointer:
+        address = self.frame[self.layout.address(self.program.slots[load.buffer])]
+        return Pointer.at(address, load.dtype) + self.dim(load.position.offset)
+
+    def stop(self, status: Status, subject: Int = 0, resume: int = 0) -> None:
+        self.frame[Word.SUBJECT], self.frame[Word.RESUME] = subject, resume
+        self.finish(status)
+
+    def emit_block(self, block: Block) -> None:
+        for instruction in block:
+            self.emit_instruction(instruction)
+
+    def emit_instruction(self, instruction: Instruction) -> None:
+        frame, layout = self.frame, self.layout
+        match instruction:
+            case Launch():
+                self.emit_launch(instruction)
+            case Allocate(buffer, shape):
+                here, slot = self.mark(), self.program.slots[buffer]
+                size = self.bytes_of([buffer.dtype.itemsize, *map(self.dim, shape)])
+                with self.when(frame[layout.capacity(slot)] < size):
+                    frame[Word.AMOUNT] = size
+                    self.stop(Status.NEEDS_MEMORY, slot, here)
+            case Require(condition):
+                with self.when(self.value(self.dim(condition)) < 0):
+                    self.stop(Status.FAILED_CHECK, len(self.checks))
+                self.checks.append(instruction)
+            case ReadSizes(symbols, view):
+                for i, symbol in enumerate(symbols):
+                    size = self.start_of(view.load)[i * self.dim(view.strides[0])]
+                    frame[layout.symbol(symbol)] = smaller(larger(size, symbol.low), symbol.high)
+            case SetSizes(symbols, sizes):
+                for symbol, value in zip(symbols, [self.dim(size) for size in sizes]):
+                    frame[layout.symbol(symbol)] = value
+            case Swap(first, second):
+                for word in (layout.address, layout.capacity):
+                    a, b = word(self.program.slots[first]), word(self.program.slots[second])
+                    frame[a], frame[b] = frame[b], frame[a]
+            case Branch(condition, then, otherwise):
+                for holds in self.either(self.start_of(condition.load)[0]):
+                    self.emit_block(then if holds else otherwise)
+            case Repeat(condition, body):
+                with self.repeat() as go_on_while:
+                    here = self.mark()
+                    go_on_while(self.start_of(condition.load)[0])
+                    self.emit_block(body)
+                    frame[Word.ROUNDS] = rounds = frame[Word.ROUNDS] + 1
+                    with self.when((rounds % _ROUNDS_PER_BREATHER).equals(0)):
+                        self.stop(Status.BREATHER, resume=here)
+
+    def bytes_of(self, factors: list[Int]) -> Int:
+        fixed, varying = times([x for x in factors if isinstance(x, int)]), [x for x in factors if isinstance(x, Val)]
+        if not varying:
+            return smaller(fixed, _TOO_MANY_BYTES)
+        estimate = times([x.to(F64) for x in varying])
+        size: Int = select(
+            estimate * fixed < _TOO_MANY_BYTES, times(varying) * (fixed % _TOO_MANY_BYTES), _TOO_MANY_BYTES
+        )
+        return size
+
+    def emit_launch(self, launch: Launch) -> None:
+        """Buffers and offsets are passed as addresses, so that layers of equal shape share one kernel."""
+        here = self.mark()
+        numbers: dict[tuple[Buffer, Dim], int] = {}
+
+        def as_argument(load: Load) -> Load:
+            place = load.buffer, load.position.offset
+            if place not in numbers:
+                self.arguments[len(numbers)] = self.start_of(load).address
+            number = numbers.setdefault(place, len(numbers))
+            stand_in = self.stand_ins.setdefault((number, load.dtype), Buffer(load.dtype))
+            return Load(stand_in, replace(load.position, offset=0))
+
+        result, *operands = records.replace((launch.result, *launch.operands), Load, as_argument)
+        arguments = {self.stand_ins[number, buffer.dtype]: number for (buffer, _), number in numbers.items()}
+        generator = launch.kernel
+        assert isinstance(generator, Generator)
+        kernel = self.library.shared(
+            (generator, result, *operands), lambda: self.generate(generator, arguments, result, operands)
+        )
+        with self.when(self.call(self.frame[Word.LAUNCH], self.frame, self.address_of(kernel), self.arguments) < 0):
+            self.stop(Status.NEEDS_SCRATCH, resume=here)
+        if any(records.find(launch, IndexFault)):
+            with self.when(self.frame[Word.FAULT].differs(0)):
+                self.stop(Status.BAD_INDEX)
+
+    def generate(
+        self, generator: Generator, arguments: dict[Buffer, int], result: Tensor, operands: list[Tensor]
+    ) -> Kernel:
+        name = type(generator).__name__
+        k = Kernel(self.library, name, arguments, result.load.buffer, self.layout.symbol, self.fault_number)
+        # No kernel need think about an empty result.
+        with k.when(k.value(k.dim(dims.product(result.shape))).equals(0)):
+            k.finish(0)
+        generator.emit(k, result, *operands)
+        k.finish()
+        return k
+
+    def fault_number(self, fault: IndexFault) -> int:
+        if fault not in self.faults:
+            self.faults.append(fault)
+        return self.faults.index(fault)

@@ -1,0 +1,167 @@
+"""Kernels that sweep along some axes, once or several times: reductions, softmax, norms and scans."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from planish.backends.cpu.elementwise import apply, exp_of_negative
+from planish.backends.cpu.halves import widen
+from planish.backends.cpu.kernels.loop import memory_order
+from planish.backends.cpu.kernels.registry import chooses_for, working_dtype
+from planish.backends.cpu.language import Int, Kernel, Lanes, Val, ceil_div, times
+from planish.backends.cpu.points import Point, cycles
+from planish.backends.cpu.targets import Target
+from planish.ir import dims
+from planish.ir.graph import Node
+from planish.ir.tensors import Tensor, coalesce
+from planish.ir.types import F32
+from planish.lowering.backend import AsExpression, AsView, Choice
+from planish.ops import Normalize, Reduce, Scan, Softmax
+from planish.ops.reductions import Combiner, identity
+
+# Vectors that are accumulated side by side, so that an addition need not wait for the one before it.
+_CHAINS = 4
+
+
+@dataclass
+class Line:
+    """The elements that share their other indices; or, with `across`, a vector of such lines side by side."""
+
+    k: Kernel
+    x: Tensor
+    result: Tensor
+    kept: list[Int]
+    across: Lanes | None
+    sizes: list[Int]
+    width: int
+
+    def points(self) -> Iterator[Point]:
+        if self.across:
+            for index in self.k.grid(self.sizes):
+                yield Point(self.k, [*self.kept, *index], self.across, len(self.kept))
+        else:
+            for index in self.k.grid(self.sizes[:-1]):
+                for lanes in self.k.vectors(self.sizes[-1], self.width):
+                    yield Point(self.k, [*self.kept, *index], lanes)
+
+    def first_point(self) -> Point:
+        zeros = [0] * (len(self.sizes) - (not self.across))
+        return Point(self.k, [*self.kept, *zeros], self.across or Lanes(0, 1), len(self.kept) if self.across else None)
+
+    def read(self, point: Point) -> Val:
+        return widen(point.read(self.x))
+
+    def reduce(self, combiner: Combiner, term: Callable[[Val], Val] = lambda x: x) -> Val:
+        dtype = working_dtype(self.x.dtype)
+        nothing = identity(combiner, dtype)
+        total = self.k.variable(nothing, dtype, self.width)
+        for point in self.points():
+            value = term(self.read(point))
+            total.value = apply(combiner, total.value, value if self.across else point.lanes.where(value, nothing))
+        return total.value if self.across else total.value.fold(lambda a, b: apply(combiner, a, b))
+
+    def mean(self, term: Callable[[Val], Val] = lambda x: x) -> Val:
+        total = self.reduce("add", term)
+        return total / self.k.value(times(self.sizes)).to(total.dtype)
+
+
+def lines(k: Kernel, x: Tensor, result: Tensor, axes: Sequence[int], in_order: bool = False) -> Iterator[Line]:
+    """Every line, in parallel. Vectors lie along whichever axis is contiguous in the operand, unless `in_order`."""
+    strides = max((p.strides for p in x.positions or result.positions), key=lambda s: sum(d != 0 for d in s))
+    order = memory_order([axis for axis in range(x.rank) if x.shape[axis] != 1], strides)
+    spread = result.broadcast(x.shape) if result.shape != x.shape else result
+    groups = [a for a in order if a not in axes], [a for a in order if a in axes]
+    (x, result), (kept_count, _) = coalesce([x, spread], *groups)
+    kept, sizes = k.dims(x.shape[:kept_count]), k.dims(x.shape[kept_count:])
+
+    across = bool(order) and order[-1] not in axes
+    width = _width(k.target, x.shape[kept_count - 1 if across else -1]) if across or not in_order else 1
+    cost = times(sizes) * (cycles(x) + cycles(result)) * max(width // k.target.lanes(F32), 1) + 20
+    if across:
+        shape = [*kept[:-1], ceil_div(kept[-1], width)]
+        for start, stop in k.parallel(times(shape), cost):
+            for index, first, last in k.runs(shape, start, stop):
+                for lanes in k.vectors_between(first, last, width, kept[-1]):
+                    yield Line(k, x, result, index, lanes, sizes, width)
+    else:
+        for start, stop in k.parallel(times(kept), cost // width + 20):
+            for index in k.walk(kept, start, stop):
+                yield Line(k, x, result, index, None, sizes, width)
+
+
+def _width(target: Target, size: dims.Dim) -> int:
+    wide = target.lanes(F32) * _CHAINS
+    return wide if isinstance(size, int) and (size % wide == 0 or size > 8 * wide) else target.lanes(F32)
+
+
+@dataclass(frozen=True)
+class ReduceKernel:
+    op: Reduce
+
+    def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
+        for line in lines(k, operands[0], result, self.op.axes):
+            line.first_point().write(line.result, line.reduce(self.op.combiner))
+
+
+@dataclass(frozen=True)
+class SoftmaxKernel:
+    op: Softmax
+
+    def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
+        for line in lines(k, operands[0], result, [self.op.axis]):
+            self.emit_line(line)
+
+    def emit_line(self, line: Line) -> None:
+        peak = line.reduce("max")
+        scale = 1 / line.reduce("add", lambda x: exp_of_negative(x - peak))
+        for point in line.points():
+            point.write(line.result, exp_of_negative(line.read(point) - peak) * scale)
+
+
+@dataclass(frozen=True)
+class NormalizeKernel:
+    """The variance has a sweep of its own: from a sum of squares it would cancel when the mean is large."""
+
+    op: Normalize
+
+    def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
+        for line in lines(k, operands[0], result, range(self.op.axis, result.rank)):
+            self.emit_line(line)
+
+    def emit_line(self, line: Line) -> None:
+        mean = line.mean() if self.op.centres else 0
+        scale = 1 / apply("sqrt", line.mean(lambda x: (x - mean) * (x - mean)) + self.op.epsilon)
+        for point in line.points():
+            point.write(line.result, (line.read(point) - mean) * scale)
+
+
+@dataclass(frozen=True)
+class ScanKernel:
+    op: Scan
+
+    def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
+        dtype = working_dtype(operands[0].dtype)
+        for line in lines(k, operands[0], result, [self.op.axis], in_order=True):
+            total = k.variable(identity(self.op.combiner, dtype), dtype, line.width)
+            for point in line.points():
+                total.value = apply(self.op.combiner, total.value, line.read(point))
+                point.write(line.result, total.value)
+
+
+@chooses_for(Reduce)
+def _reduce(op: Reduce, node: Node, target: Target) -> Choice:
+    return Choice(ReduceKernel(op), (AsExpression(node.output.dtype),), working_dtype(node.output.dtype))
+
+
+@chooses_for(Softmax)
+def _softmax(op: Softmax, node: Node, target: Target) -> Choice:
+    return Choice(SoftmaxKernel(op), (AsView(node.output.dtype),), working_dtype(node.output.dtype))
+
+
+@chooses_for(Normalize)
+def _normalize(op: Normalize, node: Node, target: Target) -> Choice:
+    return Choice(NormalizeKernel(op), (AsView(node.output.dtype),), working_dtype(node.output.dtype))
+
+
+@chooses_for(Scan)
+def _scan(op: Scan, node: Node, target: Target) -> Choice:
+    return Choice(ScanKernel(op), (AsExpression(node.output.dtype),), working_dtype(node.output.dtype))

@@ -1,0 +1,33 @@
+"""The door through which kernels enter: each operator has a function that chooses one for a node."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+from planish.backends.cpu.language import Kernel
+from planish.backends.cpu.targets import Target
+from planish.ir.graph import Node, Op
+from planish.ir.tensors import Tensor
+from planish.ir.types import F32, HALVES, DType
+from planish.lowering.backend import Choice
+
+SomeOp = TypeVar("SomeOp", bound=Op)
+
+CHOOSERS: dict[type[Op], Callable[[Any, Node, Target], Choice]] = {}
+
+
+@runtime_checkable
+class Generator(Protocol):
+    """A frozen dataclass. With the operands' and the result's expressions, it decides all of a kernel's code."""
+
+    def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None: ...
+
+
+def chooses_for(kind: type[SomeOp]) -> Callable[[Callable[[SomeOp, Node, Target], Choice]], None]:
+    def register(chooser: Callable[[SomeOp, Node, Target], Choice]) -> None:
+        CHOOSERS[kind] = chooser
+
+    return register
+
+
+def working_dtype(dtype: DType) -> DType:
+    return F32 if dtype in HALVES else dtype

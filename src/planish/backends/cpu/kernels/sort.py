@@ -1,0 +1,56 @@
+"""A stable merge sort of each line."""
+
+from dataclasses import dataclass
+
+from planish.backends.cpu.halves import widen
+from planish.backends.cpu.kernels.registry import chooses_for, working_dtype
+from planish.backends.cpu.language import Kernel, Lanes, Val, select, smaller, times
+from planish.backends.cpu.points import Point
+from planish.backends.cpu.targets import Target
+from planish.ir.graph import Node
+from planish.ir.tensors import Tensor, coalesce
+from planish.ir.types import I64
+from planish.lowering.backend import AsExpression, Choice
+from planish.ops import ArgSort
+
+
+@dataclass(frozen=True)
+class SortKernel:
+    op: ArgSort
+
+    def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
+        others = [axis for axis in range(result.rank) if axis != self.op.axis]
+        (x, result), _ = coalesce([operands[0], result], others, [self.op.axis])
+        *rows, size = k.dims(x.shape)
+        keys, places = k.scratch(working_dtype(x.dtype), size), k.scratch(I64, 2 * size)
+        for start, stop in k.parallel(times(rows), 100 * size):
+            for row in k.walk(rows, start, stop):
+                for i in k.loop(size):
+                    keys[i], places[i] = widen(Point(k, row, Lanes(i, 1)).read(x)), i
+                half, length = k.variable(0), k.variable(1)  # which half of `places` holds sorted runs, and how long
+                with k.repeat() as go_on_while:
+                    go_on_while(length.value < size)
+                    source, merged = places + half.value, places + (size - half.value)
+                    out = k.variable(0)
+                    with k.repeat() as more_runs_while:
+                        more_runs_while(out.value < size)
+                        middle, end = (smaller(out.value + length.value * n, size) for n in (1, 2))
+                        left, right = k.variable(out.value), k.variable(middle)
+                        for i in k.loop(end, out.value):
+                            a, b = source[smaller(left.value, middle - 1)], source[smaller(right.value, end - 1)]
+                            overtakes = (right.value < end) & ((left.value >= middle) | self.precedes(keys[b], keys[a]))
+                            merged[i] = select(overtakes, b, a)
+                            left.value, right.value = left.value + (~overtakes).to(I64), right.value + overtakes.to(I64)
+                        out.value = end
+                    half.value, length.value = size - half.value, length.value * 2
+                for i in k.loop(size):
+                    Point(k, row, Lanes(i, 1)).write(result, places[half.value + i])
+
+    def precedes(self, a: Val, b: Val) -> Val:
+        low, high = (b, a) if self.op.descending else (a, b)
+        return (low < high) | (high.differs(high) & low.equals(low))
+
+
+@chooses_for(ArgSort)
+def _sort(op: ArgSort, node: Node, target: Target) -> Choice:
+    return Choice(SortKernel(op), (AsExpression(node.inputs[0].dtype),), I64)

@@ -1,0 +1,121 @@
+"""A kernel: a function that the thread pool calls once per chunk of its work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from planish.backends.cpu.language.functions import Function, Library, times
+from planish.backends.cpu.language.memory import Pointer
+from planish.backends.cpu.language.values import Int, Val, larger, round_up, select, smaller
+from planish.ir.dims import Atom, Dim, Symbol
+from planish.ir.tensors import Buffer, IndexFault, Tensor
+from planish.ir.types import I64, U8, DType
+from planish.runtime.frame import Word
+
+# A kernel that is called with this chunk only answers how many chunks it has, or SHORT_OF_SCRATCH.
+COUNT_CHUNKS = -1
+SHORT_OF_SCRATCH = -1
+
+# Handing a chunk to another core costs about a microsecond, so a chunk should take several.
+_LEAST_CYCLES_PER_CHUNK = 8000
+# Enough that a thread that was held up can be helped out by the others.
+_CHUNKS_PER_THREAD = 12
+
+
+def emit_dim(dim: Dim, read: Callable[[Symbol], Val], known: dict[Dim | Atom, Int]) -> Int:
+    """Branch-free code for a dimension."""
+
+    def atom_value(atom: Atom) -> Int:
+        if isinstance(atom, Symbol):
+            return read(atom)
+        a, b = emit_dim(atom.left, read, known), emit_dim(atom.right, read, known)
+        chosen: Int
+        match atom.function:
+            case "min":
+                chosen = smaller(a, b)
+            case "max":
+                chosen = larger(a, b)
+            case "broadcast":
+                chosen = select(a.equals(1) if isinstance(a, Val) else a == 1, b, a)
+            case "floordiv" if isinstance(b, int):
+                chosen = select(a < 0, a - (b - 1), a) // b
+            case "floordiv":
+                assert isinstance(b, Val)
+                # Dividing by 0, or the least integer by -1, would kill the process.
+                a, b = select(b < 0, -a, a), larger(abs(b), 1)
+                chosen = select(a < 0, a - (b - 1), a) // b
+        return chosen
+
+    if isinstance(dim, int):
+        return dim
+    if dim not in known:
+        total: Int = 0
+        for monomial, factor in dim.terms:
+            for atom in monomial:
+                if atom not in known:
+                    known[atom] = atom_value(atom)
+            total = total + times([factor, *(known[atom] for atom in monomial)])
+        known[dim] = total
+    return known[dim]
+
+
+class Kernel(Function):
+    """Whatever comes before `parallel` runs again for every chunk, and may only compute sizes."""
+
+    def __init__(
+        self,
+        library: Library,
+        name: str,
+        arguments: Mapping[Buffer, int],
+        written: Buffer,
+        symbol_word: Callable[[Symbol], int],
+        fault_number: Callable[[IndexFault], int],
+    ) -> None:
+        super().__init__(library, name, 4)
+        frame, addresses, self._chunk, thread = self.parameters
+        self._symbol_word, self._fault_number = symbol_word, fault_number
+        self._dims: dict[Dim | Atom, Int] = {}
+        self._scratch_bytes: Int = 0
+        with self.body.in_prologue():
+            self._frame = Pointer.at(frame, I64)
+            self._scratch = Pointer.at(self._frame[Word.SCRATCH] + thread * self._frame[Word.SCRATCH_PER_THREAD], U8)
+            self._pointers = {
+                buffer: Pointer.at(Pointer.at(addresses, I64)[number], buffer.dtype, read_only=buffer is not written)
+                for buffer, number in arguments.items()
+            }
+            self.threads = self._frame[Word.THREADS]
+
+    def dim(self, dim: Dim) -> Int:
+        with self.body.in_prologue():
+            return emit_dim(dim, lambda symbol: self._frame[self._symbol_word(symbol)], self._dims)
+
+    def dims(self, dims: Sequence[Dim]) -> list[Int]:
+        return [self.dim(dim) for dim in dims]
+
+    def memory(self, buffer: Buffer) -> Pointer:
+        return self._pointers[buffer]
+
+    def start_of(self, view: Tensor) -> Pointer:
+        return self.memory(view.load.buffer) + self.dim(view.load.position.offset)
+
+    def scratch(self, dtype: DType, count: Int) -> Pointer:
+        """Memory of this thread's own, aligned to a cache line. Ask before `parallel`."""
+        start = (self._scratch + self._scratch_bytes).viewed_as(dtype)
+        self._scratch_bytes = self._scratch_bytes + round_up(count * dtype.itemsize, 64)
+        return start
+
+    def parallel(self, items: Int, cycles_per_item: Int) -> Iterator[tuple[Int, Int]]:
+        """The start and stop of this call's share of the items. No result may depend on where the cuts fall."""
+        most = select(self.threads > 1, smaller(items, self.threads * _CHUNKS_PER_THREAD), 1)
+        chunks = larger(smaller(most, items * cycles_per_item // _LEAST_CYCLES_PER_CHUNK), 1)
+        with self.when(self._chunk.equals(COUNT_CHUNKS)):
+            with self.when(self._frame[Word.SCRATCH_PER_THREAD] < self._scratch_bytes):
+                self._frame[Word.AMOUNT] = self._scratch_bytes
+                self.finish(SHORT_OF_SCRATCH)
+            self.finish(chunks)
+        yield self._chunk * items // chunks, (self._chunk + 1) * items // chunks
+
+    def report(self, fault: IndexFault, index: Val) -> None:
+        """The run stops after this kernel."""
+        self._frame[Word.FAULT] = self._fault_number(fault) + 1
+        self._frame[Word.AMOUNT] = index

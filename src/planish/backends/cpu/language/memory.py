@@ -1,0 +1,164 @@
+"""Pointers, variables, and the lanes of a vector that take part in an access."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from planish.backends.cpu.language.assembly import Body
+from planish.backends.cpu.language.values import (
+    Int,
+    Number,
+    Val,
+    constant,
+    from_lanes,
+    select,
+    smaller,
+    type_suffix,
+    type_text,
+    vector,
+)
+from planish.ir.types import BOOL, I32, I64, U8, DType
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """`width` neighbouring indices from `start`. In a loop's tail only the first `count` of them exist."""
+
+    start: Int
+    width: int
+    count: Int | None = None
+
+    def mask(self, body: Body) -> Val:
+        if self.count is None:
+            return constant(body, True, BOOL, self.width)
+        return vector(body, range(self.width), I32) < (
+            self.count.to(I32) if isinstance(self.count, Val) else self.count
+        )
+
+    def steps(self, body: Body) -> Val:
+        """0, 1, 2, ..., where lanes that do not exist repeat the last one that does."""
+        steps = vector(body, range(self.width), I64)
+        return steps if self.count is None else smaller(steps, self.count - 1)
+
+    def where(self, value: Val, otherwise: Number) -> Val:
+        """The value, with `otherwise` in the lanes that do not exist."""
+        result: Val = value if self.count is None else select(self.mask(value.body), value, otherwise)
+        return result
+
+
+SCALAR = Lanes(0, 1)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """`p + n` counts in elements. `p[i]` is a scalar and `p[lanes]` a vector, whose missing lanes read as zero."""
+
+    body: Body
+    ref: str
+    dtype: DType
+    read_only: bool = False  # promises that nothing writes there while this function runs
+
+    def __add__(self, offset: Int) -> Pointer:
+        if isinstance(offset, int) and offset == 0:
+            return self
+        index = offset if isinstance(offset, Val) else f"i64 {offset}"
+        return replace(self, ref=self.body.compute(f"getelementptr {type_text(self._stored)}, {self}, {index}"))
+
+    def __getitem__(self, where: Int | Lanes) -> Val:
+        lanes = where if isinstance(where, Lanes) else Lanes(where, 1)
+        at, kind = self + lanes.start, type_text(self._stored, lanes.width)
+        if lanes.count is None:
+            hint = ", !invariant.load !0" * self.read_only
+            ref = self.body.compute(f"load {kind}, {at}, align {self.dtype.itemsize}{hint}")
+        else:
+            name = f"llvm.masked.load.{type_suffix(self._stored, lanes.width)}.p0"
+            ref = self.body.call(name, kind, str(at), str(lanes.mask(self.body)), f"{kind} zeroinitializer")
+        return Val(self.body, ref, self._stored, lanes.width).to(self.dtype)
+
+    def __setitem__(self, where: Int | Lanes, number: Number) -> None:
+        lanes = where if isinstance(where, Lanes) else Lanes(where, 1)
+        at, value = self + lanes.start, self._prepared(number, lanes.width)
+        if lanes.count is None:
+            self.body.do(f"store {value}, {at}, align {self.dtype.itemsize}")
+        else:
+            name = f"llvm.masked.store.{type_suffix(self._stored, lanes.width)}.p0"
+            self.body.call(name, "void", str(value), str(at), str(lanes.mask(self.body)))
+
+    def __str__(self) -> str:
+        return f"ptr {self.ref}"
+
+    def gather(self, offsets: Val) -> Val:
+        """Every offset must be valid. Scalar loads are no slower than gather instructions on most processors."""
+        return from_lanes([self[offsets.lane(lane)] for lane in range(offsets.width)])
+
+    def strided(self, stride: Int, lanes: Lanes) -> Val:
+        """Elements `stride` apart, from this one on."""
+        steps = range(lanes.width) if lanes.count is None else [smaller(i, lanes.count - 1) for i in range(lanes.width)]
+        return from_lanes([self[step * stride] for step in steps])
+
+    def scatter(self, offsets: Val, number: Number, lanes: Lanes) -> None:
+        value, kind = self._prepared(number, lanes.width), f"<{lanes.width} x ptr>"
+        places = self.body.compute(f"getelementptr {type_text(self._stored)}, {self}, {offsets}")
+        name = f"llvm.masked.scatter.{type_suffix(self._stored, lanes.width)}.v{lanes.width}p0"
+        self.body.call(name, "void", str(value), f"{kind} {places}", str(lanes.mask(self.body)))
+
+    def prefetch(self) -> None:
+        """Into the second-level cache. Any address will do, valid or not."""
+        self.body.call("llvm.prefetch.p0", "void", str(self), "i32 0", "i32 2", "i32 1")
+
+    @property
+    def address(self) -> Val:
+        return Val(self.body, self.body.compute(f"ptrtoint {self} to i64"), I64)
+
+    @staticmethod
+    def at(address: Val, dtype: DType, read_only: bool = False) -> Pointer:
+        return Pointer(address.body, address.body.compute(f"inttoptr {address} to ptr"), dtype, read_only)
+
+    def viewed_as(self, dtype: DType) -> Pointer:
+        return replace(self, dtype=dtype)
+
+    # Atomic accesses, all sequentially consistent.
+
+    def atomic_load(self) -> Val:
+        return Val(self.body, self.body.compute(f"load atomic i64, {self} seq_cst, align 8"), I64)
+
+    def exchange(self, new: Int) -> Val:
+        return Val(self.body, self.body.compute(f"atomicrmw xchg {self}, {self._prepared(new, 1)} seq_cst"), I64)
+
+    def atomic_add(self, amount: Int) -> Val:
+        return Val(self.body, self.body.compute(f"atomicrmw add {self}, {self._prepared(amount, 1)} seq_cst"), I64)
+
+    def compare_exchange(self, old: Int, new: Int) -> Val:
+        """Whether it held `old`, and so now holds `new`."""
+        pair = self.body.compute(f"cmpxchg {self}, {self._prepared(old, 1)}, {self._prepared(new, 1)} seq_cst seq_cst")
+        return Val(self.body, self.body.compute(f"extractvalue {{i64, i1}} {pair}, 1"), BOOL)
+
+    @property
+    def _stored(self) -> DType:
+        return U8 if self.dtype == BOOL else self.dtype
+
+    def _prepared(self, number: Number, width: int) -> Val:
+        value = number if isinstance(number, Val) else constant(self.body, number, self.dtype)
+        assert value.dtype == self.dtype, f"storing {value.dtype} as {self.dtype}"
+        return value.to(self._stored).spread(width)
+
+
+class Variable:
+    """A value that changes across loop rounds and branches."""
+
+    def __init__(self, first: Val) -> None:
+        self._like = first
+        with first.body.in_prologue():
+            self._slot = first.body.compute(f"alloca {first.type}")
+        self.value = first
+
+    @property
+    def value(self) -> Val:
+        return self._like.derived(f"load {self._like.type}, ptr {self._slot}")
+
+    @value.setter
+    def value(self, new: Number) -> None:
+        like = self._like
+        value = new.spread(like.width) if isinstance(new, Val) else constant(like.body, new, like.dtype, like.width)
+        assert value.dtype == like.dtype
+        like.body.do(f"store {value}, ptr {self._slot}")

@@ -1,0 +1,38 @@
+"""From a library of generated functions to an object file."""
+
+import llvmlite.binding as llvm
+
+from planish.backends.cpu.language import Library
+from planish.ir.dumps import dump, dumping
+
+
+def object_code(library: Library, name: str) -> bytes:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    processor, bits = library.target.processor, library.target.vector_bytes * 8
+    triple = processor.triple
+    machine = llvm.Target.from_triple(triple).create_target_machine(
+        cpu="x86-64" if processor.architecture == "x86_64" else "generic",
+        features=",".join(f"+{feature}" for feature in processor.features),
+        reloc="pic",
+        codemodel="small",
+    )
+    text = library.module.text(
+        f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" "tune-cpu"="generic"'
+    )
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = triple, str(machine.target_data)
+    module.verify()
+    _optimize(module, machine)
+    if dumping():
+        dump(f"{name}.ll", str(module))
+        dump(f"{name}.s", machine.emit_assembly(module.clone()))
+    return bytes(machine.emit_object(module))
+
+
+def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    """Kernels come vectorised and unrolled, so LLVM only has to tidy up."""
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = options.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)

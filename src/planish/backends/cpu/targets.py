@@ -1,0 +1,46 @@
+"""The processors that code is generated for."""
+
+from dataclasses import dataclass
+
+from planish.errors import UnsupportedError
+from planish.ir.types import DType
+from planish.runtime.system import Processor, this_processor
+
+
+@dataclass(frozen=True)
+class Target:
+    """Kernels read only the numbers, so any target's schedule can be compiled for any other's processor."""
+
+    name: str
+    processor: Processor
+    vector_bytes: int
+    tile_rows: int  # the matmul tile, which fills most of the registers
+    tile_vectors: int
+    l2_bytes: int  # the least that processors of this kind commonly have per core
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+
+_V3 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# Best first.
+TARGETS = {
+    target.name: target
+    for target in [
+        Target("x86-64-v4", Processor("x86_64", _V4), 64, tile_rows=6, tile_vectors=4, l2_bytes=1 << 20),
+        Target("x86-64-v3", Processor("x86_64", _V3), 32, tile_rows=6, tile_vectors=2, l2_bytes=1 << 19),
+        Target("x86-64", Processor("x86_64", ()), 16, tile_rows=4, tile_vectors=2, l2_bytes=1 << 18),
+        Target("aarch64", Processor("aarch64", ()), 16, tile_rows=6, tile_vectors=4, l2_bytes=1 << 19),
+    ]
+}
+
+
+def find_target(name: str | None) -> Target:
+    """None is the best one that this processor can run."""
+    for target in TARGETS.values():
+        if target.name == name or (name is None and this_processor().runs(target.processor)):
+            return target
+    wanted = f"the target {name!r}" if name is not None else f"{this_processor().architecture} processors"
+    raise UnsupportedError(f"planish cannot generate code for {wanted}.", hint=f"Targets: {', '.join(TARGETS)}.")

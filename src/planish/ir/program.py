@@ -1,0 +1,141 @@
+"""A program: a list of instructions whose arguments are symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from planish.ir import records
+from planish.ir.dims import Dim, Shape, Symbol
+from planish.ir.payload import Payload
+from planish.ir.tensors import Buffer, Tensor
+from planish.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Run a kernel. `result` is a Store, whose value is the kernel's epilogue."""
+
+    kernel: Hashable  # a frozen dataclass that only the back end looks into
+    operands: tuple[Tensor, ...]
+    result: Tensor
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Allocate:
+    buffer: Buffer
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Require:
+    condition: Dim
+    message: str
+    details: tuple[Dim | Shape, ...]
+    sources: tuple[str, ...]
+    inputs: tuple[str, ...]  # the engine's inputs whose values, and not only shapes, the condition depends on
+
+
+@dataclass(frozen=True)
+class ReadSizes:
+    """Bind symbols to the elements of a view, clamped to their bounds."""
+
+    symbols: tuple[Symbol, ...]
+    view: Tensor
+
+
+@dataclass(frozen=True)
+class SetSizes:
+    """Bind symbols, all at once."""
+
+    symbols: tuple[Symbol, ...]
+    sizes: tuple[Dim, ...]
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Two buffers exchange their memory."""
+
+    first: Buffer
+    second: Buffer
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Tensor
+    then: Block
+    otherwise: Block
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """The condition is read again before each round."""
+
+    condition: Tensor
+    body: Block
+
+
+Instruction: TypeAlias = Launch | Allocate | Require | ReadSizes | SetSizes | Swap | Branch | Repeat
+Block: TypeAlias = tuple[Instruction, ...]
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a constant is laid out for its kernel: reshaped, transposed, then cut into panels.
+
+    Panels turn [*batch, *depth, columns] into [*batch, panels, *depth, panel_width], padded with zeros.
+    """
+
+    dtype: DType
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    panel_width: int = 0  # 0 for no panels
+    batch_axes: int = 0
+
+    @property
+    def packed_shape(self) -> tuple[int, ...]:
+        shape = [self.shape[axis] for axis in self.order]
+        if self.panel_width:
+            shape.insert(self.batch_axes, -(-shape.pop() // self.panel_width))
+            shape.append(self.panel_width)
+        return tuple(shape)
+
+
+@dataclass(frozen=True)
+class Weight:
+    payload: Payload
+    packing: Packing
+
+
+@dataclass
+class Program:
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    weights: dict[Weight, Buffer]
+    body: Block
+    slots: dict[Buffer, int] = field(default_factory=dict)  # inputs, outputs and weights come first, in this order
+
+
+def blocks_of(instruction: Instruction) -> tuple[Block, ...]:
+    match instruction:
+        case Branch(_, then, otherwise):
+            return then, otherwise
+        case Repeat(_, body):
+            return (body,)
+    return ()
+
+
+def walk(block: Sequence[Instruction]) -> Iterator[Instruction]:
+    for instruction in block:
+        yield instruction
+        for inner in blocks_of(instruction):
+            yield from walk(inner)
+
+
+def buffers_of(instruction: Instruction) -> list[Buffer]:
+    """Those that it touches itself, without its blocks."""
+    return list(
+        records.find(instruction.condition if isinstance(instruction, Branch | Repeat) else instruction, Buffer)
+    )

@@ -1,0 +1,61 @@
+"""Buffers whose lives do not overlap share a slot of memory."""
+
+from collections.abc import Mapping
+
+from planish.ir import dims
+from planish.ir.dims import Symbol
+from planish.ir.program import Allocate, Block, Program, Repeat, blocks_of, buffers_of, walk
+from planish.ir.tensors import Buffer
+
+# Stands in for a size that nothing is known about. It only steers which buffers share.
+_GUESSED_SIZE = 64
+
+
+def assign_slots(program: Program, usual_sizes: Mapping[Symbol, int]) -> None:
+    lives = _lives(program.body)
+    program.weights = {weight: buffer for weight, buffer in program.weights.items() if buffer in lives}
+    fixed = [*program.inputs, *program.outputs, *program.weights.values()]
+    program.slots = {buffer: slot for slot, buffer in enumerate(fixed)}
+    sizes = {step.buffer: _usual_bytes(step, usual_sizes) for step in walk(program.body) if isinstance(step, Allocate)}
+    capacity: list[int] = []
+    busy_until: list[int] = []
+    for buffer, (birth, death) in lives.items():
+        if buffer in program.slots:
+            continue
+        size = sizes[buffer]
+        free = [slot for slot, end in enumerate(busy_until) if end < birth]
+        if free:
+            # The least growth, then the least waste, then the one that is most likely still in cache.
+            slot = min(free, key=lambda s: (max(size - capacity[s], 0), capacity[s] - size, -busy_until[s]))
+            capacity[slot], busy_until[slot] = max(capacity[slot], size), death
+        else:
+            slot = len(capacity)
+            capacity.append(size)
+            busy_until.append(death)
+        program.slots[buffer] = len(fixed) + slot
+
+
+def _usual_bytes(allocation: Allocate, usual_sizes: Mapping[Symbol, int]) -> int:
+    size = dims.product(allocation.shape) * allocation.buffer.dtype.itemsize
+    guesses = {s: usual_sizes.get(s, min(max(_GUESSED_SIZE, s.low), s.high)) for s in dims.symbols(size)}
+    return dims.evaluate(size, guesses)
+
+
+def _lives(body: Block) -> dict[Buffer, tuple[int, int]]:
+    """The first and the last instruction that touch each buffer, in order of birth."""
+    lives: dict[Buffer, tuple[int, int]] = {}
+    now = 0
+
+    def visit(block: Block) -> None:
+        nonlocal now
+        for instruction in block:
+            start = now = now + 1
+            for buffer in buffers_of(instruction):
+                lives[buffer] = lives.get(buffer, (now, now))[0], now
+            for inner in blocks_of(instruction):
+                visit(inner)
+            if isinstance(instruction, Repeat):  # what a loop reads from outside must outlast its every round
+                lives.update({b: (birth, now) for b, (birth, death) in lives.items() if birth < start <= death})
+
+    visit(body)
+    return lives

@@ -1,0 +1,1 @@
+"""Running, saving and opening engines. Nothing here generates code, or imports a model format."""

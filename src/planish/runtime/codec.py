@@ -1,0 +1,125 @@
+"""Graphs and executables as JSON. Reading makes only the records that are listed here, and runs nothing."""
+
+import base64
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import planish.ops  # noqa: F401  (registers the operators)
+from planish.ir import records
+from planish.ir.dims import Call, Polynomial, Symbol
+from planish.ir.graph import OPERATORS, Graph, Node, Value
+from planish.ir.payload import Payload
+from planish.ir.program import Packing, Require, Weight
+from planish.ir.tensors import IndexFault
+from planish.ir.types import DTYPES, DType, TensorType
+from planish.ops import Slide
+from planish.runtime.executable import Executable, Step
+from planish.runtime.frame import FrameLayout
+from planish.runtime.system import Processor
+
+_RECORDS = (Call, TensorType, Slide, Executable, Step, FrameLayout, Processor, Weight, Packing, Require, IndexFault)
+_DTYPES = {dtype.name: dtype for dtype in DTYPES}
+
+
+class Encoder:
+    """Tuples become lists, and whatever else JSON lacks becomes {kind: contents}."""
+
+    def __init__(self, store: Callable[[Payload], str]) -> None:
+        self._store = store
+        self._numbers: dict[Value, int] = {}
+
+    def encode(self, item: Any) -> Any:
+        match item:
+            case None | bool() | int() | str():
+                return item
+            case float():
+                return {"float": item.hex()}
+            case tuple() | list():
+                return [self.encode(part) for part in item]
+            case bytes():
+                return {"bytes": base64.b64encode(item).decode()}
+            case np.dtype():
+                return {"dtype": item.name}
+            case Symbol():
+                return {"symbol": [item.name, item.low, item.high]}
+            case Polynomial():
+                return {"sum": self.encode(item.terms)}
+            case Payload():
+                return {"array": [self._store(item), item.array.dtype.name, list(item.array.shape)]}
+            case Graph():
+                return {"graph": self._graph(item)}
+        assert type(item) in (*_RECORDS, *OPERATORS.values()), f"cannot save {item!r}"
+        return {type(item).__name__: {name: self.encode(part) for name, part in records.fields(item).items()}}
+
+    def _graph(self, graph: Graph) -> dict[str, Any]:
+        """Values are numbered in the order in which they are made, across regions."""
+
+        def define(values: list[Value] | tuple[Value, ...]) -> Any:
+            for value in values:
+                self._numbers[value] = len(self._numbers)
+            return self.encode([value.type for value in values])
+
+        def node_fields(node: Node) -> dict[str, Any]:
+            inputs = [self._numbers[value] for value in node.inputs]
+            return {
+                "op": self.encode(node.op),
+                "inputs": inputs,
+                "results": define(node.outputs),
+                "sources": node.sources,
+            }
+
+        return {
+            "inputs": define(graph.inputs),
+            "nodes": [node_fields(node) for node in graph.nodes],
+            "outputs": [self._numbers[value] for value in graph.outputs],
+            "input_names": graph.input_names,
+            "output_names": graph.output_names,
+        }
+
+
+class Decoder:
+    def __init__(self, fetch: Callable[[str, DType, tuple[int, ...]], Payload]) -> None:
+        self._fetch = fetch
+        self._values: list[Value] = []
+        self._kinds: dict[str, type] = {kind.__name__: kind for kind in _RECORDS} | OPERATORS
+
+    def decode(self, item: Any) -> Any:
+        if isinstance(item, list):
+            return tuple(map(self.decode, item))
+        if not isinstance(item, dict):
+            return item
+        ((kind, contents),) = item.items()
+        match kind:
+            case "float":
+                return float.fromhex(contents)
+            case "bytes":
+                return base64.b64decode(contents)
+            case "dtype":
+                return _DTYPES[contents]
+            case "symbol":
+                return Symbol(*contents)
+            case "sum":
+                return Polynomial(self.decode(contents))
+            case "array":
+                name, dtype, shape = contents
+                return self._fetch(name, _DTYPES[dtype], tuple(shape))
+            case "graph":
+                return self._graph(contents)
+        return self._kinds[kind](**{name: self.decode(part) for name, part in contents.items()})
+
+    def _graph(self, contents: dict[str, Any]) -> Graph:
+        def define(types: Any, node: Node | None = None) -> list[Value]:
+            values = [Value(type, node) for type in self.decode(types)]
+            self._values += values
+            return values
+
+        graph = Graph(define(contents["inputs"]), [], [], contents["input_names"], contents["output_names"])
+        for fields in contents["nodes"]:
+            inputs = tuple(self._values[number] for number in fields["inputs"])
+            node = Node(self.decode(fields["op"]), inputs, tuple(fields["sources"]))
+            node.outputs = tuple(define(fields["results"], node))
+            graph.nodes.append(node)
+        graph.outputs = [self._values[number] for number in contents["outputs"]]
+        return graph

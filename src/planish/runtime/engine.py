@@ -1,0 +1,71 @@
+"""The engine, as users hold it."""
+
+import io
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from planish.errors import UnsupportedError
+from planish.ir import dims
+from planish.ir.dims import Dim, Symbol
+from planish.ir.types import Array, DType
+from planish.runtime.driver import Driver
+from planish.runtime.engine_file import EngineFile
+from planish.runtime.executable import Executable, Step
+from planish.runtime.feeds import arrays_for
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. A size that can vary is a name, or a formula over names."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str, ...]
+
+
+def _shown(dim: Dim) -> int | str:
+    atom = dims.as_atom(dim)
+    return dim if isinstance(dim, int) else atom.name if isinstance(atom, Symbol) else str(dim)
+
+
+class Engine:
+    """A compiled model, from `planish.compile` or `planish.load`. Any number of threads may run it at once."""
+
+    inputs: list[Port]
+    outputs: list[Port]
+    steps: list[Step]
+
+    def __init__(
+        self, executable: Executable, driver: Driver | None, file: EngineFile, unpickle: Callable[[bytes], "Engine"]
+    ) -> None:
+        self._driver, self._file, self._unpickle, self._target = driver, file, unpickle, executable.target
+        self._output_names = [name for name, _ in executable.outputs]
+        self.inputs, self.outputs = (
+            [Port(name, type.dtype, tuple(map(_shown, type.shape))) for name, type in ports]
+            for ports in (executable.inputs, executable.outputs)
+        )
+        self.steps = list(executable.steps)
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+        """The outputs by name, in the model's order. They are new arrays, which the caller owns."""
+        if self._driver is None:
+            raise UnsupportedError(
+                f"this engine was built for {self._target}, which this processor cannot run.",
+                hint="Save it and load it there, or build it without target=.",
+            )
+        return dict(zip(self._output_names, self._driver.run(arrays_for(self._driver.inputs, feed))))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for `planish.load`. A file that is there already is replaced only by a whole new one."""
+        self._file.save(path)
+
+    def __reduce__(self) -> tuple[Callable[[bytes], "Engine"], tuple[bytes]]:
+        contents = io.BytesIO()
+        self._file.copy_to(contents)
+        return self._unpickle, (contents.getvalue(),)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(repr(port.name) for port in ports) for ports in (self.inputs, self.outputs))
+        return f"<planish.Engine for {self._target}: {inputs} -> {outputs} in {len(self.steps)} steps>"

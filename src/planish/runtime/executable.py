@@ -1,0 +1,37 @@
+"""Machine code for one target, with what Python must know to run it."""
+
+from dataclasses import dataclass
+
+from planish.ir.program import Require, Weight
+from planish.ir.tensors import IndexFault
+from planish.ir.types import DType, TensorType
+from planish.runtime.frame import FrameLayout
+from planish.runtime.system import Processor
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel launch of an engine."""
+
+    name: str
+    where: str  # "native", "gpu" or "host"
+    nodes: tuple[str, ...]  # the names of the model's nodes whose work it does
+    dtype: DType
+    layout: str  # of its result: "LINEAR", or "HWC" or "DHWC" for channels last
+    tactic: int
+
+
+@dataclass(frozen=True)
+class Executable:
+    """The slots are the inputs, the outputs and the weights, in this order, and then those for temporaries."""
+
+    target: str
+    processor: Processor
+    code: bytes
+    layout: FrameLayout
+    inputs: tuple[tuple[str, TensorType], ...]
+    outputs: tuple[tuple[str, TensorType], ...]
+    weights: tuple[Weight, ...]
+    checks: tuple[Require, ...]
+    faults: tuple[IndexFault, ...]
+    steps: tuple[Step, ...]

@@ -1,0 +1,24 @@
+"""Turning an object file into functions of this process."""
+
+import itertools
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+_serial = itertools.count()
+
+
+@cache
+def _jit() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler()
+
+
+def link(code: bytes, *names: str) -> Any:
+    """Maps each name to an address. The code stays in memory for as long as the result does."""
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in names:
+        builder.export_symbol(name)
+    return builder.link(_jit(), f"planish{next(_serial)}")

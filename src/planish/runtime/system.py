@@ -1,0 +1,91 @@
+"""All that is particular to Linux: processors, memory and native threads."""
+
+import ctypes
+import math
+import mmap
+import os
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from planish.ir.types import U8, Array
+
+CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+
+_libc = ctypes.CDLL(None)
+
+
+@dataclass(frozen=True)
+class Processor:
+    architecture: str
+    features: tuple[str, ...]
+
+    @property
+    def triple(self) -> str:
+        return f"{self.architecture}-unknown-linux-gnu"
+
+    def runs(self, wanted: "Processor") -> bool:
+        return self.architecture == wanted.architecture and set(self.features) >= set(wanted.features)
+
+
+@cache
+def this_processor() -> Processor:
+    return Processor(platform.machine(), tuple(name for name, has in llvm.get_host_cpu_features().items() if has))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """What the affinity mask allows, and the quota of this process's control group or of any above it."""
+    cores = len(os.sched_getaffinity(0))
+    top = root / "sys/fs/cgroup"
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            group = Path(name.lstrip("/"))
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            for folder in (group, *group.parents):
+                with suppress(OSError, ValueError):  # no such controller, or the quota is "max"
+                    quota, period = map(
+                        int, " ".join((top / controllers / folder / f).read_text() for f in files).split()
+                    )
+                    cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
+    return cores
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+def allocate(size: int) -> Array:
+    """Zeroed bytes that start on a cache line, in huge pages if there are enough of them. Raises MemoryError."""
+    if size < _HUGE_PAGE // 4:
+        block, alignment = np.zeros(size + CACHE_LINE, U8), CACHE_LINE
+    else:
+        try:
+            pages = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        except (OSError, OverflowError):
+            raise MemoryError from None
+        with suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        block, alignment = np.frombuffer(pages, U8), _HUGE_PAGE
+    start = -address_of(block) % alignment
+    return block[start : start + size]
+
+
+def allocate_for_good(size: int) -> int:
+    """The address of zeroed bytes that outlive the interpreter, for threads that do."""
+    _libc.calloc.restype = ctypes.c_void_p
+    address: int = _libc.calloc(ctypes.c_size_t(size + 2 * CACHE_LINE), ctypes.c_size_t(1))
+    return address + -address % (2 * CACHE_LINE)
+
+
+def start_thread(function: int, argument: int, semaphore: int) -> bool:
+    """Run a native function on a thread that Python does not know of, with a semaphore to sleep on."""
+    _libc.sem_init(ctypes.c_void_p(semaphore), 0, 0)
+    handle = ctypes.c_void_p()
+    return not _libc.pthread_create(ctypes.byref(handle), None, ctypes.c_void_p(function), ctypes.c_void_p(argument))

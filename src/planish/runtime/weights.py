@@ -1,0 +1,39 @@
+"""Packing an engine's weights into one block of memory, each as its kernel reads it."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from planish.ir.program import Weight
+from planish.ir.types import Array
+from planish.runtime import system
+
+# Each packing thread holds one plain weight, and memory bandwidth is soon used up.
+_MOST_THREADS = 4
+
+
+def pack_weights(weights: Sequence[Weight], threads: int) -> list[Array]:
+    sizes = [math.prod(weight.packing.packed_shape) * weight.packing.dtype.itemsize for weight in weights]
+    starts = [0, *itertools.accumulate(size + -size % system.CACHE_LINE for size in sizes)]
+    block = system.allocate(starts[-1])
+    places = [block[start : start + size] for start, size in zip(starts, sizes)]
+    with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as workers:
+        list(workers.map(_pack, weights, places))
+    return places
+
+
+def _pack(weight: Weight, place: Array) -> None:
+    packing = weight.packing
+    source = weight.payload.array.reshape(packing.shape).transpose(packing.order)
+    packed = place.view(packing.dtype).reshape(packing.packed_shape)
+    if not (width := packing.panel_width):
+        packed[...] = source
+        return
+    panels = np.moveaxis(packed, packing.batch_axes, -2)
+    whole, left = divmod(source.shape[-1], width)
+    panels[..., :whole, :] = source[..., : whole * width].reshape(*source.shape[:-1], whole, width)
+    if left:
+        panels[..., whole, :left] = source[..., whole * width :]
