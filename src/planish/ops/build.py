@@ -33,16 +33,15 @@ class GraphBuilder(Builder):
             return ()
         results = super().add(op, operands)
         learned = [op.condition] if isinstance(op, Check) else [size for value in results for size in value.shape]
-        self._facts.update(fact for fact in learned if not dims.provably(fact))
+        self._facts.update(dims.reduced(fact) for fact in learned if not dims.provably(fact))
         return results
 
     def knows(self, condition: Dim) -> bool:
         if condition in self._facts or dims.provably(condition):
             return True
-        symbols = dims.symbols(condition)
-        related = [fact for fact in self._facts if dims.symbols(fact) <= symbols]
-        # Twice a fact decides between a size and its negation, as in an equality or an absolute value.
-        return any(dims.provably(condition - factor * fact) for fact in related for factor in (1, 2))
+        condition = dims.reduced(condition)
+        atoms = dims.atoms(condition)
+        return any(dims.provably(condition - fact) for fact in self._facts if dims.atoms(fact) <= atoms)
 
     @contextmanager
     def region(self) -> Iterator[Graph]:
