@@ -49,6 +49,7 @@ def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.050701
 
 @onnx_op("Celu")
 def celu(x: Value, *, alpha: float = 1.0) -> Value:
+    expect_floats(x)
     return where(x < 0, apply("expm1", x / alpha) * alpha, x)
 
 
@@ -81,6 +82,7 @@ def mish(x: Value) -> Value:
 
 @onnx_op("Swish")
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
+    expect_floats(x)
     return x * apply("sigmoid", x if alpha == 1 else x * alpha)
 
 

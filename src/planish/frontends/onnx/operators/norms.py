@@ -140,6 +140,7 @@ def local_response_normalization(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     expect_rank("the input", x, 2)
+    expect_floats(x)
     wide, channels, area = widen(x), x.shape[1], dims.product(x.shape[2:])
     across_channels = Slide(size, 1, 1, (size - 1) // 2, channels), Slide(1, 1, 1, 0, area)
     sums = reshape(Pool("add", across_channels)(reshape(wide * wide, (x.shape[0], 1, channels, area))), x.shape)

@@ -12,7 +12,7 @@ from planish.ir.graph import Operand, Value
 from planish.ir.types import I64
 from planish.ops import Pool, Scatter, Slide
 from planish.ops.build import apply, broadcast, cast, gather, iota, known, narrow, reduce, reshape, where
-from planish.ops.checks import expect, require_equal
+from planish.ops.checks import expect, require, require_equal
 from planish.ops.folding import constant
 
 
@@ -162,6 +162,7 @@ def col2im(
     lengths, taps = size_list("image_shape", image_shape), size_list("block_shape", block_shape)
     axes, count = window_axes([1] * len(taps), strides, dilations, pads), len(taps)
     expect(len(lengths) == count, "image_shape and block_shape differ in length")
+    require(dims.product(taps) - 1, "block_shape must be positive, but is {}", tuple(taps))
     padded = [length + axis.before + axis.after for length, axis in zip(lengths, axes)]
     blocks = [(size - (t - 1) * axis.dilation - 1) // axis.stride + 1 for size, t, axis in zip(padded, taps, axes)]
     require_equal(dims.product(blocks), x.shape[2], "the image has {} blocks, but the input has {}")

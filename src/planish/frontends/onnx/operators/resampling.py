@@ -93,9 +93,9 @@ class Resampler:
                 return where(size > 1, spread, 0.5 * (start + end) * (length - 1))
             case "tf_half_pixel_for_nn":
                 return stretch.unscaled(index + 0.5)
+            case "half_pixel_symmetric":
+                return stretch.unscaled(index - (size - 1) / 2) + (length - 1) / 2
         centres = stretch.unscaled(index + 0.5) - 0.5
-        if self.coordinates == "half_pixel_symmetric":
-            return centres + (length - stretch.unscaled(size)) / 2
         return where(size > 1, centres, 0) if self.coordinates == "pytorch_half_pixel" else centres
 
     def _nearest(self, x: Value, stretch: Stretch, at: Value) -> Value:

@@ -1,0 +1,61 @@
+"""Every case is a small model in ONNX's text form, and goes through `run`."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx.reference import ReferenceEvaluator
+
+from planish.frontends.onnx import import_onnx
+from planish.ir.verify import verify
+from planish.ops.interpreter import interpret
+
+INT64_MAX, INT64_MIN = 2**63 - 1, -(2**63)
+
+
+def parse(inputs, body, outputs="y", opset=21, constants="", functions=""):
+    return onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>
+        case ({inputs}) => ({outputs}) {f"<{constants}>" if constants else ""} {{ {body} }}
+        {functions}""")
+
+
+def run(model, *feeds):
+    """Build once, and give the list of outputs for each feed."""
+    graph = import_onnx(model)
+    verify(graph)
+    return [list(interpret(graph, feed).values()) for feed in feeds]
+
+
+def feed_for(model, *inputs):
+    """A tuple is the shape of a random array. Anything else is the data itself."""
+    rng, feed = np.random.default_rng(0), {}
+    constants = {tensor.name for tensor in model.graph.initializer}
+    for value, given in zip([v for v in model.graph.input if v.name not in constants], inputs, strict=True):
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        if isinstance(given, tuple):
+            given = rng.integers(-4, 5, given) if dtype.kind in "iub" else rng.normal(size=given)
+        feed[value.name] = np.asarray(given).astype(dtype)
+    return feed
+
+
+def outputs_of(model, *inputs):
+    return run(model, feed_for(model, *inputs))[0]
+
+
+def check(model, *runs, oracle="onnxruntime"):
+    """Each run lists the inputs, as `feed_for` takes them. The other oracle is onnx's "reference"."""
+    if oracle == "onnxruntime":
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    else:
+        session = ReferenceEvaluator(model)
+    feeds = [feed_for(model, *inputs) for inputs in runs]
+    for inputs, feed, results in zip(runs, feeds, run(model, *feeds), strict=True):
+        for got, want in zip(results, session.run(None, feed), strict=True):
+            if want.dtype.kind == "f":
+                tolerance = 4e-3 if want.dtype == np.float16 else 2e-5
+                np.testing.assert_allclose(got, want, tolerance, tolerance, strict=True, err_msg=str(inputs))
+            else:
+                np.testing.assert_array_equal(got, want, strict=True, err_msg=str(inputs))

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+from frontends.harness import check, parse
+from onnx import numpy_helper
+
+from planish.frontends.onnx import import_onnx
+from planish.ops import Conv
+from planish.ops.folding import array_of
+
+PICTURES = [[(1, 4, 7, 8)], [(2, 4, 10, 9)]]
+
+
+def convolution(body, weights):
+    model = parse("float[n, 4, h, w] x", body, constants="float[6] bias = {1, 2, 3, 4, 5, 6}")
+    array = np.random.default_rng(1).normal(size=weights).astype(np.float32)
+    model.graph.initializer.append(numpy_helper.from_array(array, "weights"))
+    return model
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        "pads = [0, 1, 2, 3], dilations = [2, 1]",
+        'auto_pad = "SAME_LOWER", strides = [2, 3]',
+        'auto_pad = "SAME_UPPER", strides = [4, 1]',
+        'auto_pad = "VALID", strides = [2, 2]',
+    ],
+)
+def test_conv(attributes):
+    check(convolution(f"y = Conv <group = 2, {attributes}> (x, weights, bias)", (6, 2, 3, 2)), *PICTURES)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        "strides = [1, 1], dilations = [2, 3], pads = [1, 0, 2, 1]",
+        "strides = [2, 2]",
+        "strides = [3, 4], pads = [4, 1, 2, 0], output_padding = [1, 3]",
+        "strides = [2, 3], dilations = [2, 2], pads = [1, 2, 0, 3]",
+        'strides = [2, 2], auto_pad = "SAME_UPPER"',
+        'strides = [2, 1], auto_pad = "SAME_LOWER"',
+    ],
+)
+def test_conv_transpose(attributes):
+    model = convolution(f"y = ConvTranspose <group = 2, {attributes}> (x, weights, bias)", (4, 3, 3, 4))
+    check(model, *PICTURES)
+    (node,) = (node for node in import_onnx(model).nodes if isinstance(node.op, Conv))
+    assert array_of(node.inputs[1]) is not None
+
+
+def test_conv_transpose_to_a_given_shape_with_run_time_weights():
+    model = parse("float[1, 2, n] x, float[2, 3, 5] w", "y = ConvTranspose <strides = [2], output_shape = [10]> (x, w)")
+    check(model, [(1, 2, 4), (2, 3, 5)], [(1, 2, 5), (2, 3, 5)])
+
+
+WINDOWS = [
+    "kernel_shape = [3, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1",
+    "kernel_shape = [2, 3], strides = [3, 2], ceil_mode = 1",
+    "kernel_shape = [3, 2], dilations = [2, 3], pads = [2, 0, 1, 1]",
+    'kernel_shape = [3, 4], strides = [2, 3], auto_pad = "SAME_LOWER"',
+]
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("pool", ["AveragePool <", "AveragePool <count_include_pad = 1,", "LpPool <p = 3,"])
+def test_summing_pools(pool, window):
+    check(parse("float[n, 4, h, w] x", f"y = {pool} {window}> (x)"), *PICTURES)
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("order", [0, 1])
+def test_max_pool_finds_the_first_maximum(window, order):
+    check(parse("int8[n, 4, h, w] x", f"y, i = MaxPool <{window}, storage_order = {order}> (x)", "y, i"), *PICTURES)
+
+
+@pytest.mark.parametrize("pool", ["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"])
+def test_global_pools(pool):
+    check(parse("float[n, 4, h, w] x", f"y = {pool}(x)"), *PICTURES)
+
+
+def test_max_unpool():
+    window = "<kernel_shape = [2, 2], strides = [2, 2]>"
+    check(parse("float[n, c, h, w] x", f"p, i = MaxPool {window} (x) y = MaxUnpool {window} (p, i)"), [(2, 2, 4, 6)])
+
+
+def test_col2im():
+    body = "y = Col2Im <strides = [2, 1], pads = [1, 0, 1, 0], dilations = [1, 2]> (x, image, block)"
+    check(parse("float[n, c, l] x, int64[2] image, int64[2] block", body), [(2, 12, 9), [5, 5], [3, 2]])
