@@ -5,9 +5,9 @@ import onnx
 import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
+import planish
 from planish.frontends.onnx import import_onnx
 from planish.ir.verify import verify
-from planish.ops.interpreter import interpret
 
 INT64_MAX, INT64_MIN = 2**63 - 1, -(2**63)
 
@@ -21,9 +21,9 @@ def parse(inputs, body, outputs="y", opset=21, constants="", functions=""):
 
 def run(model, *feeds):
     """Build once, and give the list of outputs for each feed."""
-    graph = import_onnx(model)
-    verify(graph)
-    return [list(interpret(graph, feed).values()) for feed in feeds]
+    verify(import_onnx(model))
+    engine = planish.compile(model)
+    return [list(engine.run(feed).values()) for feed in feeds]
 
 
 def feed_for(model, *inputs):

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from planish.ir import records
 from planish.ir.dims import Dim, Shape, Symbol
+from planish.ir.graph import Op
 from planish.ir.payload import Payload
 from planish.ir.tensors import Buffer, Tensor
 from planish.ir.types import DType
@@ -27,6 +28,7 @@ class Launch:
 class Allocate:
     buffer: Buffer
     shape: Shape
+    keeps: bool = False  # what the buffer holds already
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,22 @@ class SetSizes:
 
 
 @dataclass(frozen=True)
+class DrawNumber:
+    symbol: Symbol
+    repeatable: bool
+
+
+@dataclass(frozen=True)
+class CallHost:
+    """Run an operator in Python, on dense row-major views. It allocates its own results."""
+
+    op: Op
+    operands: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Swap:
     """Two buffers exchange their memory."""
 
@@ -77,7 +95,9 @@ class Repeat:
     body: Block
 
 
-Instruction: TypeAlias = Launch | Allocate | Require | ReadSizes | SetSizes | Swap | Branch | Repeat
+Instruction: TypeAlias = (
+    Launch | Allocate | Require | ReadSizes | SetSizes | DrawNumber | CallHost | Swap | Branch | Repeat
+)
 Block: TypeAlias = tuple[Instruction, ...]
 
 

@@ -14,7 +14,7 @@ from typing import TypeAlias
 from planish.ir import dims, records
 from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Op
-from planish.ir.types import I64, DType
+from planish.ir.types import I64, DType, TensorType
 
 
 @dataclass(eq=False)
@@ -120,6 +120,10 @@ class Tensor:
     @property
     def dtype(self) -> DType:
         return self.expr.dtype
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
 
     @property
     def rank(self) -> int:

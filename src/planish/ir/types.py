@@ -23,7 +23,15 @@ HALVES: tuple[DType, ...] = (F16, BF16)
 FLOATS: tuple[DType, ...] = (*HALVES, F32, F64)
 INTEGERS: tuple[DType, ...] = (I8, I16, I32, I64, U8, U16, U32, U64)
 NUMBERS = FLOATS + INTEGERS
-DTYPES: tuple[DType, ...] = (BOOL, *NUMBERS)
+ORDERED: tuple[DType, ...] = (BOOL, *NUMBERS)
+
+# These can only be moved around. Each narrow one takes a byte, and is worked on through its bits.
+_NARROW_NAMES = "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn"
+NARROW_FLOATS: tuple[DType, ...] = tuple(np.dtype(getattr(ml_dtypes, name)) for name in _NARROW_NAMES.split())
+NARROW_INTEGERS: tuple[DType, ...] = tuple(np.dtype(getattr(ml_dtypes, n)) for n in ("int4", "uint4", "int2", "uint2"))
+STRING = np.dtype(object)
+
+DTYPES: tuple[DType, ...] = (*ORDERED, *NARROW_FLOATS, *NARROW_INTEGERS, STRING)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def fuse_epilogues(program: Program, backend: Backend) -> None:
                     instruction = Branch(condition, fuse_block(then), fuse_block(otherwise))
                 case Repeat(condition, body):
                     instruction = Repeat(condition, fuse_block(body))
-                case Allocate(buffer):
+                case Allocate(buffer, keeps=False):
                     allocations[buffer] = instruction
                 case Launch(backend.loop):
                     read = buffers_of(instruction)

@@ -22,7 +22,7 @@ def assign_slots(program: Program, usual_sizes: Mapping[Symbol, int]) -> None:
     for buffer, (birth, death) in lives.items():
         if buffer in program.slots:
             continue
-        size = sizes[buffer]
+        size = sizes.get(buffer, 0)
         free = [slot for slot, end in enumerate(busy_until) if end < birth]
         if free:
             # The least growth, then the least waste, then the one that is most likely still in cache.

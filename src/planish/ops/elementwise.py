@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from planish.ir.graph import Op
-from planish.ir.types import BOOL, DTYPES, F64, FLOATS, INTEGERS, NUMBERS, Array, DType, TensorType
+from planish.ir.types import BOOL, DTYPES, F64, FLOATS, INTEGERS, NUMBERS, ORDERED, STRING, Array, DType, TensorType
 from planish.ops.checks import broadcast_shapes, expect, expect_dtype
 
 
@@ -46,8 +46,8 @@ FUNCTIONS: dict[str, Function] = {
     "div": Function(2, NUMBERS, _divide),
     "rem": Function(2, NUMBERS, np.fmod),  # has the sign of the dividend
     "pow": Function(2, NUMBERS, _power),
-    "min": Function(2, DTYPES, np.minimum, commutes=True),  # NaN wins
-    "max": Function(2, DTYPES, np.maximum, commutes=True),
+    "min": Function(2, ORDERED, np.minimum, commutes=True),  # NaN wins
+    "max": Function(2, ORDERED, np.maximum, commutes=True),
     "neg": Function(1, NUMBERS, np.negative),
     "abs": Function(1, NUMBERS, np.abs),
     "and": Function(2, _BITS, np.bitwise_and, commutes=True),
@@ -56,7 +56,7 @@ FUNCTIONS: dict[str, Function] = {
     "not": Function(1, _BITS, np.invert),
     "shl": Function(2, INTEGERS, np.left_shift),  # a count outside the width shifts everything out
     "shr": Function(2, INTEGERS, np.right_shift),
-    "eq": Function(2, DTYPES, np.equal, commutes=True, compares=True),
+    "eq": Function(2, (*ORDERED, STRING), np.equal, commutes=True, compares=True),
     "lt": Function(2, NUMBERS, np.less, compares=True),
     "le": Function(2, NUMBERS, np.less_equal, compares=True),
     "where": Function(3, DTYPES, np.where),
@@ -99,6 +99,8 @@ class Cast(Op):
     dtype: DType
 
     def infer(self, x: TensorType) -> TensorType:
+        fits = x.dtype == self.dtype or (x.dtype in ORDERED and self.dtype in ORDERED)
+        expect(fits, f"cannot cast {x.dtype} to {self.dtype}")
         return TensorType(self.dtype, x.shape)
 
     def reference(self, x: Array) -> Array:
@@ -117,7 +119,7 @@ class Bitcast(Op):
     dtype: DType
 
     def infer(self, x: TensorType) -> TensorType:
-        fits = x.dtype.itemsize == self.dtype.itemsize and BOOL not in (x.dtype, self.dtype)
+        fits = x.dtype.itemsize == self.dtype.itemsize and {BOOL, STRING}.isdisjoint((x.dtype, self.dtype))
         expect(fits, f"cannot read {x.dtype} as {self.dtype}")
         return TensorType(self.dtype, x.shape)
 

@@ -10,7 +10,7 @@ from planish.ir import dims, records
 from planish.ir.dims import Dim
 from planish.ir.graph import Node, Value
 from planish.ir.payload import Payload
-from planish.ir.types import BOOL, I32, I64, INTEGERS, Array, DType
+from planish.ir.types import BOOL, I32, I64, INTEGERS, STRING, Array, DType
 from planish.ops.elementwise import Cast, Elementwise
 from planish.ops.indexing import Gather
 from planish.ops.reductions import Reduce
@@ -49,7 +49,7 @@ def elements_of(value: Value) -> Array | None:
 
 
 def fold(node: Node) -> Value | None:
-    if len(node.outputs) != 1 or not node.inputs or node.op.has_effect or node.regions:
+    if len(node.outputs) != 1 or not node.inputs or node.op.has_effect or node.op.binds or node.regions:
         return None
     for attempt in (_unchanged, _fold_constants, _fold_sizes):
         try:
@@ -76,6 +76,8 @@ def _fold_constants(node: Node) -> Value | None:
     arrays = [array for value in node.inputs if (array := array_of(value)) is not None]
     size = node.output.type.size
     if len(arrays) < len(node.inputs) or not isinstance(size, int) or records.symbols_in(node.op):
+        return None
+    if node.output.dtype == STRING:  # a constant is bytes
         return None
     # Never enlarge: a broadcast or widened weight is cheaper to compute in its reader than to store.
     if size > SMALL and size * node.output.dtype.itemsize > sum(array.nbytes for array in arrays):

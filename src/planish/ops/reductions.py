@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from planish.ir.graph import Op
-from planish.ir.types import BOOL, DTYPES, FLOATS, I64, Array, DType, TensorType
+from planish.ir.types import BOOL, FLOATS, I64, ORDERED, Array, DType, TensorType
 from planish.ops.checks import expect, expect_axes, expect_dtype
 from planish.ops.elementwise import FUNCTIONS, widened
 
@@ -67,7 +67,7 @@ class ArgSort(Op):
     descending: bool = False
 
     def infer(self, x: TensorType) -> TensorType:
-        expect_dtype(DTYPES, x)
+        expect_dtype(ORDERED, x)
         expect_axes(x, self.axis)
         return TensorType(I64, x.shape)
 

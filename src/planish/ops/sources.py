@@ -1,5 +1,6 @@
 """Where values come from, and the two bridges between tensors and dimensions."""
 
+import secrets
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,8 @@ from planish.ir.graph import Op
 from planish.ir.payload import Payload
 from planish.ir.types import BOOL, I64, INTEGERS, Array, DType, TensorType
 from planish.ops.checks import expect, require
+
+DRAW_LIMIT = 2**62
 
 
 @dataclass(frozen=True)
@@ -69,3 +72,25 @@ class Bind(Op):
 
     def reference(self, x: Array) -> dict[Symbol, int]:
         return {symbol: min(max(value, symbol.low), symbol.high) for symbol, value in zip(self.symbols, x.tolist())}
+
+
+@dataclass(frozen=True)
+class Draw(Op):
+    """Give a symbol a number that no other draw gives, in this run or another, to seed a hash with.
+
+    If `repeatable`, the n-th run of every engine draws the same numbers.
+    """
+
+    symbol: Symbol
+    repeatable: bool
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return (self.symbol,)
+
+    def infer(self) -> tuple[TensorType, ...]:
+        expect((self.symbol.low, self.symbol.high) == (0, DRAW_LIMIT), "a drawn symbol must allow every number")
+        return ()
+
+    def reference(self) -> dict[Symbol, int]:
+        return {self.symbol: secrets.randbelow(DRAW_LIMIT)}

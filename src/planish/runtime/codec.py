@@ -15,11 +15,24 @@ from planish.ir.program import Packing, Require, Weight
 from planish.ir.tensors import IndexFault
 from planish.ir.types import DTYPES, DType, TensorType
 from planish.ops import Slide
-from planish.runtime.executable import Executable, Step
+from planish.runtime.executable import Executable, HostCall, Step
 from planish.runtime.frame import FrameLayout
 from planish.runtime.system import Processor
 
-_RECORDS = (Call, TensorType, Slide, Executable, Step, FrameLayout, Processor, Weight, Packing, Require, IndexFault)
+_RECORDS = (
+    Call,
+    TensorType,
+    Slide,
+    Executable,
+    HostCall,
+    Step,
+    FrameLayout,
+    Processor,
+    Weight,
+    Packing,
+    Require,
+    IndexFault,
+)
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 
 

@@ -1,6 +1,8 @@
 """Calling an executable's native code, and serving it when it returns for something that only Python can do."""
 
 import ctypes
+import itertools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -9,51 +11,55 @@ import numpy as np
 from planish.errors import InputError, PlanishError
 from planish.ir import dims, records
 from planish.ir.dims import Polynomial, Symbol
-from planish.ir.types import Array
+from planish.ir.types import I64, STRING, Array, DType
 from planish.runtime import system
-from planish.runtime.executable import Executable
+from planish.runtime.context import Context
+from planish.runtime.executable import Executable, HostCall
 from planish.runtime.feeds import bind_sizes
 from planish.runtime.frame import Status, Word
 from planish.runtime.linker import link
 from planish.runtime.pool import Pool
+from planish.runtime.strings import StringTable
 
 _REMEMBERED_SHAPES = 256
-# Slots start this much further into their pages, one after another, or they would all fight over the same cache sets.
-_STAGGER = 17 * system.CACHE_LINE
+
+Shapes = tuple[tuple[int, ...], ...]
 
 
 @dataclass
 class _Sizes:
     """What follows from the shapes of a feed."""
 
+    shapes: Shapes
     words: list[tuple[int, int]]
     # Learnt in the first run, for each output whose shape does not depend on data. Later runs need not stop for it.
     output_shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
 
-class _Context:
-    """A frame and its memory. Each run has one to itself."""
-
-    def __init__(self, size: int) -> None:
-        self.frame = (ctypes.c_int64 * size)()
-        self.address = ctypes.addressof(self.frame)
-        self.memory: dict[int, Array] = {}  # by address, since loops exchange the memory of slots
-
-
 class Driver:
     def __init__(self, executable: Executable, weights: Sequence[Array], pool: Pool, threads: int) -> None:
+        # The executable itself is not kept: its weights may be a mapping of the model's file.
         self.inputs, self.outputs, self.layout = executable.inputs, executable.outputs, executable.layout
-        self.checks, self.faults = executable.checks, executable.faults
+        self.checks, self.faults, self.host_calls = executable.checks, executable.faults, executable.host_calls
         self.weights, self.pool, self.threads = weights, pool, threads
         self._library = link(executable.code, "run")
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._library["run"])
         self._input_words = [self.layout.address(slot) for slot in range(len(self.inputs))]
         self._output_words = [self.layout.address(len(self.inputs) + i) for i in range(len(self.outputs))]
         self._given = records.symbols_in(self.inputs)
-        self._sizes: dict[tuple[tuple[int, ...], ...], _Sizes] = {}
-        self._idle: list[_Context] = []
+        self._has_strings = any(type.dtype == STRING for _, type in self.inputs + self.outputs)
+        self._runs = itertools.count() if executable.draws else None
+        self._sizes: dict[Shapes, _Sizes] = {}
+        self._idle: list[Context] = []
 
-    def run(self, arrays: Sequence[Array]) -> list[Array]:
+    def run(self, arrays: list[Array]) -> list[Array]:
+        strings = StringTable()
+        if not self._has_strings:
+            return self._run(arrays, strings)
+        outputs = self._run([strings.encode(array) for array in arrays], strings)
+        return [strings.decode(y) if type.dtype == STRING else y for y, (_, type) in zip(outputs, self.outputs)]
+
+    def _run(self, arrays: list[Array], strings: StringTable) -> list[Array]:
         shapes = tuple([array.shape for array in arrays])
         sizes = self._sizes.get(shapes) or self._bind(shapes)
         if self.pool.threads < self.threads:
@@ -62,9 +68,12 @@ class Driver:
             context = self._idle.pop()
         except IndexError:
             context = self._new_context()
+        frame = context.frame
         try:
-            frame = context.frame
             frame[Word.RESUME] = frame[Word.FAULT] = 0
+            if self._runs:
+                frame[Word.FRESH_DRAW] = int.from_bytes(os.urandom(7))
+                frame[Word.REPEATABLE_DRAW] = next(self._runs) % 2**28 << 32
             for word, size in sizes.words:
                 frame[word] = size
             for word, array in zip(self._input_words, arrays):
@@ -75,34 +84,34 @@ class Driver:
                 if (shape := sizes.output_shapes.get(number)) is not None:
                     outputs[number] = self._new_output(context, number, shape)
             while status := self._entry(context.address):
-                self._serve(Status(status), context, sizes, outputs, shapes)
+                self._serve(Status(status), context, sizes, outputs, strings)
             return [outputs[number] for number in range(len(outputs))]
         except MemoryError:
             raise PlanishError(
                 f"there is not enough memory for a run on inputs of the shapes {', '.join(map(str, shapes))}: "
-                f"one buffer needs {context.frame[Word.AMOUNT]:,} bytes or more."
+                f"one buffer needs {frame[Word.AMOUNT]:,} bytes or more."
             ) from None
         finally:
             self._idle.append(context)
 
-    def _bind(self, shapes: tuple[tuple[int, ...], ...]) -> _Sizes:
-        sizes = _Sizes([(self.layout.symbol(s), size) for s, size in bind_sizes(self.inputs, shapes).items()])
+    def _bind(self, shapes: Shapes) -> _Sizes:
+        sizes = _Sizes(shapes, [(self.layout.symbol(s), size) for s, size in bind_sizes(self.inputs, shapes).items()])
         if len(self._sizes) >= _REMEMBERED_SHAPES:
             self._sizes.clear()
         self._sizes[shapes] = sizes
         return sizes
 
-    def _new_context(self) -> _Context:
-        context = _Context(self.layout.size)
+    def _new_context(self) -> Context:
+        context = Context(self.layout)
         frame = context.frame
         frame[Word.LAUNCH], frame[Word.POOL], frame[Word.THREADS] = self.pool.launch, self.pool.address, self.threads
         for slot, weight in enumerate(self.weights, len(self.inputs) + len(self.outputs)):
             frame[self.layout.address(slot)] = system.address_of(weight)
         return context
 
-    def _new_output(self, context: _Context, number: int, shape: tuple[int, ...]) -> Array:
+    def _new_output(self, context: Context, number: int, shape: tuple[int, ...]) -> Array:
         try:
-            array = np.empty(shape, self.outputs[number][1].dtype)
+            array = np.empty(shape, _native(self.outputs[number][1].dtype))
         except ValueError:  # too large for NumPy to count
             raise MemoryError from None
         word = self._output_words[number]
@@ -110,64 +119,64 @@ class Driver:
         return array
 
     def _serve(
-        self,
-        status: Status,
-        context: _Context,
-        sizes: _Sizes,
-        outputs: dict[int, Array],
-        shapes: Sequence[tuple[int, ...]],
+        self, status: Status, context: Context, sizes: _Sizes, outputs: dict[int, Array], strings: StringTable
     ) -> None:
-        frame = context.frame
-        subject, amount = frame[Word.SUBJECT], frame[Word.AMOUNT]
+        subject, amount = context.frame[Word.SUBJECT], context.frame[Word.AMOUNT]
         match status:
             case Status.NEEDS_MEMORY if (number := subject - len(self.inputs)) < len(self.outputs):
-                declared, known = self.outputs[number][1].shape, self._symbols(context)
-                shape = tuple(dims.evaluate(size, known) for size in declared)
-                outputs[number] = self._new_output(context, number, shape)
+                declared = self.outputs[number][1].shape
+                outputs[number] = self._new_output(context, number, context.evaluate(declared))
                 if dims.symbols(*declared) <= self._given:
-                    sizes.output_shapes[number] = shape
-            case Status.NEEDS_MEMORY:
-                self._grow(context, self.layout.address(subject), amount, 1, subject % 64 * _STAGGER)
+                    sizes.output_shapes[number] = outputs[number].shape
+            case Status.NEEDS_MEMORY | Status.NEEDS_MORE_MEMORY:
+                context.reserve(subject, amount, keep=status == Status.NEEDS_MORE_MEMORY)
             case Status.NEEDS_SCRATCH:
-                self._grow(context, Word.SCRATCH, amount, self.threads, 0)
-            case Status.FAILED_CHECK | Status.BAD_INDEX:
-                raise self._failure(status, context, shapes)
+                context.reserve_scratch(amount)
+            case Status.HOST_STEP:
+                _call_host(self.host_calls[subject], context, strings)
+            case Status.FAILED_CHECK:
+                raise self._failed_check(context, sizes.shapes)
+            case Status.BAD_INDEX:
+                fault = self.faults[context.frame[Word.FAULT] - 1]
+                origin = f", from input {' or '.join(map(repr, fault.inputs))}," if fault.inputs else ""
+                (size,) = context.evaluate((fault.size,))
+                raise InputError(f"index {amount}{origin} is outside an axis of size {size}{_at(fault.sources)}.")
 
-    def _grow(self, context: _Context, word: int, needed: int, copies: int, stagger: int) -> None:
-        """`word` holds an address, and the next word its capacity. What was there is lost."""
-        frame = context.frame
-        # Sizes that creep up, as in a decoder, should not cost an allocation each.
-        capacity = max(needed, frame[word + 1] * 5 // 4)
-        capacity += -capacity % (2 * system.CACHE_LINE)
-        frame[word + 1] = 0
-        context.memory.pop(frame[word], None)
-        frame[word] = 0
-        memory = system.allocate(capacity * copies + stagger)[stagger:]
-        context.memory[system.address_of(memory)] = memory
-        frame[word], frame[word + 1] = system.address_of(memory), capacity
-
-    def _symbols(self, context: _Context) -> dict[Symbol, int]:
-        return {symbol: context.frame[self.layout.symbol(symbol)] for symbol in self.layout.symbols}
-
-    def _failure(self, status: Status, context: _Context, shapes: Sequence[tuple[int, ...]]) -> InputError:
-        frame, known = context.frame, self._symbols(context)
-        if status == Status.BAD_INDEX:
-            fault = self.faults[frame[Word.FAULT] - 1]
-            origin = f", from input {' or '.join(map(repr, fault.inputs))}," if fault.inputs else ""
-            size = dims.evaluate(fault.size, known)
-            return InputError(
-                f"index {frame[Word.AMOUNT]}{origin} is outside an axis of size {size}{_at(fault.sources)}."
-            )
-        check = self.checks[frame[Word.SUBJECT]]
+    def _failed_check(self, context: Context, shapes: Shapes) -> InputError:
+        check, known = self.checks[context.frame[Word.SUBJECT]], context.symbols()
         details = records.replace(check.details, Polynomial, lambda dim: dims.evaluate(dim, known))
         blamed = [
-            f"input {name!r} has shape {shape}"
+            f"the shape {shape} of input {name!r}"
             for (name, wanted), shape in zip(self.inputs, shapes)
             if dims.symbols(*wanted.shape) & dims.symbols(check.condition)
         ]
-        blamed += [f"input {name!r} holds values" for name in check.inputs]
-        cause = f"{' and '.join(blamed)}, which the model cannot take: " if blamed else ""
+        blamed += [f"the values of input {name!r}" for name in check.inputs]
+        cause = f"the model cannot take {' with '.join(blamed)}: " if blamed else ""
         return InputError(f"{cause}{check.message.format(*details)}{_at(check.sources)}.")
+
+
+def _call_host(call: HostCall, context: Context, strings: StringTable) -> None:
+    known, operands = context.symbols(), []
+    for slot, offset, type in call.operands:
+        array = context.view(slot, dims.evaluate(offset, known), _native(type.dtype), context.evaluate(type.shape))
+        operands.append(strings.decode(array) if type.dtype == STRING else array.copy())
+    try:
+        with np.errstate(all="ignore"):
+            results = records.replace(call.op, Polynomial, lambda dim: dims.evaluate(dim, known)).reference(*operands)
+    except InputError as error:
+        raise InputError(f"{error.message}{_at(call.sources)}.", error.hint) from None
+    for (slot, type), result in zip(call.results, results if isinstance(results, tuple) else [results], strict=True):
+        array = strings.encode(np.asarray(result, type.dtype))
+        for size, actual in zip(type.shape, array.shape):
+            if isinstance(symbol := dims.as_atom(size), Symbol) and symbol in call.op.binds:
+                context.frame[context.layout.symbol(symbol)] = actual
+        assert array.shape == context.evaluate(type.shape), f"{call.op} gave the shape {array.shape} for {type}"
+        context.reserve(slot, array.nbytes)
+        context.view(slot, 0, array.dtype, array.shape)[...] = array
+
+
+def _native(dtype: DType) -> DType:
+    return I64 if dtype == STRING else dtype
 
 
 def _at(sources: Sequence[str]) -> str:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from planish.ir.dims import Dim
+from planish.ir.graph import Op
 from planish.ir.program import Require, Weight
 from planish.ir.tensors import IndexFault
 from planish.ir.types import DType, TensorType
@@ -11,7 +13,7 @@ from planish.runtime.system import Processor
 
 @dataclass(frozen=True)
 class Step:
-    """One kernel launch of an engine."""
+    """One kernel launch or host call of an engine."""
 
     name: str
     where: str  # "native", "gpu" or "host"
@@ -19,6 +21,14 @@ class Step:
     dtype: DType
     layout: str  # of its result: "LINEAR", or "HWC" or "DHWC" for channels last
     tactic: int
+
+
+@dataclass(frozen=True)
+class HostCall:
+    op: Op
+    operands: tuple[tuple[int, Dim, TensorType], ...]  # each with its slot and offset
+    results: tuple[tuple[int, TensorType], ...]  # each with its slot
+    sources: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -34,4 +44,6 @@ class Executable:
     weights: tuple[Weight, ...]
     checks: tuple[Require, ...]
     faults: tuple[IndexFault, ...]
+    host_calls: tuple[HostCall, ...]
+    draws: bool  # whether it needs random numbers
     steps: tuple[Step, ...]

@@ -8,7 +8,7 @@ import numpy as np
 from planish.errors import InputError
 from planish.ir import dims
 from planish.ir.dims import Symbol
-from planish.ir.types import BOOL, FLOATS, INTEGERS, Array, DType, TensorType
+from planish.ir.types import BOOL, FLOATS, INTEGERS, STRING, Array, DType, TensorType
 
 Inputs = Sequence[tuple[str, TensorType]]
 
@@ -30,6 +30,11 @@ def _listed(inputs: Inputs) -> str:
 
 
 def as_array(name: str, dtype: DType, given: Any) -> Array:
+    if dtype == STRING:
+        texts = np.asarray(given, STRING)
+        if strays := [item for item in texts.flat if not isinstance(item, str)]:
+            raise InputError(f"input {name!r} holds a {type(strays[0]).__name__}, but the model takes str.")
+        return texts
     if type(given) is np.ndarray and given.dtype == dtype and given.flags.c_contiguous and given.flags.aligned:
         return given
     try:
@@ -51,7 +56,7 @@ def as_array(name: str, dtype: DType, given: Any) -> Array:
         convertible = array.dtype.kind in "iufb" and dtype != BOOL
         hint = f"Convert it with .astype({dtype.name!r}) if that is what you mean." * convertible
         raise InputError(f"input {name!r} has dtype {array.dtype}, but the model takes {dtype}.", hint)
-    return np.require(array, dtype, "CAE")
+    return np.require(array, dtype, ["C", "A", "E"])
 
 
 def bind_sizes(inputs: Inputs, shapes: Sequence[tuple[int, ...]]) -> dict[Symbol, int]:

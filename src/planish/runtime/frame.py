@@ -17,16 +17,20 @@ class Status(IntEnum):
 
     DONE = 0
     NEEDS_MEMORY = 1  # AMOUNT bytes in the slot SUBJECT
-    NEEDS_SCRATCH = 2  # AMOUNT bytes per thread
-    BREATHER = 3
-    FAILED_CHECK = 4  # the one numbered SUBJECT
-    BAD_INDEX = 5  # AMOUNT is the index, and FAULT - 1 the number of its fault
+    NEEDS_MORE_MEMORY = 2  # the same, without losing what is there
+    NEEDS_SCRATCH = 3  # AMOUNT bytes per thread
+    HOST_STEP = 4  # the one numbered SUBJECT
+    BREATHER = 5
+    FAILED_CHECK = 6  # the one numbered SUBJECT
+    BAD_INDEX = 7  # AMOUNT is the index, and FAULT - 1 the number of its fault
 
 
 class Word:
     """The places of the frame's first words."""
 
-    RESUME, SUBJECT, AMOUNT, FAULT, ROUNDS, LAUNCH, POOL, THREADS, SCRATCH, SCRATCH_PER_THREAD, COUNT = range(11)
+    RESUME, SUBJECT, AMOUNT, FAULT, ROUNDS, FRESH_DRAW, REPEATABLE_DRAW = range(7)
+    LAUNCH, POOL, THREADS, SCRATCH, SCRATCH_PER_THREAD = range(7, 12)
+    COUNT = 12
 
 
 @dataclass(frozen=True)

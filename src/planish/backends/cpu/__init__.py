@@ -12,7 +12,7 @@ from planish.backends.cpu.machine_code import object_code
 from planish.backends.cpu.pool import emit_pool
 from planish.backends.cpu.targets import Target, find_target
 from planish.ir.graph import Graph, Node
-from planish.ir.program import Launch, Program, walk
+from planish.ir.program import CallHost, DrawNumber, Launch, Program, walk
 from planish.lowering.backend import Choice
 from planish.runtime.executable import Executable, Step
 from planish.runtime.frame import FrameLayout
@@ -41,11 +41,15 @@ class CpuBackend:
             weights=tuple(program.weights),
             checks=tuple(entry.checks),
             faults=tuple(entry.faults),
-            steps=tuple(_describe(launch) for launch in walk(program.body) if isinstance(launch, Launch)),
+            host_calls=tuple(entry.host_calls),
+            draws=any(isinstance(step, DrawNumber) for step in walk(program.body)),
+            steps=tuple(_describe(step) for step in walk(program.body) if isinstance(step, Launch | CallHost)),
         )
 
 
-def _describe(launch: Launch) -> Step:
+def _describe(launch: Launch | CallHost) -> Step:
+    if isinstance(launch, CallHost):
+        return Step(type(launch.op).__name__.lower(), "host", launch.sources, launch.results[0].dtype, "LINEAR", 0)
     result = launch.result
     channels_last = result.rank > 2 and result.strides[1] == 1 != result.shape[1] and result.strides[-1] != 1
     layout = "LINEAR" if not channels_last else "DHWC" if result.rank == 5 else "HWC"

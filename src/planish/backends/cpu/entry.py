@@ -4,6 +4,8 @@ It keeps nothing but the frame from one instruction to the next. So it can retur
 again to carry on where it stopped.
 """
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from planish.backends.cpu.kernels.registry import Generator
@@ -15,6 +17,8 @@ from planish.ir.program import (
     Allocate,
     Block,
     Branch,
+    CallHost,
+    DrawNumber,
     Instruction,
     Launch,
     Program,
@@ -27,12 +31,26 @@ from planish.ir.program import (
 )
 from planish.ir.tensors import Buffer, IndexFault, Load, Tensor
 from planish.ir.types import F64, I64
+from planish.runtime.executable import HostCall
 from planish.runtime.frame import FrameLayout, Status, Word
 
 # A loop returns to Python this often, so that Ctrl-C can end it.
 _ROUNDS_PER_BREATHER = 4096
-# No buffer can be this large. Asking for it keeps a size that overflows from looking small.
-_TOO_MANY_BYTES = 2**62
+# No buffer can be this large, and a few such numbers can still be added.
+_SATURATED = 2**58
+
+
+def _saturating_product(factors: Sequence[Int]) -> Int:
+    """Sizes may come from data. A product of them that overflows must not look small to a check or an allocation."""
+    fixed, varying = math.prod(x for x in factors if isinstance(x, int)), [x for x in factors if isinstance(x, Val)]
+    fixed = min(max(fixed, -_SATURATED), _SATURATED)
+    if not varying or (len(varying) == 1 and abs(fixed) == 1):
+        return times([fixed, *varying])
+    estimate = varying[0].to(F64) * fixed * times([x.to(F64) for x in varying[1:]])
+    product: Int = select(
+        abs(estimate) < _SATURATED, times([fixed, *varying]), select(estimate < 0, -_SATURATED, _SATURATED)
+    )
+    return product
 
 
 class Entry(Function):
@@ -40,18 +58,19 @@ class Entry(Function):
         super().__init__(library, "run", 1, exported=True)
         self.program, self.layout = program, layout
         self.checks: list[Require] = []
+        self.host_calls: list[HostCall] = []
         self.faults: list[IndexFault] = []
         with self.body.in_prologue():
             self.frame = Pointer.at(self.parameters[0], I64)
         launches = [step for step in walk(program.body) if isinstance(step, Launch)]
         self.arguments = self.stack(max((len(set(records.find(step, Load))) for step in launches), default=1))
         self.stand_ins: dict[tuple[int, object], Buffer] = {}
-        with self.resumable(self.frame[Word.RESUME]) as self.mark:
+        with self.resumable(self.frame[Word.RESUME]) as self.marks:
             self.emit_block(program.body)
             self.finish(Status.DONE)
 
-    def dim(self, dim: Dim) -> Int:
-        return emit_dim(dim, lambda symbol: self.frame[self.layout.symbol(symbol)], {})
+    def dim(self, dim: Dim, product: Callable[[Sequence[Int]], Int] = times) -> Int:
+        return emit_dim(dim, lambda symbol: self.frame[self.layout.symbol(symbol)], {}, product)
 
     def start_of(self, load: Load) -> Pointer:
         address = self.frame[self.layout.address(self.program.slots[load.buffer])]
@@ -70,14 +89,16 @@ class Entry(Function):
         match instruction:
             case Launch():
                 self.emit_launch(instruction)
-            case Allocate(buffer, shape):
-                here, slot = self.mark(), self.program.slots[buffer]
-                size = self.bytes_of([buffer.dtype.itemsize, *map(self.dim, shape)])
+            case Allocate(buffer, shape, keeps):
+                here, slot = self.marks.place(), self.program.slots[buffer]
+                size = _saturating_product(
+                    [buffer.dtype.itemsize, *(self.dim(size, _saturating_product) for size in shape)]
+                )
                 with self.when(frame[layout.capacity(slot)] < size):
                     frame[Word.AMOUNT] = size
-                    self.stop(Status.NEEDS_MEMORY, slot, here)
+                    self.stop(Status.NEEDS_MORE_MEMORY if keeps else Status.NEEDS_MEMORY, slot, here)
             case Require(condition):
-                with self.when(self.value(self.dim(condition)) < 0):
+                with self.when(self.value(self.dim(condition, _saturating_product)) < 0):
                     self.stop(Status.FAILED_CHECK, len(self.checks))
                 self.checks.append(instruction)
             case ReadSizes(symbols, view):
@@ -87,35 +108,36 @@ class Entry(Function):
             case SetSizes(symbols, sizes):
                 for symbol, value in zip(symbols, [self.dim(size) for size in sizes]):
                     frame[layout.symbol(symbol)] = value
+            case DrawNumber(symbol, repeatable):
+                word = Word.REPEATABLE_DRAW if repeatable else Word.FRESH_DRAW
+                frame[word] = frame[layout.symbol(symbol)] = frame[word] + 1
+            case CallHost(op, operands, results, sources):
+                slots = self.program.slots
+                given = tuple((slots[x.load.buffer], x.load.position.offset, x.type) for x in operands)
+                self.stop(Status.HOST_STEP, len(self.host_calls), resume=self.marks.next)
+                self.marks.place()
+                self.host_calls.append(
+                    HostCall(op, given, tuple((slots[y.load.buffer], y.type) for y in results), sources)
+                )
             case Swap(first, second):
-                for word in (layout.address, layout.capacity):
-                    a, b = word(self.program.slots[first]), word(self.program.slots[second])
+                for word_of in (layout.address, layout.capacity):
+                    a, b = word_of(self.program.slots[first]), word_of(self.program.slots[second])
                     frame[a], frame[b] = frame[b], frame[a]
             case Branch(condition, then, otherwise):
                 for holds in self.either(self.start_of(condition.load)[0]):
                     self.emit_block(then if holds else otherwise)
             case Repeat(condition, body):
                 with self.repeat() as go_on_while:
-                    here = self.mark()
+                    here = self.marks.place()
                     go_on_while(self.start_of(condition.load)[0])
                     self.emit_block(body)
                     frame[Word.ROUNDS] = rounds = frame[Word.ROUNDS] + 1
                     with self.when((rounds % _ROUNDS_PER_BREATHER).equals(0)):
                         self.stop(Status.BREATHER, resume=here)
 
-    def bytes_of(self, factors: list[Int]) -> Int:
-        fixed, varying = times([x for x in factors if isinstance(x, int)]), [x for x in factors if isinstance(x, Val)]
-        if not varying:
-            return smaller(fixed, _TOO_MANY_BYTES)
-        estimate = times([x.to(F64) for x in varying])
-        size: Int = select(
-            estimate * fixed < _TOO_MANY_BYTES, times(varying) * (fixed % _TOO_MANY_BYTES), _TOO_MANY_BYTES
-        )
-        return size
-
     def emit_launch(self, launch: Launch) -> None:
         """Buffers and offsets are passed as addresses, so that layers of equal shape share one kernel."""
-        here = self.mark()
+        here = self.marks.place()
         numbers: dict[tuple[Buffer, Dim], int] = {}
 
         def as_argument(load: Load) -> Load:

@@ -26,9 +26,8 @@ def convert(x: Val, dtype: DType) -> Val:
         return widen(x).to(dtype)
     single = widen(x).to(F32)
     bits, is_nan = single.bits_as(U32), single.differs(single)
-    narrow: Val
     if dtype == BF16:
-        narrow = select(is_nan, (bits >> 16) | 0x40, _shift_to_even(bits, 16))
+        narrow: Val = select(is_nan, (bits >> 16) | 0x40, _shift_to_even(bits, 16))
     else:
         magnitude = bits & 0x7FFFFFFF
         normal = smaller(_shift_to_even(magnitude - (112 << 23), 13), 0x7C00)

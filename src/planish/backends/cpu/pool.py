@@ -13,7 +13,7 @@ from planish.ir.types import I64
 from planish.runtime.frame import Word
 from planish.runtime.pool import PoolWord, SeatWord
 
-# Between kernels a worker spins. After the first of these times it offers its core to others, after the second it sleeps.
+# Between kernels a worker spins. After the first time it offers its core to others, and after the second it sleeps.
 _POLITE_NANOSECONDS = 30_000
 _SLEEPY_NANOSECONDS = 1_000_000
 _CLOCK_MONOTONIC = 1

@@ -16,6 +16,7 @@ from planish.backends.cpu.language import (
     Library,
     Pointer,
     Val,
+    Variable,
     ceil_div,
     fma,
     round_up,
@@ -105,35 +106,38 @@ class Tile:
             for panel in f.loop(panel_count):
                 sums = [[f.variable(0, self.dtype, self.lanes) for _ in range(self.vectors)] for _ in range(rows)]
 
-                def accumulate(left: list[Pointer], start: Int, count: int) -> None:
-                    b = Pointer.at(right.value, self.dtype)
-                    for d in range(count):
-                        columns = [b[Lanes(d * self.width + v * self.lanes, self.lanes)] for v in range(self.vectors)]
-                        for row, totals in zip(left, sums):
-                            a = row[(start + d) * stride].spread(self.lanes)
-                            for column, total in zip(columns, totals):
-                                total.value = fma(a, column, total.value)
-                    right.value = (b + count * self.width).address
-
                 for tap in f.loop(taps):
                     left = [Pointer.at(Pointer.at(table, I64)[tap * table_stride + r], self.dtype) for r in range(rows)]
                     if short_depth is not None:
-                        accumulate(left, 0, short_depth)
+                        self._accumulate(sums, left, stride, right, 0, short_depth)
                         continue
                     unrolled = depth & -_UNROLL
                     for d in f.loop(unrolled, step=_UNROLL):
                         for _ in range(self._prefetches):
                             Pointer.at(ahead.value, U8).prefetch()
                             ahead.value = ahead.value + upcoming_step
-                        accumulate(left, d, _UNROLL)
+                        self._accumulate(sums, left, stride, right, d, _UNROLL)
                     for d in f.loop(depth, unrolled):
-                        accumulate(left, d, 1)
+                        self._accumulate(sums, left, stride, right, d, 1)
                 for r, totals in enumerate(sums):
                     for v, total in enumerate(totals):
                         at = r * out_stride + panel * self.width + v * self.lanes
                         Pointer.at(out, self.dtype)[Lanes(at, self.lanes)] = total.value
         f.finish()
         return f
+
+    def _accumulate(
+        self, sums: list[list[Variable]], left: list[Pointer], stride: Int, right: Variable, start: Int, count: int
+    ) -> None:
+        """`count` steps of depth, from `start` on. `right` is the address in the panel, and moves on."""
+        panel = Pointer.at(right.value, self.dtype)
+        for d in range(count):
+            columns = [panel[Lanes(d * self.width + v * self.lanes, self.lanes)] for v in range(self.vectors)]
+            for row, totals in zip(left, sums):
+                factor = row[(start + d) * stride].spread(self.lanes)
+                for column, total in zip(columns, totals):
+                    total.value = fma(factor, column, total.value)
+        right.value = (panel + count * self.width).address
 
     def panel_size(self, depth: Int) -> Int:
         """The room that `pack` needs, which may be a little more than the panel."""
@@ -149,7 +153,7 @@ class Tile:
         columns: Int,
         column_stride: Int,
     ) -> None:
-        """Copy the first `columns` columns of a matrix, at most `width`, into a panel. The others hold harmless values."""
+        """Copy the first `columns` columns of a matrix, at most `width`, into a panel. The rest of it is junk."""
 
         def is_one(stride: Int) -> bool:
             return isinstance(stride, int) and stride == 1
@@ -158,8 +162,8 @@ class Tile:
             for v in k.loop(self.width, step=self.lanes):
                 starts = [source + smaller(v + c, columns - 1) * column_stride for c in range(self.lanes)]
                 for lanes in k.vectors(depth, self.lanes):
-                    for d, row in enumerate(_transposed([start[lanes] for start in starts])):
-                        panel[Lanes((lanes.start + d) * self.width + v, self.lanes)] = row
+                    for i, row in enumerate(_transposed([start[lanes] for start in starts])):
+                        panel[Lanes((lanes.start + i) * self.width + v, self.lanes)] = row
             return
         for whole in k.either(k.value(columns) >= self.width):
             lanes = Lanes(0, self.width, None if whole else columns)

@@ -30,6 +30,23 @@ class Library:
         return self._shared[key]
 
 
+class Marks:
+    """Numbered places at which a function can be entered."""
+
+    def __init__(self, body: Body) -> None:
+        self._body = body
+        self.labels: list[str] = []
+
+    @property
+    def next(self) -> int:
+        return len(self.labels)
+
+    def place(self) -> int:
+        self.labels.append(self._body.new_label())
+        self._body.place(self.labels[-1])
+        return self.next - 1
+
+
 class Function:
     """Takes and returns 64-bit integers, which may be addresses."""
 
@@ -119,25 +136,16 @@ class Function:
         self.body.place(after)
 
     @contextmanager
-    def resumable(self, point: Val) -> Iterator[Callable[[], int]]:
-        """Gives a function that numbers the place where it is called. The code starts at the place numbered `point`.
-
-        No value may be used across such a place, unless it comes from the prologue.
-        """
-        dispatch, labels = self.body.new_label(), list[str]()
-
-        def mark() -> int:
-            labels.append(self.body.new_label())
-            self.body.place(labels[-1])
-            return len(labels) - 1
-
+    def resumable(self, mark: Val) -> Iterator[Marks]:
+        """The code starts at the mark with that number. No value may be used across a mark, but the prologue's."""
+        dispatch, marks = self.body.new_label(), Marks(self.body)
         self.body.end_block(f"br label %{dispatch}")
-        mark()
-        yield mark
-        table = " ".join(f"i64 {number}, label %{label}" for number, label in enumerate(labels))
+        marks.place()
+        yield marks
+        table = " ".join(f"i64 {number}, label %{label}" for number, label in enumerate(marks.labels))
         self.body.end_block("unreachable")
         self.body.place(dispatch)
-        self.body.end_block(f"switch {point}, label %{labels[0]} [{table}]")
+        self.body.end_block(f"switch {mark}, label %{marks.labels[0]} [{table}]")
 
     def loop(self, stop: Int, start: Int = 0, step: Int = 1) -> Iterator[Int]:
         if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and stop - start <= step:

@@ -22,13 +22,18 @@ _LEAST_CYCLES_PER_CHUNK = 8000
 _CHUNKS_PER_THREAD = 12
 
 
-def emit_dim(dim: Dim, read: Callable[[Symbol], Val], known: dict[Dim | Atom, Int]) -> Int:
+def emit_dim(
+    dim: Dim,
+    read: Callable[[Symbol], Val],
+    known: dict[Dim | Atom, Int],
+    product: Callable[[Sequence[Int]], Int] = times,
+) -> Int:
     """Branch-free code for a dimension."""
 
     def atom_value(atom: Atom) -> Int:
         if isinstance(atom, Symbol):
             return read(atom)
-        a, b = emit_dim(atom.left, read, known), emit_dim(atom.right, read, known)
+        a, b = emit_dim(atom.left, read, known, product), emit_dim(atom.right, read, known, product)
         chosen: Int
         match atom.function:
             case "min":
@@ -54,7 +59,7 @@ def emit_dim(dim: Dim, read: Callable[[Symbol], Val], known: dict[Dim | Atom, In
             for atom in monomial:
                 if atom not in known:
                     known[atom] = atom_value(atom)
-            total = total + times([factor, *(known[atom] for atom in monomial)])
+            total = total + product([factor, *(known[atom] for atom in monomial)])
         known[dim] = total
     return known[dim]
 

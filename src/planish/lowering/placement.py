@@ -1,0 +1,166 @@
+"""Where the values of one graph are: still an expression, or stored, and if so in which buffer and layout."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from planish.ir import records
+from planish.ir.dims import Dim, Shape, Symbol
+from planish.ir.graph import Graph, Value
+from planish.ir.payload import Payload
+from planish.ir.program import Allocate, Instruction, Launch, Packing, Program, Weight
+from planish.ir.tensors import Apply, Buffer, Expr, Literal, Store, Tensor, dense_strides, inverse
+from planish.ir.types import DType
+from planish.lowering.backend import AsDense, AsExpression, AsView, Backend, Need
+from planish.lowering.layouts import channels_last, channels_last_values
+from planish.ops import Cast, Concat, Constant
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A dense, row-major buffer for one of a graph's outputs. If it `extends`, the output begins with its contents."""
+
+    value: Value
+    buffer: Buffer
+    extends: bool = False
+
+
+class Placement:
+    def __init__(
+        self,
+        graph: Graph,
+        destinations: Sequence[Destination],
+        backend: Backend,
+        program: Program,
+        outer: Placement | None,
+    ) -> None:
+        self.backend, self.program = backend, program
+        self.block: list[Instruction] = []
+        self.tensors: dict[Value, Tensor] = dict(outer.tensors) if outer else {}
+        self.bound: set[Symbol] = set(outer.bound) if outer else set()
+        self.bound |= records.symbols_in(tuple(value.type for value in graph.inputs))
+        self._users, self._channels_last = graph.users(), channels_last_values(graph)
+        self._destinations = {destination.value: destination for destination in reversed(destinations)}
+        self._sources: dict[Value, tuple[str, ...]] = {}  # of the work that a value's expression still holds
+        self._homes: dict[Value, Tensor] = {}
+        self._copies: dict[tuple[Value, Need], Tensor] = {}
+
+    def tensor(self, value: Value) -> Tensor:
+        if value not in self.tensors:
+            assert isinstance(value.op, Constant)
+            array = value.op.payload.array
+            if array.size == 1:
+                return Tensor(value.shape, Literal(value.dtype, array.tobytes()))
+            return self._weight(value.op.payload, Packing(value.dtype, array.shape, tuple(range(array.ndim))))
+        return self.tensors[value]
+
+    def defer(self, value: Value, tensor: Tensor) -> None:
+        self.tensors[value], self._sources[value] = tensor, self.sources_for(value)
+
+    def sources_for(self, value: Value) -> tuple[str, ...]:
+        """The model's nodes whose work is done when this value is computed."""
+        assert value.node
+        return (*(name for x in value.operands for name in self._sources.get(x, ())), *value.node.sources)
+
+    def operand(self, value: Value, need: Need) -> Tensor:
+        """The value in the form that a kernel needs, through a copy if it must be."""
+        if isinstance(need, Packing):
+            assert isinstance(value.op, Constant)
+            return self._weight(value.op.payload, need)
+        if isinstance(need, AsExpression):
+            return Tensor(value.shape, converted(self.tensor(value).expr, need.dtype))
+        order = self._order(value, need)
+        if isinstance(value.op, Constant):
+            packing = Packing(need.dtype, value.op.payload.array.shape, order)
+            return self._weight(value.op.payload, packing).transpose(inverse(order))
+        if _satisfies(self.tensor(value), need):
+            return self.tensor(value)
+        if (value, need) not in self._copies:
+            self._copies[value, need] = self.allocate(Buffer(need.dtype), value.shape, order)
+            self.write(value, self._copies[value, need])
+            self._sources.pop(value, None)
+        return self._copies[value, need]
+
+    def row_major(self, value: Value) -> Tensor:
+        return self.operand(value, AsDense(value.dtype, tuple(range(value.rank))))
+
+    def home(self, value: Value) -> Tensor:
+        """Where a value is stored: in its output, in its part of a concat, or else in a buffer of its own."""
+        if value not in self._homes:
+            self._homes[value] = self._find_home(value)
+        return self._homes[value]
+
+    def store(self, value: Value) -> None:
+        self.write(value, self.home(value))
+        self.tensors[value] = self.home(value)
+        self._sources.pop(value, None)
+
+    def deliver(self, destination: Destination) -> None:
+        home = self._homes.get(destination.value)
+        self.write(
+            destination.value, home if home and home.load.buffer is destination.buffer else self._open(destination)
+        )
+
+    def allocate(self, buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> Tensor:
+        self.block.append(Allocate(buffer, shape))
+        return Tensor.dense(buffer, shape, order)
+
+    def write(self, value: Value, place: Tensor, sources: tuple[str, ...] = ()) -> None:
+        tensor = self.tensor(value)
+        if tensor != place:
+            all_sources = (*self._sources.get(value, ()), *sources)
+            self.launch(self.backend.loop, (), place, converted(tensor.expr, place.dtype), all_sources)
+
+    def launch(
+        self, kernel: Hashable, operands: tuple[Tensor, ...], place: Tensor, value: Expr, sources: tuple[str, ...]
+    ) -> None:
+        if 0 not in place.shape:
+            result = Tensor(place.shape, Store(place.load, value))
+            self.block.append(Launch(kernel, operands, result, tuple(dict.fromkeys(sources))))
+
+    def _weight(self, payload: Payload, packing: Packing) -> Tensor:
+        buffer = self.program.weights.setdefault(Weight(payload, packing), Buffer(packing.dtype))
+        return Tensor.dense(buffer, packing.packed_shape)
+
+    def _order(self, value: Value, need: AsView | AsDense | None = None) -> tuple[int, ...]:
+        if isinstance(need, AsDense):
+            return need.order
+        order = channels_last(value.rank) if value in self._channels_last else range(value.rank)
+        return tuple(sorted(order, key=lambda axis: need is not None and axis == need.unit_axis))
+
+    def _find_home(self, value: Value) -> Tensor:
+        users, destination = self._users[value], self._destinations.get(value)
+        if destination and (destination.extends or value not in self._channels_last or not any(users)):
+            return self._open(destination)
+        for user in filter(None, users):
+            if isinstance(user.op, Concat) and records.symbols_in(tuple(x.type for x in user.inputs)) <= self.bound:
+                return parts_of(self.home(user.output), user.op.axis, user.inputs)[user.inputs.index(value)]
+        return self.allocate(Buffer(value.dtype), value.shape, self._order(value))
+
+    def _open(self, destination: Destination) -> Tensor:
+        self.block.append(Allocate(destination.buffer, destination.value.shape, keeps=destination.extends))
+        return Tensor.dense(destination.buffer, destination.value.shape)
+
+
+def parts_of(whole: Tensor, axis: int, pieces: Sequence[Value]) -> list[Tensor]:
+    """Each part has its piece's own spelling of the sizes, which checks make equal to the whole's."""
+    parts = []
+    start: Dim = 0
+    for piece in pieces:
+        parts.append(Tensor(piece.shape, whole.slice(axis, start, piece.shape[axis]).expr))
+        start += piece.shape[axis]
+    return parts
+
+
+def converted(expr: Expr, dtype: DType) -> Expr:
+    return expr if expr.dtype == dtype else Apply(Cast(dtype), dtype, (expr,))
+
+
+def _satisfies(tensor: Tensor, need: AsView | AsDense) -> bool:
+    if not tensor.is_view or tensor.dtype != need.dtype:
+        return False
+    if isinstance(need, AsView):
+        return need.unit_axis is None or 1 in (tensor.strides[need.unit_axis], tensor.shape[need.unit_axis])
+    wanted = dense_strides(tensor.shape, need.order)
+    return all(size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.strides, wanted))

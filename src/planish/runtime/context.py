@@ -1,0 +1,59 @@
+"""The state of one run: a frame, and the memory that it points to."""
+
+import ctypes
+
+import numpy as np
+
+from planish.ir import dims
+from planish.ir.dims import Shape, Symbol
+from planish.ir.types import Array, DType
+from planish.runtime import system
+from planish.runtime.frame import FrameLayout, Word
+
+# Slots start this much further into their pages, one after another, or they would all fight over the same cache sets.
+_STAGGER = 17 * system.CACHE_LINE
+
+
+class Context:
+    """A run has one to itself, and leaves it to the next."""
+
+    def __init__(self, layout: FrameLayout) -> None:
+        self.layout = layout
+        self.frame = (ctypes.c_int64 * layout.size)()
+        self.address = ctypes.addressof(self.frame)
+        self._memory: dict[int, Array] = {}  # by address, since loops exchange the memory of slots
+
+    def symbols(self) -> dict[Symbol, int]:
+        return {symbol: self.frame[self.layout.symbol(symbol)] for symbol in self.layout.symbols}
+
+    def evaluate(self, shape: Shape) -> tuple[int, ...]:
+        known = self.symbols()
+        return tuple(dims.evaluate(size, known) for size in shape)
+
+    def view(self, slot: int, offset: int, dtype: DType, shape: tuple[int, ...]) -> Array:
+        """A dense array over a slot's memory. It must not be kept."""
+        if (size := int(np.prod(shape)) * dtype.itemsize) == 0:
+            return np.empty(shape, dtype)
+        address = self.frame[self.layout.address(slot)] + offset * dtype.itemsize
+        return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(shape)
+
+    def reserve(self, slot: int, size: int, keep: bool = False) -> None:
+        if self.frame[self.layout.capacity(slot)] < size:
+            self._grow(self.layout.address(slot), size, 1, slot % 64 * _STAGGER, keep)
+
+    def reserve_scratch(self, size: int) -> None:
+        self._grow(Word.SCRATCH, size, self.frame[Word.THREADS], 0, keep=False)
+
+    def _grow(self, word: int, needed: int, copies: int, stagger: int, keep: bool) -> None:
+        """`word` holds an address, and the next word its capacity."""
+        frame, old_address, old_capacity = self.frame, self.frame[word], self.frame[word + 1]
+        # Sizes that creep up, as in a decoder, should not cost an allocation each.
+        capacity = max(needed, old_capacity * 2 if keep else old_capacity * 5 // 4)
+        capacity += -capacity % (2 * system.CACHE_LINE)
+        memory = system.allocate(capacity * copies + stagger)[stagger:]
+        address = system.address_of(memory)
+        if keep:
+            ctypes.memmove(address, old_address, old_capacity)
+        self._memory[address] = memory
+        frame[word : word + 2] = [address, capacity]
+        self._memory.pop(old_address, None)
