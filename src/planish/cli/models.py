@@ -1,0 +1,108 @@
+"""The files behind the argument MODEL: a model with its external data, or an engine, on disk or on the hub."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from planish.cli.terminal import is_verbose, log
+from planish.errors import ModelError, PlanishError
+
+_HUB_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.*[^/])")
+# No protobuf message of ONNX begins as a zip does.
+_ZIP_MAGIC = b"PK\x03\x04"
+
+
+def local_path(model: str) -> Path:
+    return _download_model(model) if model.startswith("hf://") else Path(model)
+
+
+def is_engine(path: Path) -> bool:
+    if path.is_fifo():  # looking would use the bytes up
+        return False
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
+    except OSError as error:
+        raise ModelError(f"cannot open {str(path)!r}: {error.strerror}.") from None
+
+
+def check_destination(output: Path, model: Path, other_sources: Iterable[Path]) -> None:
+    """Before any long work: `output` can be a file, and is none of those that are read."""
+    if not output.resolve().parent.is_dir():
+        raise PlanishError(f"cannot write {str(output)!r}: its folder does not exist.")
+    if not output.exists():
+        return
+    if not output.is_file():
+        raise PlanishError(f"cannot write {str(output)!r}: it is not an ordinary file.")
+    for source in [model, *other_sources, *(model.parent / name for name in _external_files(model))]:
+        if source.exists() and output.samefile(source):
+            raise PlanishError(
+                f"writing {str(output)!r} would destroy a file that is being read.", "Choose another -o."
+            )
+
+
+def _external_files(path: Path) -> list[str]:
+    """Relative to the model's folder. Those outside it are left for the importer to refuse."""
+    if is_engine(path) or not path.is_file():
+        return []
+    # Running an engine must not import onnx.
+    from onnx import TensorProto
+
+    from planish.frontends.onnx.reading import ModelFile
+
+    def locations(message: Any) -> Iterator[str]:
+        if isinstance(message, TensorProto):
+            if message.data_location == TensorProto.EXTERNAL:
+                yield from (entry.value for entry in message.external_data if entry.key == "location")
+            return
+        for field, value in message.ListFields():
+            if field.message_type:
+                for part in [value] if hasattr(value, "ListFields") else value:
+                    yield from locations(part)
+
+    names = {posixpath.normpath(location) for location in locations(ModelFile(path).model)}
+    return sorted(name for name in names if name.split("/")[0] not in ("", ".", ".."))
+
+
+def _download_model(address: str) -> Path:
+    if not (match := _HUB_ADDRESS.fullmatch(address)) or ".." in match["file"].split("/"):
+        raise ModelError(f"{address!r} names no file.", "Write hf://owner/repo/path, or hf://owner/repo@revision/path.")
+    file = PurePosixPath(match["file"])
+    path = _download(match["repo"], match["revision"], file)
+    # The cache keeps a folder per commit. Asking for that commit puts the data beside its own model.
+    commit = path.parents[len(file.parts) - 1].name
+    for name in _external_files(path):
+        _download(match["repo"], commit, file.parent / name)
+    return path
+
+
+def _download(repo: str, revision: str | None, file: PurePosixPath) -> Path:
+    try:
+        import huggingface_hub
+        from huggingface_hub import errors
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+    except ImportError:
+        raise PlanishError(
+            "hf:// models need planish's extra 'hub', which is not installed.", "Run: pip install huggingface_hub"
+        ) from None
+
+    disable_progress_bars()
+    if not is_verbose():
+        log.root.getChild("huggingface_hub").setLevel("ERROR")
+    log.info("Fetching %s from %s", file, repo)
+    try:
+        return Path(huggingface_hub.hf_hub_download(repo, str(file), revision=revision))
+    except errors.RepositoryNotFoundError as error:
+        hint = "Check the name. For a private or gated one, log in with `hf auth login`."
+        raise ModelError(f"the hub has no repository {repo!r} that you may read.", hint) from error
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(f"the repository {repo!r} has no revision {revision!r}.") from error
+    except errors.LocalEntryNotFoundError as error:
+        message = f"{str(file)!r} of {repo!r} is not in the cache, and the hub is out of reach or refuses it."
+        raise ModelError(message, "Check the name and the network, and that HF_HUB_OFFLINE is not set.") from error
+    except errors.EntryNotFoundError as error:
+        raise ModelError(f"the repository {repo!r} has no file {str(file)!r}.") from error
+    except Exception as error:  # the hub's HTTP client, which changes between its releases, has errors of its own
+        raise ModelError(f"cannot fetch {str(file)!r} of {repo!r}: {error}") from error

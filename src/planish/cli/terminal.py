@@ -1,0 +1,105 @@
+"""All that the command prints: results on stdout; progress, warnings and errors on stderr."""
+
+import logging
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from planish.errors import PlanishError
+
+log = logging.getLogger("planish")
+
+
+def printable(text: str) -> str:
+    """Names come from models, and a terminal would obey the control characters in them."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def say(line: str) -> None:
+    print(printable(line))
+
+
+def say_table(rows: Sequence[Sequence[str]]) -> None:
+    """The first column is set left and the others right. Nothing is cut to fit, so a pipe gets it all."""
+    first, *others = (max(map(len, column)) for column in zip(*rows))
+    for label, *cells in rows:
+        say("   ".join([label.ljust(first), *map(str.rjust, cells, others)]).rstrip())
+
+
+def be_verbose(wanted: bool) -> None:
+    if wanted:
+        log.setLevel(logging.DEBUG)
+
+
+def is_verbose() -> bool:
+    return log.level == logging.DEBUG
+
+
+def _complain(text: str) -> None:
+    print(*map(printable, text.rstrip().split("\n")), sep="\n", file=sys.stderr)
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, PlanishError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "there is not enough memory."
+    return f"{type(error).__name__}: {error}\n  This is a fault in planish. Please report it, with --verbose."
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Makes one line of a warning, and one message and the exit status 1 of an error."""
+    level = log.level
+    log.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {' '.join(str(message).split())}")
+            yield
+    except Exception as error:
+        if is_verbose():
+            _complain(traceback.format_exc())
+        _complain(f"error: {_explained(error)}")
+        raise SystemExit(1) from None
+    finally:
+        log.setLevel(level)
+
+
+class _Stages(logging.Handler):
+    def __init__(self, display: Progress) -> None:
+        super().__init__(logging.INFO)
+        self._display, self._task = display, display.add_task("")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if is_verbose():
+            _complain(record.getMessage())
+        self._display.update(self._task, description=printable(record.getMessage()), refresh=True)
+
+
+@contextmanager
+def progress() -> Iterator[None]:
+    """On a terminal, a line that shows the stage last logged, and vanishes at the end."""
+    display = Progress(
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=4,  # rarely, since benchmarks run beneath it
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    )
+    log.addHandler(stages := _Stages(display))
+    try:
+        if not display.disable:
+            display.start()
+        yield
+    finally:
+        log.removeHandler(stages)
+        if not display.disable:
+            display.stop()

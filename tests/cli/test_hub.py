@@ -1,0 +1,82 @@
+"""huggingface_hub itself, kept offline, on a cache that the tests fill."""
+
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pytest
+from cli.harness import WEIGHTS, X, fail, save_matmul, succeed
+from huggingface_hub import constants, errors
+
+COMMIT = "c0ffee00" * 5
+
+
+@pytest.fixture
+def asked(folder, monkeypatch):
+    """What is fetched. owner/repo holds onnx/model.onnx and its data, linked to blobs as the hub's cache has them."""
+    repo = folder / "cache" / "models--owner--repo"
+    for part in ["refs", "blobs", f"snapshots/{COMMIT}/onnx"]:
+        (repo / part).mkdir(parents=True)
+    for branch in ["main", "v2"]:
+        (repo / "refs" / branch).write_text(COMMIT)
+    snapshot = repo / "snapshots" / COMMIT / "onnx"
+    save_matmul(snapshot / "model.onnx", data="weights.bin")
+    for number, file in enumerate(list(snapshot.iterdir())):
+        file.symlink_to(file.rename(repo / "blobs" / str(number)))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    requests, download = [], huggingface_hub.hf_hub_download
+
+    def from_cache(repo, file, revision):
+        requests.append((file, revision))
+        return download(repo, file, revision=revision, cache_dir=folder / "cache", local_files_only=True, token=False)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", from_cache)
+    return requests
+
+
+@pytest.mark.parametrize(("repo", "revision"), [("owner/repo", None), ("owner/repo@v2", "v2")])
+def test_a_model_comes_with_its_data_from_one_commit(asked, repo, revision):
+    succeed("run", f"hf://{repo}/onnx/model.onnx", "-i", "in.npz", "-o", "out.npz")
+    assert asked == [("onnx/model.onnx", revision), ("onnx/weights.bin", COMMIT)]
+    with np.load("out.npz") as outputs:
+        np.testing.assert_array_equal(outputs["y"], X @ WEIGHTS)
+
+
+def test_data_outside_the_models_folder_is_not_fetched(asked):
+    model = Path("cache/models--owner--repo/snapshots", COMMIT, "onnx/model.onnx")
+    model.write_bytes(model.read_bytes().replace(b"weights.bin", b"../outs.bin"))
+    assert "outside the model's folder" in fail("build", "hf://owner/repo/onnx/model.onnx", "-o", "engine")
+    assert len(asked) == 1
+
+
+def test_a_file_that_cannot_be_reached(asked):
+    assert "'other.onnx' of 'owner/repo' is not in the cache" in fail("build", "hf://owner/repo/other.onnx", "-o", "e")
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (errors.RepositoryNotFoundError, "no repository 'owner/repo'"),
+        (errors.RevisionNotFoundError, "no revision 'v3'"),
+        (errors.RemoteEntryNotFoundError, "no file 'model.onnx'"),
+        (TimeoutError, "cannot fetch 'model.onnx'"),
+    ],
+)
+def test_the_hubs_refusals(monkeypatch, kind, message):
+    def refuse(*_, **__):
+        raise kind.__new__(kind)  # their constructors want a real response
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    assert message in fail("build", "hf://owner/repo@v3/model.onnx", "-o", "engine")
+
+
+@pytest.mark.parametrize("address", ["hf://", "hf://owner/repo", "hf://owner/repo/", "hf://owner/repo/../x"])
+def test_an_address_without_a_file(asked, address):
+    assert "hf://owner/repo/path" in fail("build", address, "-o", "engine")
+    assert not asked
+
+
+def test_without_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert "extra 'hub'" in fail("build", "hf://owner/repo/model.onnx", "-o", "engine")
