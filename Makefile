@@ -1,0 +1,48 @@
+# Needs only make and Python 3.11 or later. Each target installs what it uses into .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: test lint format demo bench clean
+
+test: lint
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/dev.stamp
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+demo: $(VENV)/demo.stamp
+	$(BIN)/python examples/semantic_search.py
+
+bench: $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/overheads.py
+
+clean:
+	rm -rf .venv build dist .hypothesis .*_cache
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON.")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/dev.stamp: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable '.[dev]'
+	@touch $@
+
+$(VENV)/demo.stamp: pyproject.toml examples/requirements.txt | $(BIN)/pip
+	$(INSTALL) --editable . --requirement examples/requirements.txt
+	@touch $@
+
+# Without its dependencies, OpenVINO comes without its telemetry.
+$(VENV)/bench.stamp: pyproject.toml benchmarks/requirements.txt | $(BIN)/pip
+	$(INSTALL) --editable . --requirement benchmarks/requirements.txt
+	$(INSTALL) --no-deps openvino
+	@touch $@
