@@ -12,6 +12,7 @@ from planish.ir.graph import Node, Value
 from planish.ir.payload import Payload
 from planish.ir.types import BOOL, I32, I64, INTEGERS, STRING, Array, DType
 from planish.ops.elementwise import Cast, Elementwise
+from planish.ops.host import Strings
 from planish.ops.indexing import Gather
 from planish.ops.reductions import Reduce
 from planish.ops.sources import Constant, Sizes
@@ -22,7 +23,8 @@ SMALL = 64
 
 
 def constant(data: Any, dtype: DType | None = None) -> Value:
-    return Constant(Payload(np.asarray(data, dtype)))()
+    array = np.asarray(data, dtype)
+    return Strings(tuple(array.flat), array.shape)() if array.dtype == STRING else Constant(Payload(array))()
 
 
 def sizes(elements: Any, dtype: DType = I64) -> Value:

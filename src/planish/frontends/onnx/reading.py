@@ -12,11 +12,15 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import TensorProto, numpy_helper
 
 from planish.errors import ModelError, UnsupportedError
-from planish.ir.types import DTYPES, Array, DType
+from planish.ir.types import DTYPES, STRING, Array, DType
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
+# Files pack these types several to a byte, from its low end; graphs give each element a byte.
+_PACKED_BITS: dict[int, int] = {
+    TensorProto.INT4: 4, TensorProto.UINT4: 4, TensorProto.FLOAT4E2M1: 4, TensorProto.INT2: 2, TensorProto.UINT2: 2,
+}  # fmt: skip
 
 
 def dtype_of(code: int) -> DType:
@@ -65,7 +69,7 @@ class ModelFile:
 
     def _densified(self, sparse: onnx.SparseTensorProto) -> Array:
         values, indices = self.array(sparse.values), self.array(sparse.indices)
-        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        dense = np.full(tuple(sparse.dims), "" if values.dtype == STRING else 0, values.dtype)
         if indices.ndim == 1:
             dense.reshape(-1)[indices] = values
         else:
@@ -75,20 +79,25 @@ class ModelFile:
     def _external(self, tensor: TensorProto, dtype: DType) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
+        if dtype == STRING:
+            raise ValueError("strings cannot be external data")
         if self._folder is None:
             raise ValueError(f"its data is in the file {location!r}, which is found only when the model is a path")
         relative = Path(os.path.normpath(location))
         if relative.anchor or ".." in relative.parts:
             raise ValueError(f"its data is said to be in {location!r}, which is outside the model's folder")
         data = self._map(self._folder / relative)
-        count = math.prod(tensor.dims)
-        needed = count * dtype.itemsize
+        count, bits = math.prod(tensor.dims), _PACKED_BITS.get(tensor.data_type, 8 * dtype.itemsize)
+        needed = -(-count * bits // 8)
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
         if length < needed:
             raise ValueError(f"it needs {needed} bytes, but has {length}")
         if not 0 <= offset <= len(data) - length:
             raise ValueError(f"it lies at bytes {offset} to {offset + length} of {location!r}, which has {len(data)}")
-        return np.frombuffer(data, dtype, count, offset).reshape(tensor.dims)
+        stored = np.frombuffer(data, np.uint8, needed, offset)
+        if bits < 8:
+            stored = (stored[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & (2**bits - 1)).reshape(-1)[:count]
+        return stored.view(dtype).reshape(tensor.dims)
 
     def _map(self, path: Path) -> mmap.mmap | bytes:
         if path not in self._mapped:
