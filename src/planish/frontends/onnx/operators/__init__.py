@@ -9,6 +9,7 @@ from planish.frontends.onnx.operators import (
     norms,
     pooling,
     products,
+    random,
     reductions,
     resize,
     shapes,
@@ -17,6 +18,6 @@ from planish.frontends.onnx.operators import (
 )
 
 __all__ = [
-    "activations", "convolution", "einsum", "elementwise", "indexing", "norms", "pooling", "products", "reductions",
-    "resize", "shapes", "slicing", "sources",
+    "activations", "convolution", "einsum", "elementwise", "indexing", "norms", "pooling", "products", "random",
+    "reductions", "resize", "shapes", "slicing", "sources",
 ]  # fmt: skip

@@ -1,17 +1,14 @@
-"""Activations, and the operators that do nothing at inference. Each lets NaN through."""
+"""Activations, and Identity. Each lets NaN through."""
 
 import math
 from typing import Any
 
-from planish.errors import UnsupportedError
-from planish.frontends.onnx.operators.common import expect_choice, expect_floats, integer, scalar, widen
+from planish.frontends.onnx.operators.common import expect_choice, expect_floats, widen
 from planish.frontends.onnx.operators.elementwise import clip
 from planish.frontends.onnx.registry import onnx_op
 from planish.ir.graph import Value
-from planish.ir.types import BOOL, I64
-from planish.ops.build import apply, broadcast, cast, where
-from planish.ops.checks import require, require_stretchable
-from planish.ops.folding import constant
+from planish.ops.build import apply, cast, where
+from planish.ops.checks import require_stretchable
 
 
 @onnx_op("Relu")
@@ -99,28 +96,3 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
 @onnx_op("Identity", tensors_only=False)
 def identity(x: Any) -> Any:
     return x
-
-
-@onnx_op("Dropout", since=7)
-def dropout_7(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
-    return x, broadcast(constant(1, x.dtype), x.shape)
-
-
-@onnx_op("Dropout", since=10)
-def dropout_10(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
-    return x, broadcast(constant(True, BOOL), x.shape)
-
-
-@onnx_op("Dropout", since=12)
-def dropout_12(
-    x: Value, ratio: Value | None = None, training_mode: Value | None = None, *, seed: int = 0
-) -> tuple[Value, Value]:
-    if training_mode is not None:
-        drops = cast(scalar("training_mode", training_mode), BOOL)
-        if ratio is not None:
-            drops = drops & (scalar("ratio", ratio) > 0)
-        message = "dropout in training mode is not supported"
-        if (flag := integer("training_mode", cast(drops, I64))) == 1:
-            raise UnsupportedError(message, "Export the model in evaluation mode.")
-        require(-flag, message)
-    return dropout_10(x)
