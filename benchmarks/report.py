@@ -1,0 +1,26 @@
+"""Markdown, ready for docs/performance.md."""
+
+import platform
+import re
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from planish.backends.cpu.targets import find_target
+
+
+def print_conditions(threads: int, packages: Iterable[str]) -> None:
+    named = re.search(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    processor = f"{named[1] if named else platform.machine()} ({llvm.get_host_cpu_name()}, {find_target(None).name})"
+    print(f"{processor}, {threads} threads; {', '.join(f'{name} {version(name)}' for name in packages)}.\n")
+
+
+def print_header(words: list[str], figures: list[str]) -> None:
+    print_row(*words, *figures)
+    print_row(*["---"] * len(words), *["---:"] * len(figures))
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
