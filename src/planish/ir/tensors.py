@@ -167,6 +167,8 @@ class Tensor:
         return self._restrided(tuple(self.shape[axis] for axis in order), lambda old: [old[axis] for axis in order])
 
     def broadcast(self, shape: Shape) -> Tensor:
+        if shape == self.shape:
+            return self
         new_axes = len(shape) - self.rank
         # min(size - 1, 1) is 0 for a size that turns out to be 1 at run time, and else 1.
         factors = [

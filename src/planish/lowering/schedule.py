@@ -18,7 +18,7 @@ from planish.lowering.fusion import fused_values
 from planish.lowering.placement import Destination, Placement, converted, parts_of
 from planish.ops.control import sizes_taken
 
-# An expression is stored once it has this many parts, counted as a tree. That bounds code size and build time.
+# An expression is stored before its readers get this many parts from it, counted as a tree. That bounds the build.
 _LARGEST_EXPRESSION = 300
 # These cost nothing to evaluate again, so they are never stored for their own sake.
 _FREE = (ops.Iota, ops.Sizes, ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
@@ -41,13 +41,15 @@ class _Scheduler:
         self, graph: Graph, inputs: Sequence[Buffer], destinations: Sequence[Destination], outer: Placement | None
     ) -> Block:
         here, fused = Placement(graph, destinations, self.backend, self.program, outer), fused_values(graph)
+        users = graph.users()
         here.tensors.update((x, Tensor.dense(buffer, x.shape)) for x, buffer in zip(graph.inputs, inputs))
         checks = self.emit_checks(here, [node for node in graph.nodes if isinstance(node.op, ops.Check)])
         for node in graph.nodes:
             if tensor := self.expression(here, node):
                 here.defer(node.output, tensor)
                 wanted = node.output not in fused and not isinstance(node.op, _FREE)
-                if wanted or _tree_size(tensor.expr, {}) > _LARGEST_EXPRESSION:
+                size = _tree_size(tensor.expr, {})
+                if wanted or (size > 1 and size * len(users[node.output]) > _LARGEST_EXPRESSION):
                     here.store(node.output)
             else:
                 self.emit(here, node)

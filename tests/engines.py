@@ -1,0 +1,80 @@
+"""Build a graph from a function, compile it, and hold the engine to the reference interpreter."""
+
+import dataclasses
+
+import numpy as np
+
+from planish.backends.cpu.targets import TARGETS, find_target
+from planish.compiler import build
+from planish.ir.dims import Symbol
+from planish.ir.rewrite import drop_dead_nodes
+from planish.ir.types import BOOL, F32, FLOATS, TensorType
+from planish.ir.verify import verify
+from planish.ops.build import GraphBuilder
+from planish.ops.folding import constant
+from planish.ops.interpreter import interpret
+
+HOST = find_target(None)
+# Every target's tiles and vector widths, in instructions that this processor has.
+SCHEDULES = [dataclasses.replace(target, name=HOST.name, processor=HOST.processor) for target in TARGETS.values()]
+
+
+def tensor(*shape, dtype=F32):
+    """A string is a size that is known only at run time."""
+    return TensorType(np.dtype(dtype), tuple(Symbol(size).dim if isinstance(size, str) else size for size in shape))
+
+
+def random(shape, dtype=F32, seed=0):
+    rng = np.random.default_rng([seed, *shape])
+    if dtype == BOOL:
+        return rng.random(shape) < 0.7
+    return np.asarray(rng.normal(size=shape) if dtype in FLOATS else rng.integers(-9, 10, shape)).astype(dtype)
+
+
+def weights(*shape, dtype=F32, seed=1):
+    return constant(random(shape, dtype, seed))
+
+
+def graph_of(function, *types):
+    with GraphBuilder() as graph:
+        results = function(*(graph.add_input(f"x{i}", type) for i, type in enumerate(types)))
+        for i, result in enumerate(results if isinstance(results, list | tuple) else [results]):
+            graph.add_output(f"y{i}", result)
+    verify(drop_dead_nodes(graph))
+    return graph
+
+
+def engine_of(function, *types, target=HOST, threads=2):
+    return build(graph_of(function, *types), {}, target, threads)
+
+
+def feed_of(graph, sizes):
+    shapes = [[size if isinstance(size, int) else sizes[str(size)] for size in x.shape] for x in graph.inputs]
+    return {f"x{i}": random(shape, x.dtype, i) for i, (x, shape) in enumerate(zip(graph.inputs, shapes))}
+
+
+def assert_close(got, want, tolerance=2e-5, message=""):
+    assert (got.dtype, got.shape) == (want.dtype, want.shape), message
+    if want.dtype not in FLOATS:
+        np.testing.assert_array_equal(got, want, err_msg=message)
+        return
+    tolerance = max(tolerance, {"float16": 4e-3, "bfloat16": 3e-2}.get(want.dtype.name, 0))
+    wide = want.astype(np.float64)
+    scale = np.abs(wide[np.isfinite(wide)]).max(initial=1e-30)
+    np.testing.assert_allclose(got.astype(np.float64), wide, tolerance, tolerance * scale, err_msg=message)
+
+
+def check(function, *types, sizes=({},), feeds=(), target=HOST, tolerance=2e-5):
+    """Runs on random inputs of each of `sizes`, or on each list of arrays in `feeds`. Gives the engine."""
+    graph = graph_of(function, *types)
+    engine = build(graph, {}, target, threads=2)
+    given = [{f"x{i}": np.asarray(x, type.dtype) for i, (x, type) in enumerate(zip(feed, types))} for feed in feeds]
+    for feed in given or [feed_of(graph, chosen) for chosen in sizes]:
+        got, want = engine.run(feed), interpret(graph, feed)
+        for name in want:
+            assert_close(got[name], want[name], tolerance, f"{name} for {[x.shape for x in feed.values()]}")
+    return engine
+
+
+def step_names(engine):
+    return [step.name for step in engine.steps]

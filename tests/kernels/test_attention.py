@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+from engines import check, random, step_names, tensor
+
+from planish.ir.types import BOOL, F16, F32, F64
+from planish.ops import Attention
+from planish.ops.build import iota, transpose
+from planish.ops.folding import constant
+
+LENGTHS = [dict(zip("bqk", s)) for s in [(1, 1, 1), (2, 7, 17), (1, 16, 16), (2, 3, 0), (1, 0, 4), (1, 130, 67)]]
+
+
+@pytest.mark.parametrize(("width", "value_width"), [(32, 32), (5, 3), (72, 80)])
+def test_masked_attention_with_grouped_heads(width, value_width, target):
+    def function(q, k, v, bias):
+        return Attention(0.3)(q, k, v, bias, iota(k.shape[1]) <= iota(q.shape[1], 1))
+
+    types = tensor("b", "q", 4, width), tensor("b", "k", 2, width), tensor("b", "k", 2, value_width)
+    engine = check(function, *types, tensor("b", 1, 1, "k"), sizes=LENGTHS, target=target)
+    assert step_names(engine).count("attention") == 1
+
+
+@pytest.mark.parametrize("dtype", [F16, F32, F64], ids=str)
+def test_operands_in_other_layouts_and_types(dtype):
+    def function(q, k):
+        q, k = transpose(q, (0, 2, 1, 3)), transpose(k, (0, 3, 1, 2))
+        return Attention(0.5)(q, k, k, constant(0, dtype), constant(True))
+
+    check(function, tensor("b", 3, "q", 8, dtype=dtype), tensor("b", 3, 8, "k", dtype=dtype), sizes=LENGTHS)
+
+
+@pytest.mark.parametrize(("fill", "zeroes_nan"), [(-np.inf, False), (-np.inf, True), (-3e38, False), (-1e4, False)])
+def test_rows_with_every_key_masked(fill, zeroes_nan):
+    keep = random((9, 11), BOOL)
+    keep[[0, 7]] = False
+
+    def function(q, k, v, keep):
+        return Attention(1.0, fill, zeroes_nan)(q, k, v, constant(0, F32), keep)
+
+    feed = [random((2, 9, 2, 8)), random((2, 11, 2, 8)), random((2, 11, 2, 8), seed=1), keep]
+    check(function, *(tensor(*x.shape, dtype=x.dtype) for x in feed), feeds=[feed])

@@ -1,0 +1,63 @@
+import itertools
+
+import numpy as np
+import pytest
+from engines import check, engine_of, graph_of, tensor
+
+from planish.ir.types import BOOL, F16, F32, F64, FLOATS, I8, I32, I64, ORDERED, U8, U64
+from planish.ops.build import apply, cast, iota, transpose
+from planish.ops.elementwise import FUNCTIONS
+from planish.ops.interpreter import interpret
+
+
+def awkward_values(dtype):
+    if dtype == BOOL:
+        return np.array([False, True])
+    if dtype in FLOATS:
+        return np.array([0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -7.25, 300, 6e4, np.inf, -np.inf, np.nan]).astype(dtype)
+    limits = np.iinfo(dtype)
+    candidates = [0, 1, -1, 2, 3, -7, 7, 8, 31, 32, 63, 64, 100, limits.min, limits.max]
+    return np.array([value for value in candidates if limits.min <= value <= limits.max], dtype)
+
+
+def assert_agrees(function, dtype, feed, tolerance):
+    types = [tensor("n", dtype=dtype)] * len(feed)
+    feed = {f"x{i}": x for i, x in enumerate(feed)}
+    got, want = engine_of(function, *types).run(feed), interpret(graph_of(function, *types), feed)
+    for name in want:
+        assert got[name].dtype == want[name].dtype
+        if want[name].dtype in FLOATS:
+            wide = (y[name].astype(np.float64) for y in (got, want))
+            np.testing.assert_allclose(*wide, rtol=tolerance, atol=tolerance / 10, err_msg=name)
+        else:
+            np.testing.assert_array_equal(got[name], want[name], err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", [BOOL, I8, U8, I32, I64, U64, F16, F32, F64], ids=str)
+def test_every_function_on_awkward_values(dtype):
+    def every_function(a, b):
+        defined = {name: f for name, f in FUNCTIONS.items() if dtype in f.dtypes and name != "where"}
+        return [apply(name, *[a, b][: function.arity]) for name, function in defined.items()]
+
+    pairs = np.array(list(itertools.product(awkward_values(dtype), repeat=2)), dtype)
+    assert_agrees(every_function, dtype, pairs.T, {F16: 1e-3, F32: 2e-6}.get(dtype, 1e-14))
+
+
+@pytest.mark.parametrize("dtype", ORDERED, ids=str)
+def test_every_cast(dtype):
+    assert_agrees(lambda x: [cast(x, other) for other in ORDERED], dtype, [awkward_values(dtype)], 0)
+
+
+def test_sizes_around_a_vector(target):
+    sizes = [{"m": m, "n": n} for m in (0, 1, 3) for n in (0, 1, 7, 8, 9, 16, 17, 33)] + [{"m": 301, "n": 257}]
+    types = tensor("m", "n"), tensor("n", "m"), tensor("m", 1)
+
+    def function(x, y, z):
+        return (x + transpose(y, (1, 0))) * z + cast(iota(x.shape[1]), F32)
+
+    check(function, *types, sizes=sizes, target=target)
+
+
+def test_a_size_that_turns_out_to_be_one_broadcasts(target):
+    sizes = [dict(zip("abcd", s)) for s in [(3, 19, 3, 19), (1, 19, 3, 1), (3, 1, 1, 19), (1, 1, 0, 5), (1, 1, 1, 1)]]
+    check(lambda x, y: x - y, tensor("a", "b"), tensor("c", "d"), sizes=sizes, target=target)

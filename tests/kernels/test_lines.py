@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from engines import check, random, step_names, tensor, weights
+
+from planish.ir.types import BOOL, F16, F32, F64, I32, I64, U8
+from planish.ops import ArgSort, Normalize, Scan, Softmax
+from planish.ops.build import reduce, transpose
+
+SIZES = [dict(zip("abc", s)) for s in [(1, 1, 1), (2, 3, 17), (5, 33, 8), (2, 0, 3), (3, 4, 0), (9, 70, 100)]]
+CUBE = tensor("a", "b", "c")
+
+
+@pytest.mark.parametrize("axes", [(0,), (1,), (2,), (0, 2), (1, 2), (0, 1, 2)], ids=str)
+def test_reductions(axes, target):
+    check(lambda x: [reduce("add", x * x, axes) / 3, reduce("max", x, axes)], CUBE, sizes=SIZES, target=target)
+
+
+@pytest.mark.parametrize("dtype", [BOOL, U8, I32, I64, F16, F64], ids=str)
+def test_reductions_in_other_types(dtype):
+    combiners = ["min", "max"] + ["add", "mul"] * (dtype != BOOL)
+
+    def function(x):
+        return [reduce(combiner, x, [axis]) for combiner in combiners for axis in (0, 1)]
+
+    check(function, tensor("a", "c", dtype=dtype), sizes=SIZES[:5])
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_softmax_norms_and_scans(axis, target):
+    def function(x):
+        return [Softmax(axis)(x), Normalize(axis, 1e-5)(x), Normalize(axis, 1e-3, False)(x), Scan("add", axis)(x)]
+
+    check(function, CUBE, sizes=SIZES, target=target)
+
+
+def test_operands_that_are_not_row_major():
+    def function(x):
+        x = transpose(x, (2, 0, 1))
+        return [Softmax(0)(x), Normalize(1, 1e-5)(x), Scan("max", 0)(x), reduce("min", x, [0, 1])]
+
+    check(function, CUBE, sizes=SIZES)
+
+
+def test_layer_norm_is_one_step_and_survives_a_large_mean():
+    def function(x):
+        return Normalize(1, 1e-12)(x) * weights(384) + weights(384, seed=2)
+
+    engine = check(function, tensor("a", 384), feeds=[[random((5, 384)) + 1000]], tolerance=2e-4)
+    assert step_names(engine) == ["normalize"]
+
+
+def test_nan_and_infinities():
+    x = random((5, 19))
+    x[0, 18], x[1, 2], x[2], x[3, :9] = np.nan, np.inf, -np.inf, -np.inf
+    check(lambda x: [Softmax(1)(x), reduce("max", x, [1]), reduce("min", x, [0])], tensor(5, 19), feeds=[[x]])
+
+
+@pytest.mark.parametrize("dtype", [I64, F32, F16], ids=str)
+def test_sorting_is_stable(dtype):
+    def function(x):
+        return [ArgSort(axis, descending)(x) for axis in (1, 2) for descending in (False, True)]
+
+    check(function, tensor("a", "b", "c", dtype=dtype), sizes=SIZES)
+    if dtype != I64:
+        check(function, tensor(1, 2, 4, dtype=dtype), feeds=[[[[[1, np.nan, 1, -np.inf], [np.nan, np.nan, 0, 5]]]]])
