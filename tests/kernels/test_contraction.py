@@ -86,6 +86,13 @@ def test_convolution_schedules(channels, outputs, groups, constant, target):
     check(function, tensor("n", channels, "h", "w"), tensor(*shape), sizes=PICTURES, target=target)
 
 
+def test_a_convolution_of_nothing_but_padding():
+    def function(x):
+        return Conv(window_for(x, 3, 1, 1, 2, 2))(x, weights(20, 3, 3, 3)) + 1
+
+    check(function, tensor("n", 3, "h", "w"), sizes=[*PICTURES, {"n": 9, "h": 0, "w": 5}])
+
+
 @pytest.mark.parametrize("spatial", [("w",), (5, "h", "w")], ids=len)
 @pytest.mark.parametrize("groups", [1, 6])
 def test_convolution_in_one_and_three_axes(spatial, groups):

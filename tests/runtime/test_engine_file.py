@@ -47,7 +47,8 @@ def test_a_loaded_engine_saves_over_its_own_file(saved):
 def test_loading_imports_no_model_format(saved):
     script = """if True:
         import sys, planish
-        print(planish.load(sys.argv[1]).run({"ids": [[1]], "mask": [[0]]})["total"], {"onnx", "torch"} & set(sys.modules))
+        outputs = planish.load(sys.argv[1]).run({"ids": [[1]], "mask": [[0]]})
+        print(outputs["total"], {"onnx", "torch"} & set(sys.modules))
     """
     result = subprocess.run([sys.executable, "-c", script, saved], capture_output=True, text=True, check=True)
     assert result.stdout.split() == ["0.0", "set()"]

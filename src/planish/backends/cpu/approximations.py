@@ -63,9 +63,9 @@ def exp_of_negative(x: Val) -> Val:
 
 def sigmoid(x: Val) -> Val:
     """Within 3 units in the last place, down to 2**-126."""
-    power = exp_of_negative(-abs(x))
-    top: Val = select(x < 0, power, 1)
-    return top / (1 + power)
+    # At the ends of this range the power of two is 0 or infinite.
+    fraction, rounded = _exp_parts(_clamp(-x, -88, 89))
+    return 1 / fma(fraction, _power_of_two(rounded.bits_as(I32)), 1)
 
 
 def _odd_rational(x: Val, saturates: float, top: Sequence[float], bottom: Sequence[float]) -> Val:

@@ -113,6 +113,14 @@ class Point:
         return valid
 
 
+def prefetch(k: Kernel, tensor: Tensor, index: Sequence[Int]) -> None:
+    """Of the memory that an expression streams through along its last two axes. The index need not be valid."""
+    for load in dict.fromkeys(records.find(tensor.expr, Load)):
+        *_, row_stride, column_stride = strides = load.position.strides
+        if column_stride == 1 and row_stride != 0 and not load.position.lookups:
+            (k.start_of(Tensor(tensor.shape, load)) + dot(index, k.dims(strides))).prefetch()
+
+
 def cycles(tensor: Tensor) -> int:
     """Roughly what one vector of an expression costs. It only decides how finely work is shared out."""
     return 2 + 2 * len(tensor.positions) + sum(1 for _ in records.find(tensor.expr, Apply)) * 2

@@ -18,17 +18,18 @@ from planish.backends.cpu.language import (
     smaller,
     times,
 )
-from planish.backends.cpu.points import Point
+from planish.backends.cpu.points import Point, prefetch
 from planish.backends.cpu.targets import Target
 from planish.ir import dims
 from planish.ir.graph import Node
 from planish.ir.program import Packing
-from planish.ir.tensors import Load, Position, Tensor, coalesce
-from planish.ir.types import I32, I64, INTEGERS, DType
+from planish.ir.tensors import Load, Position, Tensor, coalesce, dense_strides
+from planish.ir.types import BOOL, I32, I64, INTEGERS, DType
 from planish.lowering.backend import AsDense, AsView, Choice, Need
 from planish.lowering.layouts import channels_last
 from planish.ops import Constant, Conv, MatMul, Slide
 from planish.ops.views import fixed
+from planish.runtime.system import CACHE_LINE
 
 # An input with so few channels is read where it lies, whatever its layout.
 _FEW_CHANNELS = 4
@@ -109,14 +110,16 @@ class _Contraction:
         k, tile = self.k, self.tile
         rows, panel_depth = times(self.row_shape), self.taps * self.depth
         strips = Strips.of(rows, tile.rows)
-        strips_per_block = self.strips_per_block()
+        # If all panels fit in the second-level cache, it is the rows that arrive from far away, and else the panels.
+        resident = panel_depth * self.columns * tile.dtype.itemsize <= k.target.l2_bytes // 2
+        strips_per_block = select(resident, 8 if self.packed else 32, self.strips_that_fit())
         blocks = Strips.of(strips.count, strips_per_block)
         panels = ceil_div(self.columns, tile.width)
 
         self.table_stride = round_up(strips_per_block * tile.rows, k.target.lanes(I64))
         self.table = k.scratch(I64, self.taps * self.table_stride)
         self.corners = [k.scratch(I64, self.table_stride) for _ in range(len(self.pads) + 1)]
-        self.zeros = k.scratch(tile.dtype, self.depth * self.depth_stride if any(self.pads) else 0)
+        self.zeros = k.scratch(tile.dtype, self.depth * self.depth_stride + 1 if any(self.pads) else 0)
         self.own_panel = k.scratch(tile.dtype, 0 if self.packed else tile.panel_size(panel_depth))
         sums = k.scratch(tile.dtype, tile.rows * tile.width)
 
@@ -129,13 +132,18 @@ class _Contraction:
             for (*batch, block), first_panel, last_panel in k.runs(tasks, start, stop):
                 first_strip, last_strip = blocks.start(block), blocks.start(block + 1)
                 first_row = strips.start(first_strip)
-                self.fill_table(batch, first_row, strips.start(last_strip))
+                block_rows = strips.start(last_strip) - first_row
+                self.fill_table(batch, first_row, first_row + block_rows)
+                next_pass = select(resident, block_rows, 0), select(resident, 0, tile.width)
                 share = ceil_div(panel_depth * tile.width, last_strip - first_strip)
                 for panel in k.loop(last_panel, first_panel):
                     weights = self.panel(batch, panel, panel_depth)
                     following = weights + panel_depth * tile.width
                     for strip in k.loop(last_strip, first_strip):
                         top, bottom = strips.start(strip), strips.start(strip + 1)
+                        if self.problem.left.strides[-1] == 1:
+                            with k.when(k.value(resident, BOOL)):
+                                self.prefetch_rows(top - first_row, bottom - first_row, block_rows, panel, panels)
                         tile.multiply(
                             k,
                             rows=bottom - top,
@@ -150,17 +158,24 @@ class _Contraction:
                             upcoming=following + (strip - first_strip) * share if self.packed else None,
                             upcoming_share=last_strip - first_strip,
                         )
-                        self.finish_tile(sums, batch, top, bottom, panel)
+                        self.finish_tile(sums, batch, top, bottom, panel, *next_pass)
 
-    def strips_per_block(self) -> Int:
-        """A block's rows stay in the second-level cache while the panels stream past them."""
-        k, tile, size = self.k, self.tile, self.tile.dtype.itemsize
-        row_bytes = self.depth * size * smaller(self.taps, 2) + self.taps * 8
-        fitting = k.target.l2_bytes // 2 // (row_bytes * tile.rows)
-        # If all panels fit in that cache, nothing is gained by long blocks, and short ones fit in the first level.
-        resident = self.taps * self.depth * self.columns * size <= k.target.l2_bytes // 2
-        chosen: Int = select(resident, 8 if self.packed else 32, smaller(larger(fitting, 11), 48))
-        return chosen
+    def strips_that_fit(self) -> Int:
+        """A block's rows should stay in the second-level cache while the panels stream past them."""
+        row_bytes = self.depth * self.tile.dtype.itemsize * smaller(self.taps, 2) + self.taps * 8
+        return smaller(larger(self.k.target.l2_bytes // 2 // (row_bytes * self.tile.rows), 11), 48)
+
+    def prefetch_rows(self, top: Int, bottom: Int, rows_ahead: Int, turn: Int, turns: Int) -> None:
+        """One share of what the same rows of a later block will read. `top` and `bottom` count within the block."""
+        k, window, per_line = self.k, self.problem.window, CACHE_LINE // self.tile.dtype.itemsize
+        ahead = rows_ahead * k.dim(self.problem.left.strides[-2]) * (window[-1].stride if window else 1)
+        # The other taps see what earlier rows have brought in.
+        leading = [min(slide.stride, slide.taps) for slide in window]
+        for back in k.grid(leading):
+            tap = self.taps - 1 - dot(back, k.dims(dense_strides(tuple(slide.taps for slide in window))))
+            for d in k.loop(self.depth, turn * per_line, turns * per_line):
+                for row in k.loop(bottom, top):
+                    (Pointer.at(self.table[tap * self.table_stride + row], self.tile.dtype) + (ahead + d)).prefetch()
 
     def fill_table(self, batch: list[Int], first_row: Int, last_row: Int) -> None:
         k, left, window, size = self.k, self.problem.left, self.problem.window, self.tile.dtype.itemsize
@@ -200,14 +215,21 @@ class _Contraction:
         self.tile.pack(k, self.own_panel, source, depth, depth_stride, columns, column_stride)
         return self.own_panel
 
-    def finish_tile(self, sums: Pointer, batch: list[Int], top: Int, bottom: Int, panel: Int) -> None:
-        """The epilogue runs on the tile while it is in the first-level cache, with all registers to itself."""
+    def finish_tile(
+        self, sums: Pointer, batch: list[Int], top: Int, bottom: Int, panel: Int, down: Int, right: Int
+    ) -> None:
+        """The epilogue runs on the tile while it is in the first-level cache, with all registers to itself.
+
+        It prefetches its own memory that many rows down and columns to the right.
+        """
         k, tile = self.k, self.tile
         line = k.variable((sums + -panel * tile.width).address)
         for row in k.walk(k.dims(self.result.shape[len(batch) : -1]), top, bottom):
             for lanes in k.vectors_between(panel, panel + 1, tile.width, self.columns):
                 core = Pointer.at(line.value, tile.dtype)[Lanes(lanes.start, lanes.width)]
                 Point(k, [*batch, *row], lanes).write(self.result, core)
+            for column in range(0, tile.width, CACHE_LINE // tile.dtype.itemsize):
+                prefetch(k, self.result, [*batch, *row[:-1], row[-1] + down, panel * tile.width + column + right])
             line.value = line.value + tile.width * tile.dtype.itemsize
 
 

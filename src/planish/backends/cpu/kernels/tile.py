@@ -24,9 +24,9 @@ from planish.backends.cpu.language import (
 )
 from planish.backends.cpu.targets import Target
 from planish.ir.types import I64, U8, DType
+from planish.runtime.system import CACHE_LINE
 
 _UNROLL = 4
-_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Tile:
         contiguous = isinstance(depth_stride, int) and depth_stride == 1
         key = self, short_depth, contiguous
         routine = k.library.shared(key, lambda: self._routine(k.library, short_depth, contiguous))
-        step = 0 if upcoming is None else smaller(ceil_div(self._bytes_per_prefetch, upcoming_share), _CACHE_LINE)
+        step = 0 if upcoming is None else smaller(ceil_div(self._bytes_per_prefetch, upcoming_share), CACHE_LINE)
         k.call(
             routine, rows, table, table_stride, taps, depth, depth_stride, panels, panel_count, out, out_stride,
             panels if upcoming is None else upcoming, step,
@@ -88,7 +88,7 @@ class Tile:
     @property
     def _prefetches(self) -> int:
         """Per unrolled round: half as many as the lines of the panel that it reads."""
-        return max(_UNROLL * self.width * self.dtype.itemsize // _CACHE_LINE // 2, 1)
+        return max(_UNROLL * self.width * self.dtype.itemsize // CACHE_LINE // 2, 1)
 
     @property
     def _bytes_per_prefetch(self) -> int:
