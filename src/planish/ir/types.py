@@ -27,6 +27,7 @@ ORDERED: tuple[DType, ...] = (BOOL, *NUMBERS)
 
 # These can only be moved around. Each narrow one takes a byte, and is worked on through its bits.
 _NARROW_NAMES = "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn"
+_NARROW_NAMES += " float6_e2m3fn float6_e3m2fn"
 NARROW_FLOATS: tuple[DType, ...] = tuple(np.dtype(getattr(ml_dtypes, name)) for name in _NARROW_NAMES.split())
 NARROW_INTEGERS: tuple[DType, ...] = tuple(np.dtype(getattr(ml_dtypes, n)) for n in ("int4", "uint4", "int2", "uint2"))
 STRING = np.dtype(object)

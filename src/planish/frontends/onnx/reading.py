@@ -6,21 +6,18 @@ import os
 from pathlib import Path
 from typing import TypeAlias
 
+import ml_dtypes
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import TensorProto, numpy_helper
 
 from planish.errors import ModelError, UnsupportedError
-from planish.ir.types import DTYPES, STRING, Array, DType
+from planish.ir.types import DTYPES, NARROW_FLOATS, NARROW_INTEGERS, STRING, Array, DType
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
-# Files pack these types several to a byte, from its low end; graphs give each element a byte.
-_PACKED_BITS: dict[int, int] = {
-    TensorProto.INT4: 4, TensorProto.UINT4: 4, TensorProto.FLOAT4E2M1: 4, TensorProto.INT2: 2, TensorProto.UINT2: 2,
-}  # fmt: skip
 
 
 def dtype_of(code: int) -> DType:
@@ -30,6 +27,13 @@ def dtype_of(code: int) -> DType:
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{code} is not the number of an element type")
     raise UnsupportedError(f"the element type {TensorProto.DataType.Name(code).lower()} is not supported")
+
+
+def _stored_bits(dtype: DType) -> int:
+    """Files pack the narrowest types several to a byte, while graphs give each element a byte."""
+    if dtype in NARROW_FLOATS:
+        return int(ml_dtypes.finfo(dtype).bits)
+    return int(ml_dtypes.iinfo(dtype).bits) if dtype in NARROW_INTEGERS else 8 * dtype.itemsize
 
 
 class ModelFile:
@@ -87,17 +91,17 @@ class ModelFile:
         if relative.anchor or ".." in relative.parts:
             raise ValueError(f"its data is said to be in {location!r}, which is outside the model's folder")
         data = self._map(self._folder / relative)
-        count, bits = math.prod(tensor.dims), _PACKED_BITS.get(tensor.data_type, 8 * dtype.itemsize)
+        count, bits = math.prod(tensor.dims), _stored_bits(dtype)
         needed = -(-count * bits // 8)
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
         if length < needed:
             raise ValueError(f"it needs {needed} bytes, but has {length}")
         if not 0 <= offset <= len(data) - length:
             raise ValueError(f"it lies at bytes {offset} to {offset + length} of {location!r}, which has {len(data)}")
-        stored = np.frombuffer(data, np.uint8, needed, offset)
         if bits < 8:
-            stored = (stored[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & (2**bits - 1)).reshape(-1)[:count]
-        return stored.view(dtype).reshape(tensor.dims)
+            packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data[offset : offset + needed])
+            return numpy_helper.to_array(packed)
+        return np.frombuffer(data, dtype, count, offset).reshape(tensor.dims)
 
     def _map(self, path: Path) -> mmap.mmap | bytes:
         if path not in self._mapped:

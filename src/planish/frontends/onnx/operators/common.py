@@ -12,6 +12,7 @@ from planish.ops.build import apply, axis_of, cast, dims_of, iota, known, known_
 from planish.ops.checks import expect, require
 
 Ints: TypeAlias = Sequence[int]
+MICROSOFT = "com.microsoft"  # onnxruntime's own domain
 
 
 def expect_choice(name: str, value: str, choices: Collection[str]) -> None:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 
 from planish.frontends.onnx.operators.common import expect_choice, expect_floats, is_nan, scalar, widen
+from planish.frontends.onnx.operators.narrow_types import convert
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
 from planish.ir.graph import Operand, Value
@@ -135,15 +136,14 @@ def clip_11(x: Value, min: Value | None = None, max: Value | None = None) -> Val
     return clip(x, None if min is None else scalar("min", min), None if max is None else scalar("max", max))
 
 
-# `saturate` and `round_mode` bear only on casts to 8-bit floats.
 @onnx_op("Cast", since=6)
 def cast_to(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return cast(x, dtype_of(to))
+    return convert(x, dtype_of(to), bool(saturate), round_mode)
 
 
 @onnx_op("CastLike")
 def cast_like(x: Value, target_type: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return cast(x, target_type.dtype)
+    return convert(x, target_type.dtype, bool(saturate), round_mode)
 
 
 @onnx_op("BitCast")
