@@ -1,0 +1,197 @@
+"""What onnxruntime's optimisers fuse, taken apart again: lowering makes its own fusions."""
+
+from collections.abc import Callable, Sequence
+
+from planish.errors import ModelError, UnsupportedError
+from planish.frontends.onnx.operators import activations
+from planish.frontends.onnx.operators.common import MICROSOFT, Ints, expect_floats, widen
+from planish.frontends.onnx.operators.convolution import conv
+from planish.frontends.onnx.operators.elementwise import clip_6
+from planish.frontends.onnx.operators.norms import layer_normalization, rms_normalization
+from planish.frontends.onnx.operators.products import gemm, mat_mul
+from planish.frontends.onnx.operators.reductions import mean
+from planish.frontends.onnx.reading import dtype_of
+from planish.frontends.onnx.registry import onnx_op
+from planish.ir.graph import Value
+from planish.ir.types import F32, I32
+from planish.ops.build import apply, axis_of, broadcast, cast, gather, move_axis, narrow, reduce
+from planish.ops.checks import expect, require_stretchable
+from planish.ops.folding import constant
+
+
+def _plus(x: Value, *terms: Value | None) -> Value:
+    for term in terms:
+        if term is not None:
+            require_stretchable(term.shape, x.shape)
+            x = x + term
+    return x
+
+
+@onnx_op("Gelu", domain=MICROSOFT)
+def gelu(x: Value) -> Value:
+    return activations.gelu(x)
+
+
+@onnx_op("BiasGelu", domain=MICROSOFT)
+def bias_gelu(x: Value, bias: Value) -> Value:
+    return activations.gelu(_plus(x, bias))
+
+
+@onnx_op("FastGelu", domain=MICROSOFT)
+def fast_gelu(x: Value, bias: Value | None = None) -> Value:
+    return activations.gelu(_plus(x, bias), approximate="tanh")
+
+
+@onnx_op("QuickGelu", domain=MICROSOFT)
+def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
+    return activations.swish(x, alpha=alpha)
+
+
+# With the names of their parameters, in the order in which a fused node lists them.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
+    "": (activations.identity, ()),
+    "Clip": (clip_6, ("min", "max")),
+    "Elu": (activations.elu, ("alpha",)),
+    "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
+    "HardSwish": (activations.hard_swish, ()),
+    "LeakyRelu": (activations.leaky_relu, ("alpha",)),
+    "Relu": (activations.relu, ()),
+    "Selu": (activations.selu, ("alpha", "gamma")),
+    "Sigmoid": (lambda x: apply("sigmoid", x), ()),
+    "Softplus": (activations.softplus, ()),
+    "Softsign": (activations.softsign, ()),
+    "Tanh": (lambda x: apply("tanh", x), ()),
+    "ThresholdedRelu": (activations.thresholded_relu, ("alpha",)),
+}
+
+
+def _activation(name: str) -> tuple[Callable[..., Value], tuple[str, ...]]:
+    if name not in _ACTIVATIONS:
+        raise UnsupportedError(f"the activation {name!r} is not supported")
+    return _ACTIVATIONS[name]
+
+
+@onnx_op("FusedConv", domain=MICROSOFT)
+def fused_conv(
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    z: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    function, names = _activation(activation)
+    expect(len(activation_params) >= len(names), f"{activation} needs {len(names)} activation_params")
+    y = conv(
+        x, w, b,
+        auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads, strides=strides,
+    )  # fmt: skip
+    return function(_plus(y, z), **dict(zip(names, activation_params)))
+
+
+@onnx_op("FusedGemm", domain=MICROSOFT)
+def fused_gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    function, names = _activation(activation)
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return function(y, **{name: given[name] for name in names if given.get(name) is not None})
+
+
+@onnx_op("FusedMatMul", domain=MICROSOFT)
+def fused_mat_mul(
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    def arranged(x: Value, batch_follows_rows: int, transposed: int) -> Value:
+        x = move_axis(x, 0, -2) if batch_follows_rows else x
+        return move_axis(x, -1, -2) if transposed and x.rank > 1 else x
+
+    expect_floats(a)
+    a, b = arranged(a, transBatchA, transA), arranged(b, transBatchB, transB)
+    return mat_mul(a, b) if alpha == 1 else cast(mat_mul(widen(a), widen(b)) * alpha, a.dtype)
+
+
+@onnx_op("SimplifiedLayerNormalization")  # onnxruntime puts this one in the default domain
+def simplified_layer_normalization(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Value, Value]:
+    y = rms_normalization(x, scale, axis=axis, epsilon=epsilon)
+    mean_square = mean(widen(x) * widen(x), range(axis_of(axis, x.rank), x.rank))
+    return y, cast(1 / apply("sqrt", mean_square + epsilon), dtype_of(stash_type))
+
+
+@onnx_op("SkipLayerNormalization", domain=MICROSOFT)
+def skip_layer_normalization(
+    x: Value, skip: Value, gamma: Value, beta: Value | None = None, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> tuple[Value, ...]:
+    total = _plus(x, skip, bias)
+    return *layer_normalization(total, gamma, beta, epsilon=epsilon, outputs=3), total
+
+
+@onnx_op("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_simplified_layer_normalization(
+    x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> tuple[Value, ...]:
+    total = _plus(x, skip, bias)
+    y, inverse_root = simplified_layer_normalization(total, gamma, epsilon=epsilon)
+    return y, broadcast(constant(0, F32), inverse_root.shape), inverse_root, total
+
+
+@onnx_op("EmbedLayerNormalization", domain=MICROSOFT)
+def embed_layer_normalization(
+    input_ids: Value,
+    segment_ids: Value | None = None,
+    word_embedding: Value | None = None,
+    position_embedding: Value | None = None,
+    segment_embedding: Value | None = None,
+    gamma: Value | None = None,
+    beta: Value | None = None,
+    mask: Value | None = None,
+    position_ids: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,  # serves only shape inference
+) -> tuple[Value, ...]:
+    if word_embedding is None or position_embedding is None or gamma is None:
+        raise ModelError("word_embedding, position_embedding and gamma must be given")
+    expect(input_ids.rank == 2, f"input_ids must be [batch, tokens], but is {input_ids.type}")
+    expect((segment_ids is None) == (segment_embedding is None), "segment_ids and their table must be given together")
+    batch, tokens = input_ids.shape
+    places = (
+        narrow(position_embedding, 0, 0, tokens)
+        if position_ids is None
+        else gather(position_embedding, 0, position_ids)
+    )
+    segments = None if segment_ids is None or segment_embedding is None else gather(segment_embedding, 0, segment_ids)
+    total = _plus(gather(word_embedding, 0, input_ids), places, segments)
+    if mask is None:
+        lengths = broadcast(constant(0, I32), [batch])
+    else:
+        lengths = reduce("add", cast(apply("eq", mask, 1), I32), [1], keep_axes=False)
+    return *layer_normalization(total, gamma, beta, epsilon=epsilon, outputs=1), lengths, total
