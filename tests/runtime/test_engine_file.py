@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -93,7 +94,8 @@ def test_damage_is_found(saved):
 def test_files_that_cannot_be_opened_or_written(model, saved, tmp_path):
     with pytest.raises(planish.EngineFileError, match="No such file"):
         planish.load(tmp_path / "absent")
-    for path in (tmp_path / "absent" / "model.planish", tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path / "absent" / "model.planish", tmp_path, tmp_path / "pipe"):
         with pytest.raises(planish.EngineFileError, match="cannot write"):
             planish.load(saved).save(path)
 

@@ -3,8 +3,6 @@
 `numpy.savez` takes names as keyword arguments, so it cannot write one called "file"; hence the zip is handled here.
 """
 
-import os
-import secrets
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +11,7 @@ import numpy as np
 
 from planish.errors import InputError, PlanishError
 from planish.ir.types import BF16, F32, Array
+from planish.runtime.atomic import replacing
 
 # The format has no bfloat16, so NumPy writes that as two anonymous bytes.
 _STORED_BF16 = np.dtype("V2")
@@ -40,19 +39,11 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
         # A zip ends a name at NUL, and numpy.load answers "y.npy" with the array "y".
         if "\0" in name or (name.endswith(".npy") and name.removesuffix(".npy") in arrays):
             raise PlanishError(f"an .npz file cannot keep the name of output {name!r}.", "Rename it in the model.")
-    final = Path(os.path.realpath(path))
-    partial = final.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        with partial.open("xb") as stream:
-            with zipfile.ZipFile(stream, "w") as archive:
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        stored = array.astype(F32) if array.dtype == BF16 else array
-                        np.lib.format.write_array(member, stored, allow_pickle=False)
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(final)
+        with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    stored = array.astype(F32) if array.dtype == BF16 else array
+                    np.lib.format.write_array(member, stored, allow_pickle=False)
     except OSError as error:
         raise PlanishError(f"cannot write {str(path)!r}: {error.strerror}.") from None
-    finally:
-        partial.unlink(missing_ok=True)

@@ -10,7 +10,6 @@ import hashlib
 import io
 import json
 import os
-import secrets
 import tempfile
 import weakref
 import zipfile
@@ -28,6 +27,7 @@ from planish.ir.graph import Graph
 from planish.ir.payload import Payload
 from planish.ir.types import U8, Array, DType
 from planish.ir.verify import verify
+from planish.runtime.atomic import replacing
 from planish.runtime.codec import Decoder, Encoder
 from planish.runtime.executable import Executable
 
@@ -104,17 +104,9 @@ class EngineFile:
                         member.write(piece)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        final = Path(os.path.realpath(path))
-        partial = final.parent / f".{secrets.token_hex(8)}.partial"
         try:
-            try:
-                with partial.open("xb") as stream:
-                    self.copy_to(stream)
-                    stream.flush()
-                    os.fsync(stream.fileno())
-                partial.replace(final)
-            finally:
-                partial.unlink(missing_ok=True)
+            with replacing(path) as stream:
+                self.copy_to(stream)
         except OSError as error:
             raise EngineFileError(f"cannot write {os.fspath(path)!r}: {error.strerror}.") from None
 
