@@ -7,7 +7,7 @@ import numpy as np
 
 from planish.errors import UnsupportedError
 from planish.ir import dims
-from planish.ir.dims import SIZE_LIMIT, Dim, Polynomial
+from planish.ir.dims import SIZE_LIMIT, Dim, Polynomial, Symbol
 from planish.ir.graph import Builder, Graph, Node, Op, Operand, Value, builder
 from planish.ir.types import BOOL, F32, I64, DType
 from planish.ops.checks import Check, expect
@@ -27,6 +27,7 @@ class GraphBuilder(Builder):
         super().__init__(Graph())
         # Conditions that bounds cannot show, but without which no run gets this far: checks, and sizes of tensors.
         self._facts: set[Dim] = set()
+        self._read: dict[tuple[Value, int, int], tuple[Symbol, ...]] = {}
 
     def add(self, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:
         if isinstance(op, Check) and self.knows(op.condition):
@@ -35,6 +36,13 @@ class GraphBuilder(Builder):
         learned = [op.condition] if isinstance(op, Check) else [size for value in results for size in value.shape]
         self._facts.update(dims.reduced(fact) for fact in learned if not dims.provably(fact))
         return results
+
+    def read_sizes(self, x: Value, count: int, low: int, high: int) -> tuple[Symbol, ...]:
+        """Reading one tensor twice gives the same symbols, so that sizes which are equal look equal."""
+        if (x, low, high) not in self._read:
+            symbols = self._read[x, low, high] = tuple(self.fresh_symbol(low, high) for _ in range(count))
+            self.add(Bind(symbols), [reshape(cast(x, I64), [count])])
+        return self._read[x, low, high]
 
     def knows(self, condition: Dim) -> bool:
         if condition in self._facts or dims.provably(condition):
@@ -45,12 +53,13 @@ class GraphBuilder(Builder):
 
     @contextmanager
     def region(self) -> Iterator[Graph]:
-        outer, self._facts = self._facts, set(self._facts)
+        outer = self._facts, self._read
+        self._facts, self._read = set(self._facts), dict(self._read)
         try:
             with super().region() as graph:
                 yield graph
         finally:
-            self._facts = outer
+            self._facts, self._read = outer
 
     def simplify(self, node: Node) -> Value | None:
         if isinstance(op := node.op, Sizes) and (elements := tuple(map(settled, op.elements))) != op.elements:
@@ -164,6 +173,7 @@ def dims_of(x: Value, low: int = -SIZE_LIMIT, high: int = SIZE_LIMIT) -> list[Di
     found = known_dims(x)
     if None not in found:
         return [dim for dim in found if dim is not None]
-    symbols = tuple(builder().fresh_symbol(low, high) for _ in found)
-    builder().add(Bind(symbols), [reshape(cast(x, I64), [len(found)])])
+    active = builder()
+    assert isinstance(active, GraphBuilder)
+    symbols = active.read_sizes(x, len(found), low, high)
     return [symbol.dim if dim is None else dim for symbol, dim in zip(symbols, found)]

@@ -5,14 +5,14 @@ again to carry on where it stopped.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from planish.backends.cpu.kernels.registry import Generator
 from planish.backends.cpu.language import Function, Int, Kernel, Library, Pointer, Val, larger, select, smaller, times
 from planish.backends.cpu.language.kernels import emit_dim
 from planish.ir import dims, records
-from planish.ir.dims import Dim
+from planish.ir.dims import Atom, Dim, Shape
 from planish.ir.program import (
     Allocate,
     Block,
@@ -27,10 +27,10 @@ from planish.ir.program import (
     Require,
     SetSizes,
     Swap,
-    walk,
 )
 from planish.ir.tensors import Buffer, IndexFault, Load, Tensor
-from planish.ir.types import F64, I64
+from planish.ir.types import F64, I64, DType
+from planish.ops.views import fixed
 from planish.runtime.executable import HostCall
 from planish.runtime.frame import FrameLayout, Status, Word
 
@@ -42,35 +42,48 @@ _SATURATED = 2**58
 
 def _saturating_product(factors: Sequence[Int]) -> Int:
     """Sizes may come from data. A product of them that overflows must not look small to a check or an allocation."""
-    fixed, varying = math.prod(x for x in factors if isinstance(x, int)), [x for x in factors if isinstance(x, Val)]
-    fixed = min(max(fixed, -_SATURATED), _SATURATED)
-    if not varying or (len(varying) == 1 and abs(fixed) == 1):
-        return times([fixed, *varying])
-    estimate = varying[0].to(F64) * fixed * times([x.to(F64) for x in varying[1:]])
-    product: Int = select(
-        abs(estimate) < _SATURATED, times([fixed, *varying]), select(estimate < 0, -_SATURATED, _SATURATED)
-    )
+    known, varying = math.prod(x for x in factors if isinstance(x, int)), [x for x in factors if isinstance(x, Val)]
+    known = min(max(known, -_SATURATED), _SATURATED)
+    exact = times([known, *varying])
+    if not varying or (len(varying) == 1 and abs(known) == 1):
+        return exact
+    estimate = varying[0].to(F64) * known * times([x.to(F64) for x in varying[1:]])
+    product: Int = select(abs(estimate) < _SATURATED, exact, select(estimate < 0, -_SATURATED, _SATURATED))
     return product
 
 
 class Entry(Function):
     def __init__(self, library: Library, program: Program, layout: FrameLayout) -> None:
-        super().__init__(library, "run", 1, exported=True)
+        super().__init__(library, "run", 1, exported=True, hot=False)
         self.program, self.layout = program, layout
         self.checks: list[Require] = []
         self.host_calls: list[HostCall] = []
         self.faults: list[IndexFault] = []
         with self.body.in_prologue():
             self.frame = Pointer.at(self.parameters[0], I64)
-        launches = [step for step in walk(program.body) if isinstance(step, Launch)]
-        self.arguments = self.stack(max((len(set(records.find(step, Load))) for step in launches), default=1))
-        self.stand_ins: dict[tuple[int, object], Buffer] = {}
+        self.stand_ins: dict[tuple[int, DType], Buffer] = {}
         with self.resumable(self.frame[Word.RESUME]) as self.marks:
             self.emit_block(program.body)
             self.finish(Status.DONE)
 
-    def dim(self, dim: Dim, product: Callable[[Sequence[Int]], Int] = times) -> Int:
-        return emit_dim(dim, lambda symbol: self.frame[self.layout.symbol(symbol)], {}, product)
+    def dim(self, dim: Dim) -> Int:
+        return self.saturated((dim,))
+
+    def saturated(self, factors: Shape) -> Int:
+        """The product of dimensions, by a function that every use of the same product shares."""
+
+        def generate() -> Function:
+            f = Function(self.library, "size", 1)
+            frame, known = Pointer.at(f.parameters[0], I64), dict[Dim | Atom, Int]()
+            sizes = [
+                emit_dim(size, lambda s: frame[self.layout.symbol(s)], known, _saturating_product) for size in factors
+            ]
+            f.finish(_saturating_product(sizes))
+            return f
+
+        if not dims.symbols(*factors):
+            return _saturating_product(fixed(factors))
+        return self.call(self.library.shared(factors, generate), self.parameters[0])
 
     def start_of(self, load: Load) -> Pointer:
         address = self.frame[self.layout.address(self.program.slots[load.buffer])]
@@ -91,14 +104,12 @@ class Entry(Function):
                 self.emit_launch(instruction)
             case Allocate(buffer, shape, keeps):
                 here, slot = self.marks.place(), self.program.slots[buffer]
-                size = _saturating_product(
-                    [buffer.dtype.itemsize, *(self.dim(size, _saturating_product) for size in shape)]
-                )
+                size = self.saturated((buffer.dtype.itemsize, *shape))
                 with self.when(frame[layout.capacity(slot)] < size):
                     frame[Word.AMOUNT] = size
                     self.stop(Status.NEEDS_MORE_MEMORY if keeps else Status.NEEDS_MEMORY, slot, here)
             case Require(condition):
-                with self.when(self.value(self.dim(condition, _saturating_product)) < 0):
+                with self.when(self.value(self.dim(condition)) < 0):
                     self.stop(Status.FAILED_CHECK, len(self.checks))
                 self.checks.append(instruction)
             case ReadSizes(symbols, view):
@@ -136,34 +147,34 @@ class Entry(Function):
                         self.stop(Status.BREATHER, resume=here)
 
     def emit_launch(self, launch: Launch) -> None:
-        """Buffers and offsets are passed as addresses, so that layers of equal shape share one kernel."""
+        """Buffers and fixed offsets are passed in a table, so that layers of equal shape share one kernel."""
         here = self.marks.place()
-        numbers: dict[tuple[Buffer, Dim], int] = {}
+        arguments: dict[tuple[Buffer, int], Buffer] = {}
 
         def as_argument(load: Load) -> Load:
-            place = load.buffer, load.position.offset
-            if place not in numbers:
-                self.arguments[len(numbers)] = self.start_of(load).address
-            number = numbers.setdefault(place, len(numbers))
-            stand_in = self.stand_ins.setdefault((number, load.dtype), Buffer(load.dtype))
-            return Load(stand_in, replace(load.position, offset=0))
+            offset = load.position.offset
+            fixed_part = dict(dims.terms(offset)).get((), 0)
+            stand_in = self.stand_ins.setdefault((len(arguments), load.dtype), Buffer(load.dtype))
+            stand_in = arguments.setdefault((load.buffer, fixed_part), stand_in)
+            return Load(stand_in, replace(load.position, offset=offset - fixed_part))
 
         result, *operands = records.replace((launch.result, *launch.operands), Load, as_argument)
-        arguments = {self.stand_ins[number, buffer.dtype]: number for (buffer, _), number in numbers.items()}
+        slots = self.program.slots
+        table = self.table(
+            [word for buffer, offset in arguments for word in (self.layout.address(slots[buffer]), offset)]
+        )
         generator = launch.kernel
         assert isinstance(generator, Generator)
         kernel = self.library.shared(
-            (generator, result, *operands), lambda: self.generate(generator, arguments, result, operands)
+            (generator, result, *operands), lambda: self.generate(generator, list(arguments.values()), result, operands)
         )
-        with self.when(self.call(self.frame[Word.LAUNCH], self.frame, self.address_of(kernel), self.arguments) < 0):
+        with self.when(self.call(self.frame[Word.LAUNCH], self.parameters[0], self.address_of(kernel), table) < 0):
             self.stop(Status.NEEDS_SCRATCH, resume=here)
         if any(records.find(launch, IndexFault)):
             with self.when(self.frame[Word.FAULT].differs(0)):
                 self.stop(Status.BAD_INDEX)
 
-    def generate(
-        self, generator: Generator, arguments: dict[Buffer, int], result: Tensor, operands: list[Tensor]
-    ) -> Kernel:
+    def generate(self, generator: Generator, arguments: list[Buffer], result: Tensor, operands: list[Tensor]) -> Kernel:
         name = type(generator).__name__
         k = Kernel(self.library, name, arguments, result.load.buffer, self.layout.symbol, self.fault_number)
         # No kernel need think about an empty result.

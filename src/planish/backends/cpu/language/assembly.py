@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -11,6 +11,13 @@ class Module:
     def __init__(self) -> None:
         self.declarations: dict[str, str] = {}
         self.bodies: list[Body] = []
+
+    def table(self, words: Sequence[int]) -> str:
+        name = f"@table{len(self.declarations)}"
+        self.declarations[name] = (
+            f"{name} = private constant [{len(words)} x i64] [{', '.join(f'i64 {w}' for w in words)}]"
+        )
+        return name
 
     def text(self, attributes: str) -> str:
         definitions = [body.text() for body in self.bodies]

@@ -48,13 +48,14 @@ class Marks:
 
 
 class Function:
-    """Takes and returns 64-bit integers, which may be addresses."""
+    """Takes and returns 64-bit integers, which may be addresses. Unless `hot`, it is compiled quickly, not well."""
 
-    def __init__(self, library: Library, name: str, parameters: int, exported: bool = False) -> None:
+    def __init__(self, library: Library, name: str, parameters: int, exported: bool = False, hot: bool = True) -> None:
         self.library, self.target = library, library.target
         self.name = name if exported else f"{name}_{len(library.module.bodies)}"
         listed = ", ".join(f"i64 %p{i}" for i in range(parameters))
-        self.body = Body(library.module, f"{'' if exported else 'internal '}i64 @{self.name}({listed}) noinline")
+        attributes = "noinline" if hot else "noinline optnone"
+        self.body = Body(library.module, f"{'' if exported else 'internal '}i64 @{self.name}({listed}) {attributes}")
         self.parameters = [Val(self.body, f"%p{i}", I64) for i in range(parameters)]
 
     def value(self, number: Number, dtype: DType = I64, width: int = 1) -> Val:
@@ -66,6 +67,9 @@ class Function:
     def stack(self, count: int) -> Pointer:
         with self.body.in_prologue():
             return Pointer(self.body, self.body.compute(f"alloca i64, i64 {count}"), I64)
+
+    def table(self, words: Sequence[int]) -> Pointer:
+        return Pointer(self.body, self.library.module.table(words), I64)
 
     def address_of(self, function: Function) -> Val:
         return Pointer(self.body, f"@{function.name}", I64).address

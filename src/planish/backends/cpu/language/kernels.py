@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from planish.backends.cpu.language.functions import Function, Library, times
 from planish.backends.cpu.language.memory import Pointer
@@ -65,28 +65,33 @@ def emit_dim(
 
 
 class Kernel(Function):
-    """Whatever comes before `parallel` runs again for every chunk, and may only compute sizes."""
+    """Whatever comes before `parallel` runs again for every chunk, and may only compute sizes.
+
+    It is called with the frame, a table, the chunk and the thread. For each argument, the table has the word of the
+    frame that holds its buffer's address, and an offset.
+    """
 
     def __init__(
         self,
         library: Library,
         name: str,
-        arguments: Mapping[Buffer, int],
+        arguments: Sequence[Buffer],
         written: Buffer,
         symbol_word: Callable[[Symbol], int],
         fault_number: Callable[[IndexFault], int],
     ) -> None:
         super().__init__(library, name, 4)
-        frame, addresses, self._chunk, thread = self.parameters
+        frame, table, self._chunk, thread = self.parameters
         self._symbol_word, self._fault_number = symbol_word, fault_number
         self._dims: dict[Dim | Atom, Int] = {}
         self._scratch_bytes: Int = 0
         with self.body.in_prologue():
             self._frame = Pointer.at(frame, I64)
             self._scratch = Pointer.at(self._frame[Word.SCRATCH] + thread * self._frame[Word.SCRATCH_PER_THREAD], U8)
+            pairs = Pointer.at(table, I64)
             self._pointers = {
-                buffer: Pointer.at(Pointer.at(addresses, I64)[number], buffer.dtype, read_only=buffer is not written)
-                for buffer, number in arguments.items()
+                buffer: Pointer.at(self._frame[pairs[2 * i]], buffer.dtype, buffer is not written) + pairs[2 * i + 1]
+                for i, buffer in enumerate(arguments)
             }
             self.threads = self._frame[Word.THREADS]
 
