@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from engines import check, random, step_names, tensor
+from engines import check, random, step_names, tensor, weights
 
-from planish.ir.types import BOOL, F16, F32, F64
-from planish.ops import Attention
-from planish.ops.build import iota, transpose
+from planish.ir.types import BOOL, F16, F32, F64, I64
+from planish.ops import Attention, PackedAttention
+from planish.ops.build import gather, iota, reshape, transpose
 from planish.ops.folding import constant
 
 LENGTHS = [dict(zip("bqk", s)) for s in [(1, 1, 1), (2, 7, 17), (1, 16, 16), (2, 3, 0), (1, 0, 4), (1, 130, 67)]]
@@ -39,3 +39,20 @@ def test_rows_with_every_key_masked(fill, zeroes_nan):
 
     feed = [random((2, 9, 2, 8)), random((2, 11, 2, 8)), random((2, 11, 2, 8), seed=1), keep]
     check(function, *(tensor(*x.shape, dtype=x.dtype) for x in feed), feeds=[feed])
+
+
+def test_packed_sequences_with_a_mask_that_is_never_stored(target):
+    def function(q, k, position, boundaries):
+        distance = reshape(position, (position.shape[0], 1)) - position
+        bias = gather(weights(4, 9), 1, distance + 4, clamps=True)
+        for _ in range(2):
+            q = PackedAttention(Attention(0.3), 140)(q, k, k, bias, distance >= 0, boundaries)
+        return q
+
+    def feed(*lengths):
+        count, positions = sum(lengths), [i for length in lengths for i in range(length)]
+        return [random((1, count, 4, 24)), random((1, count, 2, 24)), positions, np.cumsum([0, *lengths])]
+
+    types = tensor(1, "n", 4, 24), tensor(1, "n", 2, 24), tensor("n", dtype=I64), tensor("b", dtype=I64)
+    engine = check(function, *types, feeds=[feed(5, 0, 17, 1), feed(140), feed(), feed(0, 0)], target=target)
+    assert step_names(engine) == ["attention"] * 2

@@ -14,7 +14,7 @@ from planish.ir.program import Block, Branch, CallHost, DrawNumber, Program, Rea
 from planish.ir.tensors import Apply, Buffer, Core, Expr, IndexFault, Literal, Load, Position, Tensor, dense_strides
 from planish.ir.types import BOOL, I64, DType
 from planish.lowering.backend import AsView, Backend
-from planish.lowering.fusion import fused_values
+from planish.lowering.fusion import POINTWISE, fused_values
 from planish.lowering.placement import Destination, Placement, converted, parts_of
 from planish.ops.control import sizes_taken
 
@@ -22,6 +22,7 @@ from planish.ops.control import sizes_taken
 _LARGEST_EXPRESSION = 300
 # These cost nothing to evaluate again, so they are never stored for their own sake.
 _FREE = (ops.Iota, ops.Sizes, ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
+_COMPOSING = (*_FREE, *POINTWISE, ops.Gather)
 
 
 def schedule(graph: Graph, backend: Backend) -> Program:
@@ -48,8 +49,8 @@ class _Scheduler:
             if tensor := self.expression(here, node):
                 here.defer(node.output, tensor)
                 wanted = node.output not in fused and not isinstance(node.op, _FREE)
-                size = _tree_size(tensor.expr, {})
-                if wanted or (size > 1 and size * len(users[node.output]) > _LARGEST_EXPRESSION):
+                copies = sum(isinstance(user.op, _COMPOSING) for user in filter(None, users[node.output]))
+                if wanted or (_tree_size(tensor.expr, {}) - 1) * copies > _LARGEST_EXPRESSION:
                     here.store(node.output)
             else:
                 self.emit(here, node)

@@ -1,11 +1,12 @@
 """Each operator once: its attributes, shape rule and NumPy meaning."""
 
+from planish.ops import strings
 from planish.ops.checks import Check
 from planish.ops.control import If, While
 from planish.ops.elementwise import Bitcast, Cast, Elementwise
 from planish.ops.host import HostOp, Strings
 from planish.ops.indexing import Gather, Scatter
-from planish.ops.products import Attention, MatMul
+from planish.ops.products import Attention, MatMul, PackedAttention
 from planish.ops.reductions import ArgSort, Normalize, Reduce, Scan, Softmax
 from planish.ops.sources import Bind, Constant, Draw, Iota, Sizes
 from planish.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
@@ -13,6 +14,7 @@ from planish.ops.windows import Conv, Pool, Slide
 
 __all__ = [
     "ArgSort", "Attention", "Bind", "Bitcast", "Broadcast", "Cast", "Check", "Concat", "Constant", "Conv", "Draw",
-    "Elementwise", "Gather", "HostOp", "If", "Iota", "MatMul", "Normalize", "Pool", "Reduce", "Reshape", "Scan",
-    "Scatter", "Sizes", "Slice", "Slide", "Softmax", "Strings", "Transpose", "While",
+    "Elementwise", "Gather", "HostOp", "If", "Iota", "MatMul", "Normalize", "PackedAttention",
+    "Pool", "Reduce", "Reshape", "Scan",
+    "Scatter", "Sizes", "Slice", "Slide", "Softmax", "Strings", "Transpose", "While", "strings",
 ]  # fmt: skip

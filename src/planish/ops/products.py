@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from planish.ir.dims import Dim
 from planish.ir.graph import Op
-from planish.ir.types import BOOL, FLOATS, NUMBERS, Array, TensorType
+from planish.ir.types import BOOL, FLOATS, I64, NUMBERS, Array, TensorType
 from planish.ops.checks import broadcast_shapes, expect, expect_dtype, require_equal, require_stretchable
 from planish.ops.elementwise import widened
 from planish.ops.reductions import softmax
@@ -60,3 +61,30 @@ class Attention(Op):
         if self.zeroes_nan:
             weights = np.where(np.isnan(weights), 0, weights)
         return np.asarray(weights @ v.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3).astype(q.dtype)
+
+
+@dataclass(frozen=True)
+class PackedAttention(Op):
+    """Attention on a batch of one, in which several sequences lie end to end and each attends only to itself.
+
+    Sequence i has the tokens from boundaries[i] up to boundaries[i + 1], at most `longest` of them, and together they
+    have all. The masks broadcast to [1, heads, tokens, tokens], but only the sequences' own blocks are ever computed.
+    """
+
+    attention: Attention
+    longest: Dim
+
+    def infer(self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType) -> TensorType:
+        bias, keep, boundaries = rest
+        result = self.attention.infer(q, k, v, bias, keep)
+        fits = q.shape[:2] == (1, k.shape[1]) and (boundaries.dtype, boundaries.rank) == (I64, 1)
+        expect(fits, f"{q} and {k} are not sequences with the boundaries {boundaries}")
+        return result
+
+    def reference(self, q: Array, k: Array, v: Array, bias: Array, keep: Array, boundaries: Array) -> Array:
+        bias, keep = (np.broadcast_to(mask, (1, q.shape[2], q.shape[1], q.shape[1])) for mask in (bias, keep))
+        result = np.empty((*q.shape[:3], v.shape[3]), q.dtype)
+        for own in map(slice, boundaries[:-1], boundaries[1:]):
+            masks = bias[..., own, own], keep[..., own, own]
+            result[:, own] = self.attention.reference(q[:, own], k[:, own], v[:, own], *masks)
+        return result

@@ -239,8 +239,7 @@ def _stays_inside(slide: Slide, size: dims.Dim) -> bool:
 
 
 def _tile(target: Target, dtype: DType, columns: dims.Dim) -> Tile:
-    tile = Tile.for_target(target, I32 if dtype in INTEGERS and dtype.itemsize < 4 else working_dtype(dtype))
-    return tile.narrowed_to(columns) if isinstance(columns, int) else tile
+    return Tile.for_target(target, I32 if dtype in INTEGERS and dtype.itemsize < 4 else working_dtype(dtype), columns)
 
 
 @chooses_for(MatMul)

@@ -23,10 +23,13 @@ from planish.backends.cpu.language import (
     smaller,
 )
 from planish.backends.cpu.targets import Target
+from planish.ir.dims import Dim
 from planish.ir.types import I64, U8, DType
 from planish.runtime.system import CACHE_LINE
 
 _UNROLL = 4
+# Each row takes a general register for its address.
+_MOST_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -37,18 +40,12 @@ class Tile:
     lanes: int
 
     @staticmethod
-    def for_target(target: Target, dtype: DType) -> Tile:
-        return Tile(dtype, target.tile_rows, target.tile_vectors, target.lanes(dtype))
-
-    def narrowed_to(self, columns: int) -> Tile:
-        """The same number of sums in fewer vectors, if they still hold all the columns."""
-        vectors = 1 << (max(columns - 1, 0) // self.lanes).bit_length()
-        # Each row takes a general register for its address.
-        return (
-            Tile(self.dtype, min(self.rows * self.vectors // vectors, 8), vectors, self.lanes)
-            if vectors < self.vectors
-            else self
-        )
+    def for_target(target: Target, dtype: DType, columns: Dim) -> Tile:
+        """Where fewer vectors hold all the columns, the registers that they leave go to more rows."""
+        lanes, vectors = target.lanes(dtype), target.tile_vectors
+        if isinstance(columns, int):
+            vectors = min(vectors, 1 << (max(columns - 1, 0) // lanes).bit_length())
+        return Tile(dtype, min(target.tile_rows * target.tile_vectors // vectors, _MOST_ROWS), vectors, lanes)
 
     @property
     def width(self) -> int:
