@@ -2,22 +2,36 @@
 
 from planish.frontends.onnx.operators import (
     activations,
+    attention,
+    boxes,
+    control,
     convolution,
     einsum,
     elementwise,
+    features,
+    host,
     indexing,
+    microsoft_attention,
+    microsoft_fused,
     norms,
     pooling,
     products,
+    quantization,
     random,
+    recurrent,
     reductions,
     resize,
+    sampling,
+    sequences,
     shapes,
     slicing,
     sources,
+    spectra,
+    unique,
 )
 
 __all__ = [
-    "activations", "convolution", "einsum", "elementwise", "indexing", "norms", "pooling", "products", "random",
-    "reductions", "resize", "shapes", "slicing", "sources",
+    "activations", "attention", "boxes", "control", "convolution", "einsum", "elementwise", "features", "host",
+    "indexing", "microsoft_attention", "microsoft_fused", "norms", "pooling", "products", "quantization", "random",
+    "recurrent", "reductions", "resize", "sampling", "sequences", "shapes", "slicing", "sources", "spectra", "unique",
 ]  # fmt: skip

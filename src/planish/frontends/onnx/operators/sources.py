@@ -11,7 +11,7 @@ from planish.frontends.onnx.registry import onnx_op
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import F32, F64, I64, INTEGERS, NUMBERS, Array
+from planish.ir.types import F32, F64, I64, INTEGERS, NUMBERS, STRING, Array
 from planish.ops import Cast
 from planish.ops.build import apply, broadcast, cast, dims_of, iota, known_dims, settled, where
 from planish.ops.checks import expect, expect_dtype, require
@@ -27,8 +27,15 @@ def constant_(
     value_ints: Ints | None = None,
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
+    value_string: str | None = None,
+    value_strings: Sequence[str] | None = None,
 ) -> Value:
-    forms = {None: (value, sparse_value), I64: (value_int, value_ints), F32: (value_float, value_floats)}
+    forms = {
+        None: (value, sparse_value),
+        I64: (value_int, value_ints),
+        F32: (value_float, value_floats),
+        STRING: (value_string, value_strings),
+    }
     given = [constant(data, dtype) for dtype, pair in forms.items() for data in pair if data is not None]
     expect(len(given) == 1, f"a constant needs one value, but has {len(given)}")
     return given[0]

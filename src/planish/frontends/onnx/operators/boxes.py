@@ -1,0 +1,197 @@
+"""What detectors do with boxes. Each box brings its own amount of work, so these are loops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from planish.frontends.onnx.operators.common import Ints, expect_choice, integer, pick, scalar, widen
+from planish.frontends.onnx.operators.elementwise import clip
+from planish.frontends.onnx.operators.indexing import true_positions
+from planish.frontends.onnx.operators.sampling import Tap, neighbours, require_shape, weighted_pixels
+from planish.frontends.onnx.registry import onnx_op
+from planish.ir import dims
+from planish.ir.dims import Dim
+from planish.ir.graph import Value
+from planish.ir.types import BOOL, F32, FLOATS, I64
+from planish.ops import ArgSort
+from planish.ops.build import (
+    apply,
+    broadcast,
+    cast,
+    concat,
+    dims_of,
+    gather,
+    iota,
+    move_axis,
+    narrow,
+    reduce,
+    reshape,
+    where,
+)
+from planish.ops.checks import expect, expect_dtype, require
+from planish.ops.folding import constant, sizes
+from planish.ops.reductions import Combiner
+from planish.ops.regions import repeat
+
+
+def _flag(condition: Dim) -> Value:
+    return sizes(dims.indicator(condition), BOOL)
+
+
+@onnx_op("NonMaxSuppression", since=10)
+def non_max_suppression(
+    boxes: Value,
+    scores: Value,
+    max_output_boxes_per_class: Value | None = None,
+    iou_threshold: Value | None = None,
+    score_threshold: Value | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Value:
+    iou_threshold = constant(0, F32) if iou_threshold is None else scalar("iou_threshold", iou_threshold)
+    expect_dtype(FLOATS, boxes.type)
+    expect(scores.rank == 3, f"the scores must be [batch, classes, boxes], but are {scores.type}")
+    batch, classes, count = scores.shape
+    require_shape("the boxes", boxes, batch, count, 4)
+    cap = max_output_boxes_per_class
+    most = 0 if cap is None else dims.minimum(integer("max_output_boxes_per_class", cap), count)
+    a, b = (narrow(widen(boxes), 2, start, 2) for start in (0, 2))
+    corners = concat([a - b / 2, a + b / 2] if center_point_box else [apply("min", a, b), apply("max", a, b)], 2)
+
+    def select(turn: Dim, _: Value, selected: Value) -> Sequence[Value]:
+        image, label = turn // classes, turn % classes
+        own = pick(reshape(scores, (batch * classes, count)), 0, turn)
+        if score_threshold is None:
+            ranking = ArgSort(0, descending=True)(own)
+        else:
+            passing = true_positions(own > scalar("score_threshold", score_threshold))
+            ranking = gather(passing, 0, ArgSort(0, descending=True)(gather(own, 0, passing)))
+        kept = _survivors(pick(corners, 0, image), ranking, most, cast(iou_threshold, corners.dtype))
+        rows = where(iota(3) < 2, sizes([image, label, 0]), reshape(kept, (*kept.shape, 1)))
+        return _flag(batch * classes - turn - 2), concat([selected, rows], 0)
+
+    return repeat([_flag(batch * classes - 1), broadcast(constant(0, I64), (0, 3))], select)[1]
+
+
+def _survivors(corners: Value, ranking: Value, most: Dim, threshold: Value) -> Value:
+    """Each box in turn is compared with those kept so far, so the work ends as soon as there are enough."""
+    (count,) = ranking.shape
+
+    def consider(turn: Dim, _: Value, kept: Value, kept_corners: Value) -> Sequence[Value]:
+        index = narrow(ranking, 0, turn, 1)
+        box = gather(corners, 0, index, clamps=True)
+        (keeps,) = dims_of(~reduce("max", _overlap(kept_corners, box, threshold), [0]), 0, 1)
+        kept = concat([kept, narrow(index, 0, 0, keeps)], 0)
+        goes_on = dims.both(count - turn - 2, most - kept.shape[0] - 1)
+        return _flag(goes_on), kept, concat([kept_corners, narrow(box, 0, 0, keeps)], 0)
+
+    first = [_flag(dims.both(count - 1, most - 1)), narrow(ranking, 0, 0, 0), narrow(corners, 0, 0, 0)]
+    return repeat(first, consider)[1]
+
+
+def _overlap(a: Value, b: Value, threshold: Value) -> Value:
+    """Whether the intersection over the union exceeds the threshold. A row is two low and then two high edges."""
+
+    def area(low: Sequence[Value], high: Sequence[Value]) -> Value:
+        return apply("max", high[0] - low[0], 0) * apply("max", high[1] - low[1], 0)
+
+    first, second = ([pick(x, 1, edge) for edge in range(4)] for x in (a, b))
+    inner = [apply("max" if edge < 2 else "min", first[edge], second[edge]) for edge in range(4)]
+    shared, *own = (area(edges[:2], edges[2:]) for edges in (inner, first, second))
+    return (shared > 0) & (shared / (own[0] + own[1] - shared) > threshold)
+
+
+def _pool_regions(x: Value, images: Value, boxes: Value, pool: Callable[[Value, Sequence[Value]], Value]) -> Value:
+    """`pool` gets an image as [height, width, channels] and a box as [top, left, bottom, right]."""
+    expect_dtype(FLOATS, x.type, boxes.type)
+    expect(x.rank == 4, f"the input must have 4 axes, but is {x.type}")
+    count = images.type.size
+    require_shape("the batch indices", images, count)
+    require_shape("the regions", boxes, count, 4)
+
+    def step(turn: Dim, _: Value) -> Sequence[Value]:
+        image = integer("the batch indices", pick(images, 0, turn))
+        require(dims.both(image, x.shape[0] - 1 - image), "there is no image {} in a batch of {}", image, x.shape[0])
+        box = [widen(pick(pick(boxes, 0, turn), 0, edge)) for edge in (1, 0, 3, 2)]
+        pooled = pool(move_axis(pick(x, 0, image), 0, 2), box)
+        return _flag(count - turn - 2), move_axis(cast(pooled, x.dtype), 2, 0)
+
+    pooled = repeat([_flag(count - 1)], step)[1]
+    return reshape(pooled, (count, *pooled.shape[1:]))
+
+
+def _register_roi_align(since: int, default_coordinates: str) -> None:
+    @onnx_op("RoiAlign", since)
+    def convert(
+        x: Value,
+        rois: Value,
+        batch_indices: Value,
+        *,
+        coordinate_transformation_mode: str = default_coordinates,
+        mode: str = "avg",
+        output_height: int = 1,
+        output_width: int = 1,
+        sampling_ratio: int = 0,
+        spatial_scale: float = 1.0,
+    ) -> Value:
+        coordinates, shape = coordinate_transformation_mode, (output_height, output_width)
+        expect_choice("coordinate_transformation_mode", coordinates, ("half_pixel", "output_half_pixel"))
+        expect_choice("mode", mode, ("avg", "max"))
+        expect(min(shape) > 0, f"the output's height and width must be positive, but are {shape}")
+
+        def pool(image: Value, box: Sequence[Value]) -> Value:
+            edges = [edge * spatial_scale - 0.5 * (coordinates == "half_pixel") for edge in box]
+            spans = [clip(edges[i + 2] - edges[i], None if coordinates == "half_pixel" else 1, None) for i in (0, 1)]
+            return _aligned(image, edges[:2], spans, shape, sampling_ratio, "add" if mode == "avg" else "max")
+
+        return _pool_regions(x, batch_indices, rois, pool)
+
+
+_register_roi_align(10, "output_half_pixel")
+_register_roi_align(16, "half_pixel")
+
+
+def _aligned(
+    image: Value, starts: Sequence[Value], spans: Sequence[Value], shape: Ints, ratio: int, combiner: Combiner
+) -> Value:
+    """As in onnxruntime and ONNX's tests, "max" takes the greatest weighted pixel, not the greatest sample."""
+    axes = []
+    samples: Dim = 1
+    for axis, (start, span, bins, length) in enumerate(zip(starts, spans, shape, image.shape)):
+        step = span / bins
+        (each,) = [ratio] if ratio > 0 else dims_of(cast(clip(apply("ceil", step), 0, None), I64), low=0)
+        # These broadcast to [rows, columns, samples down, samples across].
+        outer, inner = (cast(index, step.dtype) for index in (iota(bins, 3 - axis), iota(each, 1 - axis)))
+        at = start + outer * step + (inner + 0.5) * step / each
+        inside = reshape((at >= -1) & (at <= length), (*at.shape, 1))
+        taps = neighbours(clip(at, 0, length - 1), "linear")
+        axes.append([Tap(tap.index, reshape(tap.weight, inside.shape), inside) for tap in taps])
+        samples = samples * each
+    pixels = weighted_pixels(lambda *at: widen(gather(image, 0, *at, clamps=True)), axes)
+    pooled = reduce(combiner, functools.reduce(functools.partial(apply, combiner), pixels), [2, 3], keep_axes=False)
+    return where(_flag(samples - 1), pooled / samples if combiner == "add" else pooled, 0)
+
+
+@onnx_op("MaxRoiPool")
+def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
+    expect(len(pooled_shape) == 2 and min(pooled_shape) > 0, f"pooled_shape is {pooled_shape}, not a height and width")
+    require_shape("the regions", rois, *rois.shape[:1], 5)
+
+    def pool(image: Value, box: Sequence[Value]) -> Value:
+        scaled = [edge * spatial_scale for edge in box]
+        edges = [where(edge < 0, apply("ceil", edge - 0.5), apply("floor", edge + 0.5)) for edge in scaled]
+        indices, filled = [], constant(True)
+        for axis, (bins, length) in enumerate(zip(pooled_shape, image.shape)):
+            step = apply("max", edges[axis + 2] - edges[axis] + 1, 1) / bins
+            place = cast(iota(bins, 3 - axis), step.dtype)
+            low, high = (
+                cast(clip(bound + edges[axis], 0, length), I64)
+                for bound in (apply("floor", place * step), apply("ceil", (place + 1) * step))
+            )
+            (reach,) = dims_of(reduce("max", high - low, [0]), low=1)
+            indices.append(apply("min", low + iota(reach, 1 - axis), high - 1))  # narrower bins repeat their last pixel
+            filled = filled & reshape(low < high, low.shape[:-1])
+        return where(filled, reduce("max", gather(image, 0, *indices, clamps=True), [2, 3], keep_axes=False), 0)
+
+    return _pool_regions(x, cast(pick(rois, 1, 0), I64), narrow(rois, 1, 1, 4), pool)
