@@ -1,5 +1,8 @@
 """An ahead-of-time inference compiler. The names here are its whole public surface."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from planish.compiler import compile, load
 from planish.errors import (
     AccuracyError,
@@ -12,15 +15,44 @@ from planish.errors import (
 )
 from planish.runtime.engine import Engine
 
+if TYPE_CHECKING:
+    from planish import backend
+    from planish.compat.session import (
+        ExecutionMode,
+        GraphOptimizationLevel,
+        InferenceSession,
+        SessionOptions,
+        get_available_providers,
+    )
+
 __all__ = [
     "AccuracyError",
     "Engine",
     "EngineFileError",
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
     "InputError",
     "ModelError",
     "PlanishError",
     "PluginError",
+    "SessionOptions",
     "UnsupportedError",
+    "backend",
     "compile",
+    "get_available_providers",
     "load",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def __getattr__(name: str) -> object:
+    """The doors for other libraries' users import onnx, which loading and running an engine must not pay for."""
+    if name == "backend":
+        return importlib.import_module("planish.backend")
+    if name in __all__:
+        return getattr(importlib.import_module("planish.compat.session"), name)
+    raise AttributeError(f"module 'planish' has no attribute {name!r}")

@@ -1,0 +1,162 @@
+"""The interface of onnxruntime."""
+
+from __future__ import annotations
+
+import enum
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+
+from planish.compat.variants import Variants
+from planish.errors import InputError
+from planish.frontends.input_shapes import Size
+from planish.frontends.onnx.declarations import Declared, declared
+from planish.frontends.onnx.reading import ModelFile
+from planish.frontends.onnx.scope import initializers_of
+from planish.runtime.engine import Port
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+@dataclass
+class SessionOptions:
+    """Only `intra_op_num_threads` has an effect; 0 takes every usable core. Any other option may be set, in vain."""
+
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    log_severity_level: int = -1
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        return self._entries[key]
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[Size]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+def get_available_providers() -> list[str]:
+    return ["CPUExecutionProvider"]
+
+
+class InferenceSession:
+    """Compiles an ONNX model, and runs it as onnxruntime's class of this name does.
+
+    A feed that the first engine cannot take costs one more build: one in which dimensions of one name differ, that
+    replaces an initializer, or that has new ranks or axes where the model leaves these open.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **ignored: Any,
+    ) -> None:
+        asked = [provider if isinstance(provider, str) else provider[0] for provider in providers or ()]
+        if missing := [name for name in asked if name not in get_available_providers()]:
+            warnings.warn(f"planish does not have the providers {missing}, so the model runs on the CPU.", stacklevel=2)
+        self._options = sess_options or SessionOptions()
+        model = ModelFile(path_or_bytes).model
+        graph, defaults = model.graph, initializers_of(model.graph)
+        self._variants = Variants(path_or_bytes, model, self._options.intra_op_num_threads or None)
+        inputs = [_node_arg(value.name, declared(value.type)) for value in graph.input]
+        self._inputs = [arg for arg in inputs if arg.name not in defaults]
+        self._overridable = [arg for arg in inputs if arg.name in defaults]
+        names = {size for arg in self._inputs for size in arg.shape}
+        ports = {port.name: port for port in self._variants.plain.outputs} if self._variants.plain else {}
+        self._outputs = [_output_arg(value, ports.get(value.name), names) for value in graph.output]
+        self._metadata = ModelMetadata(
+            model.producer_name,
+            graph.name,
+            model.domain,
+            model.doc_string,
+            graph.doc_string,
+            model.model_version,
+            {entry.key: entry.value for entry in model.metadata_props},
+        )
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+    ) -> list[Any]:
+        """The named outputs, or all of them. All are computed either way."""
+        known = [arg.name for arg in self._outputs]
+        if unknown := [name for name in output_names or () if name not in known]:
+            raise InputError(f"there is no output {unknown[0]!r}.", f"The outputs are: {', '.join(map(repr, known))}.")
+        results = self._variants.run(input_feed)
+        return [results[name] for name in output_names or known]
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self._inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self._outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return list(self._overridable)
+
+    def get_providers(self) -> list[str]:
+        return get_available_providers()
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+
+def _node_arg(name: str, type: Declared) -> NodeArg:
+    element = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(type.dtype)).lower()
+    text = f"tensor({element})" if type.kind == "tensor" else f"seq(tensor({element}))"
+    shape = type.shape if type.kind == "tensor" else None
+    return NodeArg(name, f"optional({text})" if type.optional else text, shape or [])
+
+
+def _output_arg(value: onnx.ValueInfoProto, port: Port | None, input_sizes: set[Size]) -> NodeArg:
+    """What the model declares, completed by what the engine knows."""
+    stated = declared(value.type) if value.type.WhichOneof("value") else None
+    if port is None:
+        return _node_arg(value.name, stated) if stated else NodeArg(value.name, "", [])
+    shape = stated.shape if stated and stated.shape and len(stated.shape) == len(port.shape) else None
+    merged = [
+        size if isinstance(size, int) or (given is None and size in input_sizes) else given
+        for size, given in zip(port.shape, shape or [None] * len(port.shape))
+    ]
+    return _node_arg(value.name, Declared(port.kind, port.optional, port.dtype, merged))
