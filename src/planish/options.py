@@ -10,6 +10,7 @@ from planish.ir import records
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
 from planish.runtime.feeds import arrays_for, bind_sizes
+from planish.runtime.parcels import pack_feed
 from planish.runtime.pool import MOST_THREADS
 from planish.runtime.system import usable_cores
 
@@ -41,7 +42,8 @@ def usual_sizes(
     seen = []
     for number, sample in enumerate(samples or ()):
         try:
-            seen.append(bind_sizes(inputs, [array.shape for array in arrays_for(inputs, sample)]))
+            arrays = pack_feed(graph.convention.inputs, sample) if graph.convention else arrays_for(inputs, sample)
+            seen.append(bind_sizes(inputs, [array.shape for array in arrays]))
         except InputError as error:
             raise InputError(f"in samples[{number}], {error.message}", error.hint) from None
     usual = {}

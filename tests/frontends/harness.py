@@ -31,11 +31,19 @@ def feed_for(model, *inputs):
     rng, feed = np.random.default_rng(0), {}
     constants = {tensor.name for tensor in model.graph.initializer}
     for value, given in zip([v for v in model.graph.input if v.name not in constants], inputs, strict=True):
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-        if isinstance(given, tuple):
-            given = rng.integers(-4, 5, given) if dtype.kind in "iub" else rng.normal(size=given)
-        feed[value.name] = np.asarray(given).astype(dtype)
+        feed[value.name] = _input_of(value.type, given, rng)
     return feed
+
+
+def _input_of(type, given, rng):
+    if type.HasField("optional_type"):
+        return None if given is None else _input_of(type.optional_type.elem_type, given, rng)
+    if type.HasField("sequence_type"):
+        return [_input_of(type.sequence_type.elem_type, piece, rng) for piece in given]
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(type.tensor_type.elem_type)
+    if isinstance(given, tuple):
+        given = rng.integers(-4, 5, given) if dtype.kind in "iub" else rng.normal(size=given)
+    return np.asarray(given).astype(dtype)
 
 
 def outputs_of(model, *inputs):
@@ -53,9 +61,18 @@ def check(model, *runs, oracle="onnxruntime"):
         session = ReferenceEvaluator(model)
     feeds = [feed_for(model, *inputs) for inputs in runs]
     for inputs, feed, results in zip(runs, feeds, run(model, *feeds), strict=True):
-        for got, want in zip(results, session.run(None, feed), strict=True):
-            if want.dtype.kind == "f":
-                tolerance = 4e-3 if want.dtype == np.float16 else 2e-5
-                np.testing.assert_allclose(got, want, tolerance, tolerance, strict=True, err_msg=str(inputs))
-            else:
-                np.testing.assert_array_equal(got, want, strict=True, err_msg=str(inputs))
+        assert_same(results, session.run(None, feed), str(inputs))
+
+
+def assert_same(got, want, message=""):
+    if want is None:
+        assert got is None, message
+    elif isinstance(want, list):
+        assert isinstance(got, list), message
+        for pair in zip(got, want, strict=True):
+            assert_same(*pair, message)
+    elif want.dtype.kind == "f":
+        tolerance = 4e-3 if want.dtype == np.float16 else 2e-5
+        np.testing.assert_allclose(got, want, tolerance, tolerance, strict=True, err_msg=message)
+    else:
+        np.testing.assert_array_equal(got, want, strict=True, err_msg=message)

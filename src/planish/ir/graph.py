@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
 from planish.ir import records
+from planish.ir.convention import Convention
 from planish.ir.dims import SIZE_LIMIT, Dim, Shape, Symbol
 from planish.ir.types import DType, TensorType
 
@@ -133,6 +134,7 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
     input_names: list[str] = field(default_factory=list)  # regions have none
     output_names: list[str] = field(default_factory=list)
+    convention: Convention | None = None  # None where users see these very tensors
 
     def add_input(self, name: str, type: TensorType) -> Value:
         self.inputs.append(Value(type))

@@ -26,6 +26,7 @@ def rebuild(graph: Graph, into: Builder, visit: Visitor = lambda node, inputs: N
             renamed.update(zip(node.outputs, results, strict=True))
         new.outputs = [renamed[value] for value in old.outputs]
         new.input_names, new.output_names = list(old.input_names), list(old.output_names)
+        new.convention = old.convention
         return new
 
     def copy_region(old: Graph) -> Graph:

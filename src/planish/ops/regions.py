@@ -12,11 +12,11 @@ from planish.errors import ModelError, UnsupportedError
 from planish.ir import dims, records
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Graph, Value, builder
-from planish.ir.types import BOOL, TensorType
+from planish.ir.types import BOOL, DType, TensorType
 from planish.ops.build import broadcast, concat, dims_of, known, known_dims, reshape
 from planish.ops.checks import expect, require
 from planish.ops.control import If, While
-from planish.ops.folding import constant
+from planish.ops.folding import constant, sizes
 
 # Takes what the two branches gave, and says how each becomes a list of tensors and what to make of the joined list.
 Reconcile: TypeAlias = Callable[
@@ -35,6 +35,22 @@ def forbid(condition: Value, error: ModelError) -> None:
     if truth(condition):
         raise error
     require(-dims_of(condition, 0, 1)[0], error.message.replace("{", "{{").replace("}", "}}"))
+
+
+def holds(condition: Dim) -> Value:
+    """A condition on sizes as a boolean scalar."""
+    return sizes(dims.indicator(condition), BOOL)
+
+
+def known_so_far() -> Callable[[Dim], bool]:
+    """Tells whether a size is spelled only in symbols that were made before this call, and so outside later regions."""
+    now = int(builder().fresh_symbol().name[1:])
+    return lambda size: all(int(s.name[1:]) < now for s in dims.symbols(size) if s.name.startswith("#"))
+
+
+def empty(dtype: DType) -> Value:
+    """A vector without elements."""
+    return constant(np.zeros(0, dtype))
 
 
 def nothing(*shape: Dim) -> Value:
@@ -115,6 +131,12 @@ def repeat(first: Sequence[Value], body: Callable[..., Sequence[Value]]) -> list
         types = wider
 
 
+def for_each(count: Dim, first: Sequence[Value], body: Callable[..., Sequence[Value]]) -> list[Value]:
+    """`repeat` for `count` rounds, with no flag in the state."""
+    _, *last = repeat([holds(count - 1), *first], lambda i, _, *state: [holds(count - i - 2), *body(i, *state)])
+    return [*last[: len(first)], *(reshape(stack, (count, *stack.shape[1:])) for stack in last[len(first) :])]
+
+
 def _is_stable(types: Sequence[TensorType], results: Sequence[Value], varying: set[Symbol]) -> bool:
     next_sizes: dict[Dim, Dim] = {}
     return all(
@@ -156,7 +178,7 @@ def _close(body: Graph, first: list[Value], extras: list[Value], rounds: Symbol,
         return before
 
     def stack(piece: Value) -> tuple[int, Shape]:
-        shape, start = tuple(map(lasting, piece.shape)), constant(np.zeros(0, piece.dtype))
+        shape, start = tuple(map(lasting, piece.shape)), empty(piece.dtype)
         return carry(start, (fresh(),), lambda old: concat([old, reshape(piece, [piece.type.size])], 0)), shape
 
     stacks = [stack(piece) for piece in extras]

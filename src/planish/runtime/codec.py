@@ -8,6 +8,7 @@ import numpy as np
 
 import planish.ops  # noqa: F401  (registers the operators)
 from planish.ir import records
+from planish.ir.convention import Convention, Parcel
 from planish.ir.dims import Call, Polynomial, Symbol
 from planish.ir.graph import OPERATORS, Graph, Node, Value
 from planish.ir.payload import Payload
@@ -32,6 +33,8 @@ _RECORDS = (
     Packing,
     Require,
     IndexFault,
+    Convention,
+    Parcel,
 )
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 
@@ -89,6 +92,7 @@ class Encoder:
             "outputs": [self._numbers[value] for value in graph.outputs],
             "input_names": graph.input_names,
             "output_names": graph.output_names,
+            "convention": self.encode(graph.convention),
         }
 
 
@@ -135,4 +139,5 @@ class Decoder:
             node.outputs = tuple(define(fields["results"], node))
             graph.nodes.append(node)
         graph.outputs = [self._values[number] for number in contents["outputs"]]
+        graph.convention = self.decode(contents.get("convention"))
         return graph

@@ -10,6 +10,7 @@ import numpy as np
 
 from planish.errors import InputError, PlanishError
 from planish.ir import dims, records
+from planish.ir.convention import owners
 from planish.ir.dims import Polynomial, Symbol
 from planish.ir.types import I64, STRING, Array, DType
 from planish.runtime import system
@@ -46,6 +47,7 @@ class Driver:
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._library["run"])
         self._input_words = [self.layout.address(slot) for slot in range(len(self.inputs))]
         self._output_words = [self.layout.address(len(self.inputs) + i) for i in range(len(self.outputs))]
+        self._owners = owners(executable.convention, [name for name, _ in self.inputs])
         self._given = records.symbols_in(self.inputs)
         self._has_strings = any(type.dtype == STRING for _, type in self.inputs + self.outputs)
         self._runs = itertools.count() if executable.draws else None
@@ -138,7 +140,8 @@ class Driver:
                 raise self._failed_check(context, sizes.shapes)
             case Status.BAD_INDEX:
                 fault = self.faults[context.frame[Word.FAULT] - 1]
-                origin = f", from input {' or '.join(map(repr, fault.inputs))}," if fault.inputs else ""
+                names = dict.fromkeys(self._owners.get(name, name) for name in fault.inputs)
+                origin = f", from input {' or '.join(map(repr, names))}," if names else ""
                 (size,) = context.evaluate((fault.size,))
                 raise InputError(f"index {amount}{origin} is outside an axis of size {size}{_at(fault.sources)}.")
 
@@ -146,12 +149,15 @@ class Driver:
         check, known = self.checks[context.frame[Word.SUBJECT]], context.symbols()
         details = records.replace(check.details, Polynomial, lambda dim: dims.evaluate(dim, known))
         blamed = [
-            f"the shape {shape} of input {name!r}"
+            f"input {self._owners[name]!r}" if name in self._owners else f"the shape {shape} of input {name!r}"
             for (name, wanted), shape in zip(self.inputs, shapes)
             if dims.symbols(*wanted.shape) & dims.symbols(check.condition)
         ]
-        blamed += [f"the values of input {name!r}" for name in check.inputs]
-        cause = f"the model cannot take {' with '.join(blamed)}: " if blamed else ""
+        blamed += [
+            f"input {self._owners[name]!r}" if name in self._owners else f"the values of input {name!r}"
+            for name in check.inputs
+        ]
+        cause = f"the model cannot take {' with '.join(dict.fromkeys(blamed))}: " if blamed else ""
         return InputError(f"{cause}{check.message.format(*details)}{_at(check.sources)}.")
 
 

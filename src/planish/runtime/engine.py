@@ -7,27 +7,33 @@ from dataclasses import dataclass
 from typing import Any
 
 from planish.errors import UnsupportedError
-from planish.ir import dims
-from planish.ir.dims import Dim, Symbol
-from planish.ir.types import Array, DType
+from planish.ir.convention import Kind, Parcel, shown
+from planish.ir.types import DType
 from planish.runtime.driver import Driver
 from planish.runtime.engine_file import EngineFile
 from planish.runtime.executable import Executable, Step
 from planish.runtime.feeds import arrays_for
+from planish.runtime.parcels import pack_feed, unpack_outputs
 
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output. A size that can vary is a name, or a formula over names."""
+    """An input or output. A size that can vary is a name, or a formula over names.
+
+    A sequence is a list of arrays, and the type is that of each. Their shape is ("...",) if their rank may vary.
+    An optional may be None, and as an input may be left out.
+    """
 
     name: str
     dtype: DType
     shape: tuple[int | str, ...]
+    kind: Kind = "tensor"
+    optional: bool = False
 
 
-def _shown(dim: Dim) -> int | str:
-    atom = dims.as_atom(dim)
-    return dim if isinstance(dim, int) else atom.name if isinstance(atom, Symbol) else str(dim)
+def _port(parcel: Parcel) -> Port:
+    shape = ("...",) if parcel.shape is None else parcel.shape
+    return Port(parcel.name, parcel.dtype, shape, parcel.kind, parcel.optional)
 
 
 class Engine:
@@ -43,18 +49,23 @@ class Engine:
         self._driver, self._file, self._unpickle, self._target = driver, file, unpickle, executable.target
         self._output_names = [name for name, _ in executable.outputs]
         self.inputs, self.outputs = (
-            [Port(name, type.dtype, tuple(map(_shown, type.shape))) for name, type in ports]
+            [Port(name, type.dtype, tuple(map(shown, type.shape))) for name, type in ports]
             for ports in (executable.inputs, executable.outputs)
         )
+        self._convention = convention = executable.convention
+        if convention:
+            self.inputs, self.outputs = list(map(_port, convention.inputs)), list(map(_port, convention.outputs))
         self.steps = list(executable.steps)
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, in the model's order. They are new arrays, which the caller owns."""
         if self._driver is None:
             raise UnsupportedError(
                 f"this engine was built for {self._target}, which this processor cannot run.",
                 hint="Save it and load it there, or build it without target=.",
             )
+        if self._convention:
+            return unpack_outputs(self._convention.outputs, self._driver.run(pack_feed(self._convention.inputs, feed)))
         return dict(zip(self._output_names, self._driver.run(arrays_for(self._driver.inputs, feed))))
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from planish.ir.convention import Convention
 from planish.ir.dims import Dim
 from planish.ir.graph import Op
 from planish.ir.program import Require, Weight
@@ -47,3 +48,4 @@ class Executable:
     host_calls: tuple[HostCall, ...]
     draws: bool  # whether it needs random numbers
     steps: tuple[Step, ...]
+    convention: Convention | None = None

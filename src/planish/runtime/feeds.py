@@ -15,6 +15,12 @@ Inputs = Sequence[tuple[str, TensorType]]
 
 def arrays_for(inputs: Inputs, feed: Mapping[str, Any]) -> list[Array]:
     """Contiguous, aligned arrays of the inputs' own element types. Those that already are, are not copied."""
+    check_names(inputs, feed)
+    return [as_array(name, wanted.dtype, feed[name]) for name, wanted in inputs]
+
+
+def check_names(inputs: Sequence[tuple[str, object]], feed: Mapping[str, Any]) -> None:
+    """Each name comes with a description of its type."""
     if not isinstance(feed, dict | Mapping):
         raise InputError(f"a feed is a dict from input names to arrays, not a {type(feed).__name__}.", _listed(inputs))
     if len(feed) != len(inputs) or not all(name in feed for name, _ in inputs):
@@ -22,10 +28,9 @@ def arrays_for(inputs: Inputs, feed: Mapping[str, Any]) -> list[Array]:
         problems = [f"input {name!r} is missing" for name in names if name not in feed]
         problems += [f"there is no input {name!r}" for name in feed if name not in names]
         raise InputError("; ".join(problems) + ".", _listed(inputs))
-    return [as_array(name, wanted.dtype, feed[name]) for name, wanted in inputs]
 
 
-def _listed(inputs: Inputs) -> str:
+def _listed(inputs: Sequence[tuple[str, object]]) -> str:
     return f"The inputs are: {', '.join(f'{name!r} {wanted}' for name, wanted in inputs) or 'none'}."
 
 

@@ -38,6 +38,7 @@ class CpuBackend:
             layout=layout,
             inputs=tuple(zip(graph.input_names, (value.type for value in graph.inputs))),
             outputs=tuple(zip(graph.output_names, (value.type for value in graph.outputs))),
+            convention=graph.convention,
             weights=tuple(program.weights),
             checks=tuple(entry.checks),
             faults=tuple(entry.faults),

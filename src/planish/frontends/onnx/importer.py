@@ -1,16 +1,22 @@
 """A whole model: its opset, inputs and outputs."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 import onnx
 
 from planish.errors import ModelError, PlanishError, UnsupportedError
-from planish.frontends.input_shapes import DimsOption, ShapesOption, Size, resolve_input_shapes
+from planish.frontends.carrying import Item
+from planish.frontends.input_shapes import DimsOption, ShapesOption, resolve_input_shapes
+from planish.frontends.onnx.declarations import Declared, declared
 from planish.frontends.onnx.library import Library, Opsets, opsets_of
-from planish.frontends.onnx.reading import ModelFile, ModelSource, dtype_of
-from planish.frontends.onnx.scope import Scope, inputs_of
-from planish.ir.graph import Graph, Value
+from planish.frontends.onnx.reading import ModelFile, ModelSource
+from planish.frontends.onnx.scope import Malformed, Scope, inputs_of
+from planish.frontends.parcels import add_output, add_packed_input, plain_parcel
+from planish.ir.convention import Convention, Parcel
+from planish.ir.graph import Graph
 from planish.ir.rewrite import drop_dead_nodes
-from planish.ir.types import DType, TensorType
+from planish.ir.types import TensorType
 from planish.ops.build import GraphBuilder
 
 
@@ -20,19 +26,40 @@ def import_onnx(model: ModelSource, shapes: ShapesOption | None = None, dims: Di
     proto, opsets, library = file.model.graph, opsets_of(file.model), Library(file.model)
     _check_opset(opsets)
     library.refuse_unsupported(proto.node, opsets)
-    inputs = inputs_of(proto)
-    dtypes = {value.name: _declared_dtype(value) for value in inputs}
-    if len(dtypes) < len(inputs):
-        raise ModelError(f"two inputs have one name: {[value.name for value in inputs]}")
-    resolved = resolve_input_shapes({value.name: _declared_shape(value) for value in inputs}, shapes, dims)
     with GraphBuilder() as graph, np.errstate(over="ignore"):  # attributes beyond float16 rightly become infinite
-        values = {name: graph.add_input(name, TensorType(dtypes[name], shape)) for name, shape in resolved.items()}
-        results = Scope(file, library, opsets).run(proto, values)
-        for name, result in dict(zip((output.name for output in proto.output), results)).items():
-            if not isinstance(result, Value):
-                raise UnsupportedError(f"output {name!r} is not a tensor")
-            graph.add_output(name, result)
+        inputs = _add_inputs(graph, inputs_of(proto), shapes or {}, dims)
+        try:
+            results = Scope(file, library, opsets).run(proto, {parcel.name: item for parcel, item in inputs})
+        except Malformed as error:
+            raise ModelError(error.message, error.hint) from None
+        named = dict(zip((output.name for output in proto.output), results))
+        if absent := [name for name, result in named.items() if result is None]:
+            raise ModelError(f"nothing defines the output {absent[0]!r}")
+        outputs = tuple(add_output(graph, name, result) for name, result in named.items())
+    convention = Convention(tuple(parcel for parcel, _ in inputs), outputs)
+    if not all(parcel.is_plain for parcel in convention.inputs + outputs):
+        graph.convention = convention
     return drop_dead_nodes(graph)
+
+
+def _add_inputs(
+    graph: Graph, inputs: Sequence[onnx.ValueInfoProto], shapes: ShapesOption, dims: DimsOption | None
+) -> list[tuple[Parcel, Item]]:
+    types = {value.name: _declared_input(value) for value in inputs}
+    if len(types) < len(inputs):
+        raise ModelError(f"two inputs have one name: {[value.name for value in inputs]}")
+    # Only the tensors of a sequence or an optional can do without a rank.
+    ranked = {name: type.shape for name, type in types.items() if type.is_tensor or type.shape is not None}
+    ranked |= {name: types[name].shape for name in types if isinstance(shapes, Mapping) and name in shapes}
+    resolved = resolve_input_shapes(ranked, shapes, dims)
+
+    def add(name: str, type: Declared) -> tuple[Parcel, Item]:
+        if not type.is_tensor:
+            return add_packed_input(graph, name, type.kind, type.optional, type.dtype, resolved.get(name))
+        tensor = graph.add_input(name, TensorType(type.dtype, resolved[name]))
+        return plain_parcel(name, tensor), tensor
+
+    return [add(name, type) for name, type in types.items()]
 
 
 def _check_opset(opsets: Opsets) -> None:
@@ -44,20 +71,8 @@ def _check_opset(opsets: Opsets) -> None:
         raise UnsupportedError(message, "Upgrade planish and onnx, or export for an older opset.")
 
 
-def _declared_dtype(value: onnx.ValueInfoProto) -> DType:
-    if (kind := value.type.WhichOneof("value")) not in ("tensor_type", None):
-        raise UnsupportedError(f"input {value.name!r} is not a tensor, but has a {kind}")
+def _declared_input(value: onnx.ValueInfoProto) -> Declared:
     try:
-        return dtype_of(value.type.tensor_type.elem_type)
+        return declared(value.type)
     except PlanishError as error:
         raise type(error)(f"input {value.name!r}: {error.message}") from None
-
-
-def _declared_shape(value: onnx.ValueInfoProto) -> list[Size] | None:
-    def size(dim: onnx.TensorShapeProto.Dimension) -> Size:
-        if dim.HasField("dim_value"):
-            return dim.dim_value if dim.dim_value >= 0 else None
-        return None if dim.dim_param in ("", "?", "-1") else str(dim.dim_param)
-
-    tensor = value.type.tensor_type
-    return [size(dim) for dim in tensor.shape.dim] if tensor.HasField("shape") else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,19 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTen
 from onnx.defs import OpSchema
 
 from planish.errors import ModelError, PlanishError
+from planish.frontends.carrying import on_tensors
 from planish.frontends.onnx import library
+from planish.frontends.onnx.exporters import as_meant
 from planish.frontends.onnx.library import Library, Opsets
 from planish.frontends.onnx.reading import ModelFile
 from planish.frontends.onnx.registry import Converter
 from planish.ir.graph import Value, builder
+from planish.ir.types import Array
 from planish.ops.folding import constant
+
+
+class Malformed(PlanishError):
+    """Becomes a ModelError once it is outside all branches, which would put one off until a run takes them."""
 
 
 @dataclass(frozen=True)
@@ -50,18 +58,24 @@ class Scope:
     def _look_up(self, name: str) -> Any:
         owner = next((names for names in self.names.maps if name in names), None)
         if owner is None:
-            raise ModelError(f"the value {name!r} is used before anything defines it")
+            raise Malformed(f"the value {name!r} is used before anything defines it")
         if isinstance(owner[name], TensorProto | SparseTensorProto):
-            owner[name] = self.file.array(owner[name])
+            owner[name] = self._array(owner[name])
         # The array is kept rather than the value, which may belong to a region that the next reader cannot see.
         return constant(owner[name]) if isinstance(owner[name], np.ndarray) else owner[name]
+
+    def _array(self, tensor: TensorProto | SparseTensorProto) -> Array:
+        try:
+            return self.file.array(tensor)
+        except ModelError as error:
+            raise Malformed(error.message, error.hint) from None
 
     def _define(self, names: Sequence[str], results: Sequence[Any]) -> None:
         if any(names[len(results) :]):
             raise ModelError(f"there are {len(names)} outputs, but only {len(results)} results")
         for name, result in zip(names, results):
             if name in self.names.maps[0]:
-                raise ModelError(f"the value {name!r} is defined twice")
+                raise Malformed(f"the value {name!r} is defined twice")
             if name:
                 self.names[name] = result
 
@@ -70,6 +84,7 @@ class Scope:
         while operands and operands[-1] is None:
             operands.pop()
         attributes = self._attributes(node)
+        operands = as_meant(self.file.model.producer_name, node, operands, attributes)
         meaning = self.library.find(node, self.opsets)
         if isinstance(meaning, FunctionProto):
             return self._call(meaning, operands, {a.name: a for a in meaning.attribute_proto} | attributes, True)
@@ -77,11 +92,13 @@ class Scope:
             _check_attribute_types(schema, attributes)
         if isinstance(meaning, Converter):
             values = {name: self._attribute_value(attribute) for name, attribute in attributes.items()}
-            return meaning(operands, values, len(node.output))
+            converter: Converter = meaning
+            convert = partial(converter, attributes=values, outputs=len(node.output))
+            return on_tensors(operands, convert, len(node.output)) if meaning.tensors_only else convert(operands)
         if meaning is None:
             self.library.refuse_unsupported([node], self.opsets)
         assert isinstance(meaning, OpSchema)
-        return self._expand(meaning, node, operands, attributes)
+        return on_tensors(operands, partial(self._expand, meaning, node, attributes), len(node.output))
 
     def _attributes(self, node: NodeProto) -> dict[str, AttributeProto]:
         found = {a.name: self.arguments.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
@@ -95,7 +112,7 @@ class Scope:
                 case bytes():
                     return item.decode(errors="replace")
                 case TensorProto() | SparseTensorProto():
-                    return self.file.array(item)
+                    return self._array(item)
                 case GraphProto():
                     return Subgraph(item, self)
             return item
@@ -103,7 +120,7 @@ class Scope:
         return plain(onnx.helper.get_attribute_value(attribute))
 
     def _expand(
-        self, schema: OpSchema, node: NodeProto, operands: list[Any], attributes: dict[str, AttributeProto]
+        self, schema: OpSchema, node: NodeProto, attributes: dict[str, AttributeProto], operands: list[Any]
     ) -> list[Any]:
         """Convert a node through the body that ONNX defines for it."""
         resolved = NodeProto(op_type=node.op_type, domain=schema.domain, output=node.output)
@@ -143,7 +160,7 @@ class Subgraph:
     def __call__(self, *inputs: Any) -> list[Any]:
         names = [value.name for value in inputs_of(self.proto)]
         if len(names) != len(inputs):
-            raise ModelError(f"the subgraph {self.proto.name!r} has {len(names)} inputs, but needs {len(inputs)}")
+            raise Malformed(f"the subgraph {self.proto.name!r} has {len(names)} inputs, but needs {len(inputs)}")
         return self.scope.run(self.proto, dict(zip(names, inputs)))
 
 
@@ -162,7 +179,7 @@ def _check_attribute_types(schema: OpSchema, attributes: Mapping[str, AttributeP
     for name, attribute in attributes.items():
         if name in expected and attribute.type != int(expected[name].type):
             found = AttributeProto.AttributeType.Name(attribute.type)
-            raise ModelError(f"the attribute {name!r} must be of type {expected[name].type.name}, not {found}")
+            raise Malformed(f"the attribute {name!r} must be of type {expected[name].type.name}, not {found}")
 
 
 def _check_against(schema: OpSchema, node: NodeProto) -> None:

@@ -1,0 +1,41 @@
+"""The types that a model declares."""
+
+from dataclasses import dataclass
+
+import onnx
+
+from planish.errors import UnsupportedError
+from planish.frontends.input_shapes import Size
+from planish.frontends.onnx.reading import dtype_of
+from planish.ir.convention import Kind
+from planish.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Declared:
+    kind: Kind
+    optional: bool
+    dtype: DType
+    shape: list[Size] | None  # of the tensor, or of each one in the sequence
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.kind == "tensor" and not self.optional
+
+
+def declared(type: onnx.TypeProto) -> Declared:
+    if optional := type.HasField("optional_type"):
+        type = type.optional_type.elem_type
+    if sequence := type.HasField("sequence_type"):
+        type = type.sequence_type.elem_type
+    if (inner := type.WhichOneof("value")) not in ("tensor_type", None):
+        raise UnsupportedError(f"only tensors, sequences of tensors and optionals of these are supported, not {inner}")
+    tensor = type.tensor_type
+    shape = [_size(dim) for dim in tensor.shape.dim] if tensor.HasField("shape") else None
+    return Declared("sequence" if sequence else "tensor", optional, dtype_of(tensor.elem_type), shape)
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension) -> Size:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    return None if dim.dim_param in ("", "?", "-1") else str(dim.dim_param)

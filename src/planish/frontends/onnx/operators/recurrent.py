@@ -1,0 +1,281 @@
+"""RNN, GRU and LSTM: one product for the inputs of all time steps, and then a loop with the recurrent one."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from planish.frontends.onnx.operators import activations as functions
+from planish.frontends.onnx.operators.common import expect_choice, expect_floats, flip, pick, widen
+from planish.frontends.onnx.operators.elementwise import clip as clipped
+from planish.frontends.onnx.registry import onnx_op
+from planish.ir import dims
+from planish.ir.dims import Dim, Shape
+from planish.ir.graph import Value
+from planish.ir.types import I64, INTEGERS
+from planish.ops.build import (
+    apply,
+    broadcast,
+    cast,
+    concat,
+    dims_of,
+    iota,
+    matmul,
+    move_axis,
+    narrow,
+    reduce,
+    reshape,
+    transpose,
+    where,
+)
+from planish.ops.checks import expect, expect_dtype, require, require_equal
+from planish.ops.folding import constant
+from planish.ops.regions import for_each
+
+Activation: TypeAlias = Callable[[Value], Value]
+
+# Each with the defaults of the alpha and beta that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
+    "relu": (functions.relu, ()),
+    "tanh": (lambda x: apply("tanh", x), ()),
+    "sigmoid": (lambda x: apply("sigmoid", x), ()),
+    "softsign": (functions.softsign, ()),
+    "softplus": (functions.softplus, ()),
+    "leakyrelu": (functions.leaky_relu, (0.01,)),
+    "thresholdedrelu": (functions.thresholded_relu, (1.0,)),
+    "elu": (functions.elu, (1.0,)),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
+    "scaledtanh": (lambda x, alpha, beta: apply("tanh", x * beta) * alpha, (1.0, 1.0)),
+    "hardsigmoid": (functions.hard_sigmoid, (0.2, 0.5)),
+}
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction's weights and functions. The gates lie side by side on the last axis."""
+
+    direction: int
+    hidden: Dim
+    recurrence: Value  # [hidden, gates * hidden]
+    input_bias: Value | None
+    recurrent_bias: Value | None
+    activations: Sequence[Activation]
+    clip: float | None
+
+    def gates(self, x: Value, first: int, count: int = 1) -> Value:
+        return narrow(x, -1, first * self.hidden, count * self.hidden)
+
+    def activate(self, which: int, x: Value) -> Value:
+        return self.activations[which](x if self.clip is None else clipped(x, -self.clip, self.clip))
+
+    @property
+    def bias(self) -> Value | None:
+        return None if self.input_bias is None or self.recurrent_bias is None else self.input_bias + self.recurrent_bias
+
+
+# Gives the bias of the inputs' product, and the function from one step of that product and the state to the next state.
+Design: TypeAlias = Callable[[_Cell], tuple[Value | None, Callable[..., list[Value]]]]
+
+
+def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
+    """Alphas and betas are handed out in order to the functions that take one."""
+    supplies = {"alpha": iter(alphas), "beta": iter(betas)}
+
+    def bound(name: str) -> Activation:
+        expect_choice("an activation", name.lower(), _ACTIVATIONS)
+        function, defaults = _ACTIVATIONS[name.lower()]
+        arguments = {key: next(supply, default) for (key, supply), default in zip(supplies.items(), defaults)}
+        return lambda x: function(x, **arguments)
+
+    return list(map(bound, names))
+
+
+def _shaped(name: str, x: Value, shape: Shape) -> Value:
+    expect(x.rank == len(shape), f"{name} must have the shape {shape}, but is {x.type}")
+    for size, wanted in zip(x.shape, shape):
+        require_equal(size, wanted, f"{name} must have the shape {{}}, but has {{}}", shape, x.shape)
+    return reshape(x, shape)
+
+
+def _recur(
+    design: Design,
+    gates: int,
+    usual_activations: Sequence[str],
+    operands: tuple[Value, Value, Value, Value | None, Value | None],
+    initial: Sequence[Value | None],
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> tuple[Value, ...]:
+    x, w, r, b, lengths = operands
+    expect_floats(x)
+    dtype = expect_dtype((x.dtype,), *(value.type for value in (x, w, r, b, *initial) if value is not None))
+    expect_choice("direction", direction, ("forward", "reverse", "bidirectional"))
+    expect(x.rank == r.rank == 3, f"X and R must have 3 axes, but are {x.type} and {r.type}")
+    expect(layout in (0, 1) and (clip is None or clip > 0), "layout must be 0 or 1, and clip must be positive")
+    backwards = {"forward": [False], "reverse": [True]}.get(direction, [False, True])
+    ways, each = len(backwards), len(usual_activations)
+    names = activations or [*usual_activations] * ways
+    expect(len(names) in (each * ways, each * 2), f"there are {len(names)} activations, not {each * ways}")
+    chosen = _activations(names, activation_alpha, activation_beta)
+
+    x = widen(move_axis(x, layout, 0))
+    (steps, batch, width), hidden = x.shape, r.shape[2] if hidden_size is None else hidden_size
+    w, r = _shaped("W", w, (ways, gates * hidden, width)), _shaped("R", r, (ways, gates * hidden, hidden))
+    b = None if b is None else widen(_shaped("B", b, (ways, 2 * gates * hidden)))
+    state_shape = (batch, ways, hidden) if layout else (ways, batch, hidden)
+    zeros = broadcast(constant(0, x.dtype), state_shape)
+    starts = [zeros if given is None else widen(_shaped("an initial state", given, state_shape)) for given in initial]
+    lengths = None if lengths is None else _checked_lengths(lengths, batch, steps)
+
+    results = []
+    for way, reverse in enumerate(backwards):
+        biases = [None if b is None else narrow(pick(b, 0, way), 0, i * gates * hidden, gates * hidden) for i in (0, 1)]
+        inward, recurrence = (widen(transpose(pick(weights, 0, way), (1, 0))) for weights in (w, r))
+        bias, step = design(_Cell(way, hidden, recurrence, biases[0], biases[1], chosen[way * each :], clip))
+        fed = matmul(x, inward) if bias is None else matmul(x, inward) + bias
+        results.append(_sweep(step, fed, [pick(start, layout, way) for start in starts], lengths, reverse))
+    y, *last = (concat([reshape(z, (*z.shape[:-2], 1, batch, hidden)) for z in both], -3) for both in zip(*results))
+    return tuple(cast(move_axis(z, -2, 0) if layout else z, dtype) for z in (y, *last))
+
+
+def _checked_lengths(lengths: Value, batch: Dim, steps: Dim) -> Value:
+    """As a column."""
+    expect(lengths.dtype in INTEGERS, f"sequence_lens must hold integers, but is {lengths.type}")
+    lengths = cast(_shaped("sequence_lens", lengths, (batch,)), I64)
+    least, most = (dims_of(reduce(combiner, lengths, [0]))[0] for combiner in ("min", "max"))
+    require(dims.both(least, steps - most), "sequence_lens holds {} to {}, but there are {} steps", least, most, steps)
+    return reshape(lengths, (batch, 1))
+
+
+def _sweep(
+    step: Callable[..., list[Value]], fed: Value, first: list[Value], lengths: Value | None, reverse: bool
+) -> list[Value]:
+    """The hidden state of every step, and then the last state. A row keeps its state while it is past its length."""
+    steps = fed.shape[0]
+
+    def one_round(index: Dim, *state: Value) -> list[Value]:
+        time = steps - 1 - index if reverse else index
+        new = step(pick(fed, 0, time), *state)
+        if lengths is not None:
+            new = [where(lengths > time, after, before) for after, before in zip(new, state)]
+        return [*new, new[0]]
+
+    *last, y = for_each(steps, first, one_round)
+    y = flip(y, 0) if reverse else y
+    if lengths is None:
+        return [y, *last]
+    # A row without any step ends in zeros rather than in its initial state, as in onnxruntime.
+    return [where(iota(steps, 2) < lengths, y, 0), *(where(lengths > 0, state, 0) for state in last)]
+
+
+def _recurrent_op(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Registers a converter whose `**shared` stands for the attributes of `_recur`."""
+
+    def register(function: Any) -> Any:
+        *own, _ = inspect.signature(function).parameters.values()
+        shared = [p for p in inspect.signature(_recur).parameters.values() if p.kind == p.KEYWORD_ONLY]
+        function.__signature__ = inspect.Signature([*own, *shared])
+        return onnx_op(name, since=7)(function)
+
+    return register
+
+
+@_recurrent_op("RNN")
+def rnn(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    **shared: Any,
+) -> tuple[Value, ...]:
+    def design(cell: _Cell) -> tuple[Value | None, Callable[..., list[Value]]]:
+        return cell.bias, lambda fed, h: [cell.activate(0, matmul(h, cell.recurrence) + fed)]
+
+    return _recur(design, 1, ["tanh"], (x, w, r, b, sequence_lens), [initial_h], **shared)
+
+
+@_recurrent_op("GRU")
+def gru(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    linear_before_reset: int = 0,
+    **shared: Any,
+) -> tuple[Value, ...]:
+    """The gates are update, reset and candidate."""
+
+    def reset_after(cell: _Cell) -> tuple[Value | None, Callable[..., list[Value]]]:
+        def step(fed: Value, h: Value) -> list[Value]:
+            own = matmul(h, cell.recurrence)
+            own = own if cell.recurrent_bias is None else own + cell.recurrent_bias
+            update, reset = (cell.activate(0, cell.gates(fed, i) + cell.gates(own, i)) for i in (0, 1))
+            candidate = cell.activate(1, cell.gates(fed, 2) + reset * cell.gates(own, 2))
+            return [(1 - update) * candidate + update * h]
+
+        return cell.input_bias, step
+
+    def reset_before(cell: _Cell) -> tuple[Value | None, Callable[..., list[Value]]]:
+        for_gates, for_candidate = cell.gates(cell.recurrence, 0, 2), cell.gates(cell.recurrence, 2)
+
+        def step(fed: Value, h: Value) -> list[Value]:
+            both = cell.activate(0, matmul(h, for_gates) + cell.gates(fed, 0, 2))
+            update, reset = cell.gates(both, 0), cell.gates(both, 1)
+            candidate = cell.activate(1, matmul(reset * h, for_candidate) + cell.gates(fed, 2))
+            return [(1 - update) * candidate + update * h]
+
+        return cell.bias, step
+
+    design = reset_after if linear_before_reset else reset_before
+    return _recur(design, 3, ["sigmoid", "tanh"], (x, w, r, b, sequence_lens), [initial_h], **shared)
+
+
+@_recurrent_op("LSTM")
+def lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    p: Value | None = None,
+    *,
+    input_forget: int = 0,
+    **shared: Any,
+) -> tuple[Value, ...]:
+    """The gates are input, output, forget and candidate. The first three may peep at the cell's memory."""
+
+    def design(cell: _Cell) -> tuple[Value | None, Callable[..., list[Value]]]:
+        peepholes = (
+            None if p is None else widen(pick(_shaped("P", p, (w.shape[0], 3 * cell.hidden)), 0, cell.direction))
+        )
+
+        def step(fed: Value, h: Value, memory: Value) -> list[Value]:
+            sums = matmul(h, cell.recurrence) + fed
+
+            def gate(index: int, seen: Value) -> Value:
+                own = cell.gates(sums, index)
+                return cell.activate(0, own if peepholes is None else own + cell.gates(peepholes, index) * seen)
+
+            admitted = gate(0, memory)
+            kept = 1 - admitted if input_forget else gate(2, memory)
+            memory = kept * memory + admitted * cell.activate(1, cell.gates(sums, 3))
+            # The memory is not clipped on its way out, as in onnxruntime.
+            return [gate(1, memory) * cell.activations[2](memory), memory]
+
+        return cell.bias, step
+
+    operands, initial = (x, w, r, b, sequence_lens), [initial_h, initial_c]
+    return _recur(design, 4, ["sigmoid", "tanh", "tanh"], operands, initial, **shared)

@@ -1,0 +1,80 @@
+"""Sequences and optionals at the door: from lists and None to a graph's tensors, and back."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from planish.errors import InputError
+from planish.ir.convention import MOST_AXES, ROW_HEAD, ROW_WIDTH, Parcel, shares, table_row
+from planish.ir.types import I64, Array
+from planish.runtime.feeds import as_array, check_names
+
+
+def pack_feed(parcels: Sequence[Parcel], feed: Mapping[str, Any]) -> list[Array]:
+    """Like `arrays_for`. An optional input that is left out is absent."""
+    absent = {parcel.name: None for parcel in parcels if parcel.optional}
+    feed = {**absent, **feed} if isinstance(feed, Mapping) else feed
+    check_names([(parcel.name, _described(parcel)) for parcel in parcels], feed)
+    return [array for parcel in parcels for array in _pack(parcel, feed[parcel.name])]
+
+
+def _described(parcel: Parcel) -> str:
+    sizes = "..." if parcel.shape is None else ", ".join(map(str, parcel.shape))
+    return f"{'optional ' * parcel.optional}{'list of ' * (parcel.kind == 'sequence')}{parcel.dtype.name}[{sizes}]"
+
+
+def _pack(parcel: Parcel, given: Any) -> Iterator[Array]:
+    if parcel.is_plain:
+        yield as_array(parcel.name, parcel.dtype, given)
+        return
+    if parcel.optional:
+        yield np.array(given is not None)
+    if given is None and parcel.optional:
+        pieces = []
+    elif parcel.kind == "tensor":
+        pieces = [_piece(parcel, parcel.name, given)]
+    elif isinstance(given, list | tuple):
+        pieces = [_piece(parcel, f"{parcel.name}[{index}]", item) for index, item in enumerate(given)]
+    else:
+        raise InputError(f"input {parcel.name!r} is a {type(given).__name__}, but the model takes a list of arrays.")
+    vectors = [piece.reshape(-1) for piece in pieces]
+    yield vectors[0] if len(vectors) == 1 else np.concatenate([np.empty(0, parcel.dtype), *vectors])
+    table, start = np.empty((len(pieces), ROW_WIDTH), I64), 0
+    for row, piece in zip(table, pieces):
+        row[:] = table_row(start, piece.shape)
+        start += piece.size
+    yield table
+
+
+def _piece(parcel: Parcel, name: str, given: Any) -> Array:
+    """Native code relies on the rank and the fixed sizes."""
+    array, wanted = as_array(name, parcel.dtype, given), parcel.shape
+    if array.ndim > MOST_AXES:
+        raise InputError(f"input {name!r} has {array.ndim} axes, and {MOST_AXES} is the most.")
+    if wanted is not None and (
+        array.ndim != len(wanted) or any(isinstance(a, int) and a != b for a, b in zip(wanted, array.shape))
+    ):
+        raise InputError(
+            f"input {name!r} has shape {array.shape}, but this engine takes {_described(parcel)}.",
+            hint="If the model allows other sizes, rebuild with names for those axes in shapes=.",
+        )
+    return array
+
+
+def unpack_outputs(parcels: Sequence[Parcel], arrays: Sequence[Array]) -> dict[str, Any]:
+    return {parcel.name: _unpack(parcel, own) for parcel, own in shares(parcels, arrays)}
+
+
+def _unpack(parcel: Parcel, arrays: Sequence[Array]) -> Array | list[Array] | None:
+    if parcel.optional and not arrays[0]:
+        return None
+    pieces = list(arrays[parcel.optional :])
+    if parcel.pieces is None:
+        elements, table = pieces
+        pieces = []
+        for row in table.tolist():
+            start, count, rank = row[:ROW_HEAD]
+            # Copied, so that no piece keeps the others alive.
+            pieces.append(elements[start : start + count].reshape(row[ROW_HEAD : ROW_HEAD + rank]).copy())
+    return pieces if parcel.kind == "sequence" else pieces[0]
