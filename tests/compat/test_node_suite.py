@@ -23,6 +23,7 @@ NEWEST_OPSET = 29
 REFUSED = {
     "operators for training": lambda node: node.domain == "ai.onnx.preview.training",
     "tree ensembles": lambda node: node.op_type == "TreeEnsemble",
+    "the block formats of GGUF": lambda node: node.op_type == "DequantizePacked",
 }
 
 # These expect the very numbers of NumPy's generator. test_onnx_random.py tests the distributions.
