@@ -7,7 +7,6 @@ import zlib
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx.backend.test.loader import load_model_tests
 
@@ -19,21 +18,23 @@ SAMPLED = SHARDS if os.environ.get("PLANISH_WHOLE_SUITE") else 20
 # The newest opset whose operators and types are all served. What a later onnx adds may be refused, but not be wrong.
 NEWEST_OPSET = 29
 
+
+def has_a_disputed_divisor(node):
+    settings = {attribute.name: max([attribute.i, *attribute.ints]) for attribute in node.attribute}
+    overhangs = settings.get("ceil_mode") and settings.get("count_include_pad") and settings.get("dilations", 1) > 1
+    return node.op_type == "AveragePool" and overhangs
+
+
 # Each of these must be refused, so an entry cannot outlive its gap.
 REFUSED = {
     "operators for training": lambda node: node.domain == "ai.onnx.preview.training",
     "tree ensembles": lambda node: node.op_type == "TreeEnsemble",
     "the block formats of GGUF": lambda node: node.op_type == "DequantizePacked",
+    "an average whose divisor is disputed": has_a_disputed_divisor,
 }
 
 # These expect the very numbers of NumPy's generator. test_onnx_random.py tests the distributions.
 RANDOM = re.compile("bernoulli|training_dropout(?!_zero)")
-
-
-def counts_the_overhang(node):
-    """The reference of onnx 1.24 divides by taps that lie beyond the padding, unlike onnxruntime and PyTorch."""
-    settings = {attribute.name: attribute.i for attribute in node.attribute}
-    return node.op_type == "AveragePool" and settings.get("ceil_mode") and settings.get("count_include_pad")
 
 
 @pytest.fixture(scope="module")
@@ -74,8 +75,6 @@ def judge(case):
         with pytest.raises(planish.UnsupportedError):
             planish.backend.run_model(model, inputs)
         return
-    if any(map(counts_the_overhang, model.graph.node)):
-        outputs = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": inputs[0]})
     try:
         results = planish.backend.run_model(model, inputs)
     except planish.UnsupportedError as error:

@@ -30,6 +30,11 @@ class Slide:
     before: Dim
     outputs: Dim
 
+    @property
+    def last_tap(self) -> Dim:
+        """The furthest input that any output reads."""
+        return (self.outputs - 1) * self.stride - self.before + (self.taps - 1) * self.dilation
+
 
 def _output_sizes(window: tuple[Slide, ...], x: TensorType) -> Shape:
     expect(x.rank == len(window) + 2, f"a window over {len(window)} axes does not fit {x}")

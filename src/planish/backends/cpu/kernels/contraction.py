@@ -234,8 +234,7 @@ class _Contraction:
 
 
 def _stays_inside(slide: Slide, size: dims.Dim) -> bool:
-    last = (slide.outputs - 1) * slide.stride - slide.before + (slide.taps - 1) * slide.dilation
-    return slide.before == 0 and dims.provably(size - 1 - last)
+    return slide.before == 0 and dims.provably(size - 1 - slide.last_tap)
 
 
 def _tile(target: Target, dtype: DType, columns: dims.Dim) -> Tile:

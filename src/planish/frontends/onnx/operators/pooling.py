@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from planish.errors import UnsupportedError
 from planish.frontends.onnx.operators.common import Ints, expect_floats, size_list, widen
 from planish.frontends.onnx.operators.reductions import matches, mean
 from planish.frontends.onnx.operators.windows import slides, window_axes
@@ -74,6 +75,13 @@ def average_pool(
     divisor = constant(1, sums.dtype)
     for index, (axis, slide, length) in enumerate(zip(axes, window, x.shape[2:])):
         before, after = axis.pads(length) if count_include_pad else (0, 0)
+        if count_include_pad and ceil_mode and slide.dilation > 1 and not known(length + after - 1 - slide.last_tap):
+            # ONNX's tests count such taps and onnxruntime does not. For plain windows, PyTorch settles what is meant.
+            raise UnsupportedError(
+                "the divisor is ambiguous where a dilated window hangs over its padding with ceil_mode=1 and "
+                "count_include_pad=1",
+                hint="Use explicit pads with ceil_mode=0 to count those taps, or count_include_pad=0 not to.",
+            )
         count = _taps_within(slide, -before, length + after, len(axes) - 1 - index)
         divisor = divisor * (cast(count, sums.dtype) if isinstance(count, Value) else count)
     return cast(sums / divisor, x.dtype)
@@ -81,8 +89,7 @@ def average_pool(
 
 def _taps_within(slide: Slide, low: Dim, high: Dim, trailing_axes: int) -> Operand:
     """How many taps of each window read a position from `low` up to, but without, `high`."""
-    last = (slide.outputs - 1) * slide.stride - slide.before + (slide.taps - 1) * slide.dilation
-    if known(-slide.before - low) and known(high - 1 - last):
+    if known(-slide.before - low) and known(high - 1 - slide.last_tap):
         return slide.taps
     starts = iota(slide.outputs, trailing_axes) * slide.stride - slide.before
 
