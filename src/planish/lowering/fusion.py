@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from planish.ir.dims import Dim
 from planish.ir.graph import Graph, Node, Value
 from planish.ops import Bitcast, Cast, Concat, Elementwise, Gather, PackedAttention, Reduce, Reshape, Slice, Transpose
 
@@ -14,7 +15,7 @@ def fused_values(graph: Graph) -> set[Value]:
     fused: set[Value] = set()
     loop_of: dict[Value, Hashable] = {}
 
-    square_masks: set[Value] = set()
+    square_masks: dict[Value, Dim] = {}
 
     def loop_reading(value: Value, user: Node | None) -> Hashable:
         """None if the user wants the value in memory."""
@@ -35,8 +36,8 @@ def fused_values(graph: Graph) -> set[Value]:
         for value in node.outputs:
             loops = {loop_reading(value, user) for user in users[value]}
             loop_of[value] = value
-            if _is_square_mask(value, users[value], square_masks):
-                square_masks.add(value)
+            if (side := _square_side(value, users[value], square_masks)) is not None:
+                square_masks[value] = side
                 fused.add(value)
             elif len(loops) == 1 and None not in loops:
                 fused.add(value)
@@ -44,12 +45,17 @@ def fused_values(graph: Graph) -> set[Value]:
     return fused
 
 
-def _is_square_mask(value: Value, users: list[Node | None], found: set[Value]) -> bool:
-    """Packed attention reads only a thin band of its masks, so each layer computes that and none stores the whole."""
+def _square_side(value: Value, users: list[Node | None], squares: dict[Value, Dim]) -> Dim | None:
+    """The number of tokens, if the value has an element for each pair of them and only packed attention reads it.
 
-    def reads_as_mask(user: Node | None) -> bool:
+    That reads only a thin band of its masks, so each layer computes the band and none stores the whole.
+    """
+
+    def side_for(user: Node | None) -> Dim | None:
         if user is not None and isinstance(user.op, PackedAttention):
-            return value in user.inputs[3:5] and value.shape.count(user.inputs[0].shape[1]) == 2
-        return user is not None and not found.isdisjoint(user.outputs) and value.shape[-2:] == user.output.shape[-2:]
+            return user.inputs[0].shape[1] if value in user.inputs[3:5] else None
+        return squares.get(user.outputs[0]) if user is not None and user.outputs else None
 
-    return bool(users) and all(map(reads_as_mask, users))
+    sides = set(map(side_for, users))
+    side = sides.pop() if len(sides) == 1 else None
+    return side if side is not None and value.shape.count(side) == 2 else None
