@@ -1,0 +1,79 @@
+"""Padding removal: the real tokens of a batch are packed once, and stay so wherever that gives the same results.
+
+`axes` knows what each operator does along the tokens, and `ranges` what the mask makes of a value. From these
+`attention` and `readers` prove where padding has no say, `plan` decides, and `rewriting` builds on `packing`.
+"""
+
+from dataclasses import dataclass
+
+from planish import ops
+from planish.errors import ModelError
+from planish.ir import dims
+from planish.ir.graph import Graph, Value
+from planish.ir.types import ORDERED
+from planish.passes.padding.plan import Plan
+from planish.passes.padding.readers import Picking
+from planish.passes.padding.rewriting import Rewriting
+
+__all__ = ["Unpadded", "remove_padding", "would_gain"]
+
+
+@dataclass(frozen=True)
+class Unpadded:
+    graph: Graph  # with the same padded inputs and outputs; the original if nothing is packed
+    notes: list[str]  # why work stays padded
+    packed: bool
+    token_inputs: list[str]  # those that begin with the mask's two axes
+    token_outputs: dict[str, Value]  # for each output that does, its values at the kept positions
+    # Flags of the mask's shape. Besides the real positions they have the first of an empty row, those that the model
+    # picks, and whole rows where results depend on their padding.
+    kept: Value | None
+
+
+def remove_padding(graph: Graph, mask: str) -> Unpadded:
+    """`mask` names the input that is not 0 at real tokens. The graph must be optimised, so that attention is found."""
+    flags = _mask_input(graph, mask)
+    token_inputs = [name for name, x in zip(graph.input_names, graph.inputs) if x.shape[:2] == flags.shape]
+    if not _may_be_mask(flags):
+        return Unpadded(
+            graph, [f"A mask of the shape {flags.shape} leaves nothing to pack."], False, token_inputs, {}, None
+        )
+    plan = Plan(graph, flags)
+    notes = [f"{reason[0].upper()}{reason[1:]}, so what it depends on stays padded." for reason in plan.notes]
+    if not plan.saves_work:
+        notes += [] if notes and len(token_inputs) > 1 else _other_causes(graph, mask, flags, bool(notes))
+        return Unpadded(graph, notes, False, token_inputs, {}, None)
+    new = Rewriting(graph, plan)
+    return Unpadded(new.graph, notes, True, token_inputs, new.token_outputs, new.packing.kept)
+
+
+def would_gain(graph: Graph) -> str | None:
+    """An input that keeps the positions where it is 0 out of attention or pooling, so that products could skip them."""
+    for name, x in zip(graph.input_names, graph.inputs):
+        if _may_be_mask(x):
+            plan = Plan(graph, x)
+            packed = {type(node.op) for node in plan.packed}
+            masks = ops.Attention in packed or any(not isinstance(each, Picking) for each in plan.readers.values())
+            if masks and ops.MatMul in packed:
+                return name
+    return None
+
+
+def _may_be_mask(x: Value) -> bool:
+    return x.rank == 2 and x.dtype in ORDERED and x.shape[0] != 0 and dims.bounds(x.shape[1])[1] > 1
+
+
+def _mask_input(graph: Graph, name: str) -> Value:
+    if name not in graph.input_names:
+        raise ModelError(f"the padding mask {name!r} is not one of the model's inputs, which are {graph.input_names}")
+    mask = graph.inputs[graph.input_names.index(name)]
+    if mask.rank != 2 or mask.dtype not in ORDERED:
+        raise ModelError(f"the padding mask {name!r} must be [batch, tokens] of numbers or booleans, not {mask.type}")
+    return mask
+
+
+def _other_causes(graph: Graph, name: str, mask: Value, explained: bool) -> list[str]:
+    shapes = ", ".join(f"{other!r} is {x.type}" for other, x in zip(graph.input_names, graph.inputs))
+    if any(x.rank > 1 and x.shape[:2] != mask.shape and dims.symbols(*x.shape[:2]) for x in graph.inputs):
+        return [f"Inputs count as tokens only if their first two sizes have the names of those of {name!r}: {shapes}."]
+    return [] if explained else [f"No output is computed token by token along the axes of {name!r}: {shapes}."]

@@ -1,0 +1,72 @@
+"""The proof that attention gives padded keys no weight, and the rows for which it does not hold."""
+
+import math
+from dataclasses import dataclass
+
+from planish.ir.graph import Node, Value
+from planish.ir.types import INTEGERS
+from planish.ops import Attention
+from planish.passes.padding.axes import Axes, Blocked, Role, axes_of, keys_as_tokens, stretched
+from planish.passes.padding.ranges import Range, Ranges, anything, hull
+from planish.passes.padding.tokens import leading_axes
+
+# Models mask with -1e4 or less, and rely on scores that lie much closer together than that.
+_LEAST_GAP = 9e3
+PADDED = Range(0, 0)
+
+
+@dataclass(frozen=True)
+class WholeRows:
+    """A query that sees no real key spreads its weight over padded ones. Rows where that may happen are kept whole."""
+
+    with_odd_values: bool = False  # the mask holds something besides 0 and 1
+    when_empty: bool = False  # a position is read in a row without real tokens
+    when_padding_is_read: bool = False
+
+    def __or__(self, other: "WholeRows") -> "WholeRows":
+        return WholeRows(
+            self.with_odd_values or other.with_odd_values,
+            self.when_empty or other.when_empty,
+            self.when_padding_is_read or other.when_padding_is_read,
+        )
+
+
+def attention_axes(node: Node, axes: Axes, mask: Value) -> list[Axes]:
+    """Like `operand_axes`, but true only together with `whole_rows`."""
+    q, k, v, bias, keep = node.inputs
+    if axes != leading_axes(node.output) or any(x.shape[:2] != mask.shape for x in (q, k, v)):
+        raise Blocked(f"is attention of {q.shape[:2]} queries to {k.shape[:2]} keys, but the mask is {mask.shape}")
+    scores = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    square = axes_of(scores, {0: Role.ROW, 2: Role.TOKEN, 3: Role.KEY})
+    return [*map(leading_axes, (q, k, v)), *(stretched(x.shape, scores, square) for x in (bias, keep))]
+
+
+def whole_rows(op: Attention, masks: tuple[tuple[Value, Axes], ...], mask: Value) -> WholeRows:
+    """`masks` are the bias and the flags. Raises Blocked if a padded key may count even for an ordinary query."""
+
+    def offsets(query: Range, key: Range | None) -> Range:
+        """What is added to a score or put in its place. With no key given, the query itself is the key."""
+        ranges = Ranges(mask, {Role.TOKEN: query, Role.KEY: key or query})
+        bias, keep = (ranges.of(x, axes if key else keys_as_tokens(axes)) for x, axes in masks)
+        return hull([*[bias] * (keep.high > 0), *[Range(op.fill, op.fill)] * (keep.low < 1)])
+
+    def prove(real: list[Range], with_odd_values: bool) -> WholeRows:
+        any_query = hull([PADDED, *real])
+        ceiling = offsets(any_query, PADDED).high
+        if ceiling == -math.inf:
+            return WholeRows(with_odd_values)
+        if all(offsets(any_query, key).low >= ceiling + _LEAST_GAP for key in real) and ceiling < math.inf:
+            return WholeRows(with_odd_values, when_empty=True)
+        if all(offsets(query, None).low >= ceiling + _LEAST_GAP for query in real) and ceiling < math.inf:
+            return WholeRows(with_odd_values, when_padding_is_read=True)
+        if ceiling > -_LEAST_GAP:
+            raise Blocked("is attention whose masks do not provably shut out the padded keys")
+        raise Blocked("is attention that may mask every real key of a query, which would then attend to padded ones")
+
+    limits = anything(mask.dtype)
+    if mask.dtype in INTEGERS:
+        try:
+            return prove([Range(1, limits.high), *[Range(limits.low, -1)] * (limits.low < 0)], with_odd_values=False)
+        except Blocked:
+            pass
+    return prove([Range(1, 1)], with_odd_values=limits != Range(0, 1))

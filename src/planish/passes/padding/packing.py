@@ -1,0 +1,91 @@
+"""Which positions are kept, and the ways between a padded value and a packed one.
+
+A packed value has the kept tokens as its first axis, and then the axes that have no role. One that has a key
+as well begins with two such axes, of which only the pairs within a row mean anything.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from planish.ir.dims import Dim, Shape, Symbol
+from planish.ir.graph import Value, builder
+from planish.ir.tensors import inverse
+from planish.ir.types import I32, I64
+from planish.ops import Bind, Scan, Scatter
+from planish.ops.build import apply, broadcast, cast, concat, gather, iota, narrow, reduce, reshape, transpose, where
+from planish.ops.folding import constant
+from planish.passes.padding.attention import WholeRows
+from planish.passes.padding.axes import Axes, Part, Role, remaining_shape, roles
+
+
+class Packing:
+    """`read` has, for each reader of particular positions, the flags of those. `count` is bound here."""
+
+    def __init__(self, mask: Value, read: Sequence[Value], whole: WholeRows, count: Symbol) -> None:
+        self.batch, self.length = batch, length = mask.shape
+        self.count, positions = count.dim, batch * length
+        self.real = ~apply("eq", mask, 0)
+        self.kept = _kept(mask, self.real, read, whole)
+
+        flags = reshape(self.kept, [positions])
+        before = concat([constant([0], I64), Scan("add", 0)(cast(flags, I64))], 0)
+        builder().add(Bind((count,)), [narrow(before, 0, positions, 1)])
+        self.boundaries = narrow(before, 0, 0, batch + 1, step=length)
+        slots = narrow(before, 0, 0, positions)
+        self.slots = reshape(slots, mask.shape)  # where a position is in a packed value, if it is kept
+
+        # Dropped positions all land in one spare place at the end.
+        blank = broadcast(constant(0, I64), [self.count + 1])
+        origins = narrow(Scatter(0)(blank, iota(positions), where(flags, slots, self.count)), 0, 0, self.count)
+        self.rows = origins / length
+        self.tokens = origins - self.rows * length
+
+    def lead(self, axes: Axes) -> Shape:
+        return (self.count,) * (1 + (Role.KEY in roles(axes)))
+
+    def pack(self, x: Value, axes: Axes) -> Value:
+        parts = _all_parts(x.shape, axes)
+        order = _roles_first(parts)
+        indices = {Role.ROW: self.rows, Role.TOKEN: self.tokens}
+        if Role.KEY in roles(axes):
+            indices = {role: reshape(index, (self.count, 1)) for role, index in indices.items()}
+            indices[Role.KEY] = self.tokens
+        table = transpose(reshape(x, (part.size for part in parts)), order)
+        packed = gather(table, 0, *(indices[part.role] for part in parts if part.role), clamps=True)
+        return reshape(packed, (*self.lead(axes), *remaining_shape(x.shape, axes)))
+
+    def unpack(self, packed: Value, shape: Shape, axes: Axes, fill: float) -> Value:
+        """With `fill` at the padded positions, kept or not."""
+        real = reshape(self.real, (*self.real.shape, *[1] * (packed.rank - 1)))
+        filler = constant(np.full((), fill, packed.dtype))
+        return arranged(where(real, gather(packed, 0, self.slots, clamps=True), filler), shape, axes)
+
+
+def arranged(x: Value, shape: Shape, axes: Axes) -> Value:
+    """From the row, the token and the remaining axes, in that order, to the given axes."""
+    parts = _all_parts(shape, axes)
+    order = sorted(range(len(parts)), key=lambda i: [Role.ROW, Role.TOKEN, None].index(parts[i].role))
+    return reshape(transpose(reshape(x, (parts[i].size for i in order)), inverse(order)), shape)
+
+
+def _all_parts(shape: Sequence[Dim], axes: Axes) -> list[Part]:
+    return [part for size, parts in zip(shape, axes) for part in parts or [Part(None, size)]]
+
+
+def _roles_first(parts: list[Part]) -> list[int]:
+    return sorted(range(len(parts)), key=lambda i: parts[i].role is None)
+
+
+def _kept(mask: Value, real: Value, read: Sequence[Value], whole: WholeRows) -> Value:
+    """An empty row keeps its first position, so that there is always something to unpack from."""
+    empty, only_padding_is_read, ordinary, needed_whole = (constant(rank, I32) for rank in range(4))
+    kept, padded = real, empty
+    for flags in read:
+        kept |= flags
+        if whole.when_padding_is_read or whole.when_empty:
+            padded = where(flags, needed_whole if whole.when_padding_is_read else only_padding_is_read, padded)
+    unpadded = where(apply("eq", mask, 1), ordinary, needed_whole) if whole.with_odd_values else ordinary
+    row = reduce("max", where(real, unpadded, padded), [1])
+    is_whole = apply("eq", row, needed_whole) | apply("eq", row, only_padding_is_read)
+    return kept | is_whole | (apply("eq", row, empty) & apply("eq", iota(mask.shape[1]), 0))

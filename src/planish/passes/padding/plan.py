@@ -1,0 +1,179 @@
+"""Deciding what is computed packed: wishes travel from the outputs back to the inputs, and a padded one prevails."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import TypeAlias
+
+from planish import ops
+from planish.ir import records
+from planish.ir.graph import Graph, Node, Value
+from planish.ir.types import FLOATS, STRING
+from planish.passes.padding.attention import WholeRows, attention_axes, whole_rows
+from planish.passes.padding.axes import Axes, Blocked, Role, keys_as_tokens, operand_axes, remaining_shape, roles
+from planish.passes.padding.readers import Picking, Reader, find_reader
+from planish.passes.padding.tokens import Tokens, leading_axes
+
+VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
+# Anything else would be stored for every pair of kept tokens, which is far more than the padded batch has.
+_PAIRWISE = (*VIEWS, ops.Elementwise, ops.Cast, ops.Bitcast, ops.Gather)
+_LAYERS = (ops.MatMul, ops.Attention, ops.Conv, ops.Pool, ops.Normalize, ops.Softmax, ops.If, ops.While, ops.HostOp)
+
+# Why a value is wanted padded. There is no reason where it has no tokens anyway.
+Reasons: TypeAlias = tuple[str, ...]
+
+
+class Plan:
+    def __init__(self, graph: Graph, mask: Value) -> None:
+        self.tokens = Tokens(graph, mask)
+        self.token_outputs = {y for y in graph.outputs if y.dtype != STRING and self.tokens.lead(y)}
+        self.packed: dict[Node, dict[Axes, list[Axes]]] = {}  # for the axes of each packed result, its operands'
+        self.padded: set[Node] = set()
+        self.readers: dict[Node, Reader] = {}
+        self.early: set[Node] = set()  # what decides which positions are kept
+        self.whole_rows = WholeRows()
+        self.notes: dict[str, None] = {}
+
+        self._wanted_packed: dict[Value, dict[Axes, None]] = {}
+        self._wanted_padded: dict[Value, Reasons] = {}
+        self._prove = cache(whole_rows)  # the layers share their masks
+        self._input_symbols = records.symbols_in(tuple(x.type for x in graph.inputs))
+        self._from_inputs = _downstream(graph, set(graph.inputs), lambda node: False)
+        self._from_layers = _downstream(graph, set(), self._is_layer)
+
+        for name, y in zip(graph.output_names, graph.outputs):
+            if y in self.token_outputs:
+                self._want(y, leading_axes(y), ())
+            else:
+                reason = f"the output {name!r} does not begin with the batch and the tokens, but is {y.type}"
+                self._want_padded(y, (reason,) * self.tokens.are_in(y))
+        for node in reversed(graph.nodes):
+            self._decide(node)
+
+    @property
+    def saves_work(self) -> bool:
+        """Whether more is packed than views and arithmetic on indices."""
+        return any(
+            self._is_layer(node) or (not isinstance(node.op, VIEWS) and _is_wide(node.output, axes))
+            for node, forms in self.packed.items()
+            for axes in forms
+        )
+
+    def _decide(self, node: Node) -> None:
+        reasons = tuple(reason for y in node.outputs for reason in self._wanted_padded.get(y, ()))
+        stays = node.op.has_effect or bool(node.op.binds) or any(y in self._wanted_padded for y in node.outputs)
+        try:
+            if stays and not self._add_reader(node):
+                self._keep_padded(node, reasons or self._reasons_of_its_own(node))
+            elif forms := [axes for y in node.outputs for axes in self._wanted_packed.get(y, ())]:
+                self._pack(node, forms)
+        except Blocked as blocked:
+            self.readers.pop(node, None)
+            self._keep_padded(node, reasons or (_blame(node, str(blocked)),))
+
+    def _pack(self, node: Node, forms: list[Axes]) -> None:
+        if len(forms) > 1 and self._is_layer(node):
+            raise Blocked("is read with the tokens along different axes")
+        if any(Role.KEY in roles(axes) for axes in forms) and not isinstance(node.op, _PAIRWISE):
+            reason = "makes a mask of attention that cannot be computed one score at a time"
+            if any(Role.ROW in roles(axes) for axes in forms):
+                self.notes[_blame(node, reason)] = None
+            raise Blocked(reason)
+        self.packed[node] = {axes: self._operand_axes(node, axes) for axes in forms}
+        for operands in self.packed[node].values():
+            for x, axes in zip(node.inputs, operands):
+                self._want(x, axes, (_blame(node, "reads other positions than its own"),) * self.tokens.are_in(x))
+
+    def _operand_axes(self, node: Node, axes: Axes) -> list[Axes]:
+        if not isinstance(node.op, ops.Attention):
+            return operand_axes(node, axes)
+        operands = attention_axes(node, axes, self.tokens.mask)
+        self.whole_rows |= self._prove(node.op, tuple(zip(node.inputs, operands))[3:], self.tokens.mask)
+        return operands
+
+    def _add_reader(self, node: Node) -> bool:
+        if len(node.outputs) != 1 or node in self.early:
+            return False
+        if node.output not in self._from_layers and not self._reduces_features(node):
+            return False
+        reader = find_reader(node, self.tokens)
+        if reader is None:
+            return False
+        if isinstance(reader, Picking):
+            behind = _upstream(*node.inputs[1:])
+            known_at_once = records.symbols_in((node.op, *(each.op for each in behind))) <= self._input_symbols
+            if not known_at_once or any(each.regions for each in behind):
+                raise Blocked("picks positions that are not known until later")
+            self.early |= behind
+            for index in node.inputs[1:]:
+                self._want_padded(index, (_blame(node, "picks positions that depend on all of them"),))
+        self.readers[node] = reader
+        for x, axes in reader.sources:
+            self._want(x, axes, ())
+        return True
+
+    def _reduces_features(self, node: Node) -> bool:
+        """Counting the tokens is cheap, unless it is done for each feature."""
+        axes = self.tokens.axes_in(node.inputs[0]) if isinstance(node.op, ops.Reduce) else None
+        return axes is not None and _is_wide(node.inputs[0], axes)
+
+    def _keep_padded(self, node: Node, reasons: Reasons) -> None:
+        self.padded.add(node)
+        if self._is_layer(node) and any(map(self.tokens.are_in, (*node.outputs, *node.reads()))):
+            self.notes.update(dict.fromkeys(reasons))
+        for x in node.reads():
+            # Past a value without tokens, whatever makes it has to answer for itself.
+            self._want_padded(x, reasons if self.tokens.are_in(x) else ())
+
+    def _reasons_of_its_own(self, node: Node) -> Reasons:
+        if not any(map(self.tokens.are_in, node.reads())):
+            return ()
+        reason = "is a branch or a loop, which works on padded values" if node.regions else "reads padded positions"
+        return (_blame(node, reason),)
+
+    def _want(self, x: Value, axes: Axes, otherwise: Reasons) -> None:
+        axes = without_lone_key(axes)
+        same_for_all_rows = roles(axes) == {Role.TOKEN} and x not in self._from_inputs
+        if Role.TOKEN not in roles(axes) or same_for_all_rows:
+            self._want_padded(x, otherwise)
+        else:
+            self._wanted_packed.setdefault(x, {})[axes] = None
+
+    def _want_padded(self, x: Value, reasons: Reasons) -> None:
+        self._wanted_padded[x] = tuple(dict.fromkeys((*self._wanted_padded.get(x, ()), *reasons)))
+
+    def _is_layer(self, node: Node) -> bool:
+        """Whether it is worth a note, and must not be computed twice."""
+        embeds = isinstance(node.op, ops.Gather) and node.output.dtype in FLOATS
+        embeds = embeds and node.inputs[0].rank > len(node.inputs) - 1 and node.inputs[0] not in self._from_inputs
+        return (embeds or isinstance(node.op, _LAYERS)) and not self._from_inputs.isdisjoint(node.outputs)
+
+
+def without_lone_key(axes: Axes) -> Axes:
+    """What depends on the key alone is the same vector as if it depended on the query."""
+    return axes if Role.TOKEN in roles(axes) else keys_as_tokens(axes)
+
+
+def _is_wide(x: Value, axes: Axes) -> bool:
+    return any(size != 1 for size in remaining_shape(x.shape, axes))
+
+
+def _blame(node: Node, reason: str) -> str:
+    kind = node.op.function if isinstance(node.op, ops.Elementwise) else type(node.op).__name__
+    return f"node {node.sources[-1]!r} ({kind}) {reason}" if node.sources else f"a node ({kind}) {reason}"
+
+
+def _downstream(graph: Graph, values: set[Value], starts: Callable[[Node], bool]) -> set[Value]:
+    for node in graph.nodes:
+        if starts(node) or not values.isdisjoint(node.reads()):
+            values.update(node.outputs)
+    return values
+
+
+def _upstream(*values: Value) -> set[Node]:
+    found: set[Node] = set()
+    pending = list(values)
+    while pending:
+        if (node := pending.pop().node) and node not in found:
+            found.add(node)
+            pending += node.inputs
+    return found

@@ -1,0 +1,163 @@
+"""Building the graph that a plan describes."""
+
+from dataclasses import replace
+from itertools import count
+
+from planish import ops
+from planish.ir import records
+from planish.ir.dims import Shape, Symbol
+from planish.ir.graph import Graph, Node, Value, builder
+from planish.ir.rewrite import drop_dead_nodes
+from planish.ops.build import GraphBuilder, broadcast, matmul, move_axis, reshape, transpose
+from planish.passes.broadcasts import aligned
+from planish.passes.padding.axes import Axes, Role, picked_axes, remaining, remaining_shape, roles
+from planish.passes.padding.packing import Packing
+from planish.passes.padding.plan import Plan, without_lone_key
+from planish.passes.padding.readers import Picking
+from planish.passes.padding.tokens import leading_axes
+
+
+class Rewriting:
+    def __init__(self, old: Graph, plan: Plan) -> None:
+        self._padded: dict[Value, Value] = {}
+        self._packed: dict[tuple[Value, Axes], Value] = {}
+        self.token_outputs: dict[str, Value] = {}
+        with GraphBuilder() as self.graph:
+            self.graph.convention = old.convention
+            self._padded.update((x, self.graph.add_input(name, x.type)) for name, x in zip(old.input_names, old.inputs))
+            known = records.symbols_in(tuple(x.type for x in old.inputs))
+            for node in old.nodes:
+                if node in plan.early or (isinstance(node.op, ops.Check) and records.symbols_in(node.op) <= known):
+                    self._copy(node)
+            self.packing = self._start(plan, _unused_symbol(old))
+            for node in old.nodes:
+                if node not in plan.early:
+                    self._rewrite(node, plan)
+            for name, y in zip(old.output_names, old.outputs):
+                self.graph.add_output(name, self._unpack(name, y) if y in plan.token_outputs else self._padded[y])
+        drop_dead_nodes(self.graph)
+
+    def _start(self, plan: Plan, kept: Symbol) -> Packing:
+        mask, read = self._padded[plan.tokens.mask], []
+        for node, reader in plan.readers.items():
+            if isinstance(reader, Picking):
+                with builder().standing_for(*node.sources):
+                    read.append(reader.flags(node, mask, self._padded))
+        return Packing(mask, read, plan.whole_rows, kept)
+
+    def _unpack(self, name: str, y: Value) -> Value:
+        with builder().standing_for(*(y.node.sources if y.node else ())):
+            packed = reshape(self._take(y, leading_axes(y)), (self.packing.count, *y.shape[2:]))
+            self.token_outputs[name] = packed
+            return self.packing.unpack(packed, y.shape, leading_axes(y), 0)
+
+    def _rewrite(self, node: Node, plan: Plan) -> None:
+        if node in plan.padded:
+            self._copy(node)
+        with builder().standing_for(*node.sources):
+            for axes, operands in plan.packed.get(node, {}).items():
+                shape = (*self.packing.lead(axes), *remaining_shape(node.output.shape, axes))
+                self._packed[node.output, axes] = reshape(self._compute(node, axes, operands), shape)
+            if reader := plan.readers.get(node):
+                packed = [self._take(*source) for source in reader.sources]
+                self._padded[node.output] = reader.build(node, self.packing, packed, self._padded)
+
+    def _copy(self, node: Node) -> None:
+        with builder().standing_for(*node.sources):
+            op = records.replace(node.op, Graph, self._copy_region)
+            self._padded.update(zip(node.outputs, builder().add(op, [self._padded[x] for x in node.inputs])))
+
+    def _copy_region(self, old: Graph) -> Graph:
+        with builder().region() as new:
+            new.inputs = [self._padded.setdefault(x, Value(x.type)) for x in old.inputs]
+            for node in old.nodes:
+                self._copy(node)
+            new.outputs = [self._padded[y] for y in old.outputs]
+        return new
+
+    def _take(self, x: Value, axes: Axes) -> Value:
+        """A value at the kept tokens, or as it is if it is the same for all of them."""
+        if not roles(axes):
+            return self._padded[x]
+        axes = without_lone_key(axes)
+        if (x, axes) not in self._packed:
+            self._packed[x, axes] = self.packing.pack(self._padded[x], axes)
+        return self._packed[x, axes]
+
+    def _take_for(self, x: Value, own: Axes, axes: Axes, pairs: bool) -> Value:
+        """Shaped to broadcast to a packed result with the given axes, which is of `pairs` of tokens or of single ones."""
+        sizes = dict(zip(remaining(own), remaining_shape(x.shape, own)))
+        skipped = len(axes) - len(own)
+        rest = [sizes.get(axis - skipped, 1) for axis in remaining(axes) if axis >= skipped or roles(own)]
+        lead: Shape = (self.packing.count,) if roles(own) else ()
+        if pairs and lead:
+            by_key = Role.KEY in roles(own)
+            lead = (lead[0] if Role.TOKEN in roles(own) or not by_key else 1, lead[0] if by_key else 1)
+        return reshape(self._take(x, own), (*lead, *rest))
+
+    def _compute(self, node: Node, axes: Axes, operands: list[Axes]) -> Value:
+        op, pairs, lead = node.op, Role.KEY in roles(axes), self.packing.lead(axes)
+
+        def place(axis: int, among: Axes = axes) -> int:
+            return len(lead) + sum(other < axis for other in remaining(among))
+
+        def taken() -> list[Value]:
+            return list(map(self._take, node.inputs, operands))
+
+        match op:
+            case ops.Elementwise() | ops.Cast() | ops.Bitcast() | ops.Broadcast():
+                inputs = [self._take_for(x, own, axes, pairs) for x, own in zip(node.inputs, operands)]
+                if isinstance(op, ops.Broadcast):
+                    return broadcast(inputs[0], (*lead, *remaining_shape(node.output.shape, axes)))
+                return op(*inputs)
+            case ops.Transpose(order):
+                return transpose(
+                    *taken(), [*range(len(lead)), *(place(order[i], operands[0]) for i in remaining(axes))]
+                )
+            case ops.Reshape():
+                return taken()[0]
+            case ops.Slice(axis) if axes[axis]:
+                return taken()[0]
+            case ops.Reduce(combiner, reduced):
+                return ops.Reduce(combiner, tuple(map(place, reduced)))(*taken())
+            case ops.Gather(axis) if not roles(operands[0]):
+                picked = axes[picked_axes(node, axis)]
+                indices = [self._take_for(x, own, picked, pairs) for x, own in zip(node.inputs[1:], operands[1:])]
+                result, after = op(self._padded[node.inputs[0]], *indices), axis + len(lead)
+                return transpose(result, [*range(axis, after), *range(axis), *range(after, result.rank)])
+            case ops.MatMul():
+                return self._multiply(node, axes, operands)
+            case ops.Attention():
+                return self._attend(node, op, operands)
+        assert isinstance(
+            op, ops.Slice | ops.Concat | ops.Gather | ops.Scan | ops.ArgSort | ops.Softmax | ops.Normalize
+        )
+        return replace(op, axis=place(op.axis))(*taken())
+
+    def _multiply(self, node: Node, axes: Axes, operands: list[Axes]) -> Value:
+        a, b = map(self._take, node.inputs, operands)
+        if not roles(operands[1]) and b.rank == 2:
+            return matmul(a, b)
+        if not roles(operands[0]) and a.rank == 2 and len(axes) - 1 not in remaining(axes):
+            return matmul(b, transpose(a, (1, 0)))
+        # Each token has matrices of its own, though they may be single rows or columns.
+        whole = (*axes[:-2], (), ())
+        a, b = (self._take_for(x, own, whole, pairs=False) for x, own in zip(node.inputs, operands))
+        return matmul(a, b)
+
+    def _attend(self, node: Node, op: ops.Attention, operands: list[Axes]) -> Value:
+        tokens = self.packing.count
+        q, k, v = (reshape(self._take(x, own), (1, tokens, *x.shape[2:])) for x, own in zip(node.inputs[:3], operands))
+        masks = []
+        for x, own in zip(node.inputs[3:], operands[3:]):
+            mask = self._take_for(x, own, ((),) * 4, pairs=True)
+            if roles(own):
+                mask = move_axis(reshape(mask, (*mask.shape[:2], aligned(x.shape, 4)[1])), 2, 0)
+            masks.append(mask)
+        return ops.PackedAttention(op, self.packing.length)(q, k, v, *masks, self.packing.boundaries)
+
+
+def _unused_symbol(graph: Graph) -> Symbol:
+    declared = records.symbols_in(tuple(x.type for x in graph.inputs))
+    taken = {symbol.name for symbol in (*declared, *(s for node in graph.walk() for s in node.op.binds))}
+    return Symbol(next(name for number in count() if (name := f"#{number}") not in taken))
