@@ -6,7 +6,8 @@
 import argparse
 import statistics
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -19,11 +20,23 @@ from planish.cli.terminal import progress, reporting
 from planish.cli.timing import Arrays, Runner, race
 from planish.options import thread_count
 
-TOLERANCE = 1e-4
+
+def start_planish(model: Path, threads: int, feeds: Sequence[Arrays], mask: str | None) -> Runner:
+    return planish.compile(model, samples=feeds, threads=threads, ragged=mask).run
 
 
-def start_planish(model: Path, threads: int, feeds: Sequence[Arrays]) -> Runner:
-    return planish.compile(model, samples=feeds, threads=threads).run
+def start_row_by_row(start: Callable[[], Runner], mask: str) -> Runner:
+    """A rival's best defence against padding: each row alone, cut to its length."""
+    run = start()
+
+    def run_rows(feed: Arrays) -> Arrays:
+        pieces = defaultdict(list)
+        for row, length in enumerate(feed[mask].sum(axis=1)):
+            for name, array in run({name: x[row : row + 1, :length] for name, x in feed.items()}).items():
+                pieces[name].append(array[0].copy())
+        return {name: planish.Ragged(rows).to_padded() for name, rows in pieces.items()}
+
+    return run_rows
 
 
 def start_openvino(model: Path, threads: int, feeds: Sequence[Arrays]) -> Runner:
@@ -32,7 +45,7 @@ def start_openvino(model: Path, threads: int, feeds: Sequence[Arrays]) -> Runner
     core = openvino.Core()
     network = core.read_model(model)
     shapes = [{name: list(array.shape) for name, array in feed.items()} for feed in feeds]
-    if shapes.count(shapes[0]) == len(shapes):  # it is fastest with fixed sizes
+    if shapes and shapes.count(shapes[0]) == len(shapes):  # it is fastest with fixed sizes
         network.reshape(shapes[0])
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
     request = core.compile_model(network, "CPU", settings).create_infer_request()
@@ -44,15 +57,17 @@ def measure(name: str, models: Path, threads: int, rounds: int) -> float:
     """Prints the workload's row and gives its speed-up."""
     workload = WORKLOADS[name]
     model, feeds = model_path(workload.model, models), workload.feeds()
-    starters = {
-        "planish": partial(start_planish, model, threads, feeds),
+    rivals_of = {
         "onnxruntime": partial(start_onnxruntime, model, threads),
-        "openvino": partial(start_openvino, model, threads, feeds),
+        "openvino": partial(start_openvino, model, threads, () if workload.mask else feeds),
     }
+    if workload.mask:
+        rivals_of = {name: partial(start_row_by_row, start, workload.mask) for name, start in rivals_of.items()}
+    starters = {"planish": partial(start_planish, model, threads, feeds, workload.mask), **rivals_of}
     with progress():
         timings = race(starters, feeds, rounds)
     errors = {runtime: timing.error_from(timings["onnxruntime"]) for runtime, timing in timings.items()}
-    if wrong := {runtime: error for runtime, error in errors.items() if error > TOLERANCE}:
+    if wrong := {runtime: error for runtime, error in errors.items() if error > workload.tolerance}:
         sys.exit(f"{name}: a time means nothing with these errors: {wrong}")
     ours, *rivals = timings.values()
     speed_up = min(rivals, key=lambda rival: rival.seconds).ratio_to(ours)

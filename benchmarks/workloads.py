@@ -12,9 +12,11 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from planish import Ragged
 from planish.cli.timing import Arrays
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
+MASK = "attention_mask"
 
 
 def add_models_option(parser: argparse.ArgumentParser) -> None:
@@ -23,9 +25,11 @@ def add_models_option(parser: argparse.ArgumentParser) -> None:
 
 
 def model_path(name: str, folder: Path) -> Path:
-    """MiniLM is a published file. The others are exported from PyTorch on first use."""
+    """MiniLM and Piper are published files. The others are exported from PyTorch on first use."""
     if name == "minilm":
         return Path(hf_hub_download(MINILM, "onnx/model.onnx"))
+    if name == "piper":
+        return Path(hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"))
     path = folder / f"{name}.onnx"
     if not path.exists():
         from exports import export
@@ -34,18 +38,43 @@ def model_path(name: str, folder: Path) -> Path:
     return path
 
 
-def texts(feeds: int, batch: int, tokens: int) -> list[Arrays]:
-    """Prose from Python's own help, cut to equal length. Both text models have this one vocabulary."""
+def _prose() -> list[str]:
+    """Paragraphs of Python's own help."""
     paragraphs = {" ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n")}
     prose = sorted(filter(re.compile(r"[A-Z].{40,}\.").fullmatch, paragraphs))
     random.Random(0).shuffle(prose)
+    return prose
+
+
+def _token_ids(texts: list[str], most: int) -> list[list[int]]:
+    """Both text models have this one vocabulary."""
     tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
     tokenizer.no_padding()
-    tokenizer.enable_truncation(tokens)
-    rows = tokenizer.encode_batch([" ".join(prose[start : start + 12]) for start in range(feeds * batch)])
+    tokenizer.enable_truncation(most)
+    return [row.ids for row in tokenizer.encode_batch(texts)]
+
+
+def _batches(rows: list[list[int]], batch: int) -> list[Arrays]:
+    """Each is padded to its longest row, with the id 0."""
+    padded = [Ragged(rows[start : start + batch]).to_padded() for start in range(0, len(rows), batch)]
+    return [{"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": np.zeros_like(ids)} for ids in padded]
+
+
+def texts(feeds: int, batch: int, tokens: int) -> list[Arrays]:
+    prose = _prose()
+    return _batches(_token_ids([" ".join(prose[start : start + 12]) for start in range(feeds * batch)], tokens), batch)
+
+
+def paragraphs(feeds: int, batch: int, by_length: bool = False) -> list[Arrays]:
+    chosen = _prose()[: feeds * batch]
+    return _batches(_token_ids(sorted(chosen, key=len) if by_length else chosen, 256), batch)
+
+
+def phonemes(*lengths: int) -> list[Arrays]:
+    """Without noise, so that runtimes can be compared."""
+    generator, scales = np.random.default_rng(0), np.array([0, 1, 0], np.float32)
     return [
-        {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-        for ids in np.array([row.ids for row in rows], np.int64).reshape(feeds, batch, tokens)
+        {"input": generator.integers(14, 60, (1, n)), "input_lengths": np.array([n]), "scales": scales} for n in lengths
     ]
 
 
@@ -63,6 +92,8 @@ class Workload:
     model: str
     description: str
     feeds: Callable[[], list[Arrays]]
+    mask: str | None = None
+    tolerance: float = 1e-4
 
 
 WORKLOADS = {
@@ -72,4 +103,8 @@ WORKLOADS = {
     "resnet50": Workload("resnet50", "ResNet-50, 224 x 224", lambda: pictures(*[(1, 224, 224)] * 4)),
     "vit": Workload("vit", "ViT-base, 224 x 224", lambda: pictures(*[(1, 224, 224)] * 2)),
     "unet": Workload("unet", "U-Net, three sizes", lambda: pictures((1, 256, 256), (1, 384, 640), (2, 192, 320))),
+    "piper": Workload("piper", "Piper, a VITS voice", lambda: phonemes(41, 97), tolerance=5e-4),
+    "minilm-ragged": Workload("minilm", "MiniLM-L6, 32 paragraphs", lambda: paragraphs(4, 32), MASK),
+    "minilm-sorted": Workload("minilm", "the same, sorted by length", lambda: paragraphs(8, 32, by_length=True), MASK),
+    "bert-ragged": Workload("bert", "BERT-base, 16 paragraphs", lambda: paragraphs(1, 16), MASK),
 }

@@ -60,7 +60,7 @@ def main(query):
     feed = tokenize([query, *SENTENCES])
 
     start = time.perf_counter()
-    engine = planish.compile(model, samples=[feed], threads=THREADS)
+    engine = planish.compile(model, samples=[feed], ragged="attention_mask", threads=THREADS)
     print(f"Compiled {REPO} into {len(engine.steps)} steps in {time.perf_counter() - start:.1f} s.")
 
     token_vectors = engine.run(feed)["last_hidden_state"]
@@ -73,10 +73,11 @@ def main(query):
     options.intra_op_num_threads = THREADS
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     [expected] = session.run(["last_hidden_state"], feed)
+    expected *= feed["attention_mask"][:, :, None]  # planish computes nothing for padding, and gives zeros there
     error = np.linalg.norm(token_vectors - expected) / np.linalg.norm(expected)
 
     texts, tokens = feed["input_ids"].shape
-    print(f"\n{texts} texts of {tokens} tokens, on {THREADS} threads")
+    print(f"\n{texts} texts padded to {tokens} tokens, on {THREADS} threads")
     print(f"  planish      {milliseconds(lambda: engine.run(feed)):6.1f} ms   relative error {error:.1e}")
     print(f"  onnxruntime  {milliseconds(lambda: session.run(None, feed)):6.1f} ms")
 

@@ -14,6 +14,7 @@ from planish.errors import (
     UnsupportedError,
 )
 from planish.runtime.engine import Engine
+from planish.runtime.ragged import Ragged
 
 if TYPE_CHECKING:
     from planish import backend
@@ -36,6 +37,7 @@ __all__ = [
     "ModelError",
     "PlanishError",
     "PluginError",
+    "Ragged",
     "SessionOptions",
     "UnsupportedError",
     "backend",

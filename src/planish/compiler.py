@@ -38,6 +38,7 @@ def compile(
     samples: Sequence[Mapping[str, Any]] | None = None,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     dims: Mapping[str, tuple[int, int, int]] | None = None,
+    ragged: str | None = None,
     precision: str = "f32",
     device: str = "cpu",
     target: str | None = None,
@@ -49,12 +50,14 @@ def compile(
     samples: real feeds, whose sizes are taken as the usual ones.
     shapes: fixes, frees or renames an input's dimensions, as in {"x": (1, 3, "h", "w")}.
     dims: the least, usual and greatest value of a named dimension, as in {"batch": (1, 8, 64)}.
+    ragged: the input that masks a batch's padding. Nothing is computed for padding, and outputs are zero there.
     target: a kind of processor other than this one.
     threads: by default, as many as the affinity mask and the control group's quota allow.
     """
     # Loading and running an engine must not pay for these imports.
     from planish.frontends.onnx import import_onnx
     from planish.passes import optimize
+    from planish.passes.ragged_ports import with_ragged_ports
 
     options.check_choices(precision=precision, device=device, tune=tune)
     machine, threads = find_target(target), options.thread_count(threads)
@@ -63,7 +66,14 @@ def compile(
     usual_sizes = options.usual_sizes(graph, samples, dims)
     _dump_graph("imported", graph)
     _log.info("Optimising the graph")
-    return build(optimize(graph, _dump_graph), usual_sizes, machine, threads)
+    graph = optimize(graph, _dump_graph)
+    if ragged is not None:
+        _log.info("Removing the padding")
+        graph, notes = with_ragged_ports(graph, ragged)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        graph = optimize(graph, _dump_graph)
+    return build(graph, usual_sizes, machine, threads)
 
 
 def build(graph: Graph, usual_sizes: Mapping[Symbol, int], target: Target, threads: int) -> Engine:

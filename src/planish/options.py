@@ -12,6 +12,7 @@ from planish.ir.graph import Graph
 from planish.runtime.feeds import arrays_for, bind_sizes
 from planish.runtime.parcels import pack_feed
 from planish.runtime.pool import MOST_THREADS
+from planish.runtime.ragged import Ragged
 from planish.runtime.system import usable_cores
 
 _CHOICES = {"precision": ["f32"], "device": ["cpu"], "tune": ["off", "quick", "full"]}
@@ -41,6 +42,8 @@ def usual_sizes(
     inputs = [(name, value.type) for name, value in zip(graph.input_names, graph.inputs)]
     seen = []
     for number, sample in enumerate(samples or ()):
+        if isinstance(sample, Mapping) and Ragged in map(type, sample.values()):
+            continue  # it has no one size
         try:
             arrays = pack_feed(graph.convention.inputs, sample) if graph.convention else arrays_for(inputs, sample)
             seen.append(bind_sizes(inputs, [array.shape for array in arrays]))

@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import importlib.metadata
+import shlex
 import tempfile
 import time
 import warnings
@@ -17,16 +18,18 @@ from planish.cli.arrays import read_arrays, write_arrays
 from planish.cli.contenders import RIVALS, find_rivals, start_planish
 from planish.cli.made_inputs import make_feed
 from planish.cli.models import check_destination, is_engine, local_path
+from planish.cli.padding import unused_mask, zero_padding
 from planish.cli.syntax import parse_dims, parse_shapes
 from planish.cli.terminal import be_verbose, log, progress, say, say_table
 from planish.cli.timing import Arrays, Runner, Timing, race
 from planish.errors import InputError, PlanishError
-from planish.ir.types import DType
+from planish.ir.types import STRING, DType
 from planish.options import thread_count
-from planish.runtime.engine import Engine
+from planish.runtime.engine import Engine, Port
 
 # Rounding does not explain a greater relative error, even in half precision.
 _DISAGREEMENT = 1e-2
+_USE_PYTHON = "Run this model from Python, with planish.compile or planish.load."
 
 app = typer.Typer(
     help="Compile ONNX models into engines of fused machine code, run them and time them.",
@@ -50,6 +53,9 @@ Dims = Annotated[
 ]
 Samples = Annotated[
     list[Path] | None, Option(metavar="FILE.npz", help="Real inputs, of the usual sizes. Repeat it for several feeds.")
+]
+Mask = Annotated[
+    str | None, Option(metavar="INPUT", help="The padding mask. Nothing is computed for padding; outputs are 0 there.")
 ]
 Threads = Annotated[int | None, Option(metavar="N", help="By default, as many as this process may use.")]
 Target = Annotated[str | None, Option(metavar="NAME", help="Another kind of processor, such as x86-64-v3 or aarch64.")]
@@ -83,6 +89,7 @@ def build(
     shapes: Shapes = None,
     dims: Dims = None,
     samples: Samples = None,
+    ragged: Mask = None,
     threads: Threads = None,
     target: Target = None,
     precision: Precision = None,
@@ -93,7 +100,7 @@ def build(
 
     Given an engine, save it again with code that suits this processor and release.
     """
-    options = _build_options(shapes, dims, samples, target=target, precision=precision, tune=tune)
+    options = _build_options(shapes, dims, samples, ragged=ragged, target=target, precision=precision, tune=tune)
     with progress():
         path = local_path(model)
         check_destination(output, path, samples or ())
@@ -101,11 +108,14 @@ def build(
         engine = _engine_for(path, threads, options)
         log.info("Saving the engine")
         engine.save(output)
+        mask = None if ragged or is_engine(path) else unused_mask(output)
     size, seconds = output.stat().st_size, time.perf_counter() - start
     say(f"Built {output} ({size / 1e6:.1f} MB) in {seconds:.1f} s")
     for role, ports in {"input": engine.inputs, "output": engine.outputs}.items():
         for port in ports:
-            _describe(role, port.name, port.dtype, port.shape)
+            _describe(role, port.name, port.dtype, port.shape, _wrapping(port))
+    if mask is not None:
+        say(f"Hint: --ragged {shlex.quote(mask)} would skip the work on padding in batches of uneven rows.")
 
 
 @app.command()
@@ -116,6 +126,7 @@ def run(
     shapes: Shapes = None,
     dims: Dims = None,
     samples: Samples = None,
+    ragged: Mask = None,
     threads: Threads = None,
     target: Target = None,
     precision: Precision = None,
@@ -123,14 +134,19 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Run a model or an engine once, and save its outputs."""
-    options = _build_options(shapes, dims, samples, target=target, precision=precision, tune=tune)
+    options = _build_options(shapes, dims, samples, ragged=ragged, target=target, precision=precision, tune=tune)
     feed = read_arrays(input)
     with progress():
         path = local_path(model)
         check_destination(output, path, [input, *(samples or ())])
         engine = _engine_for(path, threads, options, feed)
+        needed = [port for port in engine.inputs if port.kind == "sequence" and not port.optional]
+        unwritable = [port for port in engine.outputs if port.kind == "sequence" or port.dtype == STRING]
+        _refuse("an .npz file cannot hold", needed, unwritable)
         log.info("Running")
         results = engine.run(feed)
+        if absent := [name for name, result in results.items() if result is None]:
+            raise PlanishError(f"an .npz file cannot hold output {absent[0]!r}, which is absent.", _USE_PYTHON)
         write_arrays(output, results)
     say(f"Wrote {output}")
     for name, array in results.items():
@@ -153,6 +169,7 @@ def bench(
     shapes: Shapes = None,
     dims: Dims = None,
     samples: Samples = None,
+    ragged: Mask = None,
     threads: Threads = None,
     target: Target = None,
     precision: Precision = None,
@@ -166,7 +183,7 @@ def bench(
 
     Without --input, --shapes and --dims also give the sizes of the inputs that are made, even for an engine.
     """
-    options = _build_options(shapes, dims, samples, target=target, precision=precision, tune=tune)
+    options = _build_options(shapes, dims, samples, ragged=ragged, target=target, precision=precision, tune=tune)
     rivals, threads = find_rivals(against or ()), thread_count(threads)
     feed = read_arrays(input) if input else options.get("samples", [None])[0]
     sizes = options.get("shapes", {}), options.get("dims", {})
@@ -184,6 +201,7 @@ def bench(
         starters: dict[str, Callable[[], Runner]] = {"planish": partial(start_planish, saved, threads)}
         starters |= {name: partial(start, theirs, threads) for name, start in rivals.items()}
         timings = race(starters, [feed], rounds)
+        zero_padding(saved, feed, [timings[name].outputs for name in rivals])
     say(f"Median of {_counted(rounds, 'round')} on {_counted(threads, 'thread')}")
     for name, array in feed.items():
         _describe("input", name, array.dtype, array.shape)
@@ -220,6 +238,10 @@ def _engine_for(path: Path, threads: int | None, options: Mapping[str, Any], fee
 
 def _prepare(engine: Engine, saved: Path, feed: Arrays | None, sizes: tuple[Any, Any]) -> Arrays:
     """Saves the engine for the process that times it, and gives a feed in the very types that rivals insist on."""
+    inputs, outputs = (
+        [port for port in ports if _wrapping(port) or port.dtype == STRING] for ports in (engine.inputs, engine.outputs)
+    )
+    _refuse("bench takes only tensors of numbers, and so not", inputs, outputs)
     log.info("Trying the inputs")
     engine.save(saved)
     tried = make_feed(saved, *sizes) if feed is None else feed
@@ -247,8 +269,25 @@ def _report(timings: Mapping[str, Timing]) -> None:
             warnings.warn(f"planish and {name} give different outputs.", stacklevel=1)
 
 
-def _describe(role: str, name: str, dtype: DType, shape: Sequence[int | str]) -> None:
-    say(f"  {role:6} {name}: {dtype.name}[{', '.join(map(str, shape))}]")
+def _refuse(reason: str, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+    if listed := [
+        f"{role} {port.name!r} ({_wrapping(port)}{_type_text(port.dtype, port.shape)})"
+        for role, ports in {"input": inputs, "output": outputs}.items()
+        for port in ports
+    ]:
+        raise PlanishError(f"{reason} {' or '.join(listed)}.", _USE_PYTHON)
+
+
+def _wrapping(port: Port) -> str:
+    return "optional " * port.optional + "sequence of " * (port.kind == "sequence")
+
+
+def _type_text(dtype: DType, shape: Sequence[int | str]) -> str:
+    return f"{'string' if dtype == STRING else dtype.name}[{', '.join(map(str, shape))}]"
+
+
+def _describe(role: str, name: str, dtype: DType, shape: Sequence[int | str], wrapping: str = "") -> None:
+    say(f"  {role:6} {name}: {wrapping}{_type_text(dtype, shape)}")
 
 
 def _counted(count: int, noun: str) -> str:

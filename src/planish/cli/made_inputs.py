@@ -18,6 +18,8 @@ def make_feed(engine: Path, shapes: ShapesOption, dims: DimsOption) -> dict[str,
     """A size is the first of these: what `shapes` says, what `dims` says, the engine's usual one, a common one."""
     graph, usual = EngineFile.open(engine).graph()
     types = {name: value.type for name, value in zip(graph.input_names, graph.inputs)}
+    if graph.convention:
+        types = {parcel.name: types[parcel.name] for parcel in graph.convention.inputs}
     symbols = {dim: atom for type in types.values() for dim in type.shape if isinstance(atom := as_atom(dim), Symbol)}
     _expect_known("--shapes", shapes, "inputs", types)
     _expect_known("--dims", dims, "named dimensions", {symbol.name: dim for dim, symbol in symbols.items()})

@@ -4,13 +4,13 @@ Tensors that are *packed* travel as two: all their elements in one vector, and a
 A row holds the piece's start in the vector, its number of elements, its rank, and its sizes followed by zeros.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypeVar
 
 from planish.ir import dims
 from planish.ir.dims import Dim, Symbol
-from planish.ir.types import DType
+from planish.ir.types import DType, TensorType
 
 ROW_HEAD, ROW_WIDTH = 3, 16
 MOST_AXES = ROW_WIDTH - ROW_HEAD
@@ -39,9 +39,29 @@ class Parcel:
 
 
 @dataclass(frozen=True)
+class Unpadding:
+    """Of a graph that was built with a padding mask.
+
+    If it takes a Ragged batch `at_once`, it has further tensors after those of its parcels. One is an input without
+    elements, of the shape (1, 0) to ask for packed outputs or (0, 0) for padded ones. The others are outputs: flags for
+    the positions that are packed, and then the packed rows of each of `outputs`.
+    """
+
+    mask: str
+    inputs: tuple[str, ...]  # the others that begin with the mask's two axes
+    outputs: tuple[str, ...]
+    at_once: bool
+
+
+@dataclass(frozen=True)
 class Convention:
     inputs: tuple[Parcel, ...]
     outputs: tuple[Parcel, ...]
+    unpadding: Unpadding | None = None
+
+
+def plain_parcels(ports: Iterable[tuple[str, TensorType]]) -> tuple[Parcel, ...]:
+    return tuple(Parcel(name, "tensor", False, type.dtype, tuple(map(shown, type.shape)), 1) for name, type in ports)
 
 
 def shares(parcels: Sequence[Parcel], tensors: Sequence[T]) -> Iterator[tuple[Parcel, Sequence[T]]]:

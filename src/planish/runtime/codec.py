@@ -8,7 +8,7 @@ import numpy as np
 
 import planish.ops  # noqa: F401  (registers the operators)
 from planish.ir import records
-from planish.ir.convention import Convention, Parcel
+from planish.ir.convention import Convention, Parcel, Unpadding
 from planish.ir.dims import Call, Polynomial, Symbol
 from planish.ir.graph import OPERATORS, Graph, Node, Value
 from planish.ir.payload import Payload
@@ -34,6 +34,7 @@ _RECORDS = (
     Require,
     IndexFault,
     Convention,
+    Unpadding,
     Parcel,
 )
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from planish.errors import UnsupportedError
-from planish.ir.convention import Kind, Parcel, shown
+from planish.ir.convention import Convention, Kind, Parcel, plain_parcels
 from planish.ir.types import DType
+from planish.runtime.batches import run_ragged
 from planish.runtime.driver import Driver
 from planish.runtime.engine_file import EngineFile
 from planish.runtime.executable import Executable, Step
 from planish.runtime.feeds import arrays_for
-from planish.runtime.parcels import pack_feed, unpack_outputs
+from planish.runtime.parcels import run_parcels
+from planish.runtime.ragged import Ragged
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,14 @@ class Engine:
     ) -> None:
         self._driver, self._file, self._unpickle, self._target = driver, file, unpickle, executable.target
         self._output_names = [name for name, _ in executable.outputs]
-        self.inputs, self.outputs = (
-            [Port(name, type.dtype, tuple(map(shown, type.shape))) for name, type in ports]
-            for ports in (executable.inputs, executable.outputs)
+        self._is_plain = executable.convention is None
+        self._convention = executable.convention or Convention(
+            plain_parcels(executable.inputs), plain_parcels(executable.outputs)
         )
-        self._convention = convention = executable.convention
-        if convention:
-            self.inputs, self.outputs = list(map(_port, convention.inputs)), list(map(_port, convention.outputs))
+        self.inputs, self.outputs = (
+            list(map(_port, self._convention.inputs)),
+            list(map(_port, self._convention.outputs)),
+        )
         self.steps = list(executable.steps)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,9 +67,11 @@ class Engine:
                 f"this engine was built for {self._target}, which this processor cannot run.",
                 hint="Save it and load it there, or build it without target=.",
             )
-        if self._convention:
-            return unpack_outputs(self._convention.outputs, self._driver.run(pack_feed(self._convention.inputs, feed)))
-        return dict(zip(self._output_names, self._driver.run(arrays_for(self._driver.inputs, feed))))
+        if isinstance(feed, dict | Mapping) and Ragged in map(type, feed.values()):
+            return run_ragged(self._driver, self._convention, feed)
+        if self._is_plain:
+            return dict(zip(self._output_names, self._driver.run(arrays_for(self._driver.inputs, feed))))
+        return run_parcels(self._driver, self._convention, feed)[0]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `planish.load`. A file that is there already is replaced only by a whole new one."""

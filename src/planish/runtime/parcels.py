@@ -6,16 +6,36 @@ from typing import Any
 import numpy as np
 
 from planish.errors import InputError
-from planish.ir.convention import MOST_AXES, ROW_HEAD, ROW_WIDTH, Parcel, shares, table_row
-from planish.ir.types import I64, Array
+from planish.ir.convention import MOST_AXES, ROW_HEAD, ROW_WIDTH, Convention, Parcel, shares, table_row
+from planish.ir.types import BOOL, I64, Array
+from planish.runtime.driver import Driver
 from planish.runtime.feeds import as_array, check_names
 
 
-def pack_feed(parcels: Sequence[Parcel], feed: Mapping[str, Any]) -> list[Array]:
-    """Like `arrays_for`. An optional input that is left out is absent."""
+def run_parcels(
+    driver: Driver, convention: Convention, feed: Mapping[str, Any], packed: bool = False
+) -> tuple[dict[str, Any], list[Array]]:
+    """The user's outputs, and the graph's further ones. `packed` is for a graph with an `Unpadding`."""
+    arrays, further = pack_feed(convention.inputs, feed), 0
+    if convention.unpadding and convention.unpadding.at_once:
+        arrays.append(np.empty((int(packed), 0), BOOL))
+        further = 1 + len(convention.unpadding.outputs)
+    results = driver.run(arrays)
+    outputs = {parcel.name: _unpack(parcel, own) for parcel, own in shares(convention.outputs, results)}
+    return outputs, results[len(results) - further :]
+
+
+def check_parcel_names(parcels: Sequence[Parcel], feed: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Gives the feed with None for each optional input that is left out."""
     absent = {parcel.name: None for parcel in parcels if parcel.optional}
     feed = {**absent, **feed} if isinstance(feed, Mapping) else feed
     check_names([(parcel.name, _described(parcel)) for parcel in parcels], feed)
+    return feed
+
+
+def pack_feed(parcels: Sequence[Parcel], feed: Mapping[str, Any]) -> list[Array]:
+    """Like `arrays_for`."""
+    feed = check_parcel_names(parcels, feed)
     return [array for parcel in parcels for array in _pack(parcel, feed[parcel.name])]
 
 
@@ -60,10 +80,6 @@ def _piece(parcel: Parcel, name: str, given: Any) -> Array:
             hint="If the model allows other sizes, rebuild with names for those axes in shapes=.",
         )
     return array
-
-
-def unpack_outputs(parcels: Sequence[Parcel], arrays: Sequence[Array]) -> dict[str, Any]:
-    return {parcel.name: _unpack(parcel, own) for parcel, own in shares(parcels, arrays)}
 
 
 def _unpack(parcel: Parcel, arrays: Sequence[Array]) -> Array | list[Array] | None:

@@ -1,0 +1,49 @@
+"""Remove a graph's padding, and give it the further ports through which Ragged batches come and go."""
+
+from dataclasses import replace
+
+from planish.ir.convention import Convention, Unpadding, plain_parcels
+from planish.ir.dims import Symbol
+from planish.ir.graph import Graph
+from planish.ir.types import BOOL, ORDERED, TensorType
+from planish.ops.build import GraphBuilder, cast, narrow, reshape, where
+from planish.passes.padding import remove_padding
+
+# 1 in a run that wants its token outputs packed, and 0 in one that wants them padded. The other kind is then empty.
+_WANTS_PACKED = Symbol("#ragged", 0, 1)
+
+
+def with_ragged_ports(graph: Graph, mask: str) -> tuple[Graph, list[str]]:
+    """Also gives what the user should be told: where work stays padded, and why. See `Unpadding` for the ports."""
+    convention = graph.convention or Convention(
+        plain_parcels(zip(graph.input_names, (x.type for x in graph.inputs))),
+        plain_parcels(zip(graph.output_names, (y.type for y in graph.outputs))),
+    )
+    unpadded = remove_padding(graph, mask)
+    graph = unpadded.graph
+    graph = replace(graph, inputs=[*graph.inputs], nodes=[*graph.nodes], outputs=[*graph.outputs])
+    graph.input_names, graph.output_names = [*graph.input_names], [*graph.output_names]
+    flags = graph.inputs[graph.input_names.index(mask)]
+    inputs = tuple(name for name in unpadded.token_inputs if name != mask)
+    outputs = tuple(name for name, y in zip(graph.output_names, graph.outputs) if y.shape[:2] == flags.shape)
+    # Where padding has a say, a Ragged batch must not be given any.
+    at_once = unpadded.packed and not unpadded.notes and set(outputs) <= set(unpadded.token_outputs)
+    into = GraphBuilder()
+    into.graph = graph
+    with into:
+        if not unpadded.packed:
+            for i, y in enumerate(graph.outputs):
+                if y.shape[:2] == flags.shape and y.dtype in ORDERED:
+                    graph.outputs[i] = where(reshape(cast(flags, BOOL), (*flags.shape, *[1] * (y.rank - 2))), y, 0)
+        elif at_once and unpadded.kept is not None:
+            wanted = _WANTS_PACKED.dim
+            graph.add_input("#ragged", TensorType(BOOL, (wanted, 0)))
+            graph.add_output("#kept", narrow(unpadded.kept, 0, 0, flags.shape[0] * wanted))
+            for name in outputs:
+                i, packed = graph.output_names.index(name), unpadded.token_outputs[name]
+                graph.outputs[i] = narrow(graph.outputs[i], 0, 0, flags.shape[0] * (1 - wanted))
+                graph.add_output(f"#packed {name}", narrow(packed, 0, 0, packed.shape[0] * wanted))
+    graph.convention = replace(convention, unpadding=Unpadding(mask, inputs, outputs, at_once))
+    if unpadded.packed:
+        return graph, unpadded.notes
+    return graph, [" ".join([f"No padding could be removed with ragged={mask!r}.", *unpadded.notes])]
