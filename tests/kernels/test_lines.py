@@ -63,3 +63,12 @@ def test_sorting_is_stable(dtype):
     check(function, tensor("a", "b", "c", dtype=dtype), sizes=SIZES)
     if dtype != I64:
         check(function, tensor(1, 2, 4, dtype=dtype), feeds=[[[[[1, np.nan, 1, -np.inf], [np.nan, np.nan, 0, 5]]]]])
+
+
+@pytest.mark.parametrize("shape", [(3_000_001,), (400_003, 3)], ids=str)
+def test_long_sums_do_not_drift(shape):
+    def function(x):
+        return [reduce("add", x, [0]), Scan("add", 0)(x), Normalize(0, 0, centres=False)(x)]
+
+    for type in (tensor(*shape), tensor("a", *shape[1:])):
+        check(function, type, feeds=[[np.full(shape, 0.1)]], tolerance=1e-5)

@@ -7,19 +7,21 @@ from planish.backends.cpu.elementwise import apply, exp_of_negative
 from planish.backends.cpu.halves import widen
 from planish.backends.cpu.kernels.loop import memory_order
 from planish.backends.cpu.kernels.registry import chooses_for, working_dtype
-from planish.backends.cpu.language import Int, Kernel, Lanes, Val, ceil_div, times
+from planish.backends.cpu.language import Int, Kernel, Lanes, Val, Variable, ceil_div, times
 from planish.backends.cpu.points import Point, cycles
 from planish.backends.cpu.targets import Target
 from planish.ir import dims
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor, coalesce
-from planish.ir.types import F32
+from planish.ir.types import F32, F64
 from planish.lowering.backend import AsExpression, AsView, Choice
 from planish.ops import Normalize, Reduce, Scan, Softmax
 from planish.ops.reductions import Combiner, identity
 
 # Vectors that are accumulated side by side, so that an addition need not wait for the one before it.
 _CHAINS = 4
+# A float32 sum drifts, and stalls at 2**24 times its terms. After this many it is carried over into a float64.
+_TERMS_PER_CARRY = 256
 
 
 @dataclass
@@ -54,10 +56,26 @@ class Line:
         dtype = working_dtype(self.x.dtype)
         nothing = identity(combiner, dtype)
         total = self.k.variable(nothing, dtype, self.width)
-        for point in self.points():
+        points = self.carrying(total) if (combiner, dtype) == ("add", F32) and self.may_be_long else self.points()
+        for point in points:
             value = term(self.read(point))
             total.value = apply(combiner, total.value, value if self.across else point.lanes.where(value, nothing))
         return total.value if self.across else total.value.fold(lambda a, b: apply(combiner, a, b))
+
+    @property
+    def may_be_long(self) -> bool:
+        terms = times([*self.sizes[:-1], self.sizes[-1] if self.across else ceil_div(self.sizes[-1], self.width)])
+        return isinstance(terms, Val) or terms > _TERMS_PER_CARRY
+
+    def carrying(self, total: Variable) -> Iterator[Point]:
+        """The points, for a float32 sum whose error must not grow with their number."""
+        carried, count = self.k.variable(0, F64, self.width), self.k.variable(0)
+        for point in self.points():
+            yield point
+            count.value = count.value + 1
+            with self.k.when(count.value.equals(_TERMS_PER_CARRY)):
+                carried.value, total.value, count.value = carried.value + total.value.to(F64), 0, 0
+        total.value = (carried.value + total.value.to(F64)).to(F32)
 
     def mean(self, term: Callable[[Val], Val] = lambda x: x) -> Val:
         total = self.reduce("add", term)
@@ -140,11 +158,12 @@ class ScanKernel:
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         dtype = working_dtype(operands[0].dtype)
+        wide = F64 if (self.op.combiner, dtype) == ("add", F32) else dtype  # or a long sum would drift
         for line in lines(k, operands[0], result, [self.op.axis], in_order=True):
-            total = k.variable(identity(self.op.combiner, dtype), dtype, line.width)
+            total = k.variable(identity(self.op.combiner, wide), wide, line.width)
             for point in line.points():
-                total.value = apply(self.op.combiner, total.value, line.read(point))
-                point.write(line.result, total.value)
+                total.value = apply(self.op.combiner, total.value, line.read(point).to(wide))
+                point.write(line.result, total.value.to(dtype))
 
 
 @chooses_for(Reduce)
