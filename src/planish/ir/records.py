@@ -44,7 +44,7 @@ def replace(record: Record, kind: type[T], change: Callable[[T], object]) -> Rec
     def visit(item: Any) -> Any:
         if id(item) not in done:
             old = _parts(item)
-            new = [visit(part) for part in old]
+            new = list(map(visit, old))
             result = item
             if any(a is not b for a, b in zip(old, new)):
                 result = tuple(new) if isinstance(item, tuple) else type(item)(*new)

@@ -7,6 +7,7 @@ from planish.ir import dims, records
 from planish.ir.program import Allocate, Block, Branch, Instruction, Launch, Program, Repeat, buffers_of, walk
 from planish.ir.tensors import Buffer, Load, Store, Tensor, inverse
 from planish.lowering.backend import Backend
+from planish.lowering.fusion import is_unwieldy
 
 
 def fuse_epilogues(program: Program, backend: Backend) -> None:
@@ -62,4 +63,6 @@ def _fused(producer: Launch, reader: Launch) -> Launch | None:
     value = made.expr.value
     aligned = in_memory_order.transpose(inverse(made_order))
     result = records.replace(aligned, Load, lambda load: value if load.buffer is buffer else load)
+    if is_unwieldy(result.expr):
+        return None
     return replace(producer, result=result, sources=tuple(dict.fromkeys(producer.sources + reader.sources)))

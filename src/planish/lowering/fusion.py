@@ -4,9 +4,39 @@ from collections.abc import Hashable
 
 from planish.ir.dims import Dim
 from planish.ir.graph import Graph, Node, Value
+from planish.ir.tensors import Apply, Expr, Load, Position, Store
 from planish.ops import Bitcast, Cast, Concat, Elementwise, Gather, PackedAttention, Reduce, Reshape, Slice, Transpose
 
 POINTWISE = (Elementwise, Cast, Bitcast)
+
+# Expressions are compared as trees and walked by recursion, so these two bound a build's time and its stack.
+_LARGEST_EXPRESSION = 300
+_DEEPEST_EXPRESSION = 64
+
+
+def is_unwieldy(expr: Expr, copies: int = 1) -> bool:
+    """Whether an expression has grown too much to become part of that many others."""
+    known: dict[int, tuple[int, int]] = {}
+
+    def size_and_depth(expr: Expr) -> tuple[int, int]:
+        if id(expr) not in known:
+            below = list(map(size_and_depth, _parts(expr)))
+            known[id(expr)] = sum(size + 1 for size, _ in below), max((depth + 1 for _, depth in below), default=0)
+        return known[id(expr)]
+
+    size, depth = size_and_depth(expr)
+    return size * copies > _LARGEST_EXPRESSION or depth > _DEEPEST_EXPRESSION
+
+
+def _parts(expr: Expr) -> tuple[Expr, ...]:
+    match expr:
+        case Apply(operands=operands):
+            return operands
+        case Position(lookups=lookups) | Load(position=Position(lookups=lookups)):
+            return tuple(lookup.index for lookup in lookups)
+        case Store(target, value):
+            return target, value
+    return ()
 
 
 def fused_values(graph: Graph) -> set[Value]:

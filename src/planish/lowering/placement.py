@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from planish.ir import records
 from planish.ir.dims import Dim, Shape, Symbol
-from planish.ir.graph import Graph, Value
+from planish.ir.graph import Graph, Node, Value
 from planish.ir.payload import Payload
 from planish.ir.program import Allocate, Instruction, Launch, Packing, Program, Weight
 from planish.ir.tensors import Apply, Buffer, Expr, Literal, Store, Tensor, dense_strides, inverse
@@ -41,9 +42,12 @@ class Placement:
         self.bound: set[Symbol] = set(outer.bound) if outer else set()
         self.bound |= records.symbols_in(tuple(value.type for value in graph.inputs))
         self._users, self._channels_last = graph.users(), channels_last_values(graph)
+        bindings = accumulate((len(node.op.binds) for node in graph.nodes), initial=0)
+        self._bindings_before = dict(zip(graph.nodes, bindings))
         self._destinations = {destination.value: destination for destination in reversed(destinations)}
         self._sources: dict[Value, tuple[str, ...]] = {}  # of the work that a value's expression still holds
         self._homes: dict[Value, Tensor] = {}
+        self._parts: dict[Node, list[Tensor]] = {}
         self._copies: dict[tuple[Value, Need], Tensor] = {}
 
     def tensor(self, value: Value) -> Tensor:
@@ -87,9 +91,30 @@ class Placement:
 
     def home(self, value: Value) -> Tensor:
         """Where a value is stored: in its output, in its part of a concat, or else in a buffer of its own."""
-        if value not in self._homes:
-            self._homes[value] = self._find_home(value)
+        inside: list[tuple[Value, Node]] = []  # not by recursion, since a concat may grow a piece at a time
+        while value not in self._homes:
+            if destination := self._own_destination(value):
+                self._homes[value] = self._open(destination)
+            elif concat := self._enclosing_concat(value):
+                inside.append((value, concat))
+                value = concat.output
+            else:
+                self._homes[value] = self.allocate(Buffer(value.dtype), value.shape, self._order(value))
+        for value, concat in reversed(inside):
+            self._homes[value] = self.parts_of(concat)[concat.inputs.index(value)]
         return self._homes[value]
+
+    def parts_of(self, concat: Node) -> list[Tensor]:
+        """Each part has its piece's own spelling of the sizes, which checks make equal to the whole's."""
+        assert isinstance(concat.op, Concat)
+        if concat not in self._parts:
+            whole, axis = self.home(concat.output), concat.op.axis
+            starts: Iterable[Dim] = accumulate((piece.shape[axis] for piece in concat.inputs), initial=0)
+            self._parts[concat] = [
+                Tensor(piece.shape, whole.slice(axis, start, piece.shape[axis]).expr)
+                for piece, start in zip(concat.inputs, starts)
+            ]
+        return self._parts[concat]
 
     def store(self, value: Value) -> None:
         self.write(value, self.home(value))
@@ -129,28 +154,24 @@ class Placement:
         order = channels_last(value.rank) if value in self._channels_last else range(value.rank)
         return tuple(sorted(order, key=lambda axis: need is not None and axis == need.unit_axis))
 
-    def _find_home(self, value: Value) -> Tensor:
-        users, destination = self._users[value], self._destinations.get(value)
-        if destination and (destination.extends or value not in self._channels_last or not any(users)):
-            return self._open(destination)
-        for user in filter(None, users):
-            if isinstance(user.op, Concat) and records.symbols_in(tuple(x.type for x in user.inputs)) <= self.bound:
-                return parts_of(self.home(user.output), user.op.axis, user.inputs)[user.inputs.index(value)]
-        return self.allocate(Buffer(value.dtype), value.shape, self._order(value))
+    def _own_destination(self, value: Value) -> Destination | None:
+        """The output in which a value can be stored without harm to its readers."""
+        destination = self._destinations.get(value)
+        if destination and (destination.extends or value not in self._channels_last or not any(self._users[value])):
+            return destination
+        return None
+
+    def _enclosing_concat(self, value: Value) -> Node | None:
+        """With no symbol bound in between, a concat's sizes are known and checked by the time its piece is made."""
+        assert value.node
+        for user in filter(None, self._users[value]):
+            if isinstance(user.op, Concat) and self._bindings_before[user] == self._bindings_before[value.node]:
+                return user
+        return None
 
     def _open(self, destination: Destination) -> Tensor:
         self.block.append(Allocate(destination.buffer, destination.value.shape, keeps=destination.extends))
         return Tensor.dense(destination.buffer, destination.value.shape)
-
-
-def parts_of(whole: Tensor, axis: int, pieces: Sequence[Value]) -> list[Tensor]:
-    """Each part has its piece's own spelling of the sizes, which checks make equal to the whole's."""
-    parts = []
-    start: Dim = 0
-    for piece in pieces:
-        parts.append(Tensor(piece.shape, whole.slice(axis, start, piece.shape[axis]).expr))
-        start += piece.shape[axis]
-    return parts
 
 
 def converted(expr: Expr, dtype: DType) -> Expr:

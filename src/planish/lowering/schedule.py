@@ -11,15 +11,13 @@ from planish.ir import dims, records
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.program import Block, Branch, CallHost, DrawNumber, Program, ReadSizes, Repeat, Require, SetSizes, Swap
-from planish.ir.tensors import Apply, Buffer, Core, Expr, IndexFault, Literal, Load, Position, Tensor, dense_strides
+from planish.ir.tensors import Apply, Buffer, Core, Expr, IndexFault, Literal, Position, Tensor, dense_strides
 from planish.ir.types import BOOL, I64, DType
 from planish.lowering.backend import AsView, Backend
-from planish.lowering.fusion import POINTWISE, fused_values
-from planish.lowering.placement import Destination, Placement, converted, parts_of
+from planish.lowering.fusion import POINTWISE, fused_values, is_unwieldy
+from planish.lowering.placement import Destination, Placement, converted
 from planish.ops.control import sizes_taken
 
-# An expression is stored before its readers get this many parts from it, counted as a tree. That bounds the build.
-_LARGEST_EXPRESSION = 300
 # These cost nothing to evaluate again, so they are never stored for their own sake.
 _FREE = (ops.Iota, ops.Sizes, ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
 _COMPOSING = (*_FREE, *POINTWISE, ops.Gather)
@@ -50,7 +48,7 @@ class _Scheduler:
                 here.defer(node.output, tensor)
                 wanted = node.output not in fused and not isinstance(node.op, _FREE)
                 copies = sum(isinstance(user.op, _COMPOSING) for user in filter(None, users[node.output]))
-                if wanted or (_tree_size(tensor.expr, {}) - 1) * copies > _LARGEST_EXPRESSION:
+                if wanted or (copies and is_unwieldy(tensor.expr, copies)):
                     here.store(node.output)
             else:
                 self.emit(here, node)
@@ -112,9 +110,9 @@ class _Scheduler:
                 here.block.append(ReadSizes(symbols, here.operand(node.inputs[0], AsView(I64))))
             case ops.Draw(symbol, repeatable):
                 here.block.append(DrawNumber(symbol, repeatable))
-            case ops.Concat(axis):
-                whole = here.tensors[node.output] = here.home(node.output)
-                for piece, part in zip(node.inputs, parts_of(whole, axis, node.inputs)):
+            case ops.Concat():
+                here.tensors[node.output] = here.home(node.output)
+                for piece, part in zip(node.inputs, here.parts_of(node)):
                     here.write(piece, part, node.sources)
             case ops.Scatter() as scatter:
                 self.emit_scatter(here, node, scatter)
@@ -221,16 +219,3 @@ def _tensor_of_sizes(elements: Sequence[Dim], shape: Shape, dtype: DType) -> Ten
         is_here = Apply(ops.Elementwise("eq"), BOOL, (index, Literal(I64, np.int64(place).tobytes())))
         chosen = Apply(ops.Elementwise("where"), I64, (is_here, Position(everywhere, element), chosen))
     return Tensor(shape, converted(chosen, dtype))
-
-
-def _tree_size(expr: Expr, known: dict[int, int]) -> int:
-    if id(expr) not in known:
-        match expr:
-            case Apply(operands=parts):
-                pass
-            case Position(lookups=lookups) | Load(position=Position(lookups=lookups)):
-                parts = tuple(lookup.index for lookup in lookups)
-            case _:
-                parts = ()
-        known[id(expr)] = 1 + sum(_tree_size(part, known) for part in parts)
-    return known[id(expr)]

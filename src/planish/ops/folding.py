@@ -20,6 +20,8 @@ from planish.ops.views import Broadcast, Concat, Reshape, Slice, Transpose, fixe
 
 # A tensor of up to this many elements may be a shape, and may be made by folding however small its operands are.
 SMALL = 64
+# A formula can double in length with each operator. Beyond this many characters, a kernel computes it instead.
+_LONGEST_FORMULA = 2000
 
 
 def constant(data: Any, dtype: DType | None = None) -> Value:
@@ -145,4 +147,12 @@ def _fold_sizes(node: Node) -> Value | None:
             elements = operands[0]
         case _:
             return None
-    return sizes(elements, result.dtype)
+    tame = all(_is_tame(element, result.dtype) for element in np.array(elements, object).flat)
+    return sizes(elements, result.dtype) if tame else None
+
+
+def _is_tame(dim: Dim, dtype: DType) -> bool:
+    """Dimensions never wrap around. Sizes are taken to fit their type, but a hash's huge factors are not."""
+    limits = np.iinfo(I64 if dtype == BOOL else dtype)
+    fits = all(limits.min <= factor <= limits.max for _, factor in dims.terms(dim))
+    return fits and dims.complexity(dim) <= _LONGEST_FORMULA

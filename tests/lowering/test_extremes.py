@@ -1,0 +1,68 @@
+"""Graphs that are very deep or wide, and sizes that misbehave."""
+
+import numpy as np
+import pytest
+from engines import check, engine_of, step_names, tensor, weights
+
+from planish import InputError
+from planish.ir.types import F32, I32, I64
+from planish.ops import Scan
+from planish.ops.build import apply, broadcast, cast, concat, dims_of, gather, matmul, narrow
+from planish.ops.folding import sizes
+
+
+def chain(x, length, step):
+    for _ in range(length):
+        x = step(x)
+    return x
+
+
+def test_a_long_chain_of_arithmetic():
+    check(lambda x: chain(x, 701, lambda y: -y), tensor(5))
+
+
+def test_a_long_chain_of_indices():
+    check(lambda table, i: chain(i, 200, lambda j: gather(table, 0, j)), tensor(10, dtype=I64), tensor(7, dtype=I64))
+
+
+@pytest.mark.parametrize("length, step", [(600, lambda y: y + 1), (40, lambda y: apply("max", y, -y))])
+def test_an_epilogue_does_not_grow_without_end(length, step):
+    check(lambda x: chain(matmul(x, weights(5, 5)), length, step), tensor(3, 5))
+
+
+def test_a_concat_that_grows_a_piece_at_a_time_copies_each_once():
+    engine = check(lambda x: chain(x, 600, lambda y: concat([y, x], 0)), tensor(2))
+    assert step_names(engine) == ["loop"] * 601
+
+
+def test_nothing_is_written_into_a_concat_whose_sizes_wait_for_a_check():
+    def function(x, length, filler):
+        first = Scan("add", 0)(x)
+        rest = narrow(broadcast(filler, dims_of(length, 0, 100)), 0, 0, 8 - x.shape[0])
+        return concat([first, rest], 0)
+
+    types = tensor("n"), tensor(1, dtype=I64), tensor(1)
+    check(function, *types, feeds=[[[1, 2, 3], [5], [9]]])
+    with pytest.raises(InputError, match="do not lie in an axis of 5"):
+        engine_of(function, *types).run({"x0": np.ones(4_000_000, F32), "x1": [5], "x2": [9]})
+
+
+def test_arithmetic_on_sizes_wraps_like_any_other():
+    def function(x):
+        (n,) = x.shape
+        return [
+            sizes([n], I32) * 1000003 * 1000003 / 7,
+            sizes([n, 2**63 - 1]) + 1,
+            cast(sizes([n, 2**32 + 5]), I32) / 2,
+        ]
+
+    got = engine_of(function, tensor("n")).run({"x0": np.ones(3, F32)})
+    assert [y.tolist() for y in got.values()] == [[3 * 1000003**2 % 2**32 // 7], [4, -(2**63)], [1, 2]]
+
+
+def test_a_formula_of_sizes_does_not_grow_without_end():
+    def step(size):
+        return size - size / 3 + 40
+
+    got = engine_of(lambda x: chain(sizes(x.shape), 40, step), tensor("n")).run({"x0": np.ones(9, F32)})
+    assert got["y0"].tolist() == [chain(9, 40, lambda size: size - size // 3 + 40)]
