@@ -118,3 +118,9 @@ def test_overwriting_the_engine_file_harms_no_run_and_no_other_file(saved, make_
     with pytest.raises(planish.EngineFileError, match="overwritten"):
         engine.save(other)
     assert other.read_text() == "kept"
+
+
+@pytest.mark.parametrize("path", [None, b"PK\x03\x04\x00"])
+def test_only_a_path_names_an_engine_file(path):
+    with pytest.raises(planish.EngineFileError, match="given by its path"):
+        planish.load(path)

@@ -63,7 +63,7 @@ class EngineFile:
 
     @staticmethod
     def open(path: str | os.PathLike[str]) -> EngineFile:
-        name = repr(os.fspath(path))
+        name = _quoted(path)
         try:
             return EngineFile(open(path, "rb"), name)
         except OSError as error:
@@ -104,11 +104,12 @@ class EngineFile:
                         member.write(piece)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        name = _quoted(path)
         try:
             with replacing(path) as stream:
                 self.copy_to(stream)
         except OSError as error:
-            raise EngineFileError(f"cannot write {os.fspath(path)!r}: {error.strerror}.") from None
+            raise EngineFileError(f"cannot write {name}: {error.strerror}.") from None
 
     def _pieces(self, name: str) -> Iterator[bytes]:
         with self._reading("has been overwritten since this engine was loaded from it"), self._zip.open(name) as member:
@@ -144,6 +145,13 @@ class _Stored(Payload):
     @property
     def array(self) -> Array:
         return self._file._array(*self._member)
+
+
+def _quoted(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        hint = "To keep an engine as bytes, pickle it."
+        raise EngineFileError(f"an engine file is given by its path, not as {type(path).__name__}.", hint)
+    return repr(os.fspath(path))
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
