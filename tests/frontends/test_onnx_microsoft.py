@@ -6,6 +6,8 @@ from frontends.harness import check, outputs_of, parse
 from onnx import TensorProto, helper
 
 import planish
+from planish.frontends.onnx.registry import CONVERTERS
+from planish.frontends.onnx.scope import _annotated_types
 
 
 def contrib(inputs, node, outputs="y", **options):
@@ -208,3 +210,21 @@ def test_rotation(attributes, x, at):
 def test_what_is_not_supported_is_named():
     with pytest.raises(planish.UnsupportedError, match="do_rotary"):
         planish.compile(contrib(PROJECTED, "Attention <num_heads = 2, do_rotary = 1> (x, w, c)"))
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ('QuickGelu <alpha = "big"> (x)', "'alpha' must be of type FLOAT, not STRING"),
+        ("MultiHeadAttention <num_heads = [2]> (x, x, x)", "'num_heads' must be of type INT, not INTS"),
+        ("FusedConv <strides = 2> (x, x)", "'strides' must be of type INTS, not INT"),
+    ],
+)
+def test_an_attribute_of_the_wrong_type_is_named(node, message):
+    with pytest.raises(planish.ModelError, match=message):
+        planish.compile(contrib("float[2, 4, 4] x", node))
+
+
+def test_every_signature_gives_the_types_of_its_attributes():
+    for converter in (converter for versions in CONVERTERS.values() for converter in versions.values()):
+        assert list(_annotated_types(converter)) == list(converter.attributes), converter.function

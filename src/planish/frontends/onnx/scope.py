@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -89,7 +90,9 @@ class Scope:
         if isinstance(meaning, FunctionProto):
             return self._call(meaning, operands, {a.name: a for a in meaning.attribute_proto} | attributes, True)
         if schema := library.schema_of(node, self.opsets):
-            _check_attribute_types(schema, attributes)
+            _check_attribute_types(_specified_types(schema), attributes)
+        elif isinstance(meaning, Converter):
+            _check_attribute_types(_annotated_types(meaning), attributes)
         if isinstance(meaning, Converter):
             values = {name: self._attribute_value(attribute) for name, attribute in attributes.items()}
             converter: Converter = meaning
@@ -174,12 +177,29 @@ def inputs_of(graph: GraphProto) -> list[onnx.ValueInfoProto]:
     return [value for value in graph.input if value.name not in constants]
 
 
-def _check_attribute_types(schema: OpSchema, attributes: Mapping[str, AttributeProto]) -> None:
-    expected: dict[str, Any] = schema.attributes if attributes else {}
+@cache
+def _specified_types(schema: OpSchema) -> dict[str, str]:
+    attributes: dict[str, Any] = schema.attributes
+    return {name: attribute.type.name for name, attribute in attributes.items()}
+
+
+@cache
+def _annotated_types(converter: Converter) -> dict[str, str]:
+    """For an operator that onnx has no schema of, the converter's signature is the specification."""
+    kinds: dict[Any, str] = {
+        int: "INT", float: "FLOAT", str: "STRING", Array: "TENSOR", Subgraph: "GRAPH", onnx.TypeProto: "TYPE_PROTO",
+        Sequence[int]: "INTS", Sequence[float]: "FLOATS", Sequence[str]: "STRINGS",
+    }  # fmt: skip
+    kinds |= {hint | None: kind for hint, kind in kinds.items()}
+    signature = inspect.signature(converter.function, locals={"Subgraph": Subgraph, "onnx": onnx}, eval_str=True)
+    return {name: kinds[signature.parameters[name].annotation] for name in converter.attributes}
+
+
+def _check_attribute_types(expected: Mapping[str, str], attributes: Mapping[str, AttributeProto]) -> None:
     for name, attribute in attributes.items():
-        if name in expected and attribute.type != int(expected[name].type):
-            found = AttributeProto.AttributeType.Name(attribute.type)
-            raise Malformed(f"the attribute {name!r} must be of type {expected[name].type.name}, not {found}")
+        found = AttributeProto.AttributeType.Name(attribute.type)
+        if expected.get(name, found) != found:
+            raise Malformed(f"the attribute {name!r} must be of type {expected[name]}, not {found}")
 
 
 def _check_against(schema: OpSchema, node: NodeProto) -> None:
