@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import ml_dtypes
@@ -142,3 +143,9 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(monkeypatch):
     assert "cannot write 'out.npz': No space left" in fail("run", "model.onnx", *RUN)
     assert Path("out.npz").read_text() == "old"
     assert sorted(os.listdir()) == ["in.npz", "model.onnx", "out.npz"]
+
+
+def test_a_pytorch_file_is_not_taken_for_an_engine():
+    with zipfile.ZipFile("m.pt", "w") as archive:
+        archive.writestr("m/data.pkl", "")
+    assert "torch.onnx.export" in fail("build", "m.pt", "-o", "m.planish")

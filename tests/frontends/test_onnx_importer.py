@@ -209,3 +209,19 @@ def test_bad_external_data(entries, message, tmp_path):
 def test_external_data_needs_a_path(tmp_path):
     with pytest.raises(ModelError, match="only when the model is a path"):
         import_onnx(onnx.load(save_with_external_weights(tmp_path / "model"), load_external_data=False))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (None, "a path, bytes or an onnx.ModelProto, not NoneType"),
+        (type("Module", (), {"state_dict": dict})(), "torch.onnx.export"),
+        ("hf://owner/repo/model.onnx", "Only the command"),
+        (b"PK\x03\x04\x14\x00", "planish.load"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"<!DOCTYPE html>", "web page"),
+    ],
+)
+def test_what_is_taken_for_a_model_is_told_apart(source, message):
+    with pytest.raises(ModelError, match=message):
+        import_onnx(source)

@@ -2,7 +2,9 @@
 
 import posixpath
 import re
+import zipfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -23,7 +25,13 @@ def is_engine(path: Path) -> bool:
         return False
     try:
         with path.open("rb") as file:
-            return file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
+            if file.read(len(_ZIP_MAGIC)) != _ZIP_MAGIC:
+                return False
+            # A damaged zip is left for the loader to describe.
+            with suppress(zipfile.BadZipFile, ValueError, NotImplementedError), zipfile.ZipFile(file) as archive:
+                if any(name.endswith(("/data.pkl", "/archive_format")) for name in archive.namelist()):
+                    raise ModelError(f"{str(path)!r} is a PyTorch file.", "Export it with torch.onnx.export first.")
+            return True
     except OSError as error:
         raise ModelError(f"cannot open {str(path)!r}: {error.strerror}.") from None
 

@@ -19,6 +19,13 @@ ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
 
+# Files that are often taken for models, by how they begin.
+_LOOKALIKES = {
+    b"PK\x03\x04": "It is a zip. Open an engine with planish.load; export a PyTorch file with torch.onnx.export.",
+    b"version https://git-lfs": "It is a Git LFS pointer. Fetch the file itself with `git lfs pull`.",
+    b"<": "It looks like a web page, which a failed download leaves behind.",
+}
+
 
 def dtype_of(code: int) -> DType:
     """The element type that ONNX numbers so."""
@@ -43,19 +50,27 @@ class ModelFile:
         self._folder: Path | None = None
         self._mapped: dict[Path, mmap.mmap | bytes] = {}
         if isinstance(source, onnx.ModelProto):
-            self.model, label = source, "the ModelProto"
+            data, label = b"", "the ModelProto"
         elif isinstance(source, bytes):
-            self.model, label = _parse(source), "the data"
+            data, label = source, "the data"
+        elif not isinstance(source, str | os.PathLike):
+            hint = "Export a PyTorch module with torch.onnx.export first." * hasattr(source, "state_dict")
+            raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}", hint)
+        elif isinstance(source, str) and "://" in source and not os.path.exists(source):
+            hint = "Download it first. Only the command `planish` takes hf:// addresses."
+            raise ModelError(f"{source!r} is an address, not a path", hint)
         else:
             # Links are not followed: a download cache links a model and its data to files with unrelated names.
             path = Path(source)
             self._folder, label = path.parent, repr(str(path))
             try:
-                self.model = _parse(path.read_bytes())
+                data = path.read_bytes()
             except (OSError, ValueError) as error:
                 raise ModelError(f"cannot read the model {label}: {error}") from None
+        self.model = source if isinstance(source, onnx.ModelProto) else _parse(data)
         if not self.model.graph.output:
-            raise ModelError(f"{label} is not an ONNX model, or is cut short: it holds no graph with outputs")
+            hint = next((hint for start, hint in _LOOKALIKES.items() if data.startswith(start)), "")
+            raise ModelError(f"{label} is not an ONNX model, or is cut short: it holds no graph with outputs", hint)
 
     def array(self, tensor: TensorProto | onnx.SparseTensorProto) -> Array:
         name = tensor.name if isinstance(tensor, TensorProto) else tensor.values.name
