@@ -134,3 +134,24 @@ def test_the_doors_load_on_first_use():
     script = "import sys, planish; assert 'onnx' not in sys.modules; planish.backend.prepare; from planish import *"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
     assert not hasattr(planish, "Variants")
+
+
+def test_mistaken_calls_say_what_is_expected():
+    model, x = parse("float[2] x", "out = Relu(x)", "out").SerializeToString(), floats(2)
+    with pytest.raises(planish.PlanishError, match="providers="):
+        planish.InferenceSession(model, ["CPUExecutionProvider"])
+    session = planish.InferenceSession(model)
+    for names, feed in [("out", {"x": x}), ({"x": x}, None)]:
+        with pytest.raises(planish.InputError, match="a list of names or None"):
+            session.run(names, feed)
+    with pytest.raises(planish.InputError, match=r"feed has \['X'\], and the inputs are \['x'\]"):
+        session.run(None, {"X": x})
+    with pytest.raises(planish.PlanishError, match="no entry 'key'"):
+        session.get_session_options().get_session_config_entry("key")
+
+
+def test_providers_may_be_set_later():
+    session = planish.InferenceSession(parse("float[2] x", "y = Relu(x)").SerializeToString())
+    with pytest.warns(UserWarning, match=r"\['CUDAExecutionProvider'\]"):
+        session.set_providers("CUDAExecutionProvider")
+    assert session.get_provider_options() == {"CPUExecutionProvider": {}}

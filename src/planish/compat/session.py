@@ -5,19 +5,21 @@ from __future__ import annotations
 import enum
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 
 from planish.compat.variants import Variants
-from planish.errors import InputError
+from planish.errors import InputError, PlanishError
 from planish.frontends.input_shapes import Size
 from planish.frontends.onnx.declarations import Declared, declared
 from planish.frontends.onnx.reading import ModelFile
 from planish.frontends.onnx.scope import initializers_of
 from planish.runtime.engine import Port
+
+Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -50,6 +52,8 @@ class SessionOptions:
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise PlanishError(f"these options have no entry {key!r}.")
         return self._entries[key]
 
 
@@ -75,6 +79,13 @@ def get_available_providers() -> list[str]:
     return ["CPUExecutionProvider"]
 
 
+def _warn_of_missing(providers: Providers | None) -> None:
+    listed = [providers] if isinstance(providers, str) else providers or ()
+    asked = [provider if isinstance(provider, str) else provider[0] for provider in listed]
+    if missing := [name for name in asked if name not in get_available_providers()]:
+        warnings.warn(f"planish does not have the providers {missing}, so the model runs on the CPU.", stacklevel=3)
+
+
 class InferenceSession:
     """Compiles an ONNX model, and runs it as onnxruntime's class of this name does.
 
@@ -86,14 +97,15 @@ class InferenceSession:
         self,
         path_or_bytes: str | os.PathLike[str] | bytes,
         sess_options: SessionOptions | None = None,
-        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        providers: Providers | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **ignored: Any,
     ) -> None:
-        asked = [provider if isinstance(provider, str) else provider[0] for provider in providers or ()]
-        if missing := [name for name in asked if name not in get_available_providers()]:
-            warnings.warn(f"planish does not have the providers {missing}, so the model runs on the CPU.", stacklevel=2)
+        _warn_of_missing(providers)
         self._options = sess_options or SessionOptions()
+        if not hasattr(self._options, "intra_op_num_threads"):  # onnxruntime's own class serves too
+            message = f"sess_options must be a SessionOptions, not {type(sess_options).__name__}."
+            raise PlanishError(message, "Pass providers by name, as providers=[...].")
         model = ModelFile(path_or_bytes).model
         graph, defaults = model.graph, initializers_of(model.graph)
         self._variants = Variants(path_or_bytes, model, self._options.intra_op_num_threads or None)
@@ -118,6 +130,9 @@ class InferenceSession:
     ) -> list[Any]:
         """The named outputs, or all of them. All are computed either way."""
         known = [arg.name for arg in self._outputs]
+        if isinstance(output_names, str | Mapping) or not isinstance(output_names, Collection | None):
+            message = f"output_names must be a list of names or None, not {type(output_names).__name__}."
+            raise InputError(message, "Call it as session.run(None, feed) or session.run([name], feed).")
         if unknown := [name for name in output_names or () if name not in known]:
             raise InputError(f"there is no output {unknown[0]!r}.", f"The outputs are: {', '.join(map(repr, known))}.")
         results = self._variants.run(input_feed)
@@ -134,6 +149,12 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         return get_available_providers()
+
+    def set_providers(self, providers: Providers | None = None, provider_options: object = None) -> None:
+        _warn_of_missing(providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {name: {} for name in get_available_providers()}
 
     def get_session_options(self) -> SessionOptions:
         return self._options

@@ -46,6 +46,7 @@ class Variants:
         self._defaults = {value.name for value in model.graph.input} & set(initializers_of(model.graph))
         types = {value.name: declared(value.type) for value in model.graph.input}
         self._tensors = {name: type for name, type in types.items() if type.is_tensor}
+        self._required = [name for name in types if name not in self._defaults]
         self._choosing_axes = _behind_axes(model)
         self._always_untied: frozenset[str] = frozenset()
         self.plain: Engine | None = None
@@ -70,7 +71,8 @@ class Variants:
             if name not in feed:
                 if name in self._defaults:
                     continue
-                raise InputError(f"input {name!r} is missing.")
+                hint = f"The feed has {list(feed)}, and the inputs are {self._required}."
+                raise InputError(f"input {name!r} is missing.", hint)
             array = rest[name] = as_array(name, type_.dtype, feed[name])
             if name in self._choosing_axes and array.dtype != object:
                 pinned.append((name, array.shape, rest.pop(name).tobytes()))
