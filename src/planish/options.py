@@ -37,8 +37,9 @@ def usual_sizes(
     graph: Graph, samples: Sequence[Mapping[str, Any]] | None, dims: Mapping[str, tuple[int, int, int]] | None
 ) -> dict[Symbol, int]:
     """The usual value that `dims` gives for a symbol, or else its median over the samples."""
-    if isinstance(samples, Mapping):
-        raise InputError("samples is a list of feeds, not one feed.", hint="Pass samples=[feed].")
+    if not isinstance(samples, list | tuple | None):
+        hint = "Pass samples=[feed], where a feed is a dict from input names to arrays."
+        raise InputError(f"samples is a list of feeds, not a {type(samples).__name__}.", hint)
     inputs = [(name, value.type) for name, value in zip(graph.input_names, graph.inputs)]
     seen = []
     for number, sample in enumerate(samples or ()):

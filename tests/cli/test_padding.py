@@ -35,4 +35,4 @@ def test_the_build_says_what_went_wrong():
     onnx.save(encoder(LEAKING), "text.onnx")
     status, _, err = planish("build", "text.onnx", "-o", "engine", "--ragged", "mask")
     assert status == 0
-    assert "No padding could be removed" in err and "'leak'" in err
+    assert err.startswith("warning: Node 'leak'") and "stays padded" in err

@@ -65,6 +65,19 @@ def test_where_padding_has_a_say_the_build_tells_and_ragged_rows_get_none():
     np.testing.assert_allclose(engine.run(feed)["hidden"], want, atol=1e-5)
 
 
+def test_if_nothing_can_be_packed_the_build_says_so():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 21]>
+        backwards (float[b, t] x, bool[b, t] mask) => (y) <int64 one = {1}> { y = CumSum<reverse = 1>(x, one) }""")
+    with pytest.warns(UserWarning, match="No padding could be removed with ragged='mask'"):
+        engine = planish.compile(model, ragged="mask")
+    assert engine.run({"x": [[1, 2, 4]], "mask": [[True, True, False]]})["y"].tolist() == [[7, 6, 0]]
+    assert [row.tolist() for row in engine.run({"x": Ragged([np.float32([1, 2]), np.float32([4])])})["y"]] == [
+        [3, 2],
+        [4],
+    ]
+
+
 @pytest.mark.parametrize(
     ("feed", "message"),
     [

@@ -130,6 +130,7 @@ def test_sizes_from_data_cannot_overflow():
         ({"target": "z80"}, "cannot generate code for the target 'z80'"),
         ({"threads": 0}, "threads must be a whole number"),
         ({"samples": {"ids": [[1]]}}, "samples is a list of feeds"),
+        ({"samples": np.ones((2, 3))}, "samples is a list of feeds"),
         ({"samples": [{"ids": [[1]]}]}, "in samples[0], input 'mask' is missing"),
     ],
 )
