@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from engines import check, engine_of, step_names, tensor, weights
+from engines import check, engine_of, graph_of, step_names, tensor, weights
 
 from planish import InputError
 from planish.ir.types import F32, I32, I64
-from planish.ops import Scan
-from planish.ops.build import apply, broadcast, cast, concat, dims_of, gather, matmul, narrow
-from planish.ops.folding import sizes
+from planish.ops import Attention, Scan
+from planish.ops.build import apply, broadcast, cast, concat, dims_of, gather, iota, known_dims, matmul, narrow, reshape
+from planish.ops.folding import constant, sizes
 
 
 def chain(x, length, step):
@@ -66,3 +66,36 @@ def test_a_formula_of_sizes_does_not_grow_without_end():
 
     got = engine_of(lambda x: chain(sizes(x.shape), 40, step), tensor("n")).run({"x0": np.ones(9, F32)})
     assert got["y0"].tolist() == [chain(9, 40, lambda size: size - size // 3 + 40)]
+
+
+def test_a_list_of_sizes_that_grows_a_piece_at_a_time():
+    def function(x):
+        assert known_dims(chain(constant([7]), 1200, lambda y: concat([y, x], 0))) == [7, *[None] * 1200]
+        return x
+
+    graph_of(function, tensor(1, dtype=I64))
+
+
+def test_two_counts_that_overflow_are_not_equal():
+    def function(x, given):
+        columns, rows = dims_of(given, 0)
+        table = reshape(x + iota(columns), (rows, columns))
+        return narrow(narrow(table, 0, rows - 1, 1), 1, 0, 1)
+
+    engine = engine_of(function, tensor("n", 1, dtype=I64), tensor(2, dtype=I64))
+    x = np.arange(2048).reshape(-1, 1)
+    assert engine.run({"x0": x, "x1": [3, 2048]})["y0"].tolist() == [[2047]]
+    with pytest.raises(InputError, match="cannot reshape"):
+        engine.run({"x0": x, "x1": [2**48, 2**45]})
+
+
+def test_a_broadcast_cannot_overflow_a_kernels_scratch():
+    def function(q, tokens):
+        k = broadcast(q, (1, *dims_of(tokens, 0), 1, q.shape[3]))
+        return Attention(0.5)(q, k, k, constant(0, F32), constant(True))
+
+    engine = engine_of(function, tensor(1, 1, 1, "width"), tensor(1, dtype=I64))
+    q = np.ones((1, 1, 1, 4096), F32)
+    np.testing.assert_array_equal(engine.run({"x0": q, "x1": [4]})["y0"], q)
+    with pytest.raises(InputError, match=r"values of input 'x1'.* is too large"):
+        engine.run({"x0": q, "x1": [2**48]})

@@ -115,8 +115,10 @@ def test_sizes_from_data_cannot_overflow():
 
     engine = engine_of(fill, tensor(), tensor(2, dtype=I64))
     for shape in ([2**32, 2**32], [2**47, 2**47], [2**25, 2**25]):
-        with pytest.raises(planish.PlanishError, match="not enough memory"):
+        with pytest.raises(planish.InputError, match="the values of input 'x1': the shape .* is too large"):
             engine.run({"x0": 1, "x1": shape})
+    with pytest.raises(planish.PlanishError, match="not enough memory"):
+        engine.run({"x0": 1, "x1": [2**24, 2**24]})
     assert engine.run({"x0": 1, "x1": [1, 2]})["y0"].tolist() == [[2, 2]]
     with pytest.raises(planish.InputError, match="the values of input 'x1': cannot reshape"):
         engine_of(fold, tensor("n"), tensor(2, dtype=I64)).run({"x0": [], "x1": [2**32, 2**32]})

@@ -69,12 +69,14 @@ class _Scheduler:
             check = node.op
             assert isinstance(check, ops.Check)
             if records.symbols_in(check) <= here.bound:
-                read = [self.read_from[s] for s in dims.symbols(check.condition) if s in self.read_from]
-                inputs = self.inputs_behind(*read)
-                here.block.append(Require(check.condition, check.message, check.details, node.sources, inputs))
+                here.block.append(self.require(check, node))
             else:
                 waiting.append(node)
         return waiting
+
+    def require(self, check: ops.Check, node: Node) -> Require:
+        read = [self.read_from[s] for s in dims.symbols(check.condition) if s in self.read_from]
+        return Require(check.condition, check.message, check.details, node.sources, self.inputs_behind(*read))
 
     def expression(self, here: Placement, node: Node) -> Tensor | None:
         """The node's result in terms of its operands' expressions, if it is that kind of operator."""
@@ -90,6 +92,9 @@ class _Scheduler:
             case ops.Transpose(order):
                 return here.tensor(node.inputs[0]).transpose(order)
             case ops.Broadcast(shape):
+                # It takes no memory, so nothing else keeps a kernel's arithmetic on its sizes from overflowing.
+                if not dims.provably(margin := dims.SIZE_LIMIT - dims.product(shape)):
+                    here.block.append(self.require(ops.Check(margin, "the shape {} is too large", (shape,)), node))
                 return here.tensor(node.inputs[0]).broadcast(shape)
             case ops.Slice(axis, start, size, step):
                 return here.tensor(node.inputs[0]).slice(axis, start, size, step)

@@ -156,16 +156,21 @@ def matmul(a: Value, b: Value) -> Value:
 
 def known_dims(x: Value) -> list[Dim | None]:
     """The elements of an integer tensor as dimensions, with None for those that depend on data."""
-    if (elements := elements_of(x)) is not None:
-        return list(elements.flat)
-    if (array := array_of(x)) is not None:
-        return [int(item) for item in array.flat]
-    count = x.type.size
-    if not isinstance(count, int):
-        raise UnsupportedError(f"a list of sizes needs a length that is known when building, not {count}")
-    if x.op == Concat(0):
-        return [dim for piece in x.operands for dim in known_dims(piece)]
-    return [None] * count
+    found: list[Dim | None] = []
+    pending = [x]
+    while pending:
+        x = pending.pop()
+        if (elements := elements_of(x)) is not None:
+            found += elements.flat
+        elif (array := array_of(x)) is not None:
+            found += map(int, array.flat)
+        elif not isinstance(count := x.type.size, int):
+            raise UnsupportedError(f"a list of sizes needs a length that is known when building, not {count}")
+        elif x.op == Concat(0):
+            pending += reversed(x.operands)
+        else:
+            found += [None] * count
+    return found
 
 
 def dims_of(x: Value, low: int = -SIZE_LIMIT, high: int = SIZE_LIMIT) -> list[Dim]:

@@ -29,7 +29,7 @@ from planish.ir.program import (
     Swap,
 )
 from planish.ir.tensors import Buffer, IndexFault, Load, Tensor
-from planish.ir.types import F64, I64, DType
+from planish.ir.types import BOOL, F64, I64, DType
 from planish.ops.views import fixed
 from planish.runtime.executable import HostCall
 from planish.runtime.frame import FrameLayout, Status, Word
@@ -85,6 +85,27 @@ class Entry(Function):
             return _saturating_product(fixed(factors))
         return self.call(self.library.shared(factors, generate), self.parameters[0])
 
+    def margin(self, condition: Dim) -> Val:
+        """Negative also if a product of sizes saturates on the way, since two of those would look equal."""
+
+        def generate() -> Function:
+            f = Function(self.library, "check", 1)
+            frame, overflows = Pointer.at(f.parameters[0], I64), f.variable(False, BOOL)
+
+            def product(factors: Sequence[Int]) -> Int:
+                result = _saturating_product(factors)
+                known, *varying = factors
+                # A size by itself is no product, and a saturated constant is a model's way to say "no limit".
+                if isinstance(known, int) and abs(known) < _SATURATED and len(varying) + (abs(known) > 1) > 1:
+                    overflows.value = overflows.value | abs(f.value(result)).equals(_SATURATED)
+                return result
+
+            margin = emit_dim(condition, lambda s: frame[self.layout.symbol(s)], {}, product)
+            f.finish(select(overflows.value, -1, margin))
+            return f
+
+        return self.call(self.library.shared(condition, generate), self.parameters[0])
+
     def start_of(self, load: Load) -> Pointer:
         address = self.frame[self.layout.address(self.program.slots[load.buffer])]
         return Pointer.at(address, load.dtype) + self.dim(load.position.offset)
@@ -109,7 +130,7 @@ class Entry(Function):
                     frame[Word.AMOUNT] = size
                     self.stop(Status.NEEDS_MORE_MEMORY if keeps else Status.NEEDS_MEMORY, slot, here)
             case Require(condition):
-                with self.when(self.value(self.dim(condition)) < 0):
+                with self.when(self.margin(condition) < 0):
                     self.stop(Status.FAILED_CHECK, len(self.checks))
                 self.checks.append(instruction)
             case ReadSizes(symbols, view):
