@@ -115,7 +115,7 @@ def test_sizes_from_data_cannot_overflow():
 
     engine = engine_of(fill, tensor(), tensor(2, dtype=I64))
     for shape in ([2**32, 2**32], [2**47, 2**47], [2**25, 2**25]):
-        with pytest.raises(planish.InputError, match="the values of input 'x1': the shape .* is too large"):
+        with pytest.raises(planish.InputError, match=r"the values of input 'x1': the shape .* is too large"):
             engine.run({"x0": 1, "x1": shape})
     with pytest.raises(planish.PlanishError, match="not enough memory"):
         engine.run({"x0": 1, "x1": [2**24, 2**24]})
