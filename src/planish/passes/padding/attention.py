@@ -55,9 +55,9 @@ def whole_rows(op: Attention, masks: tuple[tuple[Value, Axes], ...], mask: Value
         ceiling = offsets(any_query, PADDED).high
         if ceiling == -math.inf:
             return WholeRows(with_odd_values)
-        if all(offsets(any_query, key).low >= ceiling + _LEAST_GAP for key in real) and ceiling < math.inf:
+        if all(offsets(any_query, key).low - ceiling >= _LEAST_GAP for key in real):
             return WholeRows(with_odd_values, when_empty=True)
-        if all(offsets(query, None).low >= ceiling + _LEAST_GAP for query in real) and ceiling < math.inf:
+        if all(offsets(query, None).low - ceiling >= _LEAST_GAP for query in real):
             return WholeRows(with_odd_values, when_padding_is_read=True)
         if ceiling > -_LEAST_GAP:
             raise Blocked("is attention whose masks do not provably shut out the padded keys")

@@ -11,7 +11,7 @@ import numpy as np
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Value, builder
 from planish.ir.tensors import inverse
-from planish.ir.types import I32, I64
+from planish.ir.types import BOOL, I64
 from planish.ops import Bind, Scan, Scatter
 from planish.ops.build import apply, broadcast, cast, concat, gather, iota, narrow, reduce, reshape, transpose, where
 from planish.ops.folding import constant
@@ -25,19 +25,18 @@ class Packing:
     def __init__(self, mask: Value, read: Sequence[Value], whole: WholeRows, count: Symbol) -> None:
         self.batch, self.length = batch, length = mask.shape
         self.count, positions = count.dim, batch * length
-        self.real = ~apply("eq", mask, 0)
+        self.real = cast(mask, BOOL)
         self.kept = _kept(mask, self.real, read, whole)
 
-        flags = reshape(self.kept, [positions])
-        before = concat([constant([0], I64), Scan("add", 0)(cast(flags, I64))], 0)
+        before = concat([constant([0], I64), Scan("add", 0)(reshape(cast(self.kept, I64), [positions]))], 0)
         builder().add(Bind((count,)), [narrow(before, 0, positions, 1)])
         self.boundaries = narrow(before, 0, 0, batch + 1, step=length)
         slots = narrow(before, 0, 0, positions)
         self.slots = reshape(slots, mask.shape)  # where a position is in a packed value, if it is kept
 
-        # Dropped positions all land in one spare place at the end.
+        # A dropped position has the slot of the next kept one, which is greater; or a spare one at the end.
         blank = broadcast(constant(0, I64), [self.count + 1])
-        origins = narrow(Scatter(0)(blank, iota(positions), where(flags, slots, self.count)), 0, 0, self.count)
+        origins = narrow(Scatter(0, "max")(blank, iota(positions), slots), 0, 0, self.count)
         self.rows = origins / length
         self.tokens = origins - self.rows * length
 
@@ -46,7 +45,7 @@ class Packing:
 
     def pack(self, x: Value, axes: Axes) -> Value:
         parts = _all_parts(x.shape, axes)
-        order = _roles_first(parts)
+        order = sorted(range(len(parts)), key=lambda i: parts[i].role is None)
         indices = {Role.ROW: self.rows, Role.TOKEN: self.tokens}
         if Role.KEY in roles(axes):
             indices = {role: reshape(index, (self.count, 1)) for role, index in indices.items()}
@@ -73,13 +72,10 @@ def _all_parts(shape: Sequence[Dim], axes: Axes) -> list[Part]:
     return [part for size, parts in zip(shape, axes) for part in parts or [Part(None, size)]]
 
 
-def _roles_first(parts: list[Part]) -> list[int]:
-    return sorted(range(len(parts)), key=lambda i: parts[i].role is None)
-
-
 def _kept(mask: Value, real: Value, read: Sequence[Value], whole: WholeRows) -> Value:
     """An empty row keeps its first position, so that there is always something to unpack from."""
-    empty, only_padding_is_read, ordinary, needed_whole = (constant(rank, I32) for rank in range(4))
+    # The states of a row, of which the last one that any of its positions calls for counts.
+    empty, only_padding_is_read, ordinary, needed_whole = (constant(rank, I64) for rank in range(4))
     kept, padded = real, empty
     for flags in read:
         kept |= flags
@@ -87,5 +83,5 @@ def _kept(mask: Value, real: Value, read: Sequence[Value], whole: WholeRows) -> 
             padded = where(flags, needed_whole if whole.when_padding_is_read else only_padding_is_read, padded)
     unpadded = where(apply("eq", mask, 1), ordinary, needed_whole) if whole.with_odd_values else ordinary
     row = reduce("max", where(real, unpadded, padded), [1])
-    is_whole = apply("eq", row, needed_whole) | apply("eq", row, only_padding_is_read)
-    return kept | is_whole | (apply("eq", row, empty) & apply("eq", iota(mask.shape[1]), 0))
+    leading = where(apply("eq", row, ordinary), 0, where(apply("eq", row, empty), 1, mask.shape[1]))
+    return kept | (iota(mask.shape[1]) < leading)

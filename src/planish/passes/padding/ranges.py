@@ -56,18 +56,16 @@ class Ranges:
 
     def of(self, x: Value, axes: Axes, depth: int = 0) -> Range:
         if (x, axes) not in self._known:
-            looks = x.node and x.dtype in ORDERED and 0 not in x.shape and depth < _DEEPEST
-            try:
+            found = None
+            if x.node and x.dtype in ORDERED and 0 not in x.shape and depth < _DEEPEST:
                 with np.errstate(all="ignore"):
-                    found = self._result(x.node, axes, depth + 1) if x.node and looks else None
-            except Blocked:
-                found = None
+                    found = self._result(x.node, axes, depth + 1)
             self._known[x, axes] = found or anything(x.dtype)
         return self._known[x, axes]
 
     def _result(self, node: Node, axes: Axes, depth: int) -> Range | None:
         def operands() -> list[Range]:
-            return [self.of(x, own, depth) for x, own in zip(node.inputs, operand_axes(node, axes))]
+            return [self.of(x, own, depth) for x, own in zip(node.inputs, _followed(node, axes))]
 
         match node.op:
             case ops.Constant(payload):
@@ -100,7 +98,7 @@ class Ranges:
     def _gathered(self, node: Node, axis: int, axes: Axes, depth: int) -> Range:
         """An index that spells out the element's own row or token leads to the same place in the table."""
         table, *indices = node.inputs
-        table_axes, *index_axes = operand_axes(node, axes)
+        table_axes, *index_axes = _followed(node, axes)
         present = [part for parts in axes[picked_axes(node, axis)] for part in parts if part.role]
         spellings = [(part,) for part in present] + list(product(present, present))
         found = list(no_roles(len(indices)))
@@ -110,6 +108,14 @@ class Ranges:
                 if exact == self._index(parts) and dims.product(p.size for p in parts) == table.shape[axis + i]:
                     found[i] = parts
         return self.of(table, (*table_axes[:axis], *found, *table_axes[axis + len(indices) :]), depth)
+
+
+def _followed(node: Node, axes: Axes) -> list[Axes]:
+    """Where the trail of the token is lost, any element of an operand may be meant."""
+    try:
+        return operand_axes(node, axes)
+    except Blocked:
+        return [no_roles(x.rank) for x in node.inputs]
 
 
 def _exactly(dim: Dim) -> Range:

@@ -85,7 +85,7 @@ class Rewriting:
         return self._packed[x, axes]
 
     def _take_for(self, x: Value, own: Axes, axes: Axes, pairs: bool) -> Value:
-        """Shaped to broadcast to a packed result with the given axes, which is of `pairs` of tokens or of single ones."""
+        """Shaped to broadcast to a packed result with the given axes, which may be one of `pairs` of tokens."""
         sizes = dict(zip(remaining(own), remaining_shape(x.shape, own)))
         skipped = len(axes) - len(own)
         rest = [sizes.get(axis - skipped, 1) for axis in remaining(axes) if axis >= skipped or roles(own)]
@@ -112,7 +112,7 @@ class Rewriting:
                 return op(*inputs)
             case ops.Transpose(order):
                 return transpose(
-                    *taken(), [*range(len(lead)), *(place(order[i], operands[0]) for i in remaining(axes))]
+                    taken()[0], [*range(len(lead)), *(place(order[i], operands[0]) for i in remaining(axes))]
                 )
             case ops.Reshape():
                 return taken()[0]

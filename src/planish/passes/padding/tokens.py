@@ -44,7 +44,8 @@ class Tokens:
     def _confirms(self, x: Value, axes: Axes) -> bool:
         if not isinstance(self.length, int):
             return True
-        paths, seen = [((x, axes),)], {(x, axes)}
+        paths: list[tuple[tuple[Value, Axes], ...]] = [((x, axes),)]
+        seen = {(x, axes)}
         while paths:
             path = paths.pop()
             if (known := self._traced.get(path[-1])) is None:
