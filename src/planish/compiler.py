@@ -69,9 +69,9 @@ def compile(
     graph = optimize(graph, _dump_graph)
     if ragged is not None:
         _log.info("Removing the padding")
-        graph, notes = with_ragged_ports(graph, ragged)
-        for note in notes:
-            warnings.warn(note, stacklevel=2)
+        graph, shortfall = with_ragged_ports(graph, ragged)
+        if shortfall:
+            warnings.warn(shortfall, stacklevel=2)
         graph = optimize(graph, _dump_graph)
     return build(graph, usual_sizes, machine, threads)
 

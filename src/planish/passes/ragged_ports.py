@@ -11,10 +11,11 @@ from planish.passes.padding import remove_padding
 
 # 1 in a run that wants its token outputs packed, and 0 in one that wants them padded. The other kind is then empty.
 _WANTS_PACKED = Symbol("#ragged", 0, 1)
+_MOST_NOTES = 3
 
 
-def with_ragged_ports(graph: Graph, mask: str) -> tuple[Graph, list[str]]:
-    """Also gives what the user should be told: where work stays padded, and why. See `Unpadding` for the ports."""
+def with_ragged_ports(graph: Graph, mask: str) -> tuple[Graph, str]:
+    """Also says where work stays padded, and why, if any does. See `Unpadding` for the ports."""
     convention = graph.convention or Convention(
         plain_parcels(zip(graph.input_names, (x.type for x in graph.inputs))),
         plain_parcels(zip(graph.output_names, (y.type for y in graph.outputs))),
@@ -44,6 +45,6 @@ def with_ragged_ports(graph: Graph, mask: str) -> tuple[Graph, list[str]]:
                 graph.outputs[i] = narrow(graph.outputs[i], 0, 0, flags.shape[0] * (1 - wanted))
                 graph.add_output(f"#packed {name}", narrow(packed, 0, 0, packed.shape[0] * wanted))
     graph.convention = replace(convention, unpadding=Unpadding(mask, inputs, outputs, at_once))
-    if unpadded.packed:
-        return graph, unpadded.notes
-    return graph, [" ".join([f"No padding could be removed with ragged={mask!r}.", *unpadded.notes])]
+    notes = unpadded.notes[:_MOST_NOTES]
+    notes += [f"So it is in {len(unpadded.notes) - _MOST_NOTES} more places."] * (len(unpadded.notes) > _MOST_NOTES)
+    return graph, " ".join([f"No padding could be removed with ragged={mask!r}."] * (not unpadded.packed) + notes)
