@@ -2,9 +2,9 @@ import math
 
 import numpy as np
 import pytest
+from frontends.harness import outputs_of, parse, run
 
 import planish
-from frontends.harness import outputs_of, parse, run
 
 COUNT = 200_000
 
