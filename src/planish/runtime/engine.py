@@ -67,7 +67,7 @@ class Engine:
                 f"this engine was built for {self._target}, which this processor cannot run.",
                 hint="Save it and load it there, or build it without target=.",
             )
-        if isinstance(feed, dict | Mapping) and Ragged in map(type, feed.values()):
+        if isinstance(feed, (dict, Mapping)) and Ragged in map(type, feed.values()):
             return run_ragged(self._driver, self._convention, feed)
         if self._is_plain:
             return dict(zip(self._output_names, self._driver.run(arrays_for(self._driver.inputs, feed))))

@@ -21,7 +21,7 @@ def arrays_for(inputs: Inputs, feed: Mapping[str, Any]) -> list[Array]:
 
 def check_names(inputs: Sequence[tuple[str, object]], feed: Mapping[str, Any]) -> None:
     """Each name comes with a description of its type."""
-    if not isinstance(feed, dict | Mapping):
+    if not isinstance(feed, (dict, Mapping)):
         raise InputError(f"a feed is a dict from input names to arrays, not a {type(feed).__name__}.", _listed(inputs))
     if len(feed) != len(inputs) or not all(name in feed for name, _ in inputs):
         names = [name for name, _ in inputs]

@@ -58,7 +58,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def address_of(array: Array) -> int:
-    return array.ctypes.data
+    """NumPy's C interface puts it right after the object's header. `array.ctypes.data` takes microseconds."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def allocate(size: int) -> Array:
