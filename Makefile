@@ -24,6 +24,7 @@ demo: $(VENV)/demo.stamp
 
 bench: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/padding.py
 	$(BIN)/python benchmarks/overheads.py
 
 clean:
