@@ -65,6 +65,88 @@ def test_where_padding_has_a_say_the_build_tells_and_ragged_rows_get_none():
     np.testing.assert_allclose(engine.run(feed)["hidden"], want, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "last = Constant<value_int = -1>()  z = Gather<axis = 1>(mixed, last)  w = Unsqueeze(z, second)",
+        "size = Shape<start = 1>(ids)  w = Cast<to = 1>(size)",
+        "z = ReduceMean(flags, second)  w = Unsqueeze(z, second)",
+        "z = Cast<to = 1>(ids)  least = ReduceMin(z, second)  w = Unsqueeze(least, second)",
+        "last = Constant<value_int = -1>()  z = Gather<axis = 1>(flags, last)  w = Unsqueeze(z, middle)",
+        "two = Constant<value_ints = [2]>()  axis = Constant<value_int = 1>()  "
+        "z = CumSum<reverse = 1>(gaps, axis)  w = Unsqueeze(z, two)",
+    ],
+)
+def test_a_ragged_row_does_not_depend_on_the_longest_beside_it(ending):
+    model = encoder(f"{ending}  hidden = Add(mixed, w)")
+    assert_like_each_row_alone(planish.compile(model, ragged="mask"), planish.compile(model))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("names", [("n", "m"), ("b", "m"), ("", "")])
+def test_sizes_with_other_names_or_none_are_tied_to_the_mask(names):
+    model = encoder(PACKABLE)
+    for dim, name in zip(model.graph.input[0].type.tensor_type.shape.dim, names):
+        dim.dim_param = name
+    engine = planish.compile(model, ragged="mask", samples=[{"ids": [[1, 2]], "mask": [[1, 0]]}])
+    assert [port.shape for port in engine.inputs] == [("b", "t")] * 2
+    for each in (engine, pickle.loads(pickle.dumps(engine))):
+        assert_like_each_row_alone(each, planish.compile(model))
+    with pytest.raises(planish.InputError, match="so t = 1, but"):
+        engine.run({"ids": [[1, 2]], "mask": [[1]]})
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_mask_that_is_reshaped_to_the_batch_of_the_ids_is_tied():
+    model = encoder(PACKABLE)
+    model.graph.input[1].name = "given"
+    viewed = """g () => () {
+        n = Shape<end = 1>(ids)  rest = Constant<value_ints = [-1]>()  to = Concat<axis = 0>(n, rest)
+        mask = Reshape(given, to)
+    }"""
+    for node in reversed(onnx.parser.parse_graph(viewed).node):
+        model.graph.node.insert(0, node)
+    engine = planish.compile(model, ragged="given", shapes={"ids": ("n", "m")})
+    assert_like_each_row_alone(engine, planish.compile(encoder(PACKABLE)))
+
+
+def test_an_engine_without_token_inputs_says_so():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 21]>
+        unmasked (int64[n, m] ids, bool[b, t] mask) => (y) { y = Neg(ids) }""")
+    with pytest.warns(UserWarning, match="No padding could be removed"):
+        engine = planish.compile(model, ragged="mask")
+    with pytest.raises(planish.InputError, match="none is known to have the sizes of 'mask'"):
+        engine.run({"ids": Ragged(ROWS)})
+
+
+def test_a_tie_keeps_the_range_of_a_size():
+    engine = planish.compile(encoder(PACKABLE), ragged="mask", shapes={"ids": ("n", "m")}, dims={"m": (1, 2, 4)})
+    with pytest.raises(planish.InputError, match=re.escape("built for 1..4")):
+        engine.run({"ids": Ragged(ROWS)})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_queries_of_a_decoder_are_not_tied_to_the_mask():
+    model = encoder("asked = Gather(table, questions)  hidden = MatMul(asked, keys)")
+    model.graph.input.append(onnx.helper.make_tensor_value_info("questions", onnx.TensorProto.INT64, ["b", "q"]))
+    feed = {"ids": [[1, 2, 3]], "mask": [[1, 1, 0]], "questions": [[4, 5, 6, 7]]}
+    got, want = (planish.compile(model, ragged=mask).run(feed)["hidden"] for mask in ("mask", None))
+    np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+def test_a_width_that_equals_the_fixed_length_is_not_zeroed():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 21]>
+        pool (float[b, 2, 3] x, bool[b, 2] mask) => (y) <int64[1] tokens = {1}, float[3, 2] w = {1, 1, 1, 1, 1, 1}> {
+            total = ReduceSum<keepdims = 0>(x, tokens)
+            y = MatMul(total, w)
+        }""")
+    with pytest.warns(UserWarning, match="No padding could be removed"):
+        engine = planish.compile(model, ragged="mask")
+    assert engine.run({"x": np.ones((1, 2, 3), np.float32), "mask": [[True, False]]})["y"].tolist() == [[6, 6]]
+
+
 def test_if_nothing_can_be_packed_the_build_says_so():
     model = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["" : 21]>

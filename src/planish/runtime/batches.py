@@ -26,9 +26,13 @@ def run_ragged(driver: Driver, convention: Convention, feed: Feed) -> dict[str, 
     lengths = _lengths(convention.inputs, unpadding, feed)
     dtype = next(parcel.dtype for parcel in convention.inputs if parcel.name == unpadding.mask)
     boundaries = np.concatenate([[0], np.cumsum(lengths)])
-    if not unpadding.at_once:
+
+    def row_by_row() -> dict[str, Any]:
         ones = Ragged.from_offsets(np.ones(boundaries[-1], dtype), boundaries)
         return _piece_by_piece(run, convention.inputs, convention.outputs, {**feed, unpadding.mask: ones})
+
+    if not unpadding.at_once:
+        return row_by_row()
     # Token ids are small beside what is computed from them, so they enter padded, like any others.
     least, _ = dims.bounds(dict(driver.inputs)[unpadding.mask].shape[1])
     real = np.arange(lengths.max(initial=max(int(least), 1))) < lengths[:, None]
@@ -37,13 +41,20 @@ def run_ragged(driver: Driver, convention: Convention, feed: Feed) -> dict[str, 
         padded[name] = np.zeros((*real.shape, *feed[name].shape[2:]), feed[name].dtype)
         padded[name][real] = feed[name].values
     outputs, (kept, *packed) = run_parcels(driver, convention, padded, packed=True)
-    wanted = real[kept]  # the engine may have kept some padding as queries
+    if (kept & ~real)[lengths > 0].any():  # a head, such as one on the last position, read padding that we made up
+        return row_by_row()
+    wanted = real[kept]  # an empty row keeps a position
     for name, rows in zip(unpadding.outputs, packed):
         outputs[name] = Ragged.from_offsets(rows if wanted.all() else rows[wanted], boundaries)
     return outputs
 
 
 def _lengths(parcels: Sequence[Parcel], unpadding: Unpadding, feed: Feed) -> Array:
+    if not unpadding.inputs:
+        raise InputError(
+            f"this engine takes no Ragged input, because none is known to have the sizes of {unpadding.mask!r}.",
+            hint="Rebuild with the same two names for them in shapes=.",
+        )
     if unpadding.mask in feed:
         raise InputError(f"Ragged inputs have no padding, so {unpadding.mask!r} must be left out.")
     check_parcel_names([parcel for parcel in parcels if parcel.name != unpadding.mask], feed)

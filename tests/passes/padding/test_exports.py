@@ -60,6 +60,7 @@ def test_every_layer_is_packed(name, dynamo, tmp_path):
     graph = optimize(import_onnx(tmp_path / "model.onnx"))
     assert would_gain(graph) == "mask"
     result = remove_padding(graph, "mask")
+    assert result.ignores_padding
     verify(result.graph)
     assert (result.notes, result.token_inputs, list(result.token_outputs)) == ([], ["ids", "mask"], ["states"])
     assert products_with_weights(result.graph) == products_with_weights(graph)[::-1]

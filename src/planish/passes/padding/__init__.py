@@ -2,6 +2,7 @@
 
 `axes` knows what each operator does along the tokens, and `ranges` what the mask makes of a value. From these
 `attention` and `readers` prove where padding has no say, `plan` decides, and `rewriting` builds on `packing`.
+Before that, `ties` finds the inputs that share the mask's sizes. After it, `leaks` looks at what stays padded.
 """
 
 from dataclasses import dataclass
@@ -11,9 +12,12 @@ from planish.errors import ModelError
 from planish.ir import dims
 from planish.ir.graph import Graph, Value
 from planish.ir.types import ORDERED
+from planish.passes import optimize
+from planish.passes.padding.leaks import notices_padding
 from planish.passes.padding.plan import Plan
 from planish.passes.padding.readers import Picking
 from planish.passes.padding.rewriting import Rewriting
+from planish.passes.padding.ties import tie_to_mask
 
 __all__ = ["Unpadded", "remove_padding", "would_gain"]
 
@@ -28,10 +32,18 @@ class Unpadded:
     # Flags of the mask's shape. Besides the real positions they have the first of an empty row, those that the model
     # picks, and whole rows where results depend on their padding.
     kept: Value | None
+    ignores_padding: bool = False  # a row gives what it would give alone, unless some of its padding is kept
 
 
 def remove_padding(graph: Graph, mask: str) -> Unpadded:
     """`mask` names the input that is not 0 at real tokens. The graph must be optimised, so that attention is found."""
+    tied = tie_to_mask(graph, _mask_input(graph, mask))
+    if tied and (unpadded := _unpadded(optimize(tied), mask)).packed:
+        return unpadded
+    return _unpadded(graph, mask)
+
+
+def _unpadded(graph: Graph, mask: str) -> Unpadded:
     flags = _mask_input(graph, mask)
     token_inputs = [name for name, x in zip(graph.input_names, graph.inputs) if x.shape[:2] == flags.shape]
     if not _may_be_mask(flags):
@@ -44,14 +56,17 @@ def remove_padding(graph: Graph, mask: str) -> Unpadded:
         notes += [] if notes and len(token_inputs) > 1 else _other_causes(graph, mask, flags, bool(notes))
         return Unpadded(graph, notes, False, token_inputs, {}, None)
     new = Rewriting(graph, plan)
-    return Unpadded(new.graph, notes, True, token_inputs, new.token_outputs, new.packing.kept)
+    ignores_padding = not notes and not notices_padding(graph, plan)
+    return Unpadded(new.graph, notes, True, token_inputs, new.token_outputs, new.packing.kept, ignores_padding)
 
 
 def would_gain(graph: Graph) -> str | None:
     """An input that keeps the positions where it is 0 out of attention or pooling, so that products could skip them."""
     for name, x in zip(graph.input_names, graph.inputs):
         if _may_be_mask(x):
-            plan = Plan(graph, x)
+            tied = tie_to_mask(graph, x)
+            whole = optimize(tied) if tied else graph
+            plan = Plan(whole, _mask_input(whole, name))
             packed = {type(node.op) for node in plan.packed}
             masks = ops.Attention in packed or any(not isinstance(each, Picking) for each in plan.readers.values())
             if masks and ops.MatMul in packed:
