@@ -61,9 +61,9 @@ def test_small_integers_wrap(name):
     check(parse("int32[n] x", body, opset=25), [np.arange(-20, 20)], oracle="reference")
 
 
-def test_floats_round_toward_zero_to_small_integers():
+def test_floats_round_toward_zero_and_wrap_to_small_integers():
     (y,) = outputs_of(parse("float[n] x", "y = Cast <to = 22> (x)"), [-9, -8.5, -0.5, 2.6, 7.5, 8, np.nan])
-    assert y.astype(int).tolist() == [0, -8, 0, 2, 7, 0, 0]
+    assert y.astype(int).tolist() == [7, -8, 0, 2, 7, -8, 0]
 
 
 def test_packed_external_data(tmp_path):

@@ -64,11 +64,8 @@ def decoded(x: Value) -> Value:
 
 
 def _integer_codes(x: Value, dtype: DType) -> Value:
-    """Integers wrap. The specification leaves floats out of range open; ONNX's reference makes them 0."""
-    limits = ml_dtypes.iinfo(dtype)
-    if x.dtype in FLOATS:
-        x = cast(where((x > limits.min - 1) & (x < limits.max + 1), x, 0), I32)
-    return cast(x, U8) & int(2**limits.bits - 1)
+    """Numbers out of range wrap, as in ONNX's tests. The specification leaves that open for floats."""
+    return cast(cast(x, I64), U8) & int(2 ** ml_dtypes.iinfo(dtype).bits - 1)
 
 
 def _code(number: float, dtype: DType) -> int:
