@@ -1,28 +1,35 @@
 """Graphs are never edited. A pass rebuilds one node by node, and says what should differ."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 
-from planish.ir import records
-from planish.ir.dims import Symbol
+from planish.ir import dims, records
+from planish.ir.dims import Dim, Polynomial, Symbol
 from planish.ir.graph import Builder, Graph, Node, Value
+from planish.ir.records import Record
 
 # Given an old node and the new values of its inputs, builds its results; or gives None to keep the node.
 Visitor: TypeAlias = Callable[[Node, tuple[Value, ...]], Sequence[Value] | None]
 
 
-def rebuild(graph: Graph, into: Builder, visit: Visitor = lambda node, inputs: None) -> Graph:
-    """Copy a graph through a builder, regions included, and drop what no output needs."""
+def rebuild(
+    graph: Graph, into: Builder, visit: Visitor = lambda node, inputs: None, sizes: Mapping[Symbol, Dim] | None = None
+) -> Graph:
+    """Copy a graph through a builder, regions included, and drop what no output needs. `sizes` replaces symbols."""
     renamed: dict[Value, Value] = {}
 
+    def resized(record: Record) -> Record:
+        return records.replace(record, Polynomial, partial(dims.substitute, values=sizes)) if sizes else record
+
     def copy(old: Graph, new: Graph) -> Graph:
-        new.inputs = [renamed.setdefault(value, Value(value.type)) for value in old.inputs]
+        new.inputs = [renamed.setdefault(value, Value(resized(value.type))) for value in old.inputs]
         for node in old.nodes:
             inputs = tuple(renamed[value] for value in node.inputs)
             with into.standing_for(*node.sources):
                 results = visit(node, inputs)
                 if results is None:
-                    results = into.add(records.replace(node.op, Graph, copy_region), inputs)
+                    results = into.add(records.replace(resized(node.op), Graph, copy_region), inputs)
             renamed.update(zip(node.outputs, results, strict=True))
         new.outputs = [renamed[value] for value in old.outputs]
         new.input_names, new.output_names = list(old.input_names), list(old.output_names)

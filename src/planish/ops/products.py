@@ -57,7 +57,7 @@ class Attention(Op):
         scores = widened(q).transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1)
         # Rounded as in the model, where a huge finite bias swallows the score that it is added to.
         scores = widened((scores * self.scale + widened(bias)).astype(q.dtype))
-        weights = softmax(np.where(keep, scores, self.fill), -1)
+        weights = softmax(np.where(keep, scores, widened(np.array(self.fill, q.dtype))), -1)
         if self.zeroes_nan:
             weights = np.where(np.isnan(weights), 0, weights)
         return np.asarray(weights @ v.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3).astype(q.dtype)

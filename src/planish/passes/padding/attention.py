@@ -11,7 +11,7 @@ from planish.passes.padding.ranges import Range, Ranges, anything, hull
 from planish.passes.padding.tokens import leading_axes
 
 # Models mask with -1e4 or less, and rely on scores that lie much closer together than that.
-_LEAST_GAP = 9e3
+LEAST_GAP = 9e3
 PADDED = Range(0, 0)
 
 
@@ -55,11 +55,11 @@ def whole_rows(op: Attention, masks: tuple[tuple[Value, Axes], ...], mask: Value
         ceiling = offsets(any_query, PADDED).high
         if ceiling == -math.inf:
             return WholeRows(with_odd_values)
-        if all(offsets(any_query, key).low - ceiling >= _LEAST_GAP for key in real):
+        if all(offsets(any_query, key).low - ceiling >= LEAST_GAP for key in real):
             return WholeRows(with_odd_values, when_empty=True)
-        if all(offsets(query, None).low - ceiling >= _LEAST_GAP for query in real):
+        if all(offsets(query, None).low - ceiling >= LEAST_GAP for query in real):
             return WholeRows(with_odd_values, when_padding_is_read=True)
-        if ceiling > -_LEAST_GAP:
+        if ceiling > -LEAST_GAP:
             raise Blocked("is attention whose masks do not provably shut out the padded keys")
         raise Blocked("is attention that may mask every real key of a query, which would then attend to padded ones")
 

@@ -4,10 +4,11 @@ from planish import ops
 from planish.ir import dims, records
 from planish.ir.graph import Graph, Node, Value
 from planish.ops.reductions import identity
-from planish.passes.padding.attention import PADDED
+from planish.passes.padding.attention import LEAST_GAP, PADDED
 from planish.passes.padding.axes import Role, no_roles
 from planish.passes.padding.plan import Plan
 from planish.passes.padding.ranges import Ranges
+from planish.passes.padding.readers import Pooling
 
 
 def notices_padding(graph: Graph, plan: Plan) -> bool:
@@ -17,6 +18,8 @@ def notices_padding(graph: Graph, plan: Plan) -> bool:
     for node in graph.nodes if length else ():
         if node in plan.padded and _reaches_padding(node, plan):
             return True
+        if isinstance(pooling := plan.readers.get(node), Pooling) and not _is_neutral(node, pooling.fill):
+            return True
         if isinstance(node.op, ops.Sizes) and not length.isdisjoint(records.symbols_in(node.op)):
             counted.add(node.output)
         # An index into padded tokens needs their number only to find the row.
@@ -24,6 +27,13 @@ def notices_padding(graph: Graph, plan: Plan) -> bool:
         if not counted.isdisjoint(node.inputs[:1] if addresses else node.reads()):
             counted.update(node.outputs)
     return not counted.isdisjoint(graph.outputs)
+
+
+def _is_neutral(node: Node, fill: float) -> bool:
+    """Models keep padding out of a maximum as they keep it out of attention: with a number that is low enough."""
+    assert isinstance(node.op, ops.Reduce)
+    outweighed = {"max": fill <= -LEAST_GAP, "min": fill >= LEAST_GAP}.get(node.op.combiner, False)
+    return outweighed or fill == identity(node.op.combiner, node.output.dtype)
 
 
 def _reaches_padding(node: Node, plan: Plan) -> bool:

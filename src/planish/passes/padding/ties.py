@@ -3,8 +3,9 @@
 from planish import ops
 from planish.errors import ModelError
 from planish.ir import dims, records
-from planish.ir.dims import Dim, Polynomial, Symbol
+from planish.ir.dims import Dim, Symbol
 from planish.ir.graph import Graph, Node, Value
+from planish.ir.rewrite import rebuild
 from planish.ops.build import GraphBuilder
 
 
@@ -23,7 +24,7 @@ def tie_to_mask(graph: Graph, mask: Value) -> Graph | None:
         return None
     names = _one_name(rows) | _one_name(tokens)
     try:
-        return _renamed(graph, names) if names else None
+        return rebuild(graph, GraphBuilder(), sizes=names) if names else None
     except ModelError:  # the model needs these sizes to differ
         return None
 
@@ -58,28 +59,3 @@ def _one_name(sizes: list[Dim]) -> dict[Symbol, Dim]:
     lows, highs = zip(*map(dims.bounds, sizes))
     chosen = next((size for size in sizes if dims.bounds(size) == (max(lows), min(highs))), None)
     return {} if chosen is None else {symbol: chosen for symbol in dims.symbols(*sizes) if symbol.dim != chosen}
-
-
-def _renamed(graph: Graph, names: dict[Symbol, Dim]) -> Graph:
-    def rename(dim: Polynomial) -> Dim:
-        return dims.substitute(dim, names)
-
-    values: dict[Value, Value] = {}
-    into = GraphBuilder()
-
-    def copy(old: Graph, new: Graph) -> Graph:
-        new.inputs = [values.setdefault(x, Value(records.replace(x.type, Polynomial, rename))) for x in old.inputs]
-        for node in old.nodes:
-            with into.standing_for(*node.sources):
-                op = records.replace(records.replace(node.op, Polynomial, rename), Graph, copy_region)
-                values.update(zip(node.outputs, into.add(op, [values[x] for x in node.inputs])))
-        new.outputs = [values[y] for y in old.outputs]
-        new.input_names, new.output_names = [*old.input_names], [*old.output_names]
-        return new
-
-    def copy_region(old: Graph) -> Graph:
-        with into.region() as new:
-            return copy(old, new)
-
-    with into as new:
-        return copy(graph, new)

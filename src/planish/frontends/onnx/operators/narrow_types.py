@@ -8,7 +8,6 @@ from planish.ir.graph import Value
 from planish.ir.types import (
     F32,
     F64,
-    FLOATS,
     I8,
     I32,
     I64,
