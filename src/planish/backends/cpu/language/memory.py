@@ -46,9 +46,6 @@ class Lanes:
         return result
 
 
-SCALAR = Lanes(0, 1)
-
-
 @dataclass(frozen=True)
 class Pointer:
     """`p + n` counts in elements. `p[i]` is a scalar and `p[lanes]` a vector, whose missing lanes read as zero."""
