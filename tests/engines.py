@@ -4,8 +4,9 @@ import dataclasses
 
 import numpy as np
 
+from planish import compiler
+from planish.backends.cpu import CpuDevice
 from planish.backends.cpu.targets import TARGETS, find_target
-from planish.compiler import build
 from planish.ir.dims import Symbol
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ir.types import BOOL, F32, FLOATS, TensorType
@@ -13,10 +14,15 @@ from planish.ir.verify import verify
 from planish.ops.build import GraphBuilder
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
+from planish.workshop import Workshop
 
 HOST = find_target(None)
 # Every target's tiles and vector widths, in instructions that this processor has.
 SCHEDULES = [dataclasses.replace(target, name=HOST.name, processor=HOST.processor) for target in TARGETS.values()]
+
+
+def build(graph, target=HOST, threads=2):
+    return compiler.build(graph, Workshop(CpuDevice(target, threads), {}))
 
 
 def tensor(*shape, dtype=F32):
@@ -45,7 +51,7 @@ def graph_of(function, *types):
 
 
 def engine_of(function, *types, target=HOST, threads=2):
-    return build(graph_of(function, *types), {}, target, threads)
+    return build(graph_of(function, *types), target, threads)
 
 
 def feed_of(graph, sizes):
@@ -67,7 +73,7 @@ def assert_close(got, want, tolerance=2e-5, message=""):
 def check(function, *types, sizes=({},), feeds=(), target=HOST, tolerance=2e-5):
     """Runs on random inputs of each of `sizes`, or on each list of arrays in `feeds`. Gives the engine."""
     graph = graph_of(function, *types)
-    engine = build(graph, {}, target, threads=2)
+    engine = build(graph, target, threads=2)
     given = [{f"x{i}": np.asarray(x, type.dtype) for i, (x, type) in enumerate(zip(feed, types))} for feed in feeds]
     for feed in given or [feed_of(graph, chosen) for chosen in sizes]:
         got, want = engine.run(feed), interpret(graph, feed)

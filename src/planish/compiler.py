@@ -7,83 +7,85 @@ import logging
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 from planish import options
-from planish.backends.cpu import CpuBackend, pool_code
-from planish.backends.cpu.targets import TARGETS, Target, find_target
-from planish.ir.dims import Symbol
+from planish.backends.choosing import device_for_stored, find_device
 from planish.ir.dumps import dump, dumping
 from planish.ir.graph import Graph
-from planish.ir.text import format_graph, format_program
-from planish.lowering import lower
-from planish.runtime.driver import Driver
+from planish.ir.text import format_graph
 from planish.runtime.engine import Engine
 from planish.runtime.engine_file import EngineFile, release
-from planish.runtime.executable import Executable
-from planish.runtime.pool import shared_pool
-from planish.runtime.system import this_processor
-from planish.runtime.weights import pack_weights
-
-if TYPE_CHECKING:
-    import onnx
+from planish.workshop import Workshop
 
 # Each stage announces itself at the level INFO. The command shows that as its progress.
 _log = logging.getLogger("planish")
 
 
 def compile(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    model: Any,
     *,
-    samples: Sequence[Mapping[str, Any]] | None = None,
+    samples: Sequence[Any] | None = None,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     dims: Mapping[str, tuple[int, int, int]] | None = None,
     ragged: str | None = None,
     precision: str = "f32",
+    tolerance: float | None = None,
+    keep_f32: Sequence[str] = (),
     device: str = "cpu",
     target: str | None = None,
     threads: int | None = None,
     tune: str = "quick",
+    timing_cache: str | os.PathLike[str] | None = None,
+    fallback: bool = True,
 ) -> Engine:
-    """Compile an ONNX model, given as a path, as bytes or as a ModelProto, into an engine for inputs of any size.
+    """Compile a model into an engine for inputs of any size.
 
-    samples: real feeds, whose sizes are taken as the usual ones.
+    model: an .onnx or .pt2 file's path, a ModelProto or its bytes, an ExportedProgram, or a module with samples.
+    samples: real feeds (for PyTorch, also tuples of arguments): the usual sizes, and the data to check accuracy on.
     shapes: fixes, frees or renames an input's dimensions, as in {"x": (1, 3, "h", "w")}.
     dims: the least, usual and greatest value of a named dimension, as in {"batch": (1, 8, 64)}.
     ragged: the input that masks a batch's padding. Nothing is computed for padding, and outputs are zero there.
+    precision: "f32" lowers nothing; "bf16", "f16" or "int8"; "auto" takes the fastest mix within the tolerance.
+    tolerance: the relative L2 error that each output may have on the samples. For "auto" it is 1e-2 by default.
+    keep_f32: patterns for the names of nodes whose precision is never lowered.
+    device: "cpu", "cuda" or, say, "cuda:1".
     target: a kind of processor other than this one.
     threads: by default, as many as the affinity mask and the control group's quota allow.
+    tune: "off" goes by rules, "quick" measures for some seconds, and "full" tries everything.
+    timing_cache: the file that keeps the measurements, in place of the one in the cache folder.
+    fallback: whether an operator of PyTorch that has no converter may run in PyTorch.
     """
     # Loading and running an engine must not pay for these imports.
-    from planish.frontends.onnx import import_onnx
+    from planish.frontends.models import import_model
     from planish.passes import optimize
+    from planish.passes.plugins import restrict_plugins
     from planish.passes.ragged_ports import with_ragged_ports
+    from planish.precision import choose_precision
 
-    options.check_choices(precision=precision, device=device, tune=tune)
-    machine, threads = find_target(target), options.thread_count(threads)
+    options.check_choices(precision=precision, tune=tune)
+    machine = find_device(device, target, options.thread_count(threads), precision)
     _log.info("Reading the model")
-    graph = import_onnx(model, shapes, dims)
-    usual_sizes = options.usual_sizes(graph, samples, dims)
+    graph, feeds = import_model(model, samples, shapes, dims, fallback)
+    workshop = Workshop(machine, options.usual_sizes(graph, feeds, dims), feeds)
     _dump_graph("imported", graph)
     _log.info("Optimising the graph")
-    graph = optimize(graph, _dump_graph)
+    graph = optimize(restrict_plugins(graph, precision, machine.kind), _dump_graph)
     if ragged is not None:
         _log.info("Removing the padding")
         graph, shortfall = with_ragged_ports(graph, ragged)
         if shortfall:
             warnings.warn(shortfall, stacklevel=2)
         graph = optimize(graph, _dump_graph)
-    return build(graph, usual_sizes, machine, threads)
+    return build(choose_precision(graph, workshop, precision, tolerance, keep_f32), workshop)
 
 
-def build(graph: Graph, usual_sizes: Mapping[Symbol, int], target: Target, threads: int) -> Engine:
+def build(graph: Graph, workshop: Workshop) -> Engine:
     _log.info("Generating code")
-    backend = CpuBackend(target)
-    program = lower(graph, backend, usual_sizes)
-    if dumping():
-        dump("program.txt", format_program(program))
-    executable = backend.generate(graph, program)
-    return _start(executable, EngineFile.create(graph, usual_sizes, executable), threads)
+    executable, runner = workshop.build(graph)
+    executable = replace(executable, accuracy=graph.accuracy)
+    return Engine(executable, runner, EngineFile.create(graph, workshop.usual_sizes, executable), _unpickle)
 
 
 def load(
@@ -93,38 +95,28 @@ def load(
 
     The stored code is run as it is, so load only files that you would run as programs. `rebuild=True` ignores it.
     """
-    options.check_choices(device=device or "cpu")
-    return _open(EngineFile.open(path), options.thread_count(threads), rebuild)
+    return _open(EngineFile.open(path), options.thread_count(threads), device, rebuild)
 
 
-def _open(file: EngineFile, threads: int, rebuild: bool) -> Engine:
+def _open(file: EngineFile, threads: int, device: str | None, rebuild: bool) -> Engine:
+    machine, usable = device_for_stored(file.targets, device, threads)
     if not rebuild:
-        runnable = [
-            name for name, kind in TARGETS.items() if name in file.targets and this_processor().runs(kind.processor)
-        ]
-        if runnable and file.release == release():
-            return _start(file.executable(runnable[0]), file, threads, check=True)
-        reason = "by another release of planish" if runnable else f"for {' and '.join(map(repr, file.targets))}"
+        if usable and file.release == release():
+            executable = file.executable(usable)
+            runner = machine.start(executable)
+            file.check_unread()
+            return Engine(executable, runner, file, _unpickle)
+        reason = "by another release of planish" if usable else f"for {' and '.join(map(repr, file.targets))}"
         warnings.warn(
             f"this engine was built {reason}, so it is being rebuilt. Save it to load it faster.", stacklevel=3
         )
-    return build(*file.graph(), find_target(None), threads)
+    graph, usual_sizes = file.graph()
+    return build(graph, Workshop(machine, usual_sizes))
 
 
 def _unpickle(contents: bytes) -> Engine:
     """Pickles name this function, so it stays where it is."""
-    return _open(EngineFile(io.BytesIO(contents), "the pickled engine"), options.thread_count(None), rebuild=False)
-
-
-def _start(executable: Executable, file: EngineFile, threads: int, check: bool = False) -> Engine:
-    driver = None
-    if this_processor().runs(executable.processor):
-        _log.info("Packing the weights")
-        weights = pack_weights(executable.weights, threads)
-        if check:
-            file.check_unread()
-        driver = Driver(executable, weights, shared_pool(pool_code), threads)
-    return Engine(executable, driver, file, _unpickle)
+    return _open(EngineFile(io.BytesIO(contents), "the pickled engine"), options.thread_count(None), None, False)
 
 
 def _dump_graph(stage: str, graph: Graph) -> None:

@@ -15,7 +15,7 @@ from planish.runtime.pool import MOST_THREADS
 from planish.runtime.ragged import Ragged
 from planish.runtime.system import usable_cores
 
-_CHOICES = {"precision": ["f32"], "device": ["cpu"], "tune": ["off", "quick", "full"]}
+_CHOICES = {"precision": ["f32", "bf16", "f16", "int8", "auto"], "tune": ["off", "quick", "full"]}
 
 
 def check_choices(**chosen: str) -> None:
@@ -34,15 +34,12 @@ def thread_count(threads: int | None) -> int:
 
 
 def usual_sizes(
-    graph: Graph, samples: Sequence[Mapping[str, Any]] | None, dims: Mapping[str, tuple[int, int, int]] | None
+    graph: Graph, samples: Sequence[Mapping[str, Any]], dims: Mapping[str, tuple[int, int, int]] | None
 ) -> dict[Symbol, int]:
     """The usual value that `dims` gives for a symbol, or else its median over the samples."""
-    if not isinstance(samples, list | tuple | None):
-        hint = "Pass samples=[feed], where a feed is a dict from input names to arrays."
-        raise InputError(f"samples is a list of feeds, not a {type(samples).__name__}.", hint)
     inputs = [(name, value.type) for name, value in zip(graph.input_names, graph.inputs)]
     seen = []
-    for number, sample in enumerate(samples or ()):
+    for number, sample in enumerate(samples):
         if isinstance(sample, Mapping) and Ragged in map(type, sample.values()):
             continue  # it has no one size
         try:

@@ -3,7 +3,7 @@
 import numpy as np
 from engines import HOST, check, graph_of, step_names, tensor, weights
 
-from planish.backends.cpu import CpuBackend
+from planish.backends.cpu import CpuDevice
 from planish.lowering import lower
 from planish.ops import Conv, Normalize, Slide
 from planish.ops.build import apply, concat, matmul, narrow, reduce, reshape, transpose
@@ -103,7 +103,7 @@ def test_a_deep_network_shares_two_buffers_and_one_kernel(tmp_path, monkeypatch)
             x = silu(matmul(x, weights(32, 32, seed=layer)) / 6)
         return x
 
-    program = lower(graph_of(function, tensor("n", 32)), CpuBackend(HOST), {})
+    program = lower(graph_of(function, tensor("n", 32)), CpuDevice(HOST, 1), {}, {})
     assert len(set(program.slots.values())) == 1 + 1 + 12 + 2
     monkeypatch.setenv("PLANISH_DUMP", str(tmp_path))
     check(function, tensor("n", 32), sizes=ROWS)

@@ -6,11 +6,10 @@ PLANISH_RANDOM_GRAPHS sets how many.
 import os
 
 import numpy as np
-from engines import SCHEDULES, assert_close, feed_of, graph_of, tensor, weights
+from engines import SCHEDULES, assert_close, build, feed_of, graph_of, tensor, weights
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from planish.compiler import build
 from planish.ir import dims
 from planish.ir.types import F32
 from planish.ir.verify import verify
@@ -108,7 +107,7 @@ def test_random_graphs(rng):
     shape = [rng.choice(["a", "b", 1, 3, 8, 12]) for _ in range(rng.randint(1, 4))]
     graph = graph_of(function, tensor(*shape), tensor(*shape))
     optimized = optimize(graph, lambda name, result: verify(result)) if rng.random() < 0.5 else graph
-    engine = build(optimized, {}, rng.choice(SCHEDULES), threads=2)
+    engine = build(optimized, rng.choice(SCHEDULES), threads=2)
     for feed in (feed_of(graph, chosen) for chosen in sizes):
         got, want = engine.run(feed), interpret(graph, feed)
         for name in want:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypeVar
 
-from planish.ir import dims
+from planish.ir import dims, records
 from planish.ir.dims import Dim, Symbol
 from planish.ir.types import DType, TensorType
 
@@ -19,6 +19,7 @@ Kind: TypeAlias = Literal["tensor", "sequence"]
 T = TypeVar("T")
 
 
+@records.stored
 @dataclass(frozen=True)
 class Parcel:
     """One input or output. Its tensors are a flag if it is optional, and then its pieces, one by one or packed.
@@ -38,6 +39,7 @@ class Parcel:
         return (self.kind, self.optional, self.pieces) == ("tensor", False, 1)
 
 
+@records.stored
 @dataclass(frozen=True)
 class Unpadding:
     """Of a graph that was built with a padding mask.
@@ -53,6 +55,7 @@ class Unpadding:
     at_once: bool
 
 
+@records.stored
 @dataclass(frozen=True)
 class Convention:
     inputs: tuple[Parcel, ...]

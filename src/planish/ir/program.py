@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from planish.ir import records
 from planish.ir.dims import Dim, Shape, Symbol
-from planish.ir.graph import Op
+from planish.ir.graph import Node, Op
 from planish.ir.payload import Payload
 from planish.ir.tensors import Buffer, Tensor
 from planish.ir.types import DType
@@ -22,6 +22,19 @@ class Launch:
     operands: tuple[Tensor, ...]
     result: Tensor
     sources: tuple[str, ...]
+    node: Node | None = None  # the one that the kernel was chosen for
+    tactic: int = 0
+
+
+@dataclass(frozen=True)
+class CallKernel:
+    """Run a kernel that takes and fills dense row-major views, and has no epilogue."""
+
+    op: Op
+    kernel: Hashable
+    operands: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]
+    sources: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,7 @@ class Allocate:
     keeps: bool = False  # what the buffer holds already
 
 
+@records.stored
 @dataclass(frozen=True)
 class Require:
     condition: Dim
@@ -95,12 +109,12 @@ class Repeat:
     body: Block
 
 
-Instruction: TypeAlias = (
-    Launch | Allocate | Require | ReadSizes | SetSizes | DrawNumber | CallHost | Swap | Branch | Repeat
-)
+Work: TypeAlias = Launch | CallKernel | CallHost
+Instruction: TypeAlias = Work | Allocate | Require | ReadSizes | SetSizes | DrawNumber | Swap | Branch | Repeat
 Block: TypeAlias = tuple[Instruction, ...]
 
 
+@records.stored
 @dataclass(frozen=True)
 class Packing:
     """How a constant is laid out for its kernel: reshaped, transposed, then cut into panels.
@@ -123,6 +137,7 @@ class Packing:
         return tuple(shape)
 
 
+@records.stored
 @dataclass(frozen=True)
 class Weight:
     payload: Payload
@@ -152,6 +167,11 @@ def walk(block: Sequence[Instruction]) -> Iterator[Instruction]:
         yield instruction
         for inner in blocks_of(instruction):
             yield from walk(inner)
+
+
+def work_of(program: Program) -> list[Work]:
+    """The steps that users see, in the order in which they are numbered."""
+    return [step for step in walk(program.body) if isinstance(step, Work)]
 
 
 def buffers_of(instruction: Instruction) -> list[Buffer]:

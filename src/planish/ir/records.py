@@ -10,6 +10,14 @@ from planish.ir.dims import Polynomial, Symbol
 T = TypeVar("T")
 Record = TypeVar("Record")
 
+# The records that an engine file may hold, by name. Their names and fields are part of its format.
+STORED: dict[str, type] = {}
+
+
+def stored(kind: type[Record]) -> type[Record]:
+    STORED[kind.__name__] = kind
+    return kind
+
 
 def fields(record: object) -> dict[str, Any]:
     """Empty for what is not a record: objects that are compared by identity, and dimensions, are opaque."""

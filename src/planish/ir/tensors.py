@@ -22,6 +22,7 @@ class Buffer:
     dtype: DType
 
 
+@records.stored
 @dataclass(frozen=True)
 class IndexFault:
     """What to tell the user about an index that is out of range."""

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
+from planish.ir import records
 from planish.ir.dims import Dim, Shape, product
 
 DType: TypeAlias = np.dtype[Any]
@@ -35,6 +36,7 @@ STRING = np.dtype(object)
 DTYPES: tuple[DType, ...] = (*ORDERED, *NARROW_FLOATS, *NARROW_INTEGERS, STRING)
 
 
+@records.stored
 @dataclass(frozen=True)
 class TensorType:
     dtype: DType

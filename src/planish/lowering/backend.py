@@ -7,6 +7,7 @@ from typing import Protocol, TypeAlias
 from planish.ir.graph import Node
 from planish.ir.program import Packing
 from planish.ir.types import DType
+from planish.ir.variants import Variant
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,13 @@ class Choice:
     dtype: DType  # of what the kernel hands to its epilogue
 
 
+@dataclass(frozen=True)
+class Whole:
+    """A kernel that takes all operands, and fills all results, as dense row-major memory."""
+
+    kernel: Hashable
+
+
 class Backend(Protocol):
     @property
     def loop(self) -> Hashable:
@@ -51,5 +59,5 @@ class Backend(Protocol):
     def ordered_loop(self) -> Hashable:
         """The same in row-major order, for a store that may meet an element twice."""
 
-    def choose(self, node: Node) -> Choice:
-        """The kernel for an operator that no expression can say."""
+    def choose(self, node: Node, variant: Variant | None) -> Choice | Whole:
+        """The kernel for an operator that no expression can say. Without a variant, a rule picks one."""

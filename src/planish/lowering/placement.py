@@ -138,11 +138,18 @@ class Placement:
             self.launch(self.backend.loop, (), place, converted(tensor.expr, place.dtype), all_sources)
 
     def launch(
-        self, kernel: Hashable, operands: tuple[Tensor, ...], place: Tensor, value: Expr, sources: tuple[str, ...]
+        self,
+        kernel: Hashable,
+        operands: tuple[Tensor, ...],
+        place: Tensor,
+        value: Expr,
+        sources: tuple[str, ...],
+        node: Node | None = None,
+        tactic: int = 0,
     ) -> None:
         if 0 not in place.shape:
             result = Tensor(place.shape, Store(place.load, value))
-            self.block.append(Launch(kernel, operands, result, tuple(dict.fromkeys(sources))))
+            self.block.append(Launch(kernel, operands, result, tuple(dict.fromkeys(sources)), node, tactic))
 
     def _weight(self, payload: Payload, packing: Packing) -> Tensor:
         buffer = self.program.weights.setdefault(Weight(payload, packing), Buffer(packing.dtype))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,10 +10,23 @@ from planish import ops
 from planish.ir import dims, records
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Graph, Node, Value
-from planish.ir.program import Block, Branch, CallHost, DrawNumber, Program, ReadSizes, Repeat, Require, SetSizes, Swap
+from planish.ir.program import (
+    Block,
+    Branch,
+    CallHost,
+    CallKernel,
+    DrawNumber,
+    Program,
+    ReadSizes,
+    Repeat,
+    Require,
+    SetSizes,
+    Swap,
+)
 from planish.ir.tensors import Apply, Buffer, Core, Expr, IndexFault, Literal, Position, Tensor, dense_strides
 from planish.ir.types import BOOL, I64, DType
-from planish.lowering.backend import AsView, Backend
+from planish.ir.variants import Variant
+from planish.lowering.backend import AsView, Backend, Whole
 from planish.lowering.fusion import POINTWISE, fused_values, is_unwieldy
 from planish.lowering.placement import Destination, Placement, converted
 from planish.ops.control import sizes_taken
@@ -23,16 +36,16 @@ _FREE = (ops.Iota, ops.Sizes, ops.Reshape, ops.Transpose, ops.Slice, ops.Broadca
 _COMPOSING = (*_FREE, *POINTWISE, ops.Gather)
 
 
-def schedule(graph: Graph, backend: Backend) -> Program:
+def schedule(graph: Graph, backend: Backend, variants: Mapping[Node, Variant]) -> Program:
     program = Program([Buffer(x.dtype) for x in graph.inputs], [Buffer(y.dtype) for y in graph.outputs], {}, ())
     destinations = list(map(Destination, graph.outputs, program.outputs))
-    program.body = _Scheduler(graph, backend, program).lower(graph, program.inputs, destinations, None)
+    program.body = _Scheduler(graph, backend, variants, program).lower(graph, program.inputs, destinations, None)
     return program
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph, backend: Backend, program: Program) -> None:
-        self.backend, self.program = backend, program
+    def __init__(self, graph: Graph, backend: Backend, variants: Mapping[Node, Variant], program: Program) -> None:
+        self.backend, self.variants, self.program = backend, variants, program
         self.input_names = dict(zip(graph.inputs, graph.input_names))
         self.read_from: dict[Symbol, Value] = {}
 
@@ -131,11 +144,21 @@ class _Scheduler:
                 here.block.append(CallHost(node.op, operands, results, node.sources))
                 here.tensors.update(zip(node.outputs, results))
             case _:
-                choice, y = self.backend.choose(node), node.output
-                operands = tuple(map(here.operand, node.inputs, choice.needs))
-                here.tensors[y] = here.home(y)
-                epilogue = converted(Core(choice.dtype), y.dtype)
-                here.launch(choice.kernel, operands, here.home(y), epilogue, here.sources_for(y))
+                self.emit_kernel(here, node)
+
+    def emit_kernel(self, here: Placement, node: Node) -> None:
+        variant = self.variants.get(node)
+        choice = self.backend.choose(node, variant)
+        if isinstance(choice, Whole):
+            operands = tuple(map(here.row_major, node.inputs))
+            results = tuple(here.allocate(Buffer(y.dtype), y.shape) for y in node.outputs)
+            here.block.append(CallKernel(node.op, choice.kernel, operands, results, node.sources))
+            here.tensors.update(zip(node.outputs, results))
+            return
+        operands, y = tuple(map(here.operand, node.inputs, choice.needs)), node.output
+        here.tensors[y] = here.home(y)
+        epilogue, tactic = converted(Core(choice.dtype), y.dtype), variant.tactic if variant else 0
+        here.launch(choice.kernel, operands, here.home(y), epilogue, here.sources_for(y), node, tactic)
 
     def indexed(
         self,

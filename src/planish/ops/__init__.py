@@ -6,15 +6,15 @@ from planish.ops.control import If, While
 from planish.ops.elementwise import Bitcast, Cast, Elementwise
 from planish.ops.host import HostOp, Strings
 from planish.ops.indexing import Gather, Scatter
-from planish.ops.products import Attention, MatMul, PackedAttention
+from planish.ops.products import Attention, BlockMatMul, MatMul, PackedAttention
 from planish.ops.reductions import ArgSort, Normalize, Reduce, Scan, Softmax
 from planish.ops.sources import Bind, Constant, Draw, Iota, Sizes
 from planish.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
 from planish.ops.windows import Conv, Pool, Slide
 
 __all__ = [
-    "ArgSort", "Attention", "Bind", "Bitcast", "Broadcast", "Cast", "Check", "Concat", "Constant", "Conv", "Draw",
-    "Elementwise", "Gather", "HostOp", "If", "Iota", "MatMul", "Normalize", "PackedAttention",
+    "ArgSort", "Attention", "Bind", "Bitcast", "BlockMatMul", "Broadcast", "Cast", "Check", "Concat", "Constant",
+    "Conv", "Draw", "Elementwise", "Gather", "HostOp", "If", "Iota", "MatMul", "Normalize", "PackedAttention",
     "Pool", "Reduce", "Reshape", "Scan",
     "Scatter", "Sizes", "Slice", "Slide", "Softmax", "Strings", "Transpose", "While", "strings",
 ]  # fmt: skip

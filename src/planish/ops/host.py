@@ -23,6 +23,11 @@ class HostOp(Op):
     A size of a result that depends on data is a bare symbol that the operator `binds`.
     """
 
+    @property
+    def label(self) -> str:
+        """The name of its step."""
+        return type(self).__name__.lower()
+
 
 @dataclass(frozen=True)
 class Strings(HostOp):

@@ -6,24 +6,83 @@ import numpy as np
 
 from planish.ir.dims import Dim
 from planish.ir.graph import Op
-from planish.ir.types import BOOL, FLOATS, I64, NUMBERS, Array, TensorType
+from planish.ir.types import BOOL, F32, F64, FLOATS, HALVES, I8, I16, I32, I64, NUMBERS, U8, Array, DType, TensorType
 from planish.ops.checks import broadcast_shapes, expect, expect_dtype, require_equal, require_stretchable
 from planish.ops.elementwise import widened
 from planish.ops.reductions import softmax
 
 
 @dataclass(frozen=True)
+class FastProducts:
+    """Which products of narrow operands a device has instructions for. It runs all others too, by widening."""
+
+    halves: tuple[DType, ...] = ()  # where both operands may be of this type; elsewhere only narrow weights gain
+    byte_rows: DType = U8  # the type of rows that it multiplies best by int8 weights
+    shorts: bool = False  # whether int16 by int16 outruns float32
+
+
+def sum_dtype(sums: DType | None, a: TensorType, b: TensorType) -> DType:
+    """Operands have the type of the result, unless that is given: then each may be narrower, and is widened exactly."""
+    if sums is None:
+        return expect_dtype(NUMBERS, a, b)
+    narrow = (I8, U8, I16, *([*HALVES, F32] if sums == F32 else []))
+    expect(sums in (F32, I32) and a.dtype in narrow and b.dtype in narrow, f"cannot sum {a} by {b} in {sums}")
+    return sums
+
+
+def as_summed(x: Array, sums: DType | None) -> Array:
+    """Products of narrow integers are exact in float64 too, and NumPy is far quicker at those."""
+    return widened(x) if sums is None else x.astype(F64)
+
+
+def rounded(total: Array, dtype: DType) -> Array:
+    """Integers wrap."""
+    total = np.asarray(total)
+    return (total.astype(I64) if total.dtype == F64 and dtype == I32 else total).astype(dtype)
+
+
+@dataclass(frozen=True)
 class MatMul(Op):
     """[..., m, k] by [..., k, n]. The leading axes broadcast."""
 
+    sums: DType | None = None
+
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        expect_dtype(NUMBERS, a, b)
+        dtype = sum_dtype(self.sums, a, b)
         expect(a.rank >= 2 and b.rank >= 2, f"cannot multiply {a} by {b}")
         require_equal(a.shape[-1], b.shape[-2], "cannot multiply matrices of shapes {} and {}", a.shape, b.shape)
-        return a.with_shape(*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        return TensorType(dtype, (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
     def reference(self, a: Array, b: Array) -> Array:
-        return np.asarray(widened(a) @ widened(b)).astype(a.dtype)
+        return rounded(as_summed(a, self.sums) @ as_summed(b, self.sums), self.sums or a.dtype)
+
+
+@dataclass(frozen=True)
+class BlockMatMul(Op):
+    """float32 [..., m, k] by the weights (code - zero) * scale, where `block` rows share a row of zeros and scales.
+
+    The codes are uint8 [k * bits / 8, n], and with 4 bits the even row is in a byte's lower half.
+    The scales are float32 and the zeros uint8, both [k / block, n]. `block` is even, and divides k.
+    """
+
+    bits: int
+    block: int
+
+    def infer(self, x: TensorType, codes: TensorType, scales: TensorType, zeros: TensorType) -> TensorType:
+        expect_dtype((F32,), x, scales)
+        expect_dtype((U8,), codes, zeros)
+        fits = self.bits in (4, 8) and self.block % 2 == 0 and x.rank >= 2 and codes.rank == scales.rank == 2
+        expect(fits and scales.shape == zeros.shape, f"cannot multiply {x} by blocks of {codes}")
+        depth, columns = scales.shape[0] * self.block, scales.shape[1]
+        expect(codes.shape == (depth * self.bits // 8, columns), f"the codes {codes} do not fit the scales {scales}")
+        require_equal(x.shape[-1], depth, "cannot multiply matrices of shapes {} and {}", x.shape, (depth, columns))
+        return x.with_shape(*x.shape[:-1], columns)
+
+    def reference(self, x: Array, codes: Array, scales: Array, zeros: Array) -> Array:
+        if self.bits == 4:
+            codes = np.stack([codes & 15, codes >> 4], 1).reshape(-1, codes.shape[1])
+        weights = (codes.astype(F32) - zeros.repeat(self.block, 0)) * scales.repeat(self.block, 0)
+        return np.asarray(widened(x) @ widened(weights)).astype(F32)
 
 
 @dataclass(frozen=True)

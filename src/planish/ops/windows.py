@@ -7,15 +7,18 @@ from typing import Any, Literal
 
 import numpy as np
 
+from planish.ir import records
 from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Op
-from planish.ir.types import NUMBERS, Array, TensorType
+from planish.ir.types import NUMBERS, Array, DType, TensorType
 from planish.ops.checks import expect, expect_dtype, require, require_equal
 from planish.ops.elementwise import FUNCTIONS, widened
+from planish.ops.products import as_summed, rounded, sum_dtype
 from planish.ops.reductions import identity
 from planish.ops.views import fixed
 
 
+@records.stored
 @dataclass(frozen=True)
 class Slide:
     """On one axis, output i reads the inputs i * stride - before + t * dilation, for each tap t.
@@ -64,25 +67,26 @@ class Conv(Op):
 
     window: tuple[Slide, ...]
     groups: int = 1
+    sums: DType | None = None  # as in MatMul
 
     def infer(self, x: TensorType, weights: TensorType) -> TensorType:
-        expect_dtype(NUMBERS, x, weights)
+        dtype = sum_dtype(self.sums, x, weights)
         sizes = _output_sizes(self.window, x)
         fits = weights.rank == x.rank and weights.shape[2:] == tuple(slide.taps for slide in self.window)
         expect(fits and self.groups > 0, f"the weights {weights} do not fit the window or the groups")
         message = "the input {} does not fit the weights {} in {} group(s)"
         for a, b in [(x.shape[1], weights.shape[1] * self.groups), (weights.shape[0] % self.groups, 0)]:
             require_equal(a, b, message, x.shape, weights.shape, self.groups)
-        return x.with_shape(x.shape[0], weights.shape[0], *sizes)
+        return TensorType(dtype, (x.shape[0], weights.shape[0], *sizes))
 
     def reference(self, x: Array, weights: Array) -> Array:
         batch, (outputs, depth), sizes = len(x), weights.shape[:2], fixed(tuple(s.outputs for s in self.window))
-        grouped: Any = widened(weights).reshape(self.groups, outputs // self.groups, *weights.shape[1:])
-        result = sum(
+        grouped: Any = as_summed(weights, self.sums).reshape(self.groups, outputs // self.groups, *weights.shape[1:])
+        result: Any = sum(
             grouped[(..., *tap)] @ seen.reshape(batch, self.groups, depth, int(np.prod(sizes)))
-            for tap, seen in _taps(self.window, widened(x), 0)
+            for tap, seen in _taps(self.window, as_summed(x, self.sums), 0)
         )
-        return np.asarray(result).reshape(batch, outputs, *sizes).astype(x.dtype)
+        return rounded(result, self.sums or x.dtype).reshape(batch, outputs, *sizes)
 
 
 @dataclass(frozen=True)

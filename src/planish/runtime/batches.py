@@ -9,17 +9,17 @@ from planish.errors import InputError
 from planish.ir import dims
 from planish.ir.convention import Convention, Parcel, Unpadding
 from planish.ir.types import Array
-from planish.runtime.driver import Driver
 from planish.runtime.feeds import as_array
 from planish.runtime.parcels import check_parcel_names, run_parcels
 from planish.runtime.ragged import Ragged
+from planish.runtime.runner import Runner
 
 Feed = Mapping[str, Any]
 
 
-def run_ragged(driver: Driver, convention: Convention, feed: Feed) -> dict[str, Any]:
+def run_ragged(runner: Runner, convention: Convention, feed: Feed) -> dict[str, Any]:
     def run(feed: Feed) -> dict[str, Any]:
-        return run_parcels(driver, convention, feed)[0]
+        return run_parcels(runner, convention, feed)[0]
 
     if not (unpadding := convention.unpadding):
         return _piece_by_piece(run, convention.inputs, convention.outputs, feed)
@@ -34,13 +34,13 @@ def run_ragged(driver: Driver, convention: Convention, feed: Feed) -> dict[str, 
     if not unpadding.at_once:
         return row_by_row()
     # Token ids are small beside what is computed from them, so they enter padded, like any others.
-    least, _ = dims.bounds(dict(driver.inputs)[unpadding.mask].shape[1])
+    least, _ = dims.bounds(dict(runner.inputs)[unpadding.mask].shape[1])
     real = np.arange(lengths.max(initial=max(int(least), 1))) < lengths[:, None]
     padded = {**feed, unpadding.mask: real.astype(dtype)}
     for name in unpadding.inputs:
         padded[name] = np.zeros((*real.shape, *feed[name].shape[2:]), feed[name].dtype)
         padded[name][real] = feed[name].values
-    outputs, (kept, *packed) = run_parcels(driver, convention, padded, packed=True)
+    outputs, (kept, *packed) = run_parcels(runner, convention, padded, packed=True)
     if (kept & ~real)[lengths > 0].any():  # a head, such as one on the last position, read padding that we made up
         return row_by_row()
     wanted = real[kept]  # an empty row keeps a position

@@ -1,4 +1,4 @@
-"""Graphs and executables as JSON. Reading makes only the records that are listed here, and runs nothing."""
+"""Graphs and executables as JSON. Reading makes only the records that are registered, and runs nothing."""
 
 import base64
 from collections.abc import Callable
@@ -8,35 +8,12 @@ import numpy as np
 
 import planish.ops  # noqa: F401  (registers the operators)
 from planish.ir import records
-from planish.ir.convention import Convention, Parcel, Unpadding
 from planish.ir.dims import Call, Polynomial, Symbol
 from planish.ir.graph import OPERATORS, Graph, Node, Value
 from planish.ir.payload import Payload
-from planish.ir.program import Packing, Require, Weight
-from planish.ir.tensors import IndexFault
-from planish.ir.types import DTYPES, DType, TensorType
-from planish.ops import Slide
-from planish.runtime.executable import Executable, HostCall, Step
-from planish.runtime.frame import FrameLayout
-from planish.runtime.system import Processor
+from planish.ir.types import DTYPES, DType
 
-_RECORDS = (
-    Call,
-    TensorType,
-    Slide,
-    Executable,
-    HostCall,
-    Step,
-    FrameLayout,
-    Processor,
-    Weight,
-    Packing,
-    Require,
-    IndexFault,
-    Convention,
-    Unpadding,
-    Parcel,
-)
+records.stored(Call)  # it cannot register itself, since records are built on dimensions
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 
 
@@ -67,7 +44,7 @@ class Encoder:
                 return {"array": [self._store(item), item.array.dtype.name, list(item.array.shape)]}
             case Graph():
                 return {"graph": self._graph(item)}
-        assert type(item) in (*_RECORDS, *OPERATORS.values()), f"cannot save {item!r}"
+        assert type(item) in (*records.STORED.values(), *OPERATORS.values()), f"cannot save {item!r}"
         return {type(item).__name__: {name: self.encode(part) for name, part in records.fields(item).items()}}
 
     def _graph(self, graph: Graph) -> dict[str, Any]:
@@ -94,6 +71,7 @@ class Encoder:
             "input_names": graph.input_names,
             "output_names": graph.output_names,
             "convention": self.encode(graph.convention),
+            "accuracy": self.encode(graph.accuracy),
         }
 
 
@@ -101,7 +79,7 @@ class Decoder:
     def __init__(self, fetch: Callable[[str, DType, tuple[int, ...]], Payload]) -> None:
         self._fetch = fetch
         self._values: list[Value] = []
-        self._kinds: dict[str, type] = {kind.__name__: kind for kind in _RECORDS} | OPERATORS
+        self._kinds: dict[str, type] = records.STORED | OPERATORS
 
     def decode(self, item: Any) -> Any:
         if isinstance(item, list):
@@ -141,4 +119,5 @@ class Decoder:
             graph.nodes.append(node)
         graph.outputs = [self._values[number] for number in contents["outputs"]]
         graph.convention = self.decode(contents.get("convention"))
+        graph.accuracy = self.decode(contents.get("accuracy", []))
         return graph

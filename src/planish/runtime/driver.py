@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,14 +13,16 @@ from planish.errors import InputError, PlanishError
 from planish.ir import dims, records
 from planish.ir.convention import owners
 from planish.ir.dims import Polynomial, Symbol
-from planish.ir.types import I64, STRING, Array, DType
-from planish.runtime import system
+from planish.ir.types import I64, STRING, Array
+from planish.runtime import limits, system
 from planish.runtime.context import Context
-from planish.runtime.executable import Executable, HostCall
-from planish.runtime.feeds import bind_sizes
+from planish.runtime.executable import Executable
+from planish.runtime.feeds import as_array, bind_sizes
 from planish.runtime.frame import Status, Word
+from planish.runtime.host_calls import at_node, call_host, native_dtype
 from planish.runtime.linker import link
 from planish.runtime.pool import Pool
+from planish.runtime.runner import StepTimes
 from planish.runtime.strings import StringTable
 
 _REMEMBERED_SHAPES = 256
@@ -37,7 +40,17 @@ class _Sizes:
     output_shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
 
+@dataclass
+class _Stopwatch:
+    table: Array  # nanoseconds and calls, by step
+    sizes: dict[Symbol, int] = field(default_factory=dict)
+
+
 class Driver:
+    """The runner for the CPU."""
+
+    accept = staticmethod(as_array)
+
     def __init__(self, executable: Executable, weights: Sequence[Array], pool: Pool, threads: int) -> None:
         # The executable itself is not kept: its weights may be a mapping of the model's file.
         self.inputs, self.outputs, self.layout = executable.inputs, executable.outputs, executable.layout
@@ -50,18 +63,37 @@ class Driver:
         self._owners = owners(executable.convention, [name for name, _ in self.inputs])
         self._given = records.symbols_in(self.inputs)
         self._has_strings = any(type.dtype == STRING for _, type in self.inputs + self.outputs)
+        self._weight_bytes = sum(weight.nbytes for weight in weights)
+        self._step_count = len(executable.steps)
+        self._host_steps = [number for number, step in enumerate(executable.steps) if step.where == "host"]
         self._runs = itertools.count() if executable.draws else None
         self._sizes: dict[Shapes, _Sizes] = {}
         self._idle: list[Context] = []
 
-    def run(self, arrays: list[Array]) -> list[Array]:
+    def run(self, arrays: list[Array], watch: _Stopwatch | None = None) -> list[Array]:
         strings = StringTable()
         if not self._has_strings:
-            return self._run(arrays, strings)
-        outputs = self._run([strings.encode(array) for array in arrays], strings)
+            return self._run(arrays, strings, watch)
+        outputs = self._run([strings.encode(array) for array in arrays], strings, watch)
         return [strings.decode(y) if type.dtype == STRING else y for y, (_, type) in zip(outputs, self.outputs)]
 
-    def _run(self, arrays: list[Array], strings: StringTable) -> list[Array]:
+    def time_steps(self, arrays: list[Array], cold: bool = False) -> StepTimes:
+        watch = _Stopwatch(np.zeros((self._step_count, 2), I64))
+        for weight in self.weights if cold else ():
+            self.pool.evict(system.address_of(weight), weight.nbytes)
+        self.run(arrays, watch)
+        return StepTimes((watch.table[:, 0] / 1e9).tolist(), watch.table[:, 1].tolist(), watch.sizes)
+
+    def least_seconds(self, operations: int, weight_bytes: int, other_bytes: int) -> float:
+        """Weights come from as far away as all of them together do; the rest was written just before."""
+        machine = self.pool, min(self.threads, system.usable_cores())
+        return max(
+            operations / limits.operations_per_second(*machine),
+            weight_bytes / limits.bytes_per_second(*machine, self._weight_bytes),
+            other_bytes / limits.bytes_per_second(*machine, other_bytes),
+        )
+
+    def _run(self, arrays: list[Array], strings: StringTable, watch: _Stopwatch | None) -> list[Array]:
         shapes = tuple([array.shape for array in arrays])
         sizes = self._sizes.get(shapes) or self._bind(shapes)
         if self.pool.threads < self.threads:
@@ -73,6 +105,8 @@ class Driver:
         frame = context.frame
         try:
             frame[Word.RESUME] = frame[Word.FAULT] = 0
+            if watch:
+                frame[Word.LAUNCH], frame[Word.TIMES] = self.pool.timed_launch, system.address_of(watch.table)
             if self._runs:
                 frame[Word.FRESH_DRAW] = int.from_bytes(os.urandom(7))
                 frame[Word.REPEATABLE_DRAW] = next(self._runs) % 2**28 << 32
@@ -86,7 +120,10 @@ class Driver:
                 if (shape := sizes.output_shapes.get(number)) is not None:
                     outputs[number] = self._new_output(context, number, shape)
             while status := self._entry(context.address):
+                start = time.perf_counter_ns()
                 self._serve(Status(status), context, sizes, outputs, strings)
+                if watch and status == Status.HOST_STEP:
+                    watch.table[self._host_steps[frame[Word.SUBJECT]]] += time.perf_counter_ns() - start, 1
             return [outputs[number] for number in range(len(outputs))]
         except MemoryError:
             raise PlanishError(
@@ -94,6 +131,8 @@ class Driver:
                 f"one buffer needs {frame[Word.AMOUNT]:,} bytes or more."
             ) from None
         finally:
+            if watch:
+                frame[Word.LAUNCH], watch.sizes = self.pool.launch, context.symbols()
             self._idle.append(context)
 
     def _bind(self, shapes: Shapes) -> _Sizes:
@@ -113,7 +152,7 @@ class Driver:
 
     def _new_output(self, context: Context, number: int, shape: tuple[int, ...]) -> Array:
         try:
-            array = np.empty(shape, _native(self.outputs[number][1].dtype))
+            array = np.empty(shape, native_dtype(self.outputs[number][1].dtype))
         except ValueError:  # too large for NumPy to count
             raise MemoryError from None
         word = self._output_words[number]
@@ -135,7 +174,7 @@ class Driver:
             case Status.NEEDS_SCRATCH:
                 context.reserve_scratch(amount)
             case Status.HOST_STEP:
-                _call_host(self.host_calls[subject], context, strings)
+                call_host(self.host_calls[subject], context, strings)
             case Status.FAILED_CHECK:
                 raise self._failed_check(context, sizes.shapes)
             case Status.BAD_INDEX:
@@ -143,7 +182,7 @@ class Driver:
                 names = dict.fromkeys(self._owners.get(name, name) for name in fault.inputs)
                 origin = f", from input {' or '.join(map(repr, names))}," if names else ""
                 (size,) = context.evaluate((fault.size,))
-                raise InputError(f"index {amount}{origin} is outside an axis of size {size}{_at(fault.sources)}.")
+                raise InputError(f"index {amount}{origin} is outside an axis of size {size}{at_node(fault.sources)}.")
 
     def _failed_check(self, context: Context, shapes: Shapes) -> InputError:
         check, known = self.checks[context.frame[Word.SUBJECT]], context.symbols()
@@ -158,32 +197,4 @@ class Driver:
             for name in check.inputs
         ]
         cause = f"the model cannot take {' with '.join(dict.fromkeys(blamed))}: " if blamed else ""
-        return InputError(f"{cause}{check.message.format(*details)}{_at(check.sources)}.")
-
-
-def _call_host(call: HostCall, context: Context, strings: StringTable) -> None:
-    known, operands = context.symbols(), []
-    for slot, offset, type in call.operands:
-        array = context.view(slot, dims.evaluate(offset, known), _native(type.dtype), context.evaluate(type.shape))
-        operands.append(strings.decode(array) if type.dtype == STRING else array.copy())
-    try:
-        with np.errstate(all="ignore"):
-            results = records.replace(call.op, Polynomial, lambda dim: dims.evaluate(dim, known)).reference(*operands)
-    except InputError as error:
-        raise InputError(f"{error.message}{_at(call.sources)}.", error.hint) from None
-    for (slot, type), result in zip(call.results, results if isinstance(results, tuple) else [results], strict=True):
-        array = strings.encode(np.asarray(result, type.dtype))
-        for size, actual in zip(type.shape, array.shape):
-            if isinstance(symbol := dims.as_atom(size), Symbol) and symbol in call.op.binds:
-                context.frame[context.layout.symbol(symbol)] = actual
-        assert array.shape == context.evaluate(type.shape), f"{call.op} gave the shape {array.shape} for {type}"
-        context.reserve(slot, array.nbytes)
-        context.view(slot, 0, array.dtype, array.shape)[...] = array
-
-
-def _native(dtype: DType) -> DType:
-    return I64 if dtype == STRING else dtype
-
-
-def _at(sources: Sequence[str]) -> str:
-    return f" (at node {sources[0]!r})" if sources else ""
+        return InputError(f"{cause}{check.message.format(*details)}{at_node(check.sources)}.")

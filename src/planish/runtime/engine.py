@@ -4,18 +4,16 @@ import io
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from planish.errors import UnsupportedError
-from planish.ir.convention import Convention, Kind, Parcel, plain_parcels
+from planish.ir.convention import Kind, Parcel
 from planish.ir.types import DType
-from planish.runtime.batches import run_ragged
-from planish.runtime.driver import Driver
 from planish.runtime.engine_file import EngineFile
 from planish.runtime.executable import Executable, Step
-from planish.runtime.feeds import arrays_for
-from planish.runtime.parcels import run_parcels
-from planish.runtime.ragged import Ragged
+from planish.runtime.profile import Profile, profile
+from planish.runtime.runnable import Runnable
+from planish.runtime.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -38,40 +36,26 @@ def _port(parcel: Parcel) -> Port:
     return Port(parcel.name, parcel.dtype, shape, parcel.kind, parcel.optional)
 
 
-class Engine:
+class Engine(Runnable):
     """A compiled model, from `planish.compile` or `planish.load`. Any number of threads may run it at once."""
 
     inputs: list[Port]
     outputs: list[Port]
     steps: list[Step]
+    accuracy: dict[str, float]  # the relative error of each output on the samples, if the precision was lowered
 
     def __init__(
-        self, executable: Executable, driver: Driver | None, file: EngineFile, unpickle: Callable[[bytes], "Engine"]
+        self, executable: Executable, runner: Runner | None, file: EngineFile, unpickle: Callable[[bytes], "Engine"]
     ) -> None:
-        self._driver, self._file, self._unpickle, self._target = driver, file, unpickle, executable.target
-        self._output_names = [name for name, _ in executable.outputs]
-        self._is_plain = executable.convention is None
-        self._convention = executable.convention or Convention(
-            plain_parcels(executable.inputs), plain_parcels(executable.outputs)
-        )
-        self.inputs, self.outputs = (
-            list(map(_port, self._convention.inputs)),
-            list(map(_port, self._convention.outputs)),
-        )
-        self.steps = list(executable.steps)
+        super().__init__(executable, runner)
+        self._file, self._unpickle, self._costs = file, unpickle, executable.costs
+        self.inputs = list(map(_port, self._convention.inputs))
+        self.outputs = list(map(_port, self._convention.outputs))
+        self.steps, self.accuracy = list(executable.steps), dict(executable.accuracy)
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """The outputs by name, in the model's order. They are new arrays, which the caller owns."""
-        if self._driver is None:
-            raise UnsupportedError(
-                f"this engine was built for {self._target}, which this processor cannot run.",
-                hint="Save it and load it there, or build it without target=.",
-            )
-        if isinstance(feed, (dict, Mapping)) and Ragged in map(type, feed.values()):
-            return run_ragged(self._driver, self._convention, feed)
-        if self._is_plain:
-            return dict(zip(self._output_names, self._driver.run(arrays_for(self._driver.inputs, feed))))
-        return run_parcels(self._driver, self._convention, feed)[0]
+    def profile(self, feed: Mapping[str, Any]) -> Profile:
+        """Run a feed several times, and give each step's time, operations, bytes and share of the machine's limit."""
+        return profile(self._runner or self._refuse(), partial(self._run_on, feed=feed), self.steps, self._costs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `planish.load`. A file that is there already is replaced only by a whole new one."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from planish.ir import records
 from planish.ir.convention import Convention
 from planish.ir.dims import Dim
 from planish.ir.graph import Op
@@ -12,6 +13,7 @@ from planish.runtime.frame import FrameLayout
 from planish.runtime.system import Processor
 
 
+@records.stored
 @dataclass(frozen=True)
 class Step:
     """One kernel launch or host call of an engine."""
@@ -24,6 +26,17 @@ class Step:
     tactic: int
 
 
+@records.stored
+@dataclass(frozen=True)
+class Cost:
+    """What one call of a step has to do."""
+
+    operations: Dim
+    weight_bytes: Dim
+    other_bytes: Dim
+
+
+@records.stored
 @dataclass(frozen=True)
 class HostCall:
     op: Op
@@ -32,6 +45,7 @@ class HostCall:
     sources: tuple[str, ...]
 
 
+@records.stored
 @dataclass(frozen=True)
 class Executable:
     """The slots are the inputs, the outputs and the weights, in this order, and then those for temporaries."""
@@ -48,4 +62,6 @@ class Executable:
     host_calls: tuple[HostCall, ...]
     draws: bool  # whether it needs random numbers
     steps: tuple[Step, ...]
+    costs: tuple[Cost, ...]  # of each step
     convention: Convention | None = None
+    accuracy: tuple[tuple[str, float], ...] = ()

@@ -1,6 +1,6 @@
 """Checking a feed against an engine's inputs, before native code sees any of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,6 @@ from planish.ir.dims import Symbol
 from planish.ir.types import BOOL, FLOATS, INTEGERS, STRING, Array, DType, TensorType
 
 Inputs = Sequence[tuple[str, TensorType]]
-
-
-def arrays_for(inputs: Inputs, feed: Mapping[str, Any]) -> list[Array]:
-    """Contiguous, aligned arrays of the inputs' own element types. Those that already are, are not copied."""
-    check_names(inputs, feed)
-    return [as_array(name, wanted.dtype, feed[name]) for name, wanted in inputs]
 
 
 def check_names(inputs: Sequence[tuple[str, object]], feed: Mapping[str, Any]) -> None:
@@ -62,6 +56,14 @@ def as_array(name: str, dtype: DType, given: Any) -> Array:
         hint = f"Convert it with .astype({dtype.name!r}) if that is what you mean." * convertible
         raise InputError(f"input {name!r} has dtype {array.dtype}, but the model takes {dtype}.", hint)
     return np.require(array, dtype, ["C", "A", "E"])
+
+
+def arrays_for(
+    inputs: Inputs, feed: Mapping[str, Any], accept: Callable[[str, DType, Any], Array] = as_array
+) -> list[Array]:
+    """Contiguous, aligned arrays of the inputs' own element types. Those that already are, are not copied."""
+    check_names(inputs, feed)
+    return [accept(name, wanted.dtype, feed[name]) for name, wanted in inputs]
 
 
 def bind_sizes(inputs: Inputs, shapes: Sequence[tuple[int, ...]]) -> dict[Symbol, int]:

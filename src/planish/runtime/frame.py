@@ -29,10 +29,11 @@ class Word:
     """The places of the frame's first words."""
 
     RESUME, SUBJECT, AMOUNT, FAULT, ROUNDS, FRESH_DRAW, REPEATABLE_DRAW = range(7)
-    LAUNCH, POOL, THREADS, SCRATCH, SCRATCH_PER_THREAD = range(7, 12)
-    COUNT = 12
+    LAUNCH, POOL, THREADS, SCRATCH, SCRATCH_PER_THREAD, TIMES = range(7, 13)
+    COUNT = 13
 
 
+@records.stored
 @dataclass(frozen=True)
 class FrameLayout:
     """After the first words come the symbols, and then each slot's address and capacity in bytes."""

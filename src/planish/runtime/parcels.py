@@ -8,19 +8,19 @@ import numpy as np
 from planish.errors import InputError
 from planish.ir.convention import MOST_AXES, ROW_HEAD, ROW_WIDTH, Convention, Parcel, shares, table_row
 from planish.ir.types import BOOL, I64, Array
-from planish.runtime.driver import Driver
 from planish.runtime.feeds import as_array, check_names
+from planish.runtime.runner import Runner
 
 
 def run_parcels(
-    driver: Driver, convention: Convention, feed: Mapping[str, Any], packed: bool = False
+    runner: Runner, convention: Convention, feed: Mapping[str, Any], packed: bool = False
 ) -> tuple[dict[str, Any], list[Array]]:
     """The user's outputs, and the graph's further ones. `packed` is for a graph with an `Unpadding`."""
     arrays, further = pack_feed(convention.inputs, feed), 0
     if convention.unpadding and convention.unpadding.at_once:
         arrays.append(np.empty((int(packed), 0), BOOL))
         further = 1 + len(convention.unpadding.outputs)
-    results = driver.run(arrays)
+    results = runner.run(arrays)
     outputs = {parcel.name: _unpack(parcel, own) for parcel, own in shares(convention.outputs, results)}
     return outputs, results[len(results) - further :]
 

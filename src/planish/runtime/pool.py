@@ -28,12 +28,19 @@ class SeatWord:
     SIZE = 16
 
 
+def _callable(address: int, parameters: int) -> Callable[..., int]:
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (parameters + 1))(address)
+
+
 class Pool:
     """Workers start when a run first wants them, and again after a fork. They never end."""
 
     def __init__(self, code: bytes) -> None:
-        library = link(code, "launch", "worker")
-        self.launch, self._worker = library["launch"], library["worker"]
+        library = link(code, "launch", "timed_launch", "worker", "evict", "multiply", "read")
+        self.launch, self.timed_launch, self._worker = library["launch"], library["timed_launch"], library["worker"]
+        # Drops so many bytes from an address on out of every cache.
+        self.evict = _callable(library["evict"], 2)
+        self.multiply, self.read = _callable(library["multiply"], 1), _callable(library["read"], 3)
         library.detach()  # workers may still be spinning in it while the interpreter shuts down
         self._size = (PoolWord.SEATS + MOST_THREADS * SeatWord.SIZE) * 8
         self.address = system.allocate_for_good(self._size)

@@ -13,6 +13,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import numpy as np
 
+from planish.ir import records
 from planish.ir.types import U8, Array
 
 CACHE_LINE = 64
@@ -21,6 +22,7 @@ _HUGE_PAGE = 2 << 20
 _libc = ctypes.CDLL(None)
 
 
+@records.stored
 @dataclass(frozen=True)
 class Processor:
     architecture: str
@@ -37,6 +39,15 @@ class Processor:
 @cache
 def this_processor() -> Processor:
     return Processor(platform.machine(), tuple(name for name, has in llvm.get_host_cpu_features().items() if has))
+
+
+@cache
+def processor_name() -> str:
+    """Enough to tell apart processors on which different tactics may win."""
+    described = ("model name", "cpu family", "model", "cache size", "CPU implementer", "CPU part")
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    facts = dict.fromkeys(fact.strip() for label, _, fact in lines if label.strip() in described)
+    return " ".join([llvm.get_host_cpu_name(), *facts])
 
 
 def usable_cores(root: Path = Path("/")) -> int:

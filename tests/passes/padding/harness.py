@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 import numpy as np
-from engines import HOST, assert_close, graph_of, random, tensor
+from engines import HOST, assert_close, build, graph_of, random, tensor
 
-from planish.compiler import build
 from planish.ir import dims
 from planish.ir.types import BOOL, F32, FLOATS, I64
 from planish.ir.verify import verify
@@ -100,7 +99,7 @@ def check(function, *types, masks=MASKS, compiled=False, tolerance=1e-4):
     """Compares the values, also after another round of optimising, and gives the pass's result."""
     graph, result = unpadded(function, *types)
     again = optimize(result.graph, lambda name, graph: verify(graph))
-    engine = build(again, {}, HOST, threads=2) if compiled else None
+    engine = build(again, HOST, threads=2) if compiled else None
     for mask in masks:
         feed = feed_for(graph, mask)
         want = interpret(graph, feed)

@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from engines import HOST, assert_close
+from engines import HOST, assert_close, build
 from passes.padding.harness import UNEVEN, products_with_weights
 
-from planish.compiler import build
 from planish.frontends.onnx import import_onnx
 from planish.ir.verify import verify
 from planish.ops import Attention, PackedAttention
@@ -67,7 +66,7 @@ def test_every_layer_is_packed(name, dynamo, tmp_path):
     kinds = [type(node.op) for node in result.graph.nodes]
     assert (kinds.count(PackedAttention), kinds.count(Attention)) == (layers, 0)
 
-    padded, packed = (build(each, {}, HOST, threads=2) for each in (graph, optimize(result.graph)))
+    padded, packed = (build(each, HOST, threads=2) for each in (graph, optimize(result.graph)))
     for mask in map(np.array, [UNEVEN, [[1]], [[1] * 11]]):
         feed = {"ids": np.random.default_rng(0).integers(3, 50, mask.shape), "mask": mask}
         got = packed.run(feed)

@@ -8,10 +8,9 @@ import random
 
 import numpy as np
 import pytest
-from engines import HOST, assert_close, graph_of, tensor, weights
+from engines import HOST, assert_close, build, graph_of, tensor, weights
 
 from planish import Ragged
-from planish.compiler import build
 from planish.ir.types import F32, I64
 from planish.ops import Attention, Conv, Normalize, Reduce, Scan, Slide, Softmax
 from planish.ops.build import apply, cast, concat, gather, iota, matmul, narrow, reduce, reshape, transpose, where
@@ -90,7 +89,7 @@ def model(rng, ids, mask):
 def test_random_text_models(seed):
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
     plain = graph_of(lambda *inputs: model(rng, *inputs), tensor("b", "t", dtype=I64), tensor("b", "t", dtype=I64))
-    engine = build(optimize(with_ragged_ports(optimize(plain), "x1")[0]), {}, HOST, threads=1)
+    engine = build(optimize(with_ragged_ports(optimize(plain), "x1")[0]), HOST, threads=1)
 
     mask = np.array([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 0, 0, 1, 1], [1, 0, 1, 0, 1], [0, 0, 0, 0, 0]])
     feed = {"x0": numbers.integers(0, 10, mask.shape), "x1": mask}

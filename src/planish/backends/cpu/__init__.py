@@ -1,6 +1,7 @@
 """The CPU back end: kernels written in Python, compiled by LLVM."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 
 import planish.backends.cpu.kernels  # noqa: F401
@@ -8,29 +9,60 @@ from planish.backends.cpu.entry import Entry
 from planish.backends.cpu.kernels.loop import Loop, OrderedLoop
 from planish.backends.cpu.kernels.registry import CHOOSERS
 from planish.backends.cpu.language import Library
+from planish.backends.cpu.limits import emit_limits
 from planish.backends.cpu.machine_code import object_code
 from planish.backends.cpu.pool import emit_pool
 from planish.backends.cpu.targets import Target, find_target
+from planish.backends.steps import describe
 from planish.ir.graph import Graph, Node
-from planish.ir.program import CallHost, DrawNumber, Launch, Program, walk
-from planish.lowering.backend import Choice
-from planish.runtime.executable import Executable, Step
+from planish.ir.program import DrawNumber, Program, walk
+from planish.ir.variants import Variant
+from planish.lowering.backend import Choice, Whole
+from planish.ops.products import FastProducts
+from planish.runtime.driver import Driver
+from planish.runtime.executable import Executable
 from planish.runtime.frame import FrameLayout
+from planish.runtime.pool import shared_pool
+from planish.runtime.system import processor_name, this_processor
+from planish.runtime.weights import pack_weights
+from planish.tuning.combinations import AutoTuneCombination
 
 
 @dataclass(frozen=True)
-class CpuBackend:
+class CpuDevice:
     target: Target
+    threads: int
 
+    kind = "cpu"
     loop = Loop()
     ordered_loop = OrderedLoop()
 
-    def choose(self, node: Node) -> Choice:
+    @property
+    def runs_here(self) -> bool:
+        return this_processor().runs(self.target.processor)
+
+    @property
+    def identity(self) -> str:
+        return f"{processor_name()} as {self.target.name} on {self.threads} threads" if self.runs_here else ""
+
+    @property
+    def products(self) -> FastProducts:
+        return FastProducts(shorts=True)
+
+    def offers(self, node: Node) -> Sequence[AutoTuneCombination]:
+        return ()
+
+    def choose(self, node: Node, variant: Variant | None) -> Choice | Whole:
         return CHOOSERS[type(node.op)](node.op, node, self.target)
+
+    def start(self, executable: Executable) -> Driver:
+        weights = pack_weights(executable.weights, self.threads)
+        return Driver(executable, weights, shared_pool(pool_code), self.threads)
 
     def generate(self, graph: Graph, program: Program) -> Executable:
         library, layout = Library(self.target), FrameLayout.of(graph, program)
         entry = Entry(library, program, layout)
+        steps, costs = describe(program, "native")
         return Executable(
             target=self.target.name,
             processor=self.target.processor,
@@ -44,22 +76,14 @@ class CpuBackend:
             faults=tuple(entry.faults),
             host_calls=tuple(entry.host_calls),
             draws=any(isinstance(step, DrawNumber) for step in walk(program.body)),
-            steps=tuple(_describe(step) for step in walk(program.body) if isinstance(step, Launch | CallHost)),
+            steps=steps,
+            costs=costs,
         )
-
-
-def _describe(launch: Launch | CallHost) -> Step:
-    if isinstance(launch, CallHost):
-        return Step(type(launch.op).__name__.lower(), "host", launch.sources, launch.results[0].dtype, "LINEAR", 0)
-    result = launch.result
-    channels_last = result.rank > 2 and result.strides[1] == 1 != result.shape[1] and result.strides[-1] != 1
-    layout = "LINEAR" if not channels_last else "DHWC" if result.rank == 5 else "HWC"
-    name = type(launch.kernel).__name__.removesuffix("Kernel").lower()
-    return Step(name, "native", launch.sources, result.dtype, layout, tactic=0)
 
 
 @cache
 def pool_code() -> bytes:
-    library = Library(find_target(None))
+    library = Library(replace(find_target(None), processor=this_processor()))
     emit_pool(library)
+    emit_limits(library)
     return object_code(library, "pool")

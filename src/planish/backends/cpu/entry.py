@@ -18,6 +18,7 @@ from planish.ir.program import (
     Block,
     Branch,
     CallHost,
+    CallKernel,
     DrawNumber,
     Instruction,
     Launch,
@@ -27,6 +28,7 @@ from planish.ir.program import (
     Require,
     SetSizes,
     Swap,
+    work_of,
 )
 from planish.ir.tensors import Buffer, IndexFault, Load, Tensor
 from planish.ir.types import BOOL, F64, I64, DType
@@ -61,6 +63,7 @@ class Entry(Function):
         self.faults: list[IndexFault] = []
         with self.body.in_prologue():
             self.frame = Pointer.at(self.parameters[0], I64)
+        self.step_numbers = {id(step): number for number, step in enumerate(work_of(program))}
         self.stand_ins: dict[tuple[int, DType], Buffer] = {}
         with self.resumable(self.frame[Word.RESUME]) as self.marks:
             self.emit_block(program.body)
@@ -121,7 +124,7 @@ class Entry(Function):
     def emit_instruction(self, instruction: Instruction) -> None:
         frame, layout = self.frame, self.layout
         match instruction:
-            case Launch():
+            case Launch() | CallKernel():
                 self.emit_launch(instruction)
             case Allocate(buffer, shape, keeps):
                 here, slot = self.marks.place(), self.program.slots[buffer]
@@ -167,7 +170,7 @@ class Entry(Function):
                     with self.when((rounds % _ROUNDS_PER_BREATHER).equals(0)):
                         self.stop(Status.BREATHER, resume=here)
 
-    def emit_launch(self, launch: Launch) -> None:
+    def emit_launch(self, launch: Launch | CallKernel) -> None:
         """Buffers and fixed offsets are passed in a table, so that layers of equal shape share one kernel."""
         here = self.marks.place()
         arguments: dict[tuple[Buffer, int], Buffer] = {}
@@ -179,7 +182,8 @@ class Entry(Function):
             stand_in = arguments.setdefault((load.buffer, fixed_part), stand_in)
             return Load(stand_in, replace(load.position, offset=offset - fixed_part))
 
-        result, *operands = records.replace((launch.result, *launch.operands), Load, as_argument)
+        given = (launch.result,) if isinstance(launch, Launch) else launch.results
+        results, operands = records.replace((given, launch.operands), Load, as_argument)
         slots = self.program.slots
         table = self.table(
             [word for buffer, offset in arguments for word in (self.layout.address(slots[buffer]), offset)]
@@ -187,21 +191,27 @@ class Entry(Function):
         generator = launch.kernel
         assert isinstance(generator, Generator)
         kernel = self.library.shared(
-            (generator, result, *operands), lambda: self.generate(generator, list(arguments.values()), result, operands)
+            (generator, results, operands),
+            lambda: self.generate(generator, list(arguments.values()), results, operands),
         )
-        with self.when(self.call(self.frame[Word.LAUNCH], self.parameters[0], self.address_of(kernel), table) < 0):
+        step = self.step_numbers[id(launch)]
+        with self.when(
+            self.call(self.frame[Word.LAUNCH], self.parameters[0], self.address_of(kernel), table, step) < 0
+        ):
             self.stop(Status.NEEDS_SCRATCH, resume=here)
         if any(records.find(launch, IndexFault)):
             with self.when(self.frame[Word.FAULT].differs(0)):
                 self.stop(Status.BAD_INDEX)
 
-    def generate(self, generator: Generator, arguments: list[Buffer], result: Tensor, operands: list[Tensor]) -> Kernel:
-        name = type(generator).__name__
-        k = Kernel(self.library, name, arguments, result.load.buffer, self.layout.symbol, self.fault_number)
-        # No kernel need think about an empty result.
-        with k.when(k.value(k.dim(dims.product(result.shape))).equals(0)):
+    def generate(
+        self, generator: Generator, arguments: list[Buffer], results: Sequence[Tensor], operands: Sequence[Tensor]
+    ) -> Kernel:
+        written = [result.load.buffer for result in results]
+        k = Kernel(self.library, type(generator).__name__, arguments, written, self.layout.symbol, self.fault_number)
+        # No kernel need think about having nothing to write.
+        with k.when(k.value(k.dim(sum((dims.product(result.shape) for result in results), 0))).equals(0)):
             k.finish(0)
-        generator.emit(k, result, *operands)
+        generator.emit(k, *results, *operands)
         k.finish()
         return k
 

@@ -12,6 +12,7 @@ from planish.backends.cpu.language.kernels import COUNT_CHUNKS
 from planish.ir.types import I64
 from planish.runtime.frame import Word
 from planish.runtime.pool import PoolWord, SeatWord
+from planish.runtime.system import CACHE_LINE
 
 # Between kernels a worker spins. After the first time it offers its core to others, and after the second it sleeps.
 _POLITE_NANOSECONDS = 30_000
@@ -21,7 +22,8 @@ _CLOCK_MONOTONIC = 1
 
 def emit_pool(library: Library) -> None:
     drain = _emit_drain(library)
-    _emit_launch(library, drain)
+    _emit_timed_launch(library, _emit_launch(library, drain))
+    _emit_evict(library)
     _emit_worker(library, drain)
 
 
@@ -63,9 +65,9 @@ def _emit_drain(library: Library) -> Function:
     return f
 
 
-def _emit_launch(library: Library, drain: Function) -> None:
-    f = Function(library, "launch", 3, exported=True)
-    frame_address, kernel, arguments = f.parameters
+def _emit_launch(library: Library, drain: Function) -> Function:
+    f = Function(library, "launch", 4, exported=True)
+    frame_address, kernel, arguments, _step = f.parameters
     frame = Pointer.at(frame_address, I64)
     pool = Pointer.at(frame[Word.POOL], I64)
     chunks = f.call(kernel, frame, arguments, COUNT_CHUNKS, 0)
@@ -86,6 +88,33 @@ def _emit_launch(library: Library, drain: Function) -> None:
     for chunk in f.loop(chunks):
         f.call(kernel, frame, arguments, chunk, 0)
     f.finish(smaller(chunks, 0))
+    return f
+
+
+def _emit_timed_launch(library: Library, launch: Function) -> None:
+    """A profiled run has this in the place of `launch`, so other runs pay nothing."""
+    f = Function(library, "timed_launch", 4, exported=True)
+    row = Pointer.at(Pointer.at(f.parameters[0], I64)[Word.TIMES], I64) + 2 * f.parameters[3]
+    start = _now(f)
+    status = f.call(launch, *f.parameters)
+    with f.when(status >= 0):
+        row[0], row[1] = row[0] + (_now(f) - start), row[1] + 1
+    f.finish(status)
+
+
+def _emit_evict(library: Library) -> None:
+    f = Function(library, "evict", 2, exported=True)
+    start, size = f.parameters
+    for at in f.loop(size, step=CACHE_LINE):
+        f.evict(Pointer.at(start + at, I64))
+    f.stack(1).exchange(0)  # waits for them all
+    f.finish()
+
+
+def _now(f: Function) -> Val:
+    time = f.stack(2)
+    f.call_c("clock_gettime", _CLOCK_MONOTONIC, time)
+    return time[0] * 10**9 + time[1]
 
 
 def _emit_worker(library: Library, drain: Function) -> None:
@@ -109,19 +138,13 @@ def _emit_worker(library: Library, drain: Function) -> None:
 
 
 def _wait(f: Function, waiting: Callable[[], Val], when_bored: Callable[[], None]) -> None:
-    time = f.stack(2)
-
-    def now() -> Val:
-        f.call_c("clock_gettime", _CLOCK_MONOTONIC, time)
-        return time[0] * 10**9 + time[1]
-
     spins, since = f.variable(0), f.variable(0)
     with f.repeat() as go_on_while:
         go_on_while(waiting())
         f.pause()
         spins.value = spins.value + 1
         with f.when((spins.value & 63).equals(0)):
-            moment = now()
+            moment = _now(f)
             since.value = select(spins.value.equals(64), moment, since.value)
             with f.when(moment - since.value > _POLITE_NANOSECONDS):
                 f.call_c("sched_yield")

@@ -8,22 +8,25 @@ from planish.backends.cpu.targets import Target
 from planish.ir.graph import Node, Op
 from planish.ir.tensors import Tensor
 from planish.ir.types import F32, HALVES, DType
-from planish.lowering.backend import Choice
+from planish.lowering.backend import Choice, Whole
 
 SomeOp = TypeVar("SomeOp", bound=Op)
 
-CHOOSERS: dict[type[Op], Callable[[Any, Node, Target], Choice]] = {}
+CHOOSERS: dict[type[Op], Callable[[Any, Node, Target], Choice | Whole]] = {}
 
 
 @runtime_checkable
 class Generator(Protocol):
-    """A frozen dataclass. With the operands' and the result's expressions, it decides all of a kernel's code."""
+    """A frozen dataclass. With the operands' and the result's expressions, it decides all of a kernel's code.
+
+    A `Whole` kernel is given all of its results first.
+    """
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None: ...
 
 
-def chooses_for(kind: type[SomeOp]) -> Callable[[Callable[[SomeOp, Node, Target], Choice]], None]:
-    def register(chooser: Callable[[SomeOp, Node, Target], Choice]) -> None:
+def chooses_for(kind: type[SomeOp]) -> Callable[[Callable[[SomeOp, Node, Target], Choice | Whole]], None]:
+    def register(chooser: Callable[[SomeOp, Node, Target], Choice | Whole]) -> None:
         CHOOSERS[kind] = chooser
 
     return register

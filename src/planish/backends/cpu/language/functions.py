@@ -97,6 +97,16 @@ class Function:
         else:
             self.body.call("llvm.aarch64.hint", "void", "i32 1")
 
+    def evict(self, place: Pointer) -> None:
+        """Drop a line from every cache."""
+        processor = self.target.processor
+        if processor.architecture != "x86_64":
+            self.body.do(f'call void asm sideeffect "dc civac, $0", "r"({place})')
+        elif "clflushopt" in processor.features:
+            self.body.call("llvm.x86.clflushopt", "void", str(place))
+        else:
+            self.body.call("llvm.x86.sse2.clflush", "void", str(place))
+
     def jump_unless(self, condition: Val, label: str) -> None:
         onward = self.body.new_label()
         self.body.end_block(f"br {condition}, label %{onward}, label %{label}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from planish.backends.cpu.language.functions import Function, Library, times
 from planish.backends.cpu.language.memory import Pointer
@@ -76,7 +76,7 @@ class Kernel(Function):
         library: Library,
         name: str,
         arguments: Sequence[Buffer],
-        written: Buffer,
+        written: Collection[Buffer],
         symbol_word: Callable[[Symbol], int],
         fault_number: Callable[[IndexFault], int],
     ) -> None:
@@ -90,7 +90,7 @@ class Kernel(Function):
             self._scratch = Pointer.at(self._frame[Word.SCRATCH] + thread * self._frame[Word.SCRATCH_PER_THREAD], U8)
             pairs = Pointer.at(table, I64)
             self._pointers = {
-                buffer: Pointer.at(self._frame[pairs[2 * i]], buffer.dtype, buffer is not written) + pairs[2 * i + 1]
+                buffer: Pointer.at(self._frame[pairs[2 * i]], buffer.dtype, buffer not in written) + pairs[2 * i + 1]
                 for i, buffer in enumerate(arguments)
             }
             self.threads = self._frame[Word.THREADS]

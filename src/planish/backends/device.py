@@ -1,0 +1,36 @@
+"""What the compiler asks of a back end, beyond what lowering does."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from planish.ir.graph import Graph, Node
+from planish.ir.program import Program
+from planish.lowering.backend import Backend
+from planish.ops.products import FastProducts
+from planish.runtime.executable import Executable
+from planish.runtime.runner import Runner
+from planish.tuning.combinations import AutoTuneCombination
+
+
+class Device(Backend, Protocol):
+    @property
+    def kind(self) -> str:
+        """Either "cpu" or "cuda"."""
+
+    @property
+    def runs_here(self) -> bool:
+        """Whether this machine can run what it generates."""
+
+    @property
+    def identity(self) -> str:
+        """Devices with the same one share their timings. It is empty where timing means nothing."""
+
+    @property
+    def products(self) -> FastProducts: ...
+
+    def offers(self, node: Node) -> Sequence[AutoTuneCombination]:
+        """The ways to run a node, if it has several. The rule's own comes first, and the most promising next."""
+
+    def generate(self, graph: Graph, program: Program) -> Executable: ...
+
+    def start(self, executable: Executable) -> Runner: ...

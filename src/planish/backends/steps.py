@@ -1,0 +1,73 @@
+"""What users are told about a program's steps."""
+
+from planish import ops
+from planish.ir import dims, records
+from planish.ir.dims import Dim
+from planish.ir.graph import Node
+from planish.ir.program import CallHost, Launch, Program, Work, work_of
+from planish.ir.tensors import Buffer, Load, Tensor
+from planish.ops.variants import Configured
+from planish.runtime.executable import Cost, Step
+
+
+def describe(program: Program, where: str) -> tuple[tuple[Step, ...], tuple[Cost, ...]]:
+    """`where` is for the kernels."""
+    weights, work = set(program.weights.values()), work_of(program)
+    return tuple(_step(step, where) for step in work), tuple(_cost(step, weights) for step in work)
+
+
+def _step(step: Work, where: str) -> Step:
+    if not isinstance(step, Launch):
+        where = "host" if isinstance(step, CallHost) else where
+        if isinstance(op := step.op, Configured):
+            first = len(step.operands)
+            return Step(
+                op.label,
+                where,
+                step.sources,
+                op.variant.types[first],
+                op.variant.layouts[first].value,
+                op.variant.tactic,
+            )
+        name = op.label if isinstance(op, ops.HostOp) else type(op).__name__.lower()
+        return Step(name, where, step.sources, step.results[0].dtype, "LINEAR", 0)
+    result = step.result
+    channels_last = result.rank > 2 and result.strides[1] == 1 != result.shape[1] and result.strides[-1] != 1
+    layout = "LINEAR" if not channels_last else "DHWC" if result.rank == 5 else "HWC"
+    name = type(step.kernel).__name__.removesuffix("Kernel").lower()
+    # A product of narrow operands is known by them, whatever its epilogue makes of it.
+    factors = step.node.inputs[:2] if step.node and getattr(step.node.op, "sums", None) else ()
+    dtype = min((x.dtype for x in reversed(factors)), key=lambda dtype: dtype.itemsize, default=result.dtype)
+    return Step(name, where, step.sources, dtype, layout, step.tactic)
+
+
+def _cost(step: Work, weights: set[Buffer]) -> Cost:
+    tensors = (*step.operands, *([step.result] if isinstance(step, Launch) else step.results))
+    touched = {load: _bytes(Tensor(x.shape, load)) for x in tensors for load in records.find(x.expr, Load)}
+    return Cost(
+        operations(step.node) if isinstance(step, Launch) and step.node else 0,
+        sum((size for load, size in touched.items() if load.buffer in weights), 0),
+        sum((size for load, size in touched.items() if load.buffer not in weights), 0),
+    )
+
+
+def _bytes(x: Tensor) -> Dim:
+    """An axis counts unless neither the address nor an index moves along it."""
+    moving = [size for axis, size in enumerate(x.shape) if any(p.strides[axis] != 0 for p in x.positions)]
+    return dims.product(moving) * x.dtype.itemsize
+
+
+def operations(node: Node) -> Dim:
+    """Multiplications and additions in a product, by the direct method. Other nodes count for none."""
+    match node.op, node.inputs:
+        case ops.MatMul() | ops.BlockMatMul(), (left, *_):
+            return 2 * node.output.type.size * left.shape[-1]
+        case ops.Conv(), (_, weights):
+            return 2 * node.output.type.size * dims.product(weights.shape[1:])
+        case ops.Attention(), (q, keys, *_):
+            return 2 * (q.type.size + node.output.type.size) * keys.shape[1]
+        case ops.PackedAttention(), (q, keys, *_, boundaries):  # as if the sequences were equally long
+            return (
+                2 * (q.type.size + node.output.type.size) * (keys.shape[1] // dims.maximum(boundaries.shape[0] - 1, 1))
+            )
+    return 0

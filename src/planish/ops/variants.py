@@ -1,0 +1,64 @@
+"""Operators that can run in several variants, and the conversions that a variant needs around it."""
+
+from planish.ir.dims import Shape
+from planish.ir.graph import Op, Value
+from planish.ir.types import DType
+from planish.ir.variants import ARRANGEMENTS, Layout, Variant
+from planish.ops.build import broadcast, cast, concat, move_axis, narrow, reshape
+from planish.ops.folding import constant
+
+
+class Configurable(Op):
+    """It never runs itself: the tuner picks one of its variants, and `configured` builds what takes its place."""
+
+    label: str  # for messages
+    variants: tuple[Variant, ...]  # the first is the default, and the one that the others must agree with
+
+    def configured(self, variant: Variant, *operands: Value) -> tuple[Value, ...]:
+        """Takes and gives values of the node's own types, and binds the same symbols."""
+        raise NotImplementedError
+
+
+class Configured(Op):
+    """What does the work of a Configurable, on dense tensors that are in the variant's forms already."""
+
+    label: str
+    variant: Variant
+
+
+def to_form(x: Value, dtype: DType, layout: Layout) -> Value:
+    """The tensor whose row-major order is the layout."""
+    x = cast(x, dtype)
+    if layout == Layout.LINEAR:
+        return x
+    spatial_axes, channels_last, block = ARRANGEMENTS[layout]
+    axis = x.rank - spatial_axes - 1
+    before, channels, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    blocks = (channels + block - 1) // block
+    if (missing := blocks * block - channels) != 0:
+        x = concat([x, broadcast(constant(0, dtype), (*before, missing, *after))], axis)
+    if channels_last:
+        return move_axis(x, axis, -1)
+    return move_axis(reshape(x, (*before, blocks, block, *after)), axis + 1, -1)
+
+
+def form_shape(shape: Shape, layout: Layout) -> Shape:
+    if layout == Layout.LINEAR:
+        return shape
+    spatial_axes, channels_last, block = ARRANGEMENTS[layout]
+    axis = len(shape) - spatial_axes - 1
+    before, blocks, after = shape[:axis], (shape[axis] + block - 1) // block, shape[axis + 1 :]
+    return (*before, *after, blocks * block) if channels_last else (*before, blocks, *after, block)
+
+
+def from_form(x: Value, dtype: DType, layout: Layout, shape: Shape) -> Value:
+    """The inverse of `to_form`, for a tensor of that type and shape."""
+    if layout != Layout.LINEAR:
+        spatial_axes, channels_last, block = ARRANGEMENTS[layout]
+        axis = len(shape) - spatial_axes - 1
+        if channels_last:
+            x = move_axis(x, -1, axis)
+        else:
+            x = reshape(move_axis(x, -1, axis + 1), (*shape[:axis], x.shape[axis] * block, *shape[axis + 1 :]))
+        x = narrow(x, axis, 0, shape[axis])
+    return cast(x, dtype)

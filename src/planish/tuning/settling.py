@@ -1,0 +1,28 @@
+"""Replace each operator that has variants by the one that was chosen."""
+
+from collections.abc import Mapping, Sequence
+
+from planish.ir.graph import Graph, Node, Value
+from planish.ir.rewrite import rebuild
+from planish.ir.variants import Variant
+from planish.ops.build import GraphBuilder
+from planish.ops.variants import Configurable
+
+
+def settle(graph: Graph, chosen: Mapping[Node, Variant]) -> tuple[Graph, Mapping[Node, Variant]]:
+    """Also gives what is chosen for the built-in operators, by the nodes of the new graph."""
+    if not any(isinstance(node.op, Configurable) for node in graph.walk()):
+        return graph, chosen
+    moved: dict[Node, Variant] = {}
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
+        if isinstance(node.op, Configurable):
+            return node.op.configured(chosen.get(node, node.op.variants[0]), *inputs)
+        if node not in chosen:
+            return None
+        result = node.op(*inputs)
+        if result.node and result.op == node.op:
+            moved[result.node] = chosen[node]
+        return (result,)
+
+    return rebuild(graph, GraphBuilder(), visit), moved
