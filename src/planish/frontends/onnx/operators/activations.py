@@ -1,11 +1,10 @@
 """Activations, and Identity. Each lets NaN through."""
 
-import math
 from typing import Any
 
-from planish.frontends.onnx.operators.common import expect_choice, expect_floats, widen
-from planish.frontends.onnx.operators.elementwise import clip
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import clip, expect_floats, widen
+from planish.frontends.shared.basics import gelu as gelu
 from planish.ir.graph import Value
 from planish.ops.build import apply, cast, where
 from planish.ops.checks import require_stretchable
@@ -83,14 +82,7 @@ def swish(x: Value, *, alpha: float = 1.0) -> Value:
     return x * apply("sigmoid", x if alpha == 1 else x * alpha)
 
 
-@onnx_op("Gelu")
-def gelu(x: Value, *, approximate: str = "none") -> Value:
-    expect_choice("approximate", approximate, ("none", "tanh"))
-    if approximate == "none":
-        return apply("gelu", x)
-    # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
-    wide, slope = widen(x), 2 * math.sqrt(2 / math.pi)
-    return cast(wide * apply("sigmoid", wide * (slope + slope * 0.044715 * (wide * wide))), x.dtype)
+onnx_op("Gelu")(gelu)
 
 
 @onnx_op("Identity", tensors_only=False)

@@ -8,10 +8,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from planish.frontends.onnx.operators.common import along, flip, widen
-from planish.frontends.onnx.operators.slicing import pad_with
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import along, flip, widen
+from planish.frontends.shared.cutting import pad_with
 from planish.ir.dims import Dim
 from planish.ir.graph import Operand, Value
 from planish.ir.types import BOOL, F64, FLOATS, I64

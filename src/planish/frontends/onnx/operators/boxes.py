@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from planish.frontends.onnx.operators.common import Ints, expect_choice, integer, pick, scalar, widen
-from planish.frontends.onnx.operators.elementwise import clip
-from planish.frontends.onnx.operators.indexing import true_positions
-from planish.frontends.onnx.operators.sampling import Tap, neighbours, require_shape, weighted_pixels
+from planish.frontends.onnx.operators.sampling import require_shape
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import Ints, clip, expect_choice, integer, pick, scalar, widen
+from planish.frontends.shared.picking import true_positions
+from planish.frontends.shared.sampling import Tap, neighbours, weighted_pixels
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value

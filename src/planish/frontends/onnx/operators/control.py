@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from planish.errors import ModelError
 from planish.frontends.carrying import Item, as_tensor, choose, iterate
-from planish.frontends.onnx.operators.common import Ints, flip, integer, pick, scalar
-from planish.frontends.onnx.operators.slicing import pad_with
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import Ints, flip, integer, pick, scalar
+from planish.frontends.shared.cutting import pad_with
 from planish.ir import dims
 from planish.ir.dims import SIZE_LIMIT, Dim
 from planish.ir.graph import Value

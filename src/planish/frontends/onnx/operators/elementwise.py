@@ -6,16 +6,17 @@ import functools
 import math
 from collections.abc import Callable
 
-from planish.frontends.onnx.operators.common import expect_choice, expect_floats, is_nan, scalar, widen
 from planish.frontends.onnx.operators.narrow_types import convert
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
-from planish.ir.graph import Operand, Value
+from planish.frontends.shared.basics import clip as clip
+from planish.frontends.shared.basics import expect_choice, expect_floats, is_nan, modulo, scalar, widen
+from planish.ir.graph import Value
 from planish.ir.types import BOOL, F32, F64, FLOATS, INTEGERS
 from planish.ops import Bitcast
-from planish.ops.build import apply, broadcast, cast, known, where
+from planish.ops.build import apply, broadcast, cast, where
 from planish.ops.checks import expect
-from planish.ops.folding import constant, elements_of, sizes
+from planish.ops.folding import sizes
 
 _SAME_NAME = "Abs Neg Sqrt Exp Expm1 Log Log1p Floor Ceil Round Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh"
 _UNARY = {name: name.lower() for name in [*_SAME_NAME.split(), "Atanh", "Erf", "Sigmoid", "Not"]}
@@ -78,21 +79,7 @@ def power(x: Value, y: Value) -> Value:
     return cast(apply("pow", cast(x, common), cast(y, common)), x.dtype)
 
 
-@onnx_op("Mod")
-def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    remainder = apply("rem", a, b)
-    if fmod or (_never_negative(a) and _never_negative(b)):
-        return remainder
-    crosses = ((remainder < 0) & (b > 0)) | ((remainder > 0) & (b < 0))
-    floored = where(crosses, remainder + b, remainder)
-    if a.dtype not in FLOATS:
-        return floored
-    return where(apply("eq", remainder, 0), where(b < 0, constant(-0.0, a.dtype), 0), floored)
-
-
-def _never_negative(x: Value) -> bool:
-    elements = elements_of(x)
-    return x.dtype.kind == "u" or (elements is not None and all(map(known, elements.flat)))
+onnx_op("Mod")(modulo)
 
 
 @onnx_op("BitShift")
@@ -119,11 +106,6 @@ def isinf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Va
     if detect_negative or detect_positive:
         return apply("eq", x, math.inf if detect_positive else -math.inf)
     return broadcast(sizes(0, BOOL), x.shape)
-
-
-def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
-    x = x if low is None else apply("max", x, low)
-    return x if high is None else apply("min", x, high)
 
 
 @onnx_op("Clip", since=6)

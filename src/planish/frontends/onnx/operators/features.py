@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from planish.frontends.onnx.operators.common import Ints, expect_choice, expect_rank, is_nan
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import Ints, expect_choice, expect_rank, is_nan
 from planish.ir.graph import Value
 from planish.ir.types import F32, FLOATS, I64, NUMBERS, STRING, Array, DType
 from planish.ops.build import apply, cast, gather, iota, reduce, reshape, where

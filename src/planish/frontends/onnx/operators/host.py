@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Sequence
 
 from planish.errors import UnsupportedError
-from planish.frontends.onnx.operators.common import Ints, along, expect_choice, flip
-from planish.frontends.onnx.operators.indexing import true_positions
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import Ints, along, expect_choice, flip
+from planish.frontends.shared.picking import true_positions
 from planish.ir import dims
 from planish.ir.graph import Value, builder
 from planish.ir.types import F32, I32, I64, STRING

@@ -3,34 +3,31 @@
 from typing import Literal
 
 from planish.errors import UnsupportedError
-from planish.frontends.onnx.operators.common import (
+from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import (
     along,
     expect_choice,
     expect_rank,
     from_front,
+    modulo,
     pick,
-    positions,
     scalar,
     size_list,
 )
-from planish.frontends.onnx.operators.elementwise import modulo
-from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.picking import element_indices, gather_elements, non_zero, true_positions
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F64, FLOATS, I64, INTEGERS, NUMBERS, U64
-from planish.ops import Scan, Scatter
+from planish.ops import Scatter
 from planish.ops.build import (
     apply,
     axis_of,
     broadcast,
     cast,
-    concat,
-    dims_of,
     gather,
     iota,
     known_dims,
     narrow,
-    reduce,
     reshape,
     where,
 )
@@ -52,14 +49,7 @@ def gather_(x: Value, indices: Value, *, axis: int = 0) -> Value:
     return gather(x, axis, indices)
 
 
-def _element_indices(x: Value, indices: Value, axis: int) -> list[Value]:
-    expect(indices.rank == x.rank, f"the indices {indices.type} and the data {x.type} differ in rank")
-    return [indices if other == axis_of(axis, x.rank) else positions(indices, other) for other in range(x.rank)]
-
-
-@onnx_op("GatherElements")
-def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return gather(x, 0, *_element_indices(x, indices, axis))
+onnx_op("GatherElements")(gather_elements)
 
 
 def _coordinates(indices: Value) -> list[Value]:
@@ -84,7 +74,7 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 @onnx_op("Scatter")
 @onnx_op("ScatterElements")
 def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
-    return _scatter(x, updates, _element_indices(x, indices, axis), reduction)
+    return _scatter(x, updates, element_indices(x, indices, axis), reduction)
 
 
 @onnx_op("ScatterND")
@@ -122,23 +112,7 @@ def tensor_scatter(
     return Scatter(0)(cache, update, *(iota(cache.shape[outer], axis - outer) for outer in range(axis)), at)
 
 
-def true_positions(flags: Value) -> Value:
-    """Where a boolean vector is true. Each such position is written to its rank, and the others to a spare slot."""
-    (length,), counts = flags.shape, cast(flags, I64)
-    (found,) = dims_of(reduce("add", counts, [0]), low=0)
-    slots = where(flags, Scan("add", 0)(counts) - 1, found)
-    return narrow(Scatter(0)(broadcast(constant(0, I64), [found + 1]), iota(length), slots), 0, 0, found)
-
-
-@onnx_op("NonZero")
-def non_zero(x: Value) -> Value:
-    flat = true_positions(reshape(cast(x, BOOL), [x.type.size]))
-    flat = reshape(flat, (1, *flat.shape))
-    rows = []
-    for size in reversed(x.shape[1:]):
-        rows.append(apply("rem", flat, size))
-        flat = flat / size
-    return concat([flat, *reversed(rows)], 0) if x.rank else narrow(flat, 0, 0, 0)
+onnx_op("NonZero")(non_zero)
 
 
 @onnx_op("Compress")

@@ -14,10 +14,11 @@ from planish.frontends.onnx.operators.attention import (
     swap_heads,
     window,
 )
-from planish.frontends.onnx.operators.common import MICROSOFT, Ints, integer, pick, scalar, size_list
+from planish.frontends.onnx.operators.common import MICROSOFT
 from planish.frontends.onnx.operators.indexing import tensor_scatter
-from planish.frontends.onnx.operators.slicing import pad_with
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import Ints, integer, pick, scalar, size_list
+from planish.frontends.shared.cutting import pad_with
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value

@@ -1,38 +1,19 @@
 """Normalisations. Their gains and biases are ordinary arithmetic."""
 
 from planish.errors import UnsupportedError
-from planish.frontends.onnx.operators.common import Ints, along, distinct_axes, expect_floats, expect_rank, widen
-from planish.frontends.onnx.operators.reductions import mean
+from planish.frontends.onnx.operators.common import distinct_axes
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import Ints, expect_floats, expect_rank, widen
+from planish.frontends.shared.statistics import affine, moments, normalized_groups, per_channel
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ops import Normalize, Pool, Slide
 from planish.ops.build import apply, axis_of, cast, reduce, reshape, where
-from planish.ops.checks import expect, require_equal, require_stretchable
+from planish.ops.checks import expect
 
 # Statistics are kept in float32 or the input's wider type, whatever `stash_type` says.
 _FLOAT = 1
-
-
-def _per_channel(name: str, vector: Value, x: Value) -> Value:
-    expect_rank("the input", x, 2)
-    require_equal(vector.type.size, x.shape[1], f"{name} has {{}} elements for {{}} channels")
-    return along(vector, 1, x.rank)
-
-
-def _affine(x: Value, gain: Value, bias: Value | None = None) -> Value:
-    require_stretchable(gain.shape, x.shape)
-    if bias is None:
-        return x * gain
-    require_stretchable(bias.shape, x.shape)
-    return x * gain + bias
-
-
-def _moments(x: Value, axes: Ints) -> tuple[Value, Value]:
-    expect_floats(x)
-    centre = mean(x, axes)
-    return centre, mean((widen(x) - centre) * (widen(x) - centre), axes)
 
 
 @onnx_op("LayerNormalization")
@@ -47,10 +28,10 @@ def layer_normalization(
     outputs: int,
 ) -> tuple[Value, ...]:
     axis = axis_of(axis, x.rank)
-    y = _affine(Normalize(axis, epsilon)(x), scale, b)
+    y = affine(Normalize(axis, epsilon)(x), scale, b)
     if outputs == 1:
         return (y,)
-    centre, variance = _moments(x, range(axis, x.rank))
+    centre, variance = moments(x, range(axis, x.rank))
     return y, cast(centre, dtype_of(stash_type)), cast(1 / apply("sqrt", variance + epsilon), dtype_of(stash_type))
 
 
@@ -58,34 +39,27 @@ def layer_normalization(
 def rms_normalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = _FLOAT
 ) -> Value:
-    return _affine(cast(Normalize(axis_of(axis, x.rank), epsilon, centres=False)(x), scale.dtype), scale)
+    return affine(cast(Normalize(axis_of(axis, x.rank), epsilon, centres=False)(x), scale.dtype), scale)
 
 
 @onnx_op("InstanceNormalization")
 def instance_normalization(x: Value, scale: Value, b: Value, *, epsilon: float = 1e-5) -> Value:
-    return _affine(Normalize(2, epsilon)(x), _per_channel("the scale", scale, x), _per_channel("the bias", b, x))
-
-
-def _normalized_groups(x: Value, groups: int, epsilon: float) -> Value:
-    expect_rank("the input", x, 2)
-    expect(groups > 0, f"num_groups must be positive, but is {groups}")
-    require_equal(x.shape[1] % groups, 0, "{} channels do not divide into {} groups", x.shape[1], groups)
-    return Normalize(2, epsilon)(reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])))
+    return affine(Normalize(2, epsilon)(x), per_channel("the scale", scale, x), per_channel("the bias", b, x))
 
 
 @onnx_op("GroupNormalization", since=18)
 def group_normalization_18(x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5) -> Value:
     """The scale and the bias have one element for each group."""
-    y = _normalized_groups(x, num_groups, epsilon)
-    return reshape(_affine(y, _per_channel("the scale", scale, y), _per_channel("the bias", bias, y)), x.shape)
+    y = normalized_groups(x, num_groups, epsilon)
+    return reshape(affine(y, per_channel("the scale", scale, y), per_channel("the bias", bias, y)), x.shape)
 
 
 @onnx_op("GroupNormalization", since=21)
 def group_normalization_21(
     x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = _FLOAT
 ) -> Value:
-    y = reshape(_normalized_groups(x, num_groups, epsilon), x.shape)
-    return _affine(y, _per_channel("the scale", scale, x), _per_channel("the bias", bias, x))
+    y = reshape(normalized_groups(x, num_groups, epsilon), x.shape)
+    return affine(y, per_channel("the scale", scale, x), per_channel("the bias", bias, x))
 
 
 @onnx_op("BatchNormalization", since=7)
@@ -108,21 +82,21 @@ def batch_normalization(
     wide = widen(reshape(x, (*x.shape, 1)) if x.rank == 1 else x)
     named = {"the scale": scale, "the bias": b, "the mean": input_mean, "the variance": input_var}
     gain, bias, centre, variance = (
-        cast(_per_channel(name, value, wide) if spatial else value, wide.dtype) for name, value in named.items()
+        cast(per_channel(name, value, wide) if spatial else value, wide.dtype) for name, value in named.items()
     )
     running = []
     if training_mode:
-        observed = _moments(wide, [0, *range(2, wide.rank)])
+        observed = moments(wide, [0, *range(2, wide.rank)])
         for old, new, like in zip((centre, variance), observed, (input_mean, input_var)):
             running.append(reshape(cast(old * momentum + new * (1 - momentum), like.dtype), like.shape))
         centre, variance = observed
     gain = gain / apply("sqrt", variance + epsilon)
-    return reshape(cast(_affine(wide, gain, bias - centre * gain), x.dtype), x.shape), *running
+    return reshape(cast(affine(wide, gain, bias - centre * gain), x.dtype), x.shape), *running
 
 
 @onnx_op("MeanVarianceNormalization")
 def mean_variance_normalization(x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
-    centre, variance = _moments(x, distinct_axes(axes or None, x.rank))
+    centre, variance = moments(x, distinct_axes(axes or None, x.rank))
     return cast((widen(x) - centre) / (apply("sqrt", variance) + epsilon), x.dtype)
 
 

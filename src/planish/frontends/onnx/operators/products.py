@@ -1,20 +1,13 @@
 """Matrix products."""
 
-from planish.frontends.onnx.operators.common import expect_rank, without_axes
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import mat_mul as mat_mul
 from planish.ir.graph import Value
 from planish.ir.types import F64, FLOATS
-from planish.ops.build import cast, matmul, move_axis, reshape
+from planish.ops.build import cast, move_axis
 from planish.ops.checks import expect, require_stretchable
 
-
-@onnx_op("MatMul")
-def mat_mul(a: Value, b: Value) -> Value:
-    """A vector is a row on the left and a column on the right."""
-    for operand in (a, b):
-        expect_rank("a factor", operand, 1)
-    product = matmul(reshape(a, (1, *a.shape)) if a.rank == 1 else a, reshape(b, (*b.shape, 1)) if b.rank == 1 else b)
-    return without_axes(product, [axis for axis, operand in ((-2, a), (-1, b)) if operand.rank == 1])
+onnx_op("MatMul")(mat_mul)
 
 
 @onnx_op("Gemm")

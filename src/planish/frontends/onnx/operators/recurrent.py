@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from planish.frontends.onnx.operators import activations as functions
-from planish.frontends.onnx.operators.common import expect_choice, expect_floats, flip, pick, widen
-from planish.frontends.onnx.operators.elementwise import clip as clipped
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import clip as clipped
+from planish.frontends.shared.basics import expect_choice, expect_floats, flip, pick, widen
 from planish.ir import dims
 from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Value

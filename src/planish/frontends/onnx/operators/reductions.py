@@ -1,29 +1,18 @@
 """Reductions, scans, rankings and softmax."""
 
-import math
 from collections.abc import Callable
 
-from planish.frontends.onnx.operators.common import (
-    Ints,
-    fixed_axis,
-    fixed_integers,
-    flip,
-    is_nan,
-    positions,
-    scalar,
-    size_list,
-    widen,
-    without_axes,
-)
-from planish.frontends.onnx.operators.indexing import gather_elements
-from planish.frontends.onnx.operators.slicing import pad_with
+from planish.frontends.onnx.operators.common import fixed_axis, fixed_integers
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import Ints, flip, positions, scalar, size_list, widen, without_axes
+from planish.frontends.shared.cutting import pad_with
+from planish.frontends.shared.picking import position_of, top
+from planish.frontends.shared.statistics import log_softmax, log_sum_exp, real
+from planish.frontends.shared.statistics import mean as mean
 from planish.ir import dims
-from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import F64, FLOATS, I64, U64
-from planish.ops import ArgSort, Scan, Softmax
-from planish.ops.build import apply, axis_of, cast, narrow, reduce, reshape, where
+from planish.ops import Scan, Softmax
+from planish.ops.build import apply, axis_of, cast, narrow, reduce, reshape
 from planish.ops.checks import require
 from planish.ops.folding import constant
 from planish.ops.reductions import Combiner, identity
@@ -31,23 +20,8 @@ from planish.ops.reductions import Combiner, identity
 Reduction = Callable[[Value, Ints], Value]  # keeps the axes
 
 
-def _real(x: Value) -> Value:
-    return widen(x) if x.dtype in FLOATS else cast(x, F64)
-
-
-def mean(x: Value, axes: Ints) -> Value:
-    wide = widen(x) if x.dtype in (*FLOATS, U64) else cast(x, I64)
-    return reduce("add", wide, axes) / dims.product(x.shape[axis] for axis in axes)
-
-
 def _sum_of_squares(x: Value, axes: Ints) -> Value:
     return reduce("add", widen(x) * widen(x), axes)
-
-
-def _log_sum_exp(x: Value, axes: Ints) -> Value:
-    peak = reduce("max", _real(x), axes)
-    shift = where(apply("abs", peak) < math.inf, peak, 0)
-    return apply("log", reduce("add", apply("exp", _real(x) - shift), axes)) + shift
 
 
 _REDUCTIONS: dict[str, Reduction] = {
@@ -58,9 +32,9 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceMean": mean,
     "ReduceSumSquare": _sum_of_squares,
     "ReduceL1": lambda x, axes: reduce("add", apply("abs", x), axes),
-    "ReduceL2": lambda x, axes: apply("sqrt", _sum_of_squares(_real(x), axes)),
-    "ReduceLogSum": lambda x, axes: apply("log", reduce("add", _real(x), axes)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceL2": lambda x, axes: apply("sqrt", _sum_of_squares(real(x), axes)),
+    "ReduceLogSum": lambda x, axes: apply("log", reduce("add", real(x), axes)),
+    "ReduceLogSumExp": log_sum_exp,
 }
 
 
@@ -84,21 +58,10 @@ for _name, _reduction in _REDUCTIONS.items():
     _register_reduction(_name, _reduction)
 
 
-def matches(x: Value, extreme: Value) -> Value:
-    """Which elements are the given minimum or maximum. That is NaN as soon as one element is."""
-    equal = apply("eq", x, extreme)
-    return equal | is_nan(x) if x.dtype in FLOATS else equal
-
-
-def _position_of(combiner: Combiner, x: Value, axis: int, last: int = 0) -> Value:
-    hits = matches(x, reduce(combiner, x, [axis]))
-    return reduce("max" if last else "min", where(hits, positions(x, axis), 0 if last else x.shape[axis]), [axis])
-
-
 def _register_search(name: str, combiner: Combiner) -> None:
     @onnx_op(name)
     def convert(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-        found = _position_of(combiner, x, axis, select_last_index)
+        found = position_of(combiner, x, axis, select_last_index)
         require(dims.either(x.shape[axis] - 1, -found.type.size), "axis {} of {} has no element", axis, x.shape)
         return found if keepdims else without_axes(found, [axis])
 
@@ -124,28 +87,17 @@ _register_scan("CumProd", "mul")
 
 @onnx_op("TopK")
 def top_k_1(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Value]:
-    return _top(x, k, axis_of(axis, x.rank), True)
+    return top(x, k, axis_of(axis, x.rank), True)
 
 
 @onnx_op("TopK", since=10)
 def top_k_10(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
     # Any order is right where `sorted` is 0.
-    return _top(x, size_list("k", scalar("k", k))[0], axis_of(axis, x.rank), bool(largest))
-
-
-def _top(x: Value, count: Dim, axis: int, largest: bool) -> tuple[Value, Value]:
-    require(x.shape[axis] - count, "cannot take the top {} of {} elements", count, x.shape[axis])
-    indices = narrow(ArgSort(axis, largest)(x), axis, 0, count)
-    return gather_elements(x, indices, axis=axis), indices
-
-
-def _log_softmax(x: Value, axis: int) -> Value:
-    shifted = widen(x) - reduce("max", widen(x), [axis])
-    return cast(shifted - apply("log", reduce("add", apply("exp", shifted), [axis])), x.dtype)
+    return top(x, size_list("k", scalar("k", k))[0], axis_of(axis, x.rank), bool(largest))
 
 
 def _hardmax(x: Value, axis: int) -> Value:
-    return cast(apply("eq", positions(x, axis), _position_of("max", x, axis)), x.dtype)
+    return cast(apply("eq", positions(x, axis), position_of("max", x, axis)), x.dtype)
 
 
 def _register_softmax(name: str, function: Callable[[Value, int], Value]) -> None:
@@ -161,5 +113,5 @@ def _register_softmax(name: str, function: Callable[[Value, int], Value]) -> Non
 
 
 _register_softmax("Softmax", lambda x, axis: Softmax(axis)(x))
-_register_softmax("LogSoftmax", _log_softmax)
+_register_softmax("LogSoftmax", log_softmax)
 _register_softmax("Hardmax", _hardmax)

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from planish.frontends.onnx.operators.common import Ints, distinct_axes, expect_choice, integer, pick, size_list
-from planish.frontends.onnx.operators.resampling import Resampler, Stretch
+from planish.frontends.onnx.operators.common import distinct_axes
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import Ints, expect_choice, integer, pick, size_list
+from planish.frontends.shared.resampling import Resampler, Stretch
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value

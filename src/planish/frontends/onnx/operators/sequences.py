@@ -19,11 +19,11 @@ from planish.frontends.carrying import (
     piece_at,
 )
 from planish.frontends.onnx.declarations import declared
-from planish.frontends.onnx.operators.common import from_front, integer, size_list
-from planish.frontends.onnx.operators.slicing import split_into
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.sequences import Cut, Listed, Packed, Pieces, Unranked, alone, spelled_out
+from planish.frontends.shared.basics import from_front, integer, size_list
+from planish.frontends.shared.cutting import split_into
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value

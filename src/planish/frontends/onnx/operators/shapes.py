@@ -1,16 +1,9 @@
 """Operators that keep every element, and arrange or repeat them."""
 
-from collections.abc import Sequence
-
-from planish.frontends.onnx.operators.common import (
-    Ints,
-    distinct_axes,
-    expect_choice,
-    fixed_integers,
-    size_list,
-    without_axes,
-)
+from planish.frontends.onnx.operators.common import distinct_axes, fixed_integers
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import Ints, expect_choice, size_list, without_axes
+from planish.frontends.shared.cutting import missing_size, tile
 from planish.ir import dims
 from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Value
@@ -32,7 +25,7 @@ def reshape_(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
         resolved = size_list("the shape", _resolved_at_run_time(x, cast(shape, I64), allowzero))
         target = [found if size is None else size for size, found in zip(target, resolved)]
     given = [size for size in target if size is not None]
-    return reshape(x, (_missing_size(x.shape, given) if size == -1 else size for size in given))
+    return reshape(x, (missing_size(x.shape, given) if size == -1 else size for size in given))
 
 
 def _copying_zero(size: Dim, axis: int, source: Shape) -> Dim:
@@ -45,22 +38,6 @@ def _copying_zero(size: Dim, axis: int, source: Shape) -> Dim:
         message = "a size of 0 for axis {} would stand for the size that {} has there; export with allowzero=1"
         require(dims.either(size - 1, -source[axis]), message, axis, source)
     return size
-
-
-def _missing_size(source: Shape, target: Sequence[Dim]) -> Dim:
-    """What -1 stands for. Cancelling factors keeps the spelling plain, and the answer right when they are 0."""
-    remaining, divisors = list(source), []
-    for size in target:
-        if size in remaining:
-            remaining.remove(size)
-        elif size != -1:
-            divisors.append(size)
-    expect(0 not in divisors, f"the -1 in the shape {tuple(target)} could be any size")
-    rest, divisor = dims.product(remaining), dims.product([])
-    for size in divisors:
-        quotient = dims.exact_quotient(rest, size)
-        rest, divisor = (rest, divisor * size) if quotient is None else (quotient, divisor)
-    return dims.floordiv(rest, divisor)
 
 
 def _resolved_at_run_time(x: Value, shape: Value, allowzero: int) -> Value:
@@ -125,13 +102,7 @@ def expand(x: Value, shape: Value) -> Value:
     return broadcast(x, broadcast_shapes(x.shape, tuple(size_list("the shape", shape))))
 
 
-@onnx_op("Tile", since=6)
-def tile(x: Value, repeats: Value) -> Value:
-    counts = size_list("repeats", repeats)
-    expect(len(counts) == x.rank, f"there are {len(counts)} repeats for the {x.rank} axes of the input")
-    spaced = reshape(x, (size for length in x.shape for size in (1, length)))
-    repeated = broadcast(spaced, (size for pair in zip(counts, x.shape) for size in pair))
-    return reshape(repeated, (count * length for count, length in zip(counts, x.shape)))
+onnx_op("Tile", since=6)(tile)
 
 
 def _picture_shape(x: Value, blocksize: int, mode: str) -> Shape:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from planish.frontends.onnx.operators.common import (
+from planish.frontends.onnx.operators.common import distinct_axes
+from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import (
     Ints,
-    distinct_axes,
     expect_choice,
     expect_rank,
     from_front,
@@ -13,12 +14,12 @@ from planish.frontends.onnx.operators.common import (
     scalar,
     size_list,
 )
-from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.cutting import pad_from_within, pad_with, split_into
 from planish.ir import dims
 from planish.ir.dims import SIZE_LIMIT, Dim
 from planish.ir.graph import Value
 from planish.ir.types import I64
-from planish.ops.build import apply, axis_of, broadcast, cast, concat, gather, iota, known, narrow, settled, where
+from planish.ops.build import axis_of, cast, narrow, settled, where
 from planish.ops.checks import expect, require, require_equal
 from planish.ops.folding import constant
 
@@ -98,14 +99,6 @@ def _split(x: Value, axis: int, parts: Sequence[Dim] | None, outputs: int) -> tu
     return split_into(x, axis, parts)
 
 
-def split_into(x: Value, axis: int, parts: Sequence[Dim]) -> tuple[Value, ...]:
-    length = x.shape[axis]
-    for part in parts:
-        require(part, "the split must not be negative, but is {}", tuple(parts))
-    require_equal(dims.total(parts), length, "the sizes {} do not add up to the axis of {}", tuple(parts), length)
-    return tuple(narrow(x, axis, dims.total(parts[:index]), part) for index, part in enumerate(parts))
-
-
 @onnx_op("Pad", since=2)
 def pad_2(x: Value, *, pads: Ints, mode: str = "constant", value: float = 0.0) -> Value:
     return _pad(x, pads, constant(value, x.dtype), None, mode)
@@ -128,39 +121,12 @@ def _pad(x: Value, pads: Sequence[Dim], fill: Value, axes: Value | None, mode: s
         if (before, after) != (0, 0):
             size = x.shape[axis] + before + after
             require(size, "the pads {} and {} remove more than an axis of {}", before, after, x.shape[axis])
-            x = pad_with(fill, x, axis, before, after) if mode == "constant" else _extend(x, axis, before, after, mode)
+            x = (
+                pad_with(fill, x, axis, before, after)
+                if mode == "constant"
+                else pad_from_within(x, axis, before, after, mode)
+            )
     return x
-
-
-def pad_with(fill: Value, x: Value, axis: int, before: Dim, after: Dim) -> Value:
-    """A negative pad removes elements."""
-    length = x.shape[axis]
-
-    def filler(size: Dim) -> Value:
-        return broadcast(fill, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
-
-    if known(before) and known(after):
-        return concat([*[filler(before)] * (before != 0), x, *[filler(after)] * (after != 0)], axis)
-    if known(-before) and known(-after):
-        return narrow(x, axis, -before, length + before + after)
-    at = iota(length + before + after) - before
-    return gather(concat([x, filler(1)], axis), axis, where(at < 0, length, at), clamps=True)
-
-
-def _extend(x: Value, axis: int, before: Dim, after: Dim, mode: str) -> Value:
-    """Pad with the axis's own elements: those that negative pads leave."""
-    size = x.shape[axis] + before + after
-    cut_before, cut_after = settled(dims.maximum(-before, 0)), settled(dims.maximum(-after, 0))
-    length = x.shape[axis] - cut_before - cut_after
-    at = iota(size) - (before + cut_before)
-    if mode == "reflect":
-        period = dims.maximum(2 * length - 2, 1)
-        at = apply("rem", apply("abs", at), period)
-        at = apply("min", at, period - at)
-    elif mode == "wrap":
-        at = apply("rem", at, length)
-        at = where(at < 0, at + length, at)
-    return gather(narrow(x, axis, cut_before, length), axis, at, clamps=True)
 
 
 @onnx_op("CenterCropPad")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from planish.errors import UnsupportedError
-from planish.frontends.onnx.operators.common import Ints, integer, positions, scalar, size_list, widen
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import Ints, integer, positions, scalar, size_list, widen
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value

@@ -8,18 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planish.frontends.onnx.operators.common import (
-    expect_floats,
-    expect_rank,
-    fixed_axis,
-    integer,
-    pick,
-    scalar,
-    size_list,
-    widen,
-)
+from planish.frontends.onnx.operators.common import fixed_axis
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import expect_floats, expect_rank, integer, pick, scalar, size_list, widen
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value

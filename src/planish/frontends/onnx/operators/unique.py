@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from planish.frontends.onnx.operators.common import is_nan, pick
-from planish.frontends.onnx.operators.indexing import true_positions
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import is_nan, pick
+from planish.frontends.shared.picking import true_positions
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value

@@ -7,8 +7,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from planish.frontends.onnx.operators.common import along, expect_choice, widen
-from planish.frontends.onnx.operators.elementwise import clip
+from planish.frontends.shared.basics import along, clip, expect_choice, widen
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import F32, F64, FLOATS, I64, NUMBERS

@@ -1,9 +1,9 @@
-"""The attributes that convolutions and pools share."""
+"""The geometry that convolutions and pools share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from planish.frontends.onnx.operators.common import Ints, expect_choice
+from planish.frontends.shared.basics import Ints, expect_choice
 from planish.ir import dims
 from planish.ir.dims import Dim, Shape
 from planish.ops import Slide

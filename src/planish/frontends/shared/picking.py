@@ -1,0 +1,68 @@
+"""Picking elements by their positions, and positions by their elements."""
+
+from planish.frontends.shared.basics import is_nan, positions
+from planish.ir.dims import Dim
+from planish.ir.graph import Value
+from planish.ir.types import BOOL, FLOATS, I64
+from planish.ops import ArgSort, Scan, Scatter
+from planish.ops.build import (
+    apply,
+    axis_of,
+    broadcast,
+    cast,
+    concat,
+    dims_of,
+    gather,
+    iota,
+    narrow,
+    reduce,
+    reshape,
+    where,
+)
+from planish.ops.checks import expect, require
+from planish.ops.folding import constant
+from planish.ops.reductions import Combiner
+
+
+def element_indices(x: Value, indices: Value, axis: int) -> list[Value]:
+    expect(indices.rank == x.rank, f"the indices {indices.type} and the data {x.type} differ in rank")
+    return [indices if other == axis_of(axis, x.rank) else positions(indices, other) for other in range(x.rank)]
+
+
+def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return gather(x, 0, *element_indices(x, indices, axis))
+
+
+def true_positions(flags: Value) -> Value:
+    """Where a boolean vector is true. Each such position is written to its rank, and the others to a spare slot."""
+    (length,), counts = flags.shape, cast(flags, I64)
+    (found,) = dims_of(reduce("add", counts, [0]), low=0)
+    slots = where(flags, Scan("add", 0)(counts) - 1, found)
+    return narrow(Scatter(0)(broadcast(constant(0, I64), [found + 1]), iota(length), slots), 0, 0, found)
+
+
+def non_zero(x: Value) -> Value:
+    flat = true_positions(reshape(cast(x, BOOL), [x.type.size]))
+    flat = reshape(flat, (1, *flat.shape))
+    rows = []
+    for size in reversed(x.shape[1:]):
+        rows.append(apply("rem", flat, size))
+        flat = flat / size
+    return concat([flat, *reversed(rows)], 0) if x.rank else narrow(flat, 0, 0, 0)
+
+
+def matches(x: Value, extreme: Value) -> Value:
+    """Which elements are the given minimum or maximum. That is NaN as soon as one element is."""
+    equal = apply("eq", x, extreme)
+    return equal | is_nan(x) if x.dtype in FLOATS else equal
+
+
+def position_of(combiner: Combiner, x: Value, axis: int, last: int = 0) -> Value:
+    hits = matches(x, reduce(combiner, x, [axis]))
+    return reduce("max" if last else "min", where(hits, positions(x, axis), 0 if last else x.shape[axis]), [axis])
+
+
+def top(x: Value, count: Dim, axis: int, largest: bool) -> tuple[Value, Value]:
+    require(x.shape[axis] - count, "cannot take the top {} of {} elements", count, x.shape[axis])
+    indices = narrow(ArgSort(axis, largest)(x), axis, 0, count)
+    return gather_elements(x, indices, axis=axis), indices
