@@ -14,11 +14,14 @@ from planish.ir.verify import verify
 from planish.ops.build import GraphBuilder
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
+from planish.tuning.combinations import variants_of
 from planish.workshop import Workshop
 
 HOST = find_target(None)
 # Every target's tiles and vector widths, in instructions that this processor has.
-SCHEDULES = [dataclasses.replace(target, name=HOST.name, processor=HOST.processor) for target in TARGETS.values()]
+ALL_SCHEDULES = [dataclasses.replace(target, name=HOST.name, processor=HOST.processor) for target in TARGETS.values()]
+# Those with dot products differ from the others only for narrow operands.
+SCHEDULES = [target for target in ALL_SCHEDULES if not target.dots]
 
 
 def build(graph, target=HOST, threads=2):
@@ -80,6 +83,21 @@ def check(function, *types, sizes=({},), feeds=(), target=HOST, tolerance=2e-5):
         for name in want:
             assert_close(got[name], want[name], tolerance, f"{name} for {[x.shape for x in feed.values()]}")
     return engine
+
+
+def check_variants(function, *types, sizes=({},), target=HOST, tolerance=2e-5, wanted=lambda variant: True):
+    """Holds each variant that is offered for the graph's one tunable node to the reference. Gives their outputs."""
+    graph, workshop = graph_of(function, *types), Workshop(CpuDevice(target, 3), {})
+    (node,) = (node for node in graph.nodes if workshop.offers(node))
+    feeds = [feed_of(graph, chosen) for chosen in sizes]
+    truths, outputs = [interpret(graph, feed)["y0"] for feed in feeds], {}
+    for variant in filter(wanted, variants_of(workshop.offers(node), [x.type for x in (*node.inputs, node.output)])):
+        trial = workshop.start(graph, {node: variant})
+        assert variant.tactic in [step.tactic for step in trial.steps]
+        outputs[variant] = [trial.run(list(feed.values()))[0] for feed in feeds]
+        for got, want in zip(outputs[variant], truths):
+            assert_close(got, want, tolerance, f"{variant} for {want.shape}")
+    return outputs
 
 
 def step_names(engine):

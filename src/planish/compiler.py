@@ -68,7 +68,7 @@ def compile(
     machine = find_device(device, target, options.thread_count(threads), precision)
     _log.info("Reading the model")
     graph, feeds = import_model(model, samples, shapes, dims, fallback)
-    workshop = Workshop(machine, options.usual_sizes(graph, feeds, dims), feeds)
+    workshop = Workshop(machine, options.usual_sizes(graph, feeds, dims), feeds, tune, timing_cache)
     _dump_graph("imported", graph)
     _log.info("Optimising the graph")
     graph = optimize(restrict_plugins(graph, precision, machine.kind), _dump_graph)
@@ -84,6 +84,7 @@ def compile(
 def build(graph: Graph, workshop: Workshop) -> Engine:
     _log.info("Generating code")
     executable, runner = workshop.build(graph)
+    workshop.close()
     executable = replace(executable, accuracy=graph.accuracy)
     return Engine(executable, runner, EngineFile.create(graph, workshop.usual_sizes, executable), _unpickle)
 
@@ -111,7 +112,7 @@ def _open(file: EngineFile, threads: int, device: str | None, rebuild: bool) -> 
             f"this engine was built {reason}, so it is being rebuilt. Save it to load it faster.", stacklevel=3
         )
     graph, usual_sizes = file.graph()
-    return build(graph, Workshop(machine, usual_sizes))
+    return build(graph, Workshop(machine, usual_sizes, tune="quick"))
 
 
 def _unpickle(contents: bytes) -> Engine:

@@ -1,31 +1,58 @@
 """Where graphs become running code, for the finished engine and for the trials that lead to it."""
 
+import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from planish.backends.device import Device
+from planish.ir import records
 from planish.ir.dims import Symbol
 from planish.ir.dumps import dump, dumping
 from planish.ir.graph import Graph, Node
 from planish.ir.text import format_program
+from planish.ir.types import Array
 from planish.ir.variants import Variant
 from planish.lowering import lower
-from planish.runtime.executable import Executable
+from planish.runtime.engine_file import release
+from planish.runtime.executable import Executable, Step
 from planish.runtime.runnable import Runnable
 from planish.runtime.runner import Runner
+from planish.tuning.combinations import AutoTuneCombination
 from planish.tuning.settling import settle
 
 
 class Workshop:
     def __init__(
-        self, device: Device, usual_sizes: Mapping[Symbol, int], feeds: Sequence[Mapping[str, Any]] = ()
+        self,
+        device: Device,
+        usual_sizes: Mapping[Symbol, int],
+        feeds: Sequence[Mapping[str, Any]] = (),
+        tune: str = "off",
+        timing_cache: str | os.PathLike[str] | None = None,
     ) -> None:
+        from planish.tuning.cache import TimingCache  # loading an engine must not pay for these
+        from planish.tuning.tuner import Tuner
+
         self.device, self.usual_sizes, self.feeds = device, usual_sizes, feeds
+        self._built: dict[Graph, tuple[Executable, Runner | None]] = {}
+        self._tuner = None
+        if tune != "off" and device.identity:
+            self._tuner = Tuner(self, tune, TimingCache(timing_cache, f"{device.identity}, release {release()}"))
 
     def build(self, graph: Graph) -> tuple[Executable, Runner | None]:
         """Tuned. Asking for the same graph again at once costs nothing."""
-        executable = self.generate(graph, {})
-        return executable, self.device.start(executable) if self.device.runs_here else None
+        if graph not in self._built:
+            self._built.clear()
+            variants = self._tuner.choose(graph, self.usual_sizes, self.feeds) if self._tuner else {}
+            executable = self.generate(graph, variants)
+            self._built[graph] = executable, self.device.start(executable) if self.device.runs_here else None
+        return self._built[graph]
+
+    def close(self) -> None:
+        """The tuner and the workshop refer to each other, and an engine's memory must not wait for the collector."""
+        self._built.clear()
+        self._tuner = None
 
     def trial(self, graph: Graph, tuned: bool = False) -> Runnable:
         """Something to `run` feeds on."""
@@ -36,14 +63,21 @@ class Workshop:
 
     def sizes(self, graph: Graph) -> dict[Symbol, int]:
         """A usual value for every symbol of the graph, those that depend on data too."""
-        raise NotImplementedError
+        from planish.tuning.probing import Probe
+
+        probe = Probe(graph, self.usual_sizes, self.feeds, self)
+        if self.device.runs_here:
+            probe.learn(
+                records.symbols_in(tuple(x.type for node in graph.walk() if self.offers(node) for x in node.inputs))
+            )
+        return probe.sizes
 
     def race(self, graphs: Sequence[Graph]) -> list[float] | None:
         """The seconds that each of some small graphs of fixed sizes takes, with cold weights and on made-up inputs.
 
         The figures come from the timing cache if they are there. None if nothing may be timed.
         """
-        raise NotImplementedError
+        return self._tuner.race(graphs) if self._tuner else None
 
     def generate(self, graph: Graph, variants: Mapping[Node, Variant]) -> Executable:
         graph, variants = settle(graph, variants)
@@ -51,3 +85,25 @@ class Workshop:
         if dumping():
             dump("program.txt", format_program(program))
         return self.device.generate(graph, program)
+
+    # What the tuner asks for.
+
+    def offers(self, node: Node) -> Sequence[AutoTuneCombination]:
+        return self.device.offers(node)
+
+    def start(self, graph: Graph, variants: Mapping[Node, Variant]) -> "_Trial":
+        executable = self.generate(graph, variants)
+        return _Trial(self.device.start(executable), executable.steps)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    runner: Runner
+    steps: Sequence[Step]
+
+    def run(self, arrays: list[Array]) -> list[Array]:
+        return self.runner.run(arrays)
+
+    def seconds(self, arrays: list[Array], conversions: bool) -> float:
+        seconds = self.runner.time_steps(arrays, cold=True).seconds
+        return sum(time for time, step in zip(seconds, self.steps) if conversions or step.name != "loop")

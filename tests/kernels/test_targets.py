@@ -4,7 +4,8 @@ import pytest
 from engines import engine_of, tensor, weights
 
 from planish.backends.cpu.targets import TARGETS
-from planish.ops import Softmax
+from planish.ir.types import BF16, F16, F32, I8, I16, I32, U8
+from planish.ops import MatMul, Softmax
 from planish.ops.build import apply, matmul
 
 MULTIPLY_ADD = {"x86-64-v4": ("vfmadd", "zmm"), "x86-64-v3": ("vfmadd", "ymm"), "x86-64": ("mulps", "xmm")}
@@ -20,6 +21,31 @@ def test_kernels_use_the_whole_vector_and_call_nothing(name, tmp_path, monkeypat
     engine_of(function, tensor("m", 64), target=TARGETS[name])
     (assembly,) = tmp_path.glob("*engine.s")
     lines = assembly.read_text().splitlines()
-    instruction, register = MULTIPLY_ADD.get(name, ("fmla", ".4s"))
+    instruction, register = MULTIPLY_ADD.get(name.removesuffix("-vnni").removesuffix("-bf16"), ("fmla", ".4s"))
     assert sum(instruction in line and register in line for line in lines) > 100
     assert not any("expf" in line or "erff" in line for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "left", "right", "instruction"),
+    [
+        ("x86-64-v4-bf16", BF16, BF16, "vdpbf16ps"),
+        ("x86-64-v4-vnni", U8, I8, "vpdpbusd"),
+        ("x86-64-v4-vnni", I16, I16, "vpdpwssd"),
+        ("x86-64-v3-vnni", U8, I8, "vpdpbusd"),
+        ("x86-64-v4", U8, I8, "vpmaddwd"),
+        ("x86-64-v3", U8, I8, "vpmaddwd"),
+        ("x86-64-v3", F32, F16, "vcvtph2ps"),
+        ("x86-64", I16, I16, "pmaddwd"),
+        ("aarch64-dotprod", I8, I8, "sdot"),
+    ],
+)
+def test_narrow_products_use_their_instruction_and_spill_no_sum(name, left, right, instruction, tmp_path, monkeypatch):
+    monkeypatch.setenv("PLANISH_DUMP", str(tmp_path))
+    product = MatMul(I32 if right.kind == "i" else F32)
+    engine_of(lambda x: product(x, weights(256, 128, dtype=right)), tensor("m", 256, dtype=left), target=TARGETS[name])
+    (assembly,) = tmp_path.glob("*engine.s")
+    routine = assembly.read_text().split("\ntile_")[1].split(".Lfunc_end")[0]
+    assert routine.count(instruction) > 40
+    assert "pmaddubsw" not in routine
+    assert not [line for line in routine.splitlines() if "mm" in line and "(%rsp)" in line and "imm" not in line]

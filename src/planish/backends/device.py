@@ -29,7 +29,10 @@ class Device(Backend, Protocol):
     def products(self) -> FastProducts: ...
 
     def offers(self, node: Node) -> Sequence[AutoTuneCombination]:
-        """The ways to run a node, if it has several. The rule's own comes first, and the most promising next."""
+        """The ways to run a node, if it has several. The rule's own comes first.
+
+        A quick build tries only that and the second offer, which should have what is most promising.
+        """
 
     def generate(self, graph: Graph, program: Program) -> Executable: ...
 

@@ -3,9 +3,9 @@
 from planish import ops
 from planish.ir import dims, records
 from planish.ir.dims import Dim
-from planish.ir.graph import Node
 from planish.ir.program import CallHost, Launch, Program, Work, work_of
 from planish.ir.tensors import Buffer, Load, Tensor
+from planish.ops.operations import operations
 from planish.ops.variants import Configured
 from planish.runtime.executable import Cost, Step
 
@@ -55,19 +55,3 @@ def _bytes(x: Tensor) -> Dim:
     """An axis counts unless neither the address nor an index moves along it."""
     moving = [size for axis, size in enumerate(x.shape) if any(p.strides[axis] != 0 for p in x.positions)]
     return dims.product(moving) * x.dtype.itemsize
-
-
-def operations(node: Node) -> Dim:
-    """Multiplications and additions in a product, by the direct method. Other nodes count for none."""
-    match node.op, node.inputs:
-        case ops.MatMul() | ops.BlockMatMul(), (left, *_):
-            return 2 * node.output.type.size * left.shape[-1]
-        case ops.Conv(), (_, weights):
-            return 2 * node.output.type.size * dims.product(weights.shape[1:])
-        case ops.Attention(), (q, keys, *_):
-            return 2 * (q.type.size + node.output.type.size) * keys.shape[1]
-        case ops.PackedAttention(), (q, keys, *_, boundaries):  # as if the sequences were equally long
-            return (
-                2 * (q.type.size + node.output.type.size) * (keys.shape[1] // dims.maximum(boundaries.shape[0] - 1, 1))
-            )
-    return 0

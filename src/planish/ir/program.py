@@ -127,13 +127,19 @@ class Packing:
     order: tuple[int, ...]
     panel_width: int = 0  # 0 for no panels
     batch_axes: int = 0
+    # In a panel, so many neighbours along the last axis of the depth lie together within each column.
+    interleave: int = 1
+    # Before the transposition, each of the last axes is multiplied by one of these matrices, as Winograd's method asks.
+    mixes: tuple[tuple[tuple[float, ...], ...], ...] = ()
 
     @property
     def packed_shape(self) -> tuple[int, ...]:
-        shape = [self.shape[axis] for axis in self.order]
+        mixed = (*self.shape[: len(self.shape) - len(self.mixes)], *map(len, self.mixes))
+        shape = [mixed[axis] for axis in self.order]
         if self.panel_width:
             shape.insert(self.batch_axes, -(-shape.pop() // self.panel_width))
-            shape.append(self.panel_width)
+            shape[-1] = -(-shape[-1] // self.interleave)
+            shape.append(self.panel_width * self.interleave)
         return tuple(shape)
 
 

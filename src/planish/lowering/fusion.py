@@ -5,7 +5,20 @@ from collections.abc import Hashable
 from planish.ir.dims import Dim
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.tensors import Apply, Expr, Load, Position, Store
-from planish.ops import Bitcast, Cast, Concat, Elementwise, Gather, PackedAttention, Reduce, Reshape, Slice, Transpose
+from planish.ops import (
+    Bitcast,
+    Cast,
+    Concat,
+    Conv,
+    Elementwise,
+    Gather,
+    MatMul,
+    PackedAttention,
+    Reduce,
+    Reshape,
+    Slice,
+    Transpose,
+)
 
 POINTWISE = (Elementwise, Cast, Bitcast)
 
@@ -54,6 +67,8 @@ def fused_values(graph: Graph) -> set[Value]:
         match user.op:
             case Concat() | Reduce():
                 return user
+            case MatMul(sums=sums) | Conv(sums=sums) if sums and value is user.inputs[0] and value.dtype.itemsize == 1:
+                return user  # its kernel may want bytes widened, which is then done as they are made
             case Reshape() | Transpose() | Slice():
                 return loop_of[user.output] if user.output in fused else None
             case Gather() if value is user.inputs[0]:

@@ -2,8 +2,10 @@
 
 from planish.ir import dims
 from planish.ir.graph import Graph, Node, Value
+from planish.ir.tensors import inverse
 from planish.lowering.fusion import POINTWISE
-from planish.ops import Concat, Conv, Gather, Pool, Reduce, Slice, Softmax
+from planish.ops import Concat, Conv, Gather, Pool, Reduce, Slice, Softmax, Transpose
+from planish.ops.variants import Configured
 
 # With fewer channels than this, a resize fills its vectors better along a row of pixels.
 _FEW_CHANNELS = 16
@@ -14,21 +16,30 @@ def channels_last(rank: int) -> tuple[int, ...]:
 
 
 def channels_last_values(graph: Graph) -> set[Value]:
-    """What a convolution or pool makes or reads, and whatever lies between without moving axes."""
+    """What a convolution, a pool or a plugin makes or reads so, and whatever lies between without moving axes."""
     made: set[Value] = set()
     for node in graph.nodes:
         inherits = not made.isdisjoint(_same_axes(node))
         if inherits and isinstance(node.op, Gather):
             inherits = not dims.provably(_FEW_CHANNELS - 1 - node.output.shape[1])
-        if inherits or isinstance(node.op, Conv | Pool):
+        if inherits or isinstance(node.op, Conv | Pool) or _comes_from_plugin(node):
             made.add(node.output)
     wanted: set[Value] = set()
     for node in reversed(graph.nodes):
         if isinstance(node.op, Conv | Pool):
             wanted.add(node.inputs[0])
+        elif isinstance(node.op, Configured):
+            wanted.update(x.operands[0] for x in node.inputs if x.op == Transpose(channels_last(x.rank)))
         elif not wanted.isdisjoint(node.outputs):
             wanted.update(_same_axes(node))
     return made | wanted
+
+
+def _comes_from_plugin(node: Node) -> bool:
+    """Whether it gives the model's own axes back to what a plugin has made with its channels last."""
+    if not isinstance(node.op, Transpose) or not isinstance(node.inputs[0].op, Configured):
+        return False
+    return tuple(inverse(node.op.order)) == channels_last(node.output.rank)
 
 
 def _same_axes(node: Node) -> list[Value]:

@@ -18,6 +18,7 @@ from planish.ir.types import U8, Array
 
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 _libc = ctypes.CDLL(None)
 
@@ -38,7 +39,10 @@ class Processor:
 
 @cache
 def this_processor() -> Processor:
-    return Processor(platform.machine(), tuple(name for name, has in llvm.get_host_cpu_features().items() if has))
+    features = [name for name, has in llvm.get_host_cpu_features().items() if has]
+    if platform.machine() == "aarch64" and _libc.getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP:  # LLVM does not look for it
+        features.append("dotprod")
+    return Processor(platform.machine(), tuple(features))
 
 
 @cache

@@ -27,12 +27,22 @@ def pack_weights(weights: Sequence[Weight], threads: int) -> list[Array]:
 
 def _pack(weight: Weight, place: Array) -> None:
     packing = weight.packing
-    source = weight.payload.array.reshape(packing.shape).transpose(packing.order)
+    source = weight.payload.array.reshape(packing.shape)
+    for matrix in packing.mixes:  # each product puts its new axis last, so they come round in order
+        source = np.tensordot(source, np.array(matrix, source.dtype), (source.ndim - len(packing.mixes), 1))
+    source = source.transpose(packing.order)
     packed = place.view(packing.dtype).reshape(packing.packed_shape)
     if not (width := packing.panel_width):
         packed[...] = source
         return
-    panels = np.moveaxis(packed, packing.batch_axes, -2)
+    packed = packed.reshape(*packed.shape[:-1], width, packing.interleave)
+    for turn in range(packing.interleave):
+        rows = source[..., turn :: packing.interleave, :]
+        _fill_panels(np.moveaxis(packed[..., : rows.shape[-2], :, turn], packing.batch_axes, -2), rows)
+
+
+def _fill_panels(panels: Array, source: Array) -> None:
+    width = panels.shape[-1]
     whole, left = divmod(source.shape[-1], width)
     panels[..., :whole, :] = source[..., : whole * width].reshape(*source.shape[:-1], whole, width)
     if left:

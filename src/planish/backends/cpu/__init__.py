@@ -6,8 +6,9 @@ from functools import cache
 
 import planish.backends.cpu.kernels  # noqa: F401
 from planish.backends.cpu.entry import Entry
+from planish.backends.cpu.kernels.dots import fast_products
 from planish.backends.cpu.kernels.loop import Loop, OrderedLoop
-from planish.backends.cpu.kernels.registry import CHOOSERS
+from planish.backends.cpu.kernels.registry import CHOOSERS, OFFERS
 from planish.backends.cpu.language import Library
 from planish.backends.cpu.limits import emit_limits
 from planish.backends.cpu.machine_code import object_code
@@ -47,13 +48,15 @@ class CpuDevice:
 
     @property
     def products(self) -> FastProducts:
-        return FastProducts(shorts=True)
+        return fast_products(self.target)
 
     def offers(self, node: Node) -> Sequence[AutoTuneCombination]:
-        return ()
+        kind = type(node.op)
+        return OFFERS[kind](node.op, node, self.target) if kind in OFFERS else ()
 
     def choose(self, node: Node, variant: Variant | None) -> Choice | Whole:
-        return CHOOSERS[type(node.op)](node.op, node, self.target)
+        kind = type(node.op)
+        return CHOOSERS[kind](node.op, node, self.target, *([variant] if kind in OFFERS else []))
 
     def start(self, executable: Executable) -> Driver:
         weights = pack_weights(executable.weights, self.threads)

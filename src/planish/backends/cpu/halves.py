@@ -1,7 +1,8 @@
-"""float16 and bfloat16 to and from float32, in integer code that every target has. Ties round to even."""
+"""float16 and bfloat16 to and from float32, in integer code where there is no instruction. Ties round to even."""
 
 from planish.backends.cpu.language import Val, select, smaller
-from planish.ir.types import BF16, F32, HALVES, U16, U32, DType
+from planish.backends.cpu.language.special import from_half, has_half_conversions, to_half
+from planish.ir.types import BF16, F16, F32, HALVES, U16, U32, DType
 
 
 def widen(x: Val) -> Val:
@@ -11,6 +12,8 @@ def widen(x: Val) -> Val:
     bits = x.bits_as(U16).to(U32)
     if x.dtype == BF16:
         return (bits << 16).bits_as(F32)
+    if has_half_conversions(x):
+        return from_half(x)
     magnitude = bits & 0x7FFF
     normal = (magnitude << 13) + select(magnitude >= 0x7C00, (magnitude & 0) + (224 << 23), 112 << 23)
     denormal = (magnitude.to(F32) * 2.0**-24).bits_as(U32)
@@ -25,6 +28,8 @@ def convert(x: Val, dtype: DType) -> Val:
     if dtype not in HALVES:
         return widen(x).to(dtype)
     single = widen(x).to(F32)
+    if dtype == F16 and has_half_conversions(x):
+        return to_half(single)
     bits, is_nan = single.bits_as(U32), single.differs(single)
     if dtype == BF16:
         narrow: Val = select(is_nan, (bits >> 16) | 0x40, _shift_to_even(bits, 16))

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from planish.backends.cpu.elementwise import exp_of_negative
+from planish.backends.cpu.kernels.dots import Dot
 from planish.backends.cpu.kernels.registry import chooses_for, working_dtype
-from planish.backends.cpu.kernels.tile import Strips, Tile
+from planish.backends.cpu.kernels.tile import Repeats, Strips, Tile
 from planish.backends.cpu.language import (
     Int,
     Kernel,
@@ -143,7 +144,7 @@ class _Head:
             table=self.table,
             depth=depth,
             panels=panels,
-            panel_count=count,
+            repeats=Repeats(count, 0, depth * self.tile.width, self.tile.width),
             out=out,
             out_stride=stride,
         )
@@ -182,7 +183,7 @@ class _Head:
 
 def _choose(op: Attention, node: Node, target: Target, longest: Dim | None = None) -> Choice:
     dtype, value_width = working_dtype(node.output.dtype), node.output.shape[-1]
-    tile = Tile.for_target(target, dtype, value_width)
+    tile = Tile.for_target(target, Dot.plain(dtype), value_width)
     needs = AsView(dtype, 3), AsView(dtype), AsView(dtype, 3), AsExpression(dtype), AsExpression(BOOL), AsView(I64, 0)
     return Choice(AttentionKernel(tile, op, longest), needs[: len(node.inputs)], dtype)
 

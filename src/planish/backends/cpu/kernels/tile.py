@@ -6,8 +6,11 @@ where it lies, through a table with an address per row and tap, so that windows,
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from planish.backends.cpu.kernels.dots import Dot
 from planish.backends.cpu.language import (
     Function,
     Int,
@@ -18,7 +21,6 @@ from planish.backends.cpu.language import (
     Val,
     Variable,
     ceil_div,
-    fma,
     round_up,
     smaller,
 )
@@ -32,20 +34,35 @@ _UNROLL = 4
 _MOST_ROWS = 8
 
 
+class Repeats(NamedTuple):
+    """Several tiles in one call. From each to the next, the operands and the result move on by so many elements."""
+
+    times: Int = 1
+    left: Int = 0
+    right: Int = 0
+    out: Int = 0
+
+
 @dataclass(frozen=True)
 class Tile:
-    dtype: DType
+    dot: Dot
     rows: int
     vectors: int
     lanes: int
 
     @staticmethod
-    def for_target(target: Target, dtype: DType, columns: Dim) -> Tile:
+    def for_target(target: Target, dot: Dot, columns: Dim, vectors: int = 0) -> Tile:
         """Where fewer vectors hold all the columns, the registers that they leave go to more rows."""
-        lanes, vectors = target.lanes(dtype), target.tile_vectors
-        if isinstance(columns, int):
-            vectors = min(vectors, 1 << (max(columns - 1, 0) // lanes).bit_length())
-        return Tile(dtype, min(target.tile_rows * target.tile_vectors // vectors, _MOST_ROWS), vectors, lanes)
+        lanes = target.lanes(dot.sums)
+        if not vectors:
+            vectors = target.tile_vectors
+            if isinstance(columns, int):
+                vectors = min(vectors, 1 << (max(columns - 1, 0) // lanes).bit_length())
+        return Tile(dot, min(target.tile_rows * target.tile_vectors // vectors, _MOST_ROWS), vectors, lanes)
+
+    @property
+    def dtype(self) -> DType:
+        return self.dot.sums
 
     @property
     def width(self) -> int:
@@ -64,77 +81,105 @@ class Tile:
         taps: Int = 1,
         table_stride: Int = 0,
         depth_stride: Int = 1,
-        panel_count: Int = 1,
+        left_offset: Int = 0,
+        resumes: Int = 0,
+        repeats: Repeats = Repeats(),  # noqa: B008
         upcoming: Pointer | None = None,
         upcoming_share: Int = 1,
     ) -> None:
-        """out[r, c] = the sum over taps t and depths d of table[t, r][d * depth_stride] * panels[t, d, c].
+        """out[r, c] = the sum over taps t, depths d of table[t, r][left_offset + d * depth_stride] * panels[t, d, c].
 
-        Meanwhile it prefetches from `upcoming`, as much as one in `upcoming_share` parts of a panel.
+        If it `resumes`, the sums start from what `out` holds. Meanwhile it prefetches from `upcoming`, as much as one
+        in `upcoming_share` parts of a panel. A depth that is not known here must be whole groups.
         """
-        short_depth = depth if isinstance(depth, int) and depth < 2 * _UNROLL else None
-        contiguous = isinstance(depth_stride, int) and depth_stride == 1
-        key = self, short_depth, contiguous
-        routine = k.library.shared(key, lambda: self._routine(k.library, short_depth, contiguous))
         step = 0 if upcoming is None else smaller(ceil_div(self._bytes_per_prefetch, upcoming_share), CACHE_LINE)
-        k.call(
-            routine, rows, table, table_stride, taps, depth, depth_stride, panels, panel_count, out, out_stride,
-            panels if upcoming is None else upcoming, step,
+        call = _Call(
+            rows, table.address, depth // self.dot.group, panels.address, out.address, out_stride, taps, table_stride,
+            depth_stride, left_offset, resumes, *repeats, 0 if upcoming is None else upcoming.address, step,
         )  # fmt: skip
+        # What is known to be trivial is built into the routine, and so is a depth too short for a loop.
+        limits = _Call(*[1] * len(call))._replace(steps=2 * _UNROLL - 1)
+        known = tuple(x if isinstance(x, int) and 0 <= x <= limit else None for x, limit in zip(call, limits))
+        tail = depth % self.dot.group if isinstance(depth, int) else 0
+        routine = k.library.shared((self, known, tail), lambda: self._routine(k.library, known, tail))
+        k.call(routine, *(x for x, fixed in zip(call, known) if fixed is None))
+
+    @property
+    def _bytes_per_round(self) -> int:
+        return _UNROLL * self.width * self.dot.group * self.dot.right.itemsize
 
     @property
     def _prefetches(self) -> int:
         """Per unrolled round: half as many as the lines of the panel that it reads."""
-        return max(_UNROLL * self.width * self.dtype.itemsize // CACHE_LINE // 2, 1)
+        return max(self._bytes_per_round // CACHE_LINE // 2, 1)
 
     @property
     def _bytes_per_prefetch(self) -> int:
-        return _UNROLL * self.width * self.dtype.itemsize // self._prefetches
+        return self._bytes_per_round // self._prefetches
 
-    def _routine(self, library: Library, short_depth: int | None, contiguous: bool) -> Function:
-        f = Function(library, "tile", 12)
-        row_count, table, table_stride, taps, depth, depth_stride, panels, panel_count, out, out_stride = f.parameters[
-            :10
-        ]
-        upcoming, upcoming_step = f.parameters[10:]
-        stride: Int = 1 if contiguous else depth_stride
-        for rows in f.cases(row_count, range(self.rows, 0, -1)):
-            right, ahead = f.variable(panels), f.variable(upcoming)
-            for panel in f.loop(panel_count):
-                sums = [[f.variable(0, self.dtype, self.lanes) for _ in range(self.vectors)] for _ in range(rows)]
-
-                for tap in f.loop(taps):
-                    left = [Pointer.at(Pointer.at(table, I64)[tap * table_stride + r], self.dtype) for r in range(rows)]
-                    if short_depth is not None:
-                        self._accumulate(sums, left, stride, right, 0, short_depth)
-                        continue
-                    unrolled = depth & -_UNROLL
-                    for d in f.loop(unrolled, step=_UNROLL):
-                        for _ in range(self._prefetches):
-                            Pointer.at(ahead.value, U8).prefetch()
-                            ahead.value = ahead.value + upcoming_step
-                        self._accumulate(sums, left, stride, right, d, _UNROLL)
-                    for d in f.loop(depth, unrolled):
-                        self._accumulate(sums, left, stride, right, d, 1)
-                for r, totals in enumerate(sums):
-                    for v, total in enumerate(totals):
-                        at = r * out_stride + panel * self.width + v * self.lanes
-                        Pointer.at(out, self.dtype)[Lanes(at, self.lanes)] = total.value
+    def _routine(self, library: Library, known: Sequence[int | None], tail: int) -> Function:
+        f = Function(library, "tile", known.count(None))
+        given = iter(f.parameters)
+        call = _Call(*(next(given) if x is None else x for x in known))
+        table, ahead = Pointer.at(f.value(call.table), I64), f.variable(call.upcoming)
+        for rows in f.cases(f.value(call.rows), range(self.rows, 0, -1) if isinstance(call.rows, Val) else [call.rows]):
+            for turn in f.loop(call.times):
+                right = f.variable((Pointer.at(f.value(call.panels), self.dot.right) + turn * call.right_step).address)
+                out = Pointer.at(f.value(call.out), self.dtype) + turn * call.out_step
+                places = [
+                    [Lanes(r * call.out_stride + v * self.lanes, self.lanes) for v in range(self.vectors)]
+                    for r in range(rows)
+                ]
+                sums = [[f.variable(0, self.dtype, self.lanes) for _ in row] for row in places]
+                cells = [cell for pair in zip(places, sums) for cell in zip(*pair)]
+                if isinstance(call.resumes, Val) or call.resumes:
+                    with f.when(f.value(call.resumes).differs(0)):
+                        for place, total in cells:
+                            total.value = out[place]
+                for tap in f.loop(call.taps):
+                    addresses, offset = table + tap * call.table_stride, call.left_offset + turn * call.left_step
+                    left = [Pointer.at(addresses[r], self.dot.left) + offset for r in range(rows)]
+                    self._sweep(f, call, sums, left, right, ahead, tail)
+                for place, total in cells:
+                    out[place] = total.value
         f.finish()
         return f
 
-    def _accumulate(
-        self, sums: list[list[Variable]], left: list[Pointer], stride: Int, right: Variable, start: Int, count: int
+    def _sweep(
+        self,
+        f: Function,
+        call: _Call,
+        sums: list[list[Variable]],
+        left: list[Pointer],
+        right: Variable,
+        ahead: Variable,
+        tail: int,
     ) -> None:
-        """`count` steps of depth, from `start` on. `right` is the address in the panel, and moves on."""
-        panel = Pointer.at(right.value, self.dtype)
-        for d in range(count):
-            columns = [panel[Lanes(d * self.width + v * self.lanes, self.lanes)] for v in range(self.vectors)]
-            for row, totals in zip(left, sums):
-                factor = row[(start + d) * stride].spread(self.lanes)
-                for column, total in zip(columns, totals):
-                    total.value = fma(factor, column, total.value)
-        right.value = (panel + count * self.width).address
+        """The depth of one tap. `right` is the address in the panel, and `ahead` the one to prefetch; both move on."""
+        group = self.dot.group
+
+        def accumulate(start: Int, steps: int, count: int = group) -> None:
+            panel = Pointer.at(right.value, self.dot.right)
+            for d in range(steps):
+                rows = [row + (start + d) * group * call.depth_stride for row in left]
+                self.dot.step(sums, rows, call.depth_stride, panel + d * self.width * group, count)
+                if self.dot.right != self.dtype:  # LLVM would widen for several steps at once, and spill the sums
+                    f.keep_order()
+            right.value = (panel + steps * self.width * group).address
+
+        if isinstance(call.steps, int):
+            accumulate(0, call.steps)
+        else:
+            unrolled = call.steps & -_UNROLL
+            for d in f.loop(unrolled, step=_UNROLL):
+                for _ in range(self._prefetches if isinstance(call.upcoming, Val) else 0):
+                    Pointer.at(ahead.value, U8).prefetch()
+                    ahead.value = ahead.value + call.upcoming_step
+                accumulate(d, _UNROLL)
+            for d in f.loop(call.steps, unrolled):
+                accumulate(d, 1)
+        if tail:
+            accumulate(call.steps, 1, tail)
 
     def panel_size(self, depth: Int) -> Int:
         """The room that `pack` needs, which may be a little more than the panel."""
@@ -170,6 +215,28 @@ class Tile:
                 panel[Lanes(d * self.width, self.width)] = row
 
 
+class _Call(NamedTuple):
+    """The arguments of a tile's routine."""
+
+    rows: Int
+    table: Int
+    steps: Int
+    panels: Int
+    out: Int
+    out_stride: Int
+    taps: Int
+    table_stride: Int
+    depth_stride: Int
+    left_offset: Int
+    resumes: Int
+    times: Int
+    left_step: Int
+    right_step: Int
+    out_step: Int
+    upcoming: Int
+    upcoming_step: Int
+
+
 def _transposed(rows: list[Val]) -> list[Val]:
     """Transpose a square of vectors by exchanging ever smaller blocks."""
     size = len(rows)
@@ -190,8 +257,8 @@ class Strips:
     """Rows shared out evenly among tiles, so that none is thin: 128 rows are 18 tiles of 6 and 4 of 5."""
 
     count: Int
-    _least: Int
-    _longer: Int
+    least: Int  # rows in a strip
+    longer: Int  # how many of the first strips have one more
 
     @staticmethod
     def of(rows: Int, most: Int) -> Strips:
@@ -199,4 +266,4 @@ class Strips:
         return Strips(count, rows // count, rows % count)
 
     def start(self, strip: Int) -> Int:
-        return strip * self._least + smaller(strip, self._longer)
+        return strip * self.least + smaller(strip, self.longer)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from planish.backends.cpu.elementwise import apply
-from planish.backends.cpu.kernels.registry import chooses_for, working_dtype
+from planish.backends.cpu.kernels.registry import tunes, working_dtype
 from planish.backends.cpu.language import Int, Kernel, Lanes, Variable, ceil_div, dot, fma, larger, smaller, times
 from planish.backends.cpu.points import Point
 from planish.backends.cpu.targets import Target
@@ -11,10 +11,12 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
 from planish.ir.types import F32
+from planish.ir.variants import Variant
 from planish.lowering.backend import AsDense, AsView, Choice
 from planish.lowering.layouts import channels_last
 from planish.ops import Conv, Pool, Slide
 from planish.ops.reductions import Combiner, identity
+from planish.tuning.combinations import AutoTuneCombination
 
 # Neighbouring pixels that share each weight, and whose sums hide each other's latency.
 _PIXELS = 4
@@ -100,12 +102,18 @@ class _Sweep:
             total.value = apply(self.combiner, total.value, seen) if weight is None else fma(seen, weight, total.value)
 
 
+def channels_last_offers(op: Conv | Pool, node: Node, target: Target) -> list[AutoTuneCombination]:
+    """There is no choice, but the neighbours' choices count on the layout."""
+    last = "DHWC" if node.output.rank == 5 else "HWC"
+    return [AutoTuneCombination(None, ", ".join([last, *["LINEAR"] * (len(node.inputs) - 1), last]))]
+
+
 def choose_depthwise(op: Conv, node: Node) -> Choice:
     dtype, rank = working_dtype(node.output.dtype), node.output.rank
     return Choice(WindowKernel("add", op.window), (AsView(dtype, 1), AsDense(dtype, (*range(1, rank), 0))), dtype)
 
 
-@chooses_for(Pool)
-def _pool(op: Pool, node: Node, target: Target) -> Choice:
+@tunes(Pool, channels_last_offers)
+def _pool(op: Pool, node: Node, target: Target, variant: Variant | None) -> Choice:
     dtype = working_dtype(node.output.dtype)
     return Choice(WindowKernel(op.combiner, op.window), (AsView(dtype, 1),), dtype)

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 
 class Module:
-    def __init__(self) -> None:
+    def __init__(self, architecture: str, features: Sequence[str]) -> None:
+        self.features = {architecture, *features}  # of the processor that the code is for
         self.declarations: dict[str, str] = {}
         self.bodies: list[Body] = []
 

@@ -20,7 +20,7 @@ class Library:
     """The functions that become one object file."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.module = target, Module()
+        self.target, self.module = target, Module(target.processor.architecture, target.processor.features)
         self._shared: dict[Hashable, Function] = {}
 
     def shared(self, key: Hashable, generate: Callable[[], Function]) -> Function:
@@ -96,6 +96,26 @@ class Function:
             self.body.call("llvm.x86.sse2.pause", "void")
         else:
             self.body.call("llvm.aarch64.hint", "void", "i32 1")
+
+    @contextmanager
+    def flushing_denormals(self) -> Iterator[None]:
+        """They count as zero meanwhile, on this thread. Some processors take a hundred cycles over each."""
+        if self.target.processor.architecture != "x86_64":
+            old = Val(self.body, self.body.call("llvm.aarch64.get.fpcr", "i64"), I64)
+            self.body.call("llvm.aarch64.set.fpcr", "void", str(old | 1 << 24))
+            yield
+            self.body.call("llvm.aarch64.set.fpcr", "void", str(old))
+            return
+        flags = self.stack(1).viewed_as(I32)
+        self.body.call("llvm.x86.sse.stmxcsr", "void", str(flags))
+        flags[1] = flags[0] | 0x8040
+        self.body.call("llvm.x86.sse.ldmxcsr", "void", str(flags + 1))
+        yield
+        self.body.call("llvm.x86.sse.ldmxcsr", "void", str(flags))
+
+    def keep_order(self) -> None:
+        """No instruction is moved past this place."""
+        self.body.do('call void asm sideeffect "", ""()')
 
     def evict(self, place: Pointer) -> None:
         """Drop a line from every cache."""

@@ -122,6 +122,12 @@ class Val:
         if dtype == BOOL:
             return self.differs(0)
         to_float, wanted = dtype in (F32, F64), type_text(dtype, self.width)
+        if self.dtype == F32 and dtype.kind in "iu" and dtype.itemsize < 4:
+            # Quantising must be quick, and LLVM would saturate a lane at a time.
+            limits = np.iinfo(dtype)
+            inside = select(self.differs(self), 0, smaller(larger(self, limits.min), limits.max))
+            whole: Val = inside.derived(f"fptosi {inside} to {type_text(I32, self.width)}", I32)
+            return whole.to(dtype)
         if self.is_float and not to_float:
             suffixes = f"{type_suffix(dtype, self.width)}.{type_suffix(self.dtype, self.width)}"
             name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{suffixes}"
@@ -138,7 +144,9 @@ class Val:
         return self.derived(f"{name} {self} to {wanted}", dtype)
 
     def bits_as(self, dtype: DType) -> Val:
-        return self.derived(f"bitcast {self} to {type_text(dtype, self.width)}", dtype)
+        """A type of another size makes more lanes, or fewer."""
+        width = self.width * self.dtype.itemsize // dtype.itemsize
+        return self.derived(f"bitcast {self} to {type_text(dtype, width)}", dtype, width)
 
     def spread(self, width: int) -> Val:
         """A scalar in every lane."""
@@ -162,7 +170,10 @@ class Val:
     def fold(self, combine: Callable[[Val, Val], Val]) -> Val:
         """Combine the lanes into a scalar, pairwise."""
         half = self.width // 2
-        return combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half))).fold(combine) if half else self
+        if not half:
+            return self
+        folded = combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half))).fold(combine)
+        return combine(folded, self.lane(2 * half)) if self.width % 2 else folded
 
 
 def from_lanes(scalars: Sequence[Val]) -> Val:

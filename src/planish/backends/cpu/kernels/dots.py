@@ -1,0 +1,87 @@
+"""The arithmetic of one step of the microkernel, for each pair of operand types."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from planish.backends.cpu.halves import widen
+from planish.backends.cpu.kernels.registry import working_dtype
+from planish.backends.cpu.language import Int, Lanes, Pointer, Val, Variable, fma
+from planish.backends.cpu.language.special import dot_bfloats, dot_pairs, dot_quads, half_of_pairs
+from planish.backends.cpu.targets import Target
+from planish.ir.types import BF16, F16, F32, I8, I16, I32, INTEGERS, U8, U32, DType
+from planish.ops.products import FastProducts
+
+_FOR_WORDS: dict[DType, Callable[[Val, Val, Val], Val]] = {
+    I16: dot_pairs,
+    BF16: dot_bfloats,
+    U8: dot_quads,
+    I8: dot_quads,
+}
+
+
+@dataclass(frozen=True)
+class Dot:
+    """The types in which the operands lie in memory. A step takes `group` neighbours along the depth at once."""
+
+    left: DType
+    right: DType
+    sums: DType
+    group: int = 1
+
+    @staticmethod
+    def plain(dtype: DType) -> "Dot":
+        wide = I32 if dtype in INTEGERS and dtype.itemsize < 4 else working_dtype(dtype)
+        return Dot(wide, wide, wide)
+
+    @staticmethod
+    def for_weights(target: Target, left: DType, right: DType, sums: DType) -> "Dot":
+        """For a constant right operand, which stays narrow.
+
+        Where there is no dot product of bytes they are widened to 16 bits. `vpmaddubsw` would saturate.
+        """
+        if sums == I32:
+            quads = U8 if "vnni" in target.dots else I8 if "sdot" in target.dots else None
+            if right == I8 and quads is not None and left == quads:
+                return Dot(left, I8, I32, 4)
+            return Dot(I16, right, I32, 2) if left in (I8, U8, I16) and right in (I8, U8, I16) else Dot.plain(I32)
+        if sums == F32 and right == BF16:
+            return Dot(BF16 if left == BF16 and "bf16" in target.dots else F32, BF16, F32, 2)
+        return Dot(F32, right, F32) if sums == F32 and right in (F16, I8, U8, I16) else Dot.plain(sums)
+
+    def step(
+        self, sums: Sequence[Sequence[Variable]], rows: Sequence[Pointer], stride: Int, panel: Pointer, count: int
+    ) -> None:
+        """`rows` and `panel` point at this step, which has `count` elements of each row: all of a group, or a tail."""
+        lanes = sums[0][0].value.width
+        size = lanes * self.group
+        stored = [panel[Lanes(v * size, size)] for v in range(len(sums[0]))]
+        if self.left in _FOR_WORDS:
+            columns = [column.to(self.left) if self.left == I16 else column for column in stored]
+            for row, totals in zip(rows, sums):
+                factor = self._word(row, count).spread(lanes).bits_as(self.left)
+                for column, total in zip(columns, totals):
+                    total.value = _FOR_WORDS[self.left](total.value, factor, column)
+            return
+        for turn in range(count):
+            columns = [half_of_pairs(x, turn == 1) if self.group == 2 else widen(x).to(self.sums) for x in stored]
+            for row, totals in zip(rows, sums):
+                factor = row[turn * stride].spread(lanes)
+                for column, total in zip(columns, totals):
+                    total.value = fma(factor, column, total.value)
+
+    @property
+    def reads_words(self) -> bool:
+        """Then a row's elements must be neighbours in memory."""
+        return self.left in _FOR_WORDS
+
+    def _word(self, row: Pointer, count: int) -> Val:
+        """A tail is read a byte at a time, since what follows it may be no memory at all."""
+        if count == self.group:
+            return row[Lanes(0, self.group)].bits_as(U32)
+        first, *others = (row.viewed_as(U8)[i].to(U32) << 8 * i for i in range(count * self.left.itemsize))
+        return sum(others, first)
+
+
+def fast_products(target: Target) -> FastProducts:
+    halves = (BF16,) if "bf16" in target.dots else ()
+    return FastProducts(halves, I8 if "sdot" in target.dots else U8, target.processor.architecture == "x86_64")

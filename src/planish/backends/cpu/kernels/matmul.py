@@ -1,0 +1,91 @@
+"""Matrix products, as a contraction without taps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from planish.backends.cpu.kernels.contraction import PLANS, Contraction, Plan, Problem, plans_for
+from planish.backends.cpu.kernels.dots import Dot
+from planish.backends.cpu.kernels.panels import CopiedPanels, DecodedPanels, Panels
+from planish.backends.cpu.kernels.registry import chooses_for, tactic_offers, tunes
+from planish.backends.cpu.kernels.tile import Tile
+from planish.backends.cpu.language import Kernel
+from planish.backends.cpu.targets import Target
+from planish.ir.graph import Node
+from planish.ir.program import Packing
+from planish.ir.tensors import Tensor
+from planish.ir.types import F32
+from planish.ir.variants import Variant
+from planish.lowering.backend import AsView, Choice, Need
+from planish.ops import BlockMatMul, Constant, MatMul
+from planish.ops.views import fixed
+from planish.tuning.combinations import AutoTuneCombination
+
+# Those that a quick build tries.
+_PROMISING = (1, 3, 4)
+
+
+@dataclass(frozen=True)
+class MatMulKernel:
+    tile: Tile
+    plan: Plan
+    packed: bool
+
+    def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
+        left, right = operands
+        *outer, rows, _ = result.shape
+        matrix_axes = 3 if self.packed else 2
+        left = left.broadcast((*outer, rows, left.shape[-1]))
+        right = right.broadcast((*outer, *right.shape[-matrix_axes:]))
+        # Along an axis on which the right operand stays the same, the left one only has more rows.
+        batch = [axis for axis in range(len(outer)) if right.strides[axis] != 0]
+        order = [*batch, *(axis for axis in range(result.rank) if axis not in batch)]
+        right = right.transpose([*batch, *range(len(outer), right.rank)])
+        panels = (Panels if self.packed else CopiedPanels)(k, self.tile, right)
+        Contraction(
+            k, self.tile, self.plan, Problem(result.transpose(order), left.transpose(order), panels, len(batch))
+        ).emit()
+
+
+@dataclass(frozen=True)
+class BlockMatMulKernel:
+    tile: Tile
+    op: BlockMatMul
+
+    def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
+        left, codes, scales, zeros = operands
+        panels = DecodedPanels(k, self.tile, codes, self.op, scales, zeros)
+        # Each block of rows decodes the weights again.
+        Contraction(k, self.tile, Plan(blocks="tall"), Problem(result, left, panels, 0)).emit()
+
+
+def dot_for(node: Node, target: Target) -> Dot:
+    left, right = node.inputs
+    if isinstance(right.op, Constant):
+        return Dot.for_weights(target, left.dtype, right.dtype, Dot.plain(node.output.dtype).sums)
+    return Dot.plain(node.output.dtype)
+
+
+def _offers(op: MatMul, node: Node, target: Target) -> Sequence[AutoTuneCombination]:
+    right = node.inputs[1]
+    tactics = plans_for(
+        target, dot_for(node, target), right.shape[-2], 1, right.shape[-1], isinstance(right.op, Constant)
+    )
+    return tactic_offers([tactic for tactic in tactics if tactic in _PROMISING], tactics)
+
+
+@tunes(MatMul, _offers)
+def _matmul(op: MatMul, node: Node, target: Target, variant: Variant | None) -> Choice:
+    (left, right), plan, dot = node.inputs, PLANS[variant.tactic if variant else 0], dot_for(node, target)
+    tile = plan.tile(target, dot, right.shape[-1])
+    need: Need = AsView(dot.right)
+    if packed := isinstance(right.op, Constant):
+        need = Packing(dot.right, fixed(right.shape), tuple(range(right.rank)), tile.width, right.rank - 2, dot.group)
+    return Choice(MatMulKernel(tile, plan, packed), (AsView(dot.left, left.rank - 1), need), dot.sums)
+
+
+@chooses_for(BlockMatMul)
+def _block_matmul(op: BlockMatMul, node: Node, target: Target) -> Choice:
+    left, *weights = node.inputs
+    tile = Tile.for_target(target, Dot.plain(F32), node.output.shape[-1])
+    packings = (Packing(x.dtype, fixed(x.shape), (0, 1), tile.width) for x in weights)
+    return Choice(BlockMatMulKernel(tile, op), (AsView(F32, left.rank - 1), *packings), F32)

@@ -1,0 +1,98 @@
+"""Instructions that only some processors have. Each dot product has a portable twin, so any schedule runs anywhere."""
+
+from planish.backends.cpu.language.values import Val, fma, type_suffix, type_text
+from planish.ir.types import BF16, F16, F32, I8, I16, I32, U8, U16, U32
+
+
+def _has(x: Val, *features: str) -> bool:
+    return x.body.module.features.issuperset(features)
+
+
+def _bits(x: Val) -> int:
+    return x.width * x.dtype.itemsize * 8
+
+
+def _has_vnni(x: Val) -> bool:
+    return _has(x, "avx512vnni") or (_has(x, "avxvnni") and _bits(x) <= 256)
+
+
+def _call(name: str, like: Val, *arguments: Val | str) -> Val:
+    return Val(like.body, like.body.call(name, like.type, *map(str, arguments)), like.dtype, like.width)
+
+
+def _twin(total: Val, a: Val, b: Val) -> Val:
+    """The sum of the products of the integers that share a lane."""
+    size = a.dtype.itemsize * 8
+
+    def part(x: Val, low: int) -> Val:
+        return ((x.bits_as(I32 if x.is_signed else U32) << (32 - size - low)) >> (32 - size)).bits_as(I32)
+
+    return sum((part(a, low) * part(b, low) for low in range(0, 32, size)), total)
+
+
+def dot_pairs(total: Val, a: Val, b: Val) -> Val:
+    """Each int32 lane gains the two products of its int16 pairs."""
+    assert a.dtype == b.dtype == I16
+    bits = _bits(total)
+    if _has_vnni(total):
+        return _call(f"llvm.x86.avx512.vpdpwssd.{bits}", total, total, a, b)
+    instructions = {
+        128: ("x86_64", "sse2.pmadd.wd"),
+        256: ("avx2", "avx2.pmadd.wd"),
+        512: ("avx512bw", "avx512.pmaddw.d.512"),
+    }
+    feature, name = instructions[bits]
+    if _has(total, feature):
+        return _kept_apart(total + _call(f"llvm.x86.{name}", total, a, b))
+    return _twin(total, a, b)
+
+
+def _kept_apart(x: Val) -> Val:
+    """LLVM would regroup a chain of integer sums, and then lack the registers for it."""
+    return x.derived(f'call {x.type} asm "", "=v,0"({x})')
+
+
+def dot_quads(total: Val, a: Val, b: Val) -> Val:
+    """Each int32 lane gains the four products of its bytes. Nothing saturates."""
+    assert a.dtype in (U8, I8) and b.dtype == I8
+    if a.dtype == U8 and _has_vnni(total):
+        return _call(f"llvm.x86.avx512.vpdpbusd.{_bits(total)}", total, total, a, b)
+    if a.dtype == I8 and _has(total, "dotprod"):
+        return _call(f"llvm.aarch64.neon.sdot.{type_suffix(I32, 4)}.{type_suffix(I8, 16)}", total, total, a, b)
+    return _twin(total, a, b)
+
+
+def dot_bfloats(total: Val, a: Val, b: Val) -> Val:
+    """Each float32 lane gains the two products of its bfloat16 pairs, the upper one first."""
+    assert a.dtype == b.dtype == BF16
+    if _has(total, "avx512bf16"):
+        kind = _as("bfloat", a)
+        pairs = [f"{kind} " + x.body.compute(f"bitcast {x} to {kind}") for x in (a, b)]
+        return _call(f"llvm.x86.avx512bf16.dpbf16ps.{_bits(total)}", total, total, *pairs)
+    for upper in (True, False):
+        total = fma(half_of_pairs(a, upper), half_of_pairs(b, upper), total)
+    return total
+
+
+def half_of_pairs(x: Val, upper: bool) -> Val:
+    """Every other bfloat16 as a float32, in one instruction."""
+    words = x.bits_as(U32)
+    return (words & 0xFFFF0000 if upper else words << 16).bits_as(F32)
+
+
+def _as(scalar: str, x: Val) -> str:
+    return scalar if x.width == 1 else f"<{x.width} x {scalar}>"
+
+
+def has_half_conversions(x: Val) -> bool:
+    return _has(x, "f16c") or _has(x, "aarch64")
+
+
+def from_half(x: Val) -> Val:
+    half = x.body.compute(f"bitcast {x} to {_as('half', x)}")
+    return x.derived(f"fpext {_as('half', x)} {half} to {type_text(F32, x.width)}", F32)
+
+
+def to_half(x: Val) -> Val:
+    half = x.body.compute(f"fptrunc {x} to {_as('half', x)}")
+    return x.derived(f"bitcast {_as('half', x)} {half} to {type_text(U16, x.width)}", F16)

@@ -1,0 +1,103 @@
+"""Running part of a graph on a sample, to see the sizes and the values that only a run can tell."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from planish.errors import PlanishError
+from planish.ir import dims, records
+from planish.ir.dims import Symbol
+from planish.ir.graph import Graph, Value
+from planish.ir.rewrite import drop_dead_nodes
+from planish.ir.types import Array
+from planish.ops import Check, Sizes
+from planish.ops.build import GraphBuilder
+from planish.ops.interpreter import interpret
+from planish.ops.operations import operations
+from planish.ops.variants import Configurable
+from planish.tuning.problems import made_up, sized
+from planish.tuning.trials import Bench
+
+# For a size that nothing is known about, unless it is a batch.
+_GUESS = 128
+# Up to this much arithmetic, the reference interpreter is done before a build would be.
+_INTERPRETED_OPERATIONS = 4e9
+
+
+class Probe:
+    """`sizes` has a value for every symbol: a usual one, else one from the middle sample, else a guess."""
+
+    def __init__(
+        self, graph: Graph, usual_sizes: Mapping[Symbol, int], feeds: Sequence[Mapping[str, Any]], bench: Bench
+    ) -> None:
+        self._graph, self._bench = graph, bench
+        given = records.symbols_in(tuple(x.type for x in graph.inputs))
+        batches = records.symbols_in(tuple(x.shape[0] for x in graph.inputs if x.rank > 1))
+        symbols = given.union(*(node.op.binds for node in graph.walk()))
+        self.sizes = {s: min(max(1 if s in batches else _GUESS, s.low), s.high) for s in symbols} | dict(usual_sizes)
+        dense = [feed for feed in feeds if all(map(_is_dense, feed.values()))]
+        middle = statistics.median_high(map(_elements, dense)) if dense else None
+        self._feed = next((feed for feed in dense if _elements(feed) == middle), {})
+        if any(isinstance(node.op, Configurable) for node in graph.walk()):  # which are timed on that very sample
+            self._adopt_sample()
+
+    def learn(self, symbols: frozenset[Symbol]) -> None:
+        """Replace the guesses for those of the symbols that depend on data, unless a loop or a branch binds them."""
+        wanted = [symbol for node in self._graph.nodes for symbol in node.op.binds if symbol in symbols]
+        if wanted:
+            self._adopt_sample()
+            with GraphBuilder() as extra:
+                listed = Sizes(tuple(symbol.dim for symbol in wanted), (len(wanted),), np.dtype(np.int64))()
+            if found := self._run([listed], extra):
+                self.sizes.update(zip(wanted, found[0].tolist()))
+
+    def values(self, wanted: Sequence[Value]) -> dict[Value, Array]:
+        """Those that can be had: not the ones in loops and branches, and none if the run fails."""
+        outermost = {*self._graph.inputs, *(y for node in self._graph.nodes for y in node.outputs)}
+        wanted = [value for value in dict.fromkeys(wanted) if value in outermost]
+        return dict(zip(wanted, self._run(wanted, Graph())))
+
+    def _adopt_sample(self) -> None:
+        """Medians that were taken one size at a time need not fit any one sample."""
+        for name, x in zip(self._graph.input_names, self._graph.inputs):
+            for size, actual in zip(x.shape, np.shape(self._feed[name]) if name in self._feed else ()):
+                if isinstance(symbol := dims.as_atom(size), Symbol):
+                    self.sizes[symbol] = actual
+
+    def _run(self, outputs: Sequence[Value], extra: Graph) -> list[Array]:
+        whole = self._graph
+        # Effects keep nodes alive. Only a check on sizes that are computed anyway is worth that.
+        working = [node for node in whole.nodes if not node.op.has_effect or node.outputs or node.op.binds]
+        part = drop_dead_nodes(Graph(whole.inputs, [*working, *extra.nodes], list(outputs)))
+        kept = set(part.nodes)
+        bound = records.symbols_in(tuple(x.type for x in whole.inputs)).union(*(node.op.binds for node in kept))
+        checks = {node for node in whole.nodes if isinstance(node.op, Check) and records.symbols_in(node.op) <= bound}
+        part.nodes = [node for node in [*whole.nodes, *extra.nodes] if node in kept or node in checks]
+        part.input_names, part.output_names = whole.input_names, list(map(str, range(len(outputs))))
+        work = sum(dims.evaluate(operations(node), self.sizes) for node in part.walk())
+        simple = not any(isinstance(node.op, Configurable) or node.regions for node in part.nodes)
+        with suppress(PlanishError, MemoryError):  # made-up inputs need not suit the model
+            arrays = list(map(self._input, whole.input_names, whole.inputs))
+            if simple and work < _INTERPRETED_OPERATIONS:
+                return list(interpret(part, dict(zip(part.input_names, arrays))).values())
+            return self._bench.start(part, {}).run(arrays)
+        return []
+
+    def _input(self, name: str, x: Value) -> Array:
+        if name in self._feed:
+            return np.require(self._feed[name], x.dtype, ["C", "A"])
+        return made_up(sized(x, self.sizes), varied=False)
+
+
+def _is_dense(given: Any) -> bool:
+    """Whether NumPy sees it as one array: a Ragged batch or a tensor on a GPU is not."""
+    with suppress(Exception):
+        return None not in getattr(given, "shape", ()) and np.asarray(given).ndim >= 0
+    return False
+
+
+def _elements(feed: Mapping[str, Any]) -> int:
+    return sum(np.asarray(given).size for given in feed.values())

@@ -1,0 +1,98 @@
+"""Checking and timing the variants of one problem."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from planish.ir.graph import Graph, Node
+from planish.ir.types import BF16, F16, F64, FLOATS, Array
+from planish.ir.variants import Variant
+from planish.ops.interpreter import interpret
+from planish.ops.variants import Configurable
+from planish.tuning.combinations import AutoTuneCombination
+from planish.tuning.problems import Problem
+from planish.tuning.timer import race
+
+# A variant's seconds, or why it was dropped.
+Verdict: TypeAlias = float | str
+
+_TOLERANCE = {F16: 1e-2, BF16: 5e-2}
+_FULL_TOLERANCE = 2e-4
+# One wrong element hardly moves a norm, so each is also held to this many tolerances of the greatest.
+_LOCAL_SLACK = 10
+
+
+class Trial(Protocol):
+    def run(self, arrays: list[Array]) -> list[Array]: ...
+
+    def seconds(self, arrays: list[Array], conversions: bool) -> float:
+        """Of one run with cold weights."""
+
+
+class Bench(Protocol):
+    """What the tuner is handed of the compiler and the device."""
+
+    def offers(self, node: Node) -> Sequence[AutoTuneCombination]: ...
+
+    def start(self, graph: Graph, variants: Mapping[Node, Variant]) -> Trial: ...
+
+
+def judge(
+    bench: Bench, problem: Problem, variants: Sequence[Variant], arrays: list[Array], seconds: float
+) -> list[Verdict]:
+    graph, is_plugin = problem.graph, isinstance(problem.node.op, Configurable)
+    truth = None if is_plugin else list(interpret(graph, dict(zip(graph.input_names, arrays))).values())
+    verdicts: dict[Variant, Verdict] = {}
+    sound: dict[Variant, Trial] = {}
+    for variant in variants:
+        try:
+            trial = bench.start(graph, {problem.node: variant})
+            outputs = trial.run(arrays)
+        except Exception as error:  # a plugin may raise anything
+            cause = error.__cause__ or error
+            verdicts[variant] = f"it raised {type(cause).__name__}: {cause}"
+            continue
+        truth = outputs if truth is None else truth
+        types = (*variant.types, *next(iter(sound), variant).types)
+        tolerance = max(_TOLERANCE.get(dtype, _FULL_TOLERANCE) for dtype in types)
+        if faults := [fault for pair in zip(outputs, truth) if (fault := _difference(*pair, tolerance))]:
+            source = "the first candidate" if is_plugin else "the reference"
+            verdicts[variant] = f"its result differs from {source}'s {faults[0]}"
+        else:
+            sound[variant] = trial
+    rivals = [partial(_seconds, trial, arrays) for trial in sound.values()]
+    times = race(rivals, seconds) if len(rivals) > 1 else [0.0] * len(rivals)
+    for variant, time in zip(sound, times):
+        verdicts[variant] = time if time < _FAILED else "it failed when it was run again"
+    return [verdicts[variant] for variant in variants]
+
+
+_FAILED = 1e6
+
+
+def _seconds(trial: Trial, arrays: list[Array]) -> float:
+    try:
+        return trial.seconds(arrays, conversions=False)
+    except Exception:
+        return _FAILED * 1e3
+
+
+def _difference(got: Array, want: Array, tolerance: float) -> str:
+    if got.shape != want.shape:
+        return f"in shape, {got.shape} against {want.shape}"
+    if want.dtype not in FLOATS:
+        return f"in {count} elements" if (count := np.count_nonzero(got != want)) else ""
+    got, want = got.astype(F64).ravel(), want.astype(F64).ravel()
+    finite = np.isfinite(want) & np.isfinite(got)
+    if not finite.all():
+        if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+            return "in its infinities or NaNs"
+        got, want = got[finite], want[finite]
+    gap, tiny = np.abs(got - want), np.finfo(F64).tiny
+    overall = np.sqrt(np.square(gap).sum() / (np.square(want).sum() + tiny))
+    worst = gap.max(initial=0) / (np.abs(want).max(initial=0) + tiny)
+    return (
+        f"by {max(overall, worst):.2g} of its size" if overall > tolerance or worst > _LOCAL_SLACK * tolerance else ""
+    )

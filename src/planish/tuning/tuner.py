@@ -1,0 +1,170 @@
+"""The tuner: which nodes are measured, in what order and for how long."""
+
+import logging
+import math
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+from planish.errors import PlanishError
+from planish.ir import records
+from planish.ir.dims import Symbol
+from planish.ir.graph import Graph, Node, Value
+from planish.ir.types import Array
+from planish.ir.variants import Variant
+from planish.ops.variants import Configurable
+from planish.tuning.cache import TimingCache
+from planish.tuning.choice import Form, choose
+from planish.tuning.combinations import variants_of
+from planish.tuning.probing import Probe
+from planish.tuning.problems import Problem, conversion_of, made_up, operand_numbers, problem_of, sized, text_of
+from planish.tuning.timer import race
+from planish.tuning.trials import Bench, Verdict, judge
+
+_log = logging.getLogger("planish")
+
+
+@dataclass(frozen=True)
+class Effort:
+    offers: int | None  # how many of each built-in operator's offers are tried
+    least_operations: float  # in all nodes of one problem together; less is not worth a build's time
+    most_operations: int  # in a problem as it is timed
+    seconds_per_variant: float
+    seconds_in_all: float  # for the built-in operators; a plugin's author wants every candidate tried
+
+
+EFFORTS = {"quick": Effort(2, 1e8, 10**9, 0.04, 6.0), "full": Effort(None, 1e6, 4 * 10**9, 0.3, math.inf)}
+
+
+@dataclass
+class _Contest:
+    """The nodes that are the same problem, and have the same variants."""
+
+    problem: Problem
+    variants: tuple[Variant, ...]
+    nodes: list[Node] = field(default_factory=list)
+
+    @property
+    def is_plugin(self) -> bool:
+        return isinstance(self.problem.node.op, Configurable)
+
+    @property
+    def weight(self) -> float:
+        return math.inf if self.is_plugin else self.problem.operations * self.problem.scale * len(self.nodes)
+
+    @property
+    def label(self) -> str:
+        op = self.problem.node.op
+        return op.label if isinstance(op, Configurable) else type(op).__name__
+
+
+class Tuner:
+    def __init__(self, bench: Bench, level: str, cache: TimingCache) -> None:
+        self._bench, self._level, self._effort, self._cache = bench, level, EFFORTS[level], cache
+
+    def choose(
+        self, graph: Graph, usual_sizes: Mapping[Symbol, int], feeds: Sequence[Mapping[str, Any]]
+    ) -> dict[Node, Variant]:
+        deadline = time.perf_counter() + self._effort.seconds_in_all
+        variants = {node: listed for node in graph.walk() if (listed := self._variants(node))}
+        open_nodes = [node for node, listed in variants.items() if len(listed) > 1]
+        if not open_nodes:
+            return {}
+        probe = Probe(graph, usual_sizes, feeds, self._bench)
+        probe.learn(records.symbols_in(tuple(x.type for node in open_nodes for x in node.inputs)))
+        contests = self._contests({node: variants[node] for node in open_nodes}, probe.sizes)
+        plugin_inputs = [x for contest in contests.values() if contest.is_plugin for x in contest.nodes[0].inputs]
+        real_values = cache(partial(probe.values, plugin_inputs))
+
+        # A build that ran out of time says so, or the next one would carry on and give another engine.
+        plan = "\n".join(["what was judged of", *contests])
+        judged: list[int] | None = self._cache.get(plan)
+        verdicts: dict[int, list[Verdict]] = {}
+        for number, (subject, contest) in enumerate(contests.items()):
+            if judged is not None and number not in judged:
+                continue
+            if (known := self._cache.get(subject)) is not None:
+                verdicts[number] = known
+            elif contest.is_plugin or time.perf_counter() < deadline:
+                self._report(f"Tuning {number + 1} of {len(contests)}: {contest.label}")
+                verdicts[number] = self._cache.put(subject, self._judge(contest, real_values))
+        self._report("")
+        if contests:
+            self._cache.put(plan, list(verdicts))
+
+        seconds = {node: {listed[0]: 0.0} for node, listed in variants.items()}
+        for number, contest in enumerate(contests.values()):
+            if number in verdicts and (sound := _sound(contest, verdicts[number])):
+                seconds.update(dict.fromkeys(contest.nodes, sound))
+        return choose(graph, seconds, partial(self._conversion_seconds, probe.sizes))
+
+    def race(self, graphs: Sequence[Graph]) -> list[float]:
+        """The seconds of whole graphs of fixed sizes."""
+        subject = f"{self._level} race of\n{text_of(graphs)}"
+        times: list[float] | None = self._cache.get(subject)
+        if times is None:
+            rivals = []
+            for graph in graphs:
+                trial, arrays = self._bench.start(graph, {}), [made_up(x.type) for x in graph.inputs]
+                trial.run(arrays)
+                rivals.append(partial(trial.seconds, arrays, conversions=True))
+            times = self._cache.put(subject, race(rivals, self._effort.seconds_per_variant))
+        return list(times or ())
+
+    def _variants(self, node: Node) -> tuple[Variant, ...]:
+        if isinstance(node.op, Configurable):
+            return node.op.variants
+        offers = self._bench.offers(node)[: self._effort.offers]
+        return variants_of(offers, [x.type for x in (*node.inputs, *node.outputs)]) if offers else ()
+
+    def _contests(
+        self, variants: Mapping[Node, tuple[Variant, ...]], sizes: Mapping[Symbol, int]
+    ) -> dict[str, _Contest]:
+        """By their subject in the cache, the most important first."""
+        contests: dict[str, _Contest] = {}
+        for node, listed in variants.items():
+            try:
+                problem = problem_of(node, sizes, self._effort.most_operations)
+            except PlanishError:  # the sizes are guesses, which need not suit it
+                continue
+            subject = f"{self._level} {problem.text} times {problem.scale} as {', '.join(map(str, listed))}"
+            contests.setdefault(subject, _Contest(problem, listed)).nodes.append(node)
+        ranked = sorted(contests.items(), key=lambda item: -item[1].weight)
+        return {subject: contest for subject, contest in ranked if contest.weight >= self._effort.least_operations}
+
+    def _judge(self, contest: _Contest, real_values: Callable[[], Mapping[Value, Array]]) -> list[Verdict]:
+        problem = contest.problem
+        arrays = [made_up(x.type, varied=not contest.is_plugin) for x in problem.graph.inputs]
+        if contest.is_plugin:
+            real = [real_values().get(contest.nodes[0].inputs[number]) for number in operand_numbers(problem)]
+            arrays = [made if given is None else given for given, made in zip(real, arrays)]
+        return judge(self._bench, problem, contest.variants, arrays, self._effort.seconds_per_variant)
+
+    def _conversion_seconds(self, sizes: Mapping[Symbol, int], value: Value, made: Form, wanted: Form) -> float:
+        return self.race([conversion_of(sized(value, sizes), made, wanted)])[0]
+
+    def _report(self, progress: str) -> None:
+        """An empty line ends the report. Whoever listens to the log shows it; else a long wait must not be mute."""
+        if progress:
+            _log.info(progress)
+        if self._level == "full" and not _log.isEnabledFor(logging.INFO) and (progress or self._has_reported):
+            print(f"\r{progress:60}", end="" if progress else "\r", file=sys.stderr, flush=True)
+        self._has_reported = bool(progress)
+
+    _has_reported = False
+
+
+def _sound(contest: _Contest, verdicts: Sequence[Verdict]) -> dict[Variant, float]:
+    """The seconds, at the real size, of the variants that were not dropped. Warns of the others."""
+    sound = {}
+    where = f" at node {contest.nodes[0].sources[0]!r}" if contest.nodes[0].sources else ""
+    for variant, verdict in zip(contest.variants, verdicts):
+        if isinstance(verdict, str):
+            warnings.warn(f"{contest.label}{where}: {variant} is dropped, because {verdict}.", stacklevel=2)
+        else:
+            sound[variant] = verdict * contest.problem.scale
+    return sound

@@ -1,0 +1,88 @@
+import ctypes
+
+import numpy as np
+import pytest
+from engines import SCHEDULES, check_variants, engine_of, tensor, weights
+
+from planish.backends.cpu.kernels.contraction import PLANS
+from planish.backends.cpu.kernels.winograd import SCHEMES
+from planish.ir.types import I8, I32, U8
+from planish.ops import Conv, MatMul, Slide
+from planish.ops.build import apply, matmul, reshape
+from planish.ops.folding import constant
+
+
+def test_every_plan_of_a_matmul_gives_the_same_bits():
+    def function(x, residual):
+        return apply("max", matmul(x, weights(1700, 381)), 0) + residual
+
+    outputs = check_variants(function, tensor("m", 1700), tensor("m", 381), sizes=[{"m": 1}, {"m": 215}])
+    assert {variant.tactic for variant in outputs} == set(PLANS)
+    first, *others = (np.concatenate(results) for results in outputs.values())
+    assert all(np.array_equal(first, other) for other in others)
+
+
+def test_bytes_with_their_depth_in_parts():
+    def function(x):
+        return MatMul(I32)(x, weights(3300, 40, dtype=I8))
+
+    assert check_variants(function, tensor(20, 3300, dtype=U8), wanted=lambda v: PLANS[v.tactic].depth_bytes)
+
+
+def convolution(channels, outputs, taps, dilations, before):
+    def function(x):
+        window = tuple(
+            Slide(t, 1, d, b, size + 2 * b - (t - 1) * d) for t, d, b, size in zip(taps, dilations, before, x.shape[2:])
+        )
+        y = Conv(window)(x, weights(outputs, channels, *taps))
+        return apply("max", y + reshape(weights(outputs), (outputs, *[1] * len(taps))), 0)
+
+    return function
+
+
+def is_usual_winograd(variant):
+    return variant.tactic in SCHEMES and SCHEMES[variant.tactic].strips == 4
+
+
+@pytest.mark.parametrize(
+    ("channels", "outputs", "taps", "dilations", "before", "shapes"),
+    [
+        (19, 21, (3, 3), (1, 1), (1, 1), [(1, 1, 1), (2, 7, 9), (0, 4, 4), (1, 33, 30)]),
+        (16, 150, (3, 3), (2, 3), (0, 4), [(1, 5, 3), (3, 12, 13)]),
+        (16, 16, (5, 2), (1, 1), (2, 0), [(1, 9, 9)]),
+        (16, 16, (1, 3), (1, 1), (0, 1), [(2, 3, 17)]),
+        (16, 16, (3, 1), (1, 1), (1, 1), [(2, 11, 4)]),
+        (17, 16, (7,), (3,), (9,), [(1, 1), (2, 200)]),
+        (16, 40, (11,), (1,), (0,), [(1, 11), (1, 77)]),
+        (24, 16, (2,), (1,), (1,), [(1, 30)]),
+        (16, 16, (3, 3, 3), (1, 1, 1), (1, 1, 1), [(1, 3, 4, 5)]),
+    ],
+)
+def test_winograd(channels, outputs, taps, dilations, before, shapes):
+    names = "nabc"[: len(taps) + 1]
+    sizes = [dict(zip(names, shape)) for shape in shapes]
+    function = convolution(channels, outputs, taps, dilations, before)
+    assert check_variants(function, tensor("n", channels, *names[1:]), sizes=sizes, wanted=is_usual_winograd)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES[::2])
+def test_every_variant_of_a_convolution(schedule):
+    function = convolution(20, 48, (3, 3), (1, 1), (1, 1))
+    outputs = check_variants(function, tensor(2, 20, 41, 38), target=schedule)
+    assert {variant.layouts[0] for variant in outputs} == {"HWC", "LINEAR"}
+    assert len({variant.tactic for variant in outputs} & set(SCHEMES)) == 8
+
+
+def test_a_filter_of_few_channels_stays_exact():
+    outputs = check_variants(convolution(3, 16, (3, 3), (1, 1), (1, 1)), tensor(1, 3, 9, 9))
+    assert {variant.tactic for variant in outputs}.isdisjoint(SCHEMES)
+
+
+def test_products_flush_denormals_only_where_that_is_harmless_and_leave_the_flags_alone():
+    denormal = np.full((1, 1), 1e-40, np.float32)
+    identity = np.eye(1, 2, dtype=np.float32)
+    plain = engine_of(lambda x: matmul(x, constant(identity)), tensor(1, 1), threads=1)
+    assert plain.run({"x0": denormal})["y0"][0, 0] == 0
+    assert ctypes.c_float(1e-40).value > 0 and (denormal * 2).item() > 0
+    logarithm = engine_of(lambda x: apply("log", matmul(x, constant(identity))), tensor(1, 1), threads=1)
+    assert logarithm.run({"x0": denormal})["y0"][0, 0] == pytest.approx(np.log(1e-40), 1e-4)
