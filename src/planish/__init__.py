@@ -17,7 +17,7 @@ from planish.runtime.engine import Engine
 from planish.runtime.ragged import Ragged
 
 if TYPE_CHECKING:
-    from planish import backend
+    from planish import backend, plugin
     from planish.compat.session import (
         ExecutionMode,
         GraphOptimizationLevel,
@@ -44,6 +44,7 @@ __all__ = [
     "compile",
     "get_available_providers",
     "load",
+    "plugin",
 ]
 
 
@@ -52,9 +53,9 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> object:
-    """The doors for other libraries' users import onnx, which loading and running an engine must not pay for."""
-    if name == "backend":
-        return importlib.import_module("planish.backend")
+    """Loading and running an engine must not pay for importing the other doors, some of which import onnx."""
+    if name in ("backend", "plugin"):
+        return importlib.import_module(f"planish.{name}")
     if name in __all__:
         return getattr(importlib.import_module("planish.compat.session"), name)
     raise AttributeError(f"module 'planish' has no attribute {name!r}")

@@ -8,7 +8,7 @@ import numpy as np
 from planish.errors import InputError, ModelError
 from planish.ir import dims, records
 from planish.ir.dims import Dim
-from planish.ir.graph import Node, Value
+from planish.ir.graph import Node, Op, Value
 from planish.ir.payload import Payload
 from planish.ir.types import BOOL, I32, I64, INTEGERS, STRING, Array, DType
 from planish.ops.elementwise import Cast, Elementwise
@@ -22,6 +22,10 @@ from planish.ops.views import Broadcast, Concat, Reshape, Slice, Transpose, fixe
 SMALL = 64
 # A formula can double in length with each operator. Beyond this many characters, a kernel computes it instead.
 _LONGEST_FORMULA = 2000
+
+
+class Opaque(Op):
+    """It is never worked out while building, even if all its operands are constants."""
 
 
 def constant(data: Any, dtype: DType | None = None) -> Value:
@@ -54,6 +58,8 @@ def elements_of(value: Value) -> Array | None:
 
 def fold(node: Node) -> Value | None:
     if len(node.outputs) != 1 or not node.inputs or node.op.has_effect or node.op.binds or node.regions:
+        return None
+    if isinstance(node.op, Opaque):
         return None
     for attempt in (_unchanged, _fold_constants, _fold_sizes):
         try:

@@ -1,14 +1,14 @@
 """Operators that can run in several variants, and the conversions that a variant needs around it."""
 
 from planish.ir.dims import Shape
-from planish.ir.graph import Op, Value
+from planish.ir.graph import Value
 from planish.ir.types import DType
 from planish.ir.variants import ARRANGEMENTS, Layout, Variant
 from planish.ops.build import broadcast, cast, concat, move_axis, narrow, reshape
-from planish.ops.folding import constant
+from planish.ops.folding import Opaque, constant
 
 
-class Configurable(Op):
+class Configurable(Opaque):
     """It never runs itself: the tuner picks one of its variants, and `configured` builds what takes its place."""
 
     label: str  # for messages
@@ -19,7 +19,7 @@ class Configurable(Op):
         raise NotImplementedError
 
 
-class Configured(Op):
+class Configured(Opaque):
     """What does the work of a Configurable, on dense tensors that are in the variant's forms already."""
 
     label: str

@@ -1,4 +1,4 @@
-"""Graphs and executables as JSON. Reading makes only the records that are registered, and runs nothing."""
+"""Graphs and executables as JSON. Reading makes only the records that are registered, and imports nothing."""
 
 import base64
 from collections.abc import Callable
@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-import planish.ops  # noqa: F401  (registers the operators)
 from planish.ir import records
 from planish.ir.dims import Call, Polynomial, Symbol
 from planish.ir.graph import OPERATORS, Graph, Node, Value
 from planish.ir.payload import Payload
 from planish.ir.types import DTYPES, DType
+from planish.ops.plugins import Plugin, PluginCall  # importing `planish.ops` registers the operators
 
 records.stored(Call)  # it cannot register itself, since records are built on dimensions
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
@@ -103,7 +103,8 @@ class Decoder:
                 return self._fetch(name, _DTYPES[dtype], tuple(shape))
             case "graph":
                 return self._graph(contents)
-        return self._kinds[kind](**{name: self.decode(part) for name, part in contents.items()})
+        record = self._kinds[kind](**{name: self.decode(part) for name, part in contents.items()})
+        return record.linked() if isinstance(record, Plugin | PluginCall) else record
 
     def _graph(self, contents: dict[str, Any]) -> Graph:
         def define(types: Any, node: Node | None = None) -> list[Value]:

@@ -78,7 +78,7 @@ class AutoTuneCombination:
         for number, position in enumerate(positions):
             if not _is_whole(position) or position < 0:
                 raise CombinationError(f"a position is a whole number from 0 on, not {position!r}.")
-            if position in self._types or position in positions[:number]:
+            if position in self._types or position in self._layouts or position in positions[:number]:
                 raise CombinationError(f"position {position} has been set before.")
         _check_in_step([*self._types.values(), type_item])
         _check_in_step([*self._layouts.values(), layout_item])
@@ -99,13 +99,20 @@ class AutoTuneCombination:
     @property
     def combinations(self) -> list[Combination]:
         """Each row of types with each row of layouts. A row is empty where nothing was said: see `variants_of`."""
-        count = max([*self._types, *self._layouts], default=-1) + 1
+        return self._rows_for(1)
+
+    def _rows_for(self, tensors: int) -> list[Combination]:
+        """A lone layout item without types serves that many tensors."""
+        layouts = self._layouts
+        if not self._types and len(layouts) == 1:
+            layouts = dict.fromkeys(range(tensors), layouts[0])
+        count = max([*self._types, *layouts], default=-1) + 1
         if self._types and (unset := [position for position in range(count) if position not in self._types]):
             raise CombinationError(f"position {unset[0]} is never set.", hint="Give it its types with .pos().")
         linear = _Item("LINEAR", (Layout.LINEAR,), False)
         type_rows = _rows([self._types[position] for position in sorted(self._types)])
-        layout_rows = _rows([self._layouts.get(position, linear) for position in range(count)])
-        return [Combination(types, layouts, self._tactics) for types in type_rows for layouts in layout_rows]
+        layout_rows = _rows([layouts.get(position, linear) for position in range(count)])
+        return [Combination(*rows, self._tactics) for rows in itertools.product(type_rows, layout_rows)]
 
 
 @dataclass(frozen=True)
@@ -160,17 +167,19 @@ def _rows(items: Sequence[_Item]) -> list[tuple]:  # type: ignore[type-arg]
     return list(dict.fromkeys(row for choices in columns for row in itertools.product(*choices)))
 
 
-def variants_of(offers: Iterable[AutoTuneCombination], tensors: Sequence[TensorType]) -> tuple[Variant, ...]:
+def variants_of(
+    offers: Iterable[AutoTuneCombination], tensors: Sequence[TensorType], aliases: Sequence[tuple[int, int]] = ()
+) -> tuple[Variant, ...]:
     """The rows that fit a node's inputs and outputs, each with the tactics that any offer has for it.
 
-    An offer without types keeps the tensors' own. Raises PluginError, with the reasons, if no row is left.
+    An offer without types keeps the tensors' own. `aliases` are pairs of positions that share their memory.
+    Raises PluginError, with the reasons, if no row is left.
     """
     tactics: dict[tuple[tuple[DType, ...], tuple[Layout, ...]], list[int]] = {}
     reasons = []
-    for row in (row for offer in offers for row in offer.combinations):
+    for row in (row for offer in offers for row in offer._rows_for(len(tensors))):
         types = tuple(DTYPE_OF[name] for name in row.types) or tuple(tensor.dtype for tensor in tensors)
-        layouts = row.layouts or (Layout.LINEAR,)
-        layouts *= len(tensors) if len(layouts) == 1 and not row.types else 1
+        layouts = row.layouts or (Layout.LINEAR,) * len(tensors)
         if len(types) != len(tensors) or len(layouts) != len(tensors):
             raise CombinationError(
                 f"a row has {len(row.types or row.layouts)} items ({', '.join(row.types or row.layouts)}), "
@@ -178,6 +187,8 @@ def variants_of(offers: Iterable[AutoTuneCombination], tensors: Sequence[TensorT
             )
         if misfits := list(filter(None, map(_misfit, itertools.count(), tensors, types, layouts))):
             reasons.append(misfits[0])
+        elif apart := [(a, b) for a, b in aliases if (types[a], layouts[a]) != (types[b], layouts[b])]:
+            reasons.append(f"position {apart[0][1]} is aliased to {apart[0][0]}, so they need one type and layout")
         else:
             tactics.setdefault((types, layouts), []).extend(row.tactics)
     if not tactics:

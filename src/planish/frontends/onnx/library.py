@@ -1,4 +1,4 @@
-"""What each node of a model means: a converter, a function of the model's own, or the body that ONNX defines."""
+"""What each node means: a plugin, a function of the model's own, a converter, or the body that ONNX defines."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -11,12 +11,19 @@ from onnx.defs import OpSchema
 from planish.errors import ModelError, UnsupportedError
 from planish.frontends.onnx import operators  # noqa: F401 (fills the registry)
 from planish.frontends.onnx.registry import Converter, find_converter
+from planish.frontends.plugins import has_plugin
 
 Opsets: TypeAlias = Mapping[str, int]
 
 
 def domain_of(item: NodeProto | FunctionProto | onnx.OperatorSetIdProto) -> str:
     return "" if item.domain == "ai.onnx" else item.domain
+
+
+def plugin_name(node: NodeProto) -> str:
+    """What a plugin for the node would be registered as."""
+    named = (a.s.decode(errors="replace") for a in node.attribute if a.name == "plugin_namespace")
+    return f"{next(named, '') or domain_of(node)}::{node.op_type}"
 
 
 def opsets_of(owner: onnx.ModelProto | FunctionProto) -> Opsets:
@@ -82,9 +89,13 @@ class Library:
             (domain_of(body), body.name, body.overload): body for body in model.functions
         }
 
-    def find(self, node: NodeProto, opsets: Opsets) -> Converter | FunctionProto | OpSchema | None:
-        """A schema stands for the body that it defines."""
-        domain = domain_of(node)
+    def find(self, node: NodeProto, opsets: Opsets) -> Converter | FunctionProto | OpSchema | str | None:
+        """A schema stands for the body that it defines, and a string for the plugin of that name."""
+        domain, plugin = domain_of(node), plugin_name(node)
+        if has_plugin(plugin):
+            return plugin
+        if plugin != f"{domain}::{node.op_type}":  # it asks for a plugin, whatever else has its name
+            return None
         if local := self._functions.get((domain, node.op_type, node.overload)):
             return local
         if converter := find_converter(domain, node.op_type, opsets.get(domain, 1)):
@@ -102,7 +113,13 @@ class Library:
                 f"({', '.join(map(repr, names[:3]))}{', ...' * (len(names) > 3)})"
                 for operator, names in missing.items()
             ]
-            raise UnsupportedError("\n".join(["the model has operators that planish does not support:", *lines]))
+            hint = (
+                "If a plugin implements one of them, import its module first, or give it to the command with --plugin."
+            )
+            raise UnsupportedError(
+                "\n".join(["the model has operators that planish does not support:", *lines]),
+                hint * any("." in operator or "::" in operator for operator in missing),
+            )
 
     def _survey(
         self, nodes: Iterable[NodeProto], opsets: Opsets, missing: dict[str, list[str]], finished: dict[int, bool]
@@ -121,6 +138,8 @@ class Library:
                     raise ModelError(f"the function {meaning.name!r} calls itself")
             elif meaning is None or (isinstance(meaning, OpSchema) and not self._is_complete(meaning, opsets)):
                 operator = f"{node.domain}.{node.op_type}" if domain_of(node) else node.op_type
+                if plugin_name(node) != f"{domain_of(node)}::{node.op_type}":
+                    operator = plugin_name(node)
                 missing.setdefault(operator, []).append(name_of(node, position))
 
     def _is_complete(self, schema: OpSchema, opsets: Opsets) -> bool:

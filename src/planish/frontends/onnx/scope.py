@@ -21,6 +21,7 @@ from planish.frontends.onnx.exporters import as_meant
 from planish.frontends.onnx.library import Library, Opsets
 from planish.frontends.onnx.reading import ModelFile
 from planish.frontends.onnx.registry import Converter
+from planish.frontends.plugins import apply_plugin
 from planish.ir.graph import Value, builder
 from planish.ir.types import Array
 from planish.ops.folding import constant
@@ -53,7 +54,7 @@ class Scope:
                     self._define(node.output, self._convert(node))
             except PlanishError as error:
                 place = f"node {name!r} ({node.op_type})" if self.owns_nodes else f"in its {node.op_type}"
-                raise type(error)(f"{place}: {error.message}", error.hint) from None
+                raise type(error)(f"{place}: {error.message}", error.hint) from error.__cause__
         return [self._look_up(name) for name in outputs]
 
     def _look_up(self, name: str) -> Any:
@@ -87,6 +88,9 @@ class Scope:
         attributes = self._attributes(node)
         operands = as_meant(self.file.model.producer_name, node, operands, attributes)
         meaning = self.library.find(node, self.opsets)
+        if isinstance(meaning, str):
+            values = {name: self._attribute_value(attribute, as_text=False) for name, attribute in attributes.items()}
+            return on_tensors(operands, partial(apply_plugin, meaning, attributes=values), len(node.output))
         if isinstance(meaning, FunctionProto):
             return self._call(meaning, operands, {a.name: a for a in meaning.attribute_proto} | attributes, True)
         if schema := library.schema_of(node, self.opsets):
@@ -107,12 +111,12 @@ class Scope:
         found = {a.name: self.arguments.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
         return {name: attribute for name, attribute in found.items() if attribute is not None}
 
-    def _attribute_value(self, attribute: AttributeProto) -> Any:
+    def _attribute_value(self, attribute: AttributeProto, as_text: bool = True) -> Any:
         def plain(item: Any) -> Any:
             match item:
                 case list():
                     return tuple(map(plain, item))
-                case bytes():
+                case bytes() if as_text:
                     return item.decode(errors="replace")
                 case TensorProto() | SparseTensorProto():
                     return self._array(item)

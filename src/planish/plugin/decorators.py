@@ -1,0 +1,93 @@
+"""The decorators through which a plugin's functions enter the registry."""
+
+import inspect
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+from planish.ops.plugins import PLUGINS
+from planish.plugin.definitions import Registered, module_of
+from planish.plugin.descriptors import TensorDesc
+from planish.plugin.kernel import Kernel
+from planish.plugin.kernel_tensors import KernelTensor
+from planish.plugin.signatures import Reader, SignatureError
+from planish.plugin.tensors import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Decorator: TypeAlias = Callable[[Function], Function]
+
+
+def _decorator(kind: str, plugin_id: str, enter: Callable[[Reader], None]) -> Decorator[Function]:
+    if not isinstance(plugin_id, str) or not re.fullmatch(r"[^\s:]+::[^\s:]+", plugin_id):
+        raise SignatureError(f'@{kind} takes a name of the form "namespace::name", not {plugin_id!r}.')
+
+    def decorate(function: Function) -> Function:
+        frame = inspect.currentframe()
+        scope = frame.f_back.f_locals if frame and frame.f_back else {}
+        enter(Reader(function, f"the @{kind} of {plugin_id!r}", scope))
+        return function
+
+    return decorate
+
+
+def _registered(plugin_id: str) -> Registered:
+    plugin = PLUGINS.get(plugin_id)
+    if not isinstance(plugin, Registered):
+        raise SignatureError(f"the plugin {plugin_id!r} is not registered.", hint="Its @register must come first.")
+    return plugin
+
+
+def register(plugin_id: str) -> Decorator[Function]:
+    """Declare a plugin by a function from TensorDescs and annotated attributes to the TensorDescs of its outputs.
+
+    Registering a name again starts afresh, without the functions that were given to it before.
+    """
+
+    def enter(reader: Reader) -> None:
+        schema = reader.schema()
+        if plugin_id in PLUGINS:
+            old, new = module_of(_registered(plugin_id).hooks["register"].function), module_of(reader.function)
+            if old != new:
+                warnings.warn(f"the plugin {plugin_id!r} of {new!r} replaces that of {old!r}.", stacklevel=3)
+        PLUGINS[plugin_id] = Registered(plugin_id, schema, reader.as_hook(len(schema.inputs)))
+
+    return _decorator("register", plugin_id, enter)
+
+
+def impl(plugin_id: str) -> Decorator[Function]:
+    """Implement a plugin in Python: `(inputs..., attributes..., outputs, stream, tactic)`, writing into the outputs.
+
+    Any of the attributes, `stream` and `tactic` may be left out.
+    """
+
+    def enter(reader: Reader) -> None:
+        plugin = _registered(plugin_id)
+        plugin.add("impl", reader.hook(plugin.schema, Tensor, ("stream", "tactic")))
+
+    return _decorator("impl", plugin_id, enter)
+
+
+def aot_impl(plugin_id: str, *, device: str = "cpu") -> Decorator[Function]:
+    """Implement a plugin as a kernel: `(k, inputs..., attributes..., outputs, tactic)`, where `k` is a `Kernel`.
+
+    The function runs while the engine is built, and the code that it generates is stored in the engine.
+    """
+    if device != "cpu":
+        raise SignatureError(f"@aot_impl has no kernel language for device={device!r}.", hint="Use @impl there.")
+
+    def enter(reader: Reader) -> None:
+        plugin = _registered(plugin_id)
+        plugin.add(device, reader.hook(plugin.schema, KernelTensor, ("tactic",), first=Kernel))
+
+    return _decorator("aot_impl", plugin_id, enter)
+
+
+def autotune(plugin_id: str) -> Decorator[Function]:
+    """Offer types, layouts and tactics: `(inputs..., attributes..., outputs)` gives a list of AutoTuneCombination."""
+
+    def enter(reader: Reader) -> None:
+        plugin = _registered(plugin_id)
+        plugin.add("autotune", reader.hook(plugin.schema, TensorDesc, ()))
+
+    return _decorator("autotune", plugin_id, enter)
