@@ -189,7 +189,7 @@ def test_an_aliased_output_changes_no_input(model_of):
 def test_a_node_finds_its_plugin_by_an_attribute_too(model_of):
     node = helper.make_node("op", ["x"], ["y"], plugin_namespace="test", plugin_version="1")
     model = model_of([node], {"x": [1]}, ["y"])
-    with pytest.raises(UnsupportedError, match=r"test::op: 1 node(.|\n)*--plugin"):
+    with pytest.raises(UnsupportedError, match=r"--plugin.*\n  test::op: 1 node"):
         planish.compile(model)
     declare(double)
     assert planish.compile(model).run({"x": np.ones(1, np.float32)})["y"] == 2

@@ -24,7 +24,10 @@ def digest_of(functions: Iterable[Callable[..., Any]]) -> str:
     """
     roots = list(functions)
     walk = _Walk({_package(function) for function in roots})
-    return hashlib.sha256(repr([fact for root in roots for fact in walk.facts(root)]).encode()).hexdigest()[:16]
+    facts = list(walk.facts(tuple(roots)))
+    for item in walk.found:  # which grows meanwhile
+        facts += walk.contents(item)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def _package(item: object) -> str:
@@ -35,7 +38,8 @@ def _package(item: object) -> str:
 class _Walk:
     def __init__(self, packages: set[str]) -> None:
         self.packages = packages
-        self.seen: dict[int, object] = {}
+        self.found: list[object] = []
+        self.numbers: dict[int, int] = {}  # by identity
 
     def is_foreign(self, item: object) -> bool:
         package = _package(item)
@@ -57,18 +61,20 @@ class _Walk:
             for name in () if self.is_foreign(item) else names:
                 if name in vars(item):
                     yield from self.facts(vars(item)[name], [other for other in names if other != name])
-        elif id(item) not in self.seen:
-            self.seen[id(item)] = item
-            yield from self.contents(item)
+        elif isinstance(item, list | dict):  # perhaps a table of tactics
+            parts = item.values() if isinstance(item, dict) else item
+            yield from self.facts(tuple(part for part in parts if isinstance(part, FunctionType | partial)))
+        else:
+            if id(item) not in self.numbers:
+                self.numbers[id(item)] = len(self.found)
+                self.found.append(item)
+            yield self.numbers[id(item)]
 
     def contents(self, item: Any) -> Iterator[object]:
         match item:
             case CodeType():
                 yield item.co_code, item.co_names
                 yield from self.facts(item.co_consts)
-            case list() | dict():  # perhaps a table of tactics
-                parts = item.values() if isinstance(item, dict) else item
-                yield from self.facts(tuple(part for part in parts if isinstance(part, FunctionType | partial)))
             case partial():
                 yield from self.facts((item.func, item.args, tuple(item.keywords.items())))
             case MethodType() | staticmethod() | classmethod():

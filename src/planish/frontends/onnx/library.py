@@ -113,13 +113,10 @@ class Library:
                 f"({', '.join(map(repr, names[:3]))}{', ...' * (len(names) > 3)})"
                 for operator, names in missing.items()
             ]
-            hint = (
-                "If a plugin implements one of them, import its module first, or give it to the command with --plugin."
-            )
-            raise UnsupportedError(
-                "\n".join(["the model has operators that planish does not support:", *lines]),
-                hint * any("." in operator or "::" in operator for operator in missing),
-            )
+            heading = "the model has operators that planish does not support"
+            if any("." in operator or "::" in operator for operator in missing):
+                heading += " (for a plugin, import its module first, or name it with --plugin)"
+            raise UnsupportedError("\n".join([f"{heading}:", *lines]))
 
     def _survey(
         self, nodes: Iterable[NodeProto], opsets: Opsets, missing: dict[str, list[str]], finished: dict[int, bool]
