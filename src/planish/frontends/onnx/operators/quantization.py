@@ -17,6 +17,7 @@ from planish.ir.types import F32, F64, FLOATS, I8, I16, I32, NARROW_FLOATS, NARR
 from planish.ops.build import apply, axis_of, broadcast, cast, gather, iota, narrow, reduce, reshape, transpose, where
 from planish.ops.checks import expect, expect_dtype, require_equal, require_stretchable
 from planish.ops.folding import constant
+from planish.ops.reductions import Combiner
 
 _QUANTIZED = (I8, U8, I16, U16, I32, *NARROW_INTEGERS, *NARROW_FLOATS)
 
@@ -116,11 +117,16 @@ def dequantize_linear(
     return reshape(cast(cast(_centred(blocks, zero), working) * convert(scale, working), dtype), x.shape)
 
 
+def _extreme(combiner: Combiner, x: Value) -> Value:
+    """Of all elements and 0. Rows go first, since one reduction is one thread's work."""
+    rows = reduce(combiner, x, [-1]) if x.rank > 1 else x
+    return apply(combiner, reduce(combiner, rows, range(x.rank), keep_axes=False), 0)
+
+
 @onnx_op("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
     expect_dtype((F32,), x.type)
-    low = apply("min", reduce("min", x, range(x.rank), keep_axes=False), 0)
-    high = apply("max", reduce("max", x, range(x.rank), keep_axes=False), 0)
+    low, high = _extreme("min", x), _extreme("max", x)
     scale = where(apply("eq", low, high), 1, (high - low) / 255)
     zero = _quantized(-low / scale, None, U8)
     return _quantized(x / scale, zero, U8), scale, zero

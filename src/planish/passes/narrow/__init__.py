@@ -1,0 +1,1 @@
+"""Products of narrow operands. The other passes assume plain products, so these run after all of them."""

@@ -1,0 +1,92 @@
+"""Exact products of bytes that have zero points, and the geometry that matmul and convolution share."""
+
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from planish.ir import dims
+from planish.ir.graph import Value
+from planish.ir.types import I8, I32, I64, U8, Array, DType
+from planish.ops import Bitcast, Conv, MatMul
+from planish.ops.build import broadcast, cast, concat, gather, reduce, reshape
+from planish.ops.folding import constant
+from planish.passes.patterns import is_filled_with
+
+Product: TypeAlias = MatMul | Conv
+
+
+def summed_axes(op: Product, rank: int) -> tuple[int, ...]:
+    """Those of the weights."""
+    return tuple(range(1, rank)) if isinstance(op, Conv) else (rank - 2,)
+
+
+def per_output(op: Product, figures: Array) -> Value:
+    """Figures in the shape of the weights, with 1 for the summed axes, as a constant that fits the result."""
+    if isinstance(op, Conv):
+        return constant(figures.reshape(-1, *[1] * len(op.window)))
+    return constant(figures[0] if figures.ndim == 2 else figures)
+
+
+@dataclass(frozen=True, eq=False)
+class ByteWeights:
+    """They stand for `codes - zeros`. The zeros and the totals of that difference are int32, one for each output."""
+
+    codes: Array
+    zeros: Array
+    totals: Array
+    is_offset: bool  # whether a product subtracts the zeros
+
+    @staticmethod
+    def of(op: Product, codes: Array, zeros: Array) -> "ByteWeights":
+        """The codes become int8, and lose their zero points where they can."""
+        zeros = zeros.astype(I32)
+        centred = codes - zeros
+        totals = centred.sum(summed_axes(op, codes.ndim), I64, keepdims=True).astype(I32)
+        if centred.min() >= -128 and centred.max() <= 127:
+            # Among sibling matrices of uint8 it is chance which ones fit, and they merge only if all are treated alike.
+            is_offset = isinstance(op, MatMul) and codes.dtype == U8
+            return ByteWeights(centred.astype(I8, order="C"), np.zeros_like(totals), totals, is_offset)
+        zeros = np.broadcast_to(zeros - (128 if codes.dtype == U8 else 0), totals.shape).copy()
+        return ByteWeights((centred + zeros).astype(I8, order="C"), zeros, totals, is_offset=True)
+
+
+def integer_product(op: Product, codes: Value, zero: Value, weights: ByteWeights, byte_rows: DType) -> Value:
+    """The int32 product of `codes - zero` with the weights. The zero point is int32, and the same along each sum.
+
+    (x - a) . (w - b) = x . w - a * sum(w - b) - b * sum(x), and that holds when sums wrap around too.
+    """
+    if codes.dtype != byte_rows:
+        codes, zero = Bitcast(byte_rows)(Bitcast(U8)(codes) ^ 128), zero + (128 if byte_rows == U8 else -128)
+    is_shifted = not is_filled_with(zero, 0)
+    if is_shifted and isinstance(op, Conv):
+        op, codes = _padded(op, codes, cast(reshape(zero, ()), byte_rows))
+    op = replace(op, sums=I32)
+    sums = op(codes, constant(weights.codes))
+    if is_shifted:
+        sums -= zero * per_output(op, weights.totals)
+    if weights.is_offset:
+        sums -= _row_totals(op, codes, weights.codes.shape) * per_output(op, weights.zeros)
+    return sums
+
+
+def _padded(op: Conv, x: Value, filler: Value) -> tuple[Conv, Value]:
+    """A window pads with the code 0, so any other border is spelled out. The producer of x writes straight into it."""
+    window = []
+    for axis, slide in enumerate(op.window, 2):
+        before, after = dims.maximum(slide.before, 0), dims.maximum(slide.last_tap + 1 - x.shape[axis], 0)
+        first, last = (broadcast(filler, (*x.shape[:axis], size, *x.shape[axis + 1 :])) for size in (before, after))
+        x = concat([*[first] * (before != 0), x, *[last] * (after != 0)], axis)
+        window.append(replace(slide, before=slide.before - before))
+    return replace(op, window=tuple(window)), x
+
+
+def _row_totals(op: Product, codes: Value, weights_shape: tuple[int, ...]) -> Value:
+    """The sum of the codes that each result reads."""
+    if isinstance(op, MatMul):
+        return reduce("add", cast(codes, I32), [-1])
+    outputs, *rest = weights_shape
+    totals = op(codes, constant(np.ones((op.groups, *rest), I8)))
+    if op.groups in (1, outputs):
+        return totals
+    return gather(totals, 1, constant(np.arange(outputs) // (outputs // op.groups)), clamps=True)

@@ -1,0 +1,84 @@
+"""The fastest mix whose error stays within a target. Estimates propose mixes, and only measurements accept one."""
+
+import math
+from collections.abc import Sequence
+
+from planish.ir.graph import Graph, Node
+from planish.passes.narrow.lowering import Mix, Mode
+from planish.precision.speeds import Speeds
+from planish.precision.trials import Switchboard
+
+# The relative error that each mode typically leaves in a layer's result. Only the ratios matter.
+_NOISE: dict[Mode, float] = {"f16": 2e-4, "int16": 4e-4, "bf16": 2e-3, "int8": 1.2e-2}
+
+_MOST_SAMPLES = 4
+_MOST_PROPOSALS = 5
+# The multiply-adds that may go into telling the layers apart, and the runs that do so whatever they cost.
+_WORK_FOR_SHARES, _FEWEST_RUNS = 1e12, 8
+
+
+def error_shares(board: Switchboard, mix: Mix, samples: Sequence[int], runs: int) -> dict[Node, float]:
+    """The squared error that each layer causes alone. Where runs are scarce, neighbours share one, and its result."""
+    layers, shares = list(mix), {}
+    size = math.ceil(len(layers) / runs)
+    for start in range(0, len(layers), size):
+        group = layers[start : start + size]
+        error = board.error({node: mix[node] for node in group}, samples)
+        shares.update(dict.fromkeys(group, error**2 / len(group)))
+    return shares
+
+
+class Search:
+    """Rounding errors are all but independent, so their squares add up, and the choice is a knapsack problem."""
+
+    def __init__(self, graph: Graph, board: Switchboard, speeds: Speeds, samples: int) -> None:
+        self.board, self.gains = board, speeds.gains
+        self.samples = range(0, samples, math.ceil(samples / _MOST_SAMPLES))
+        self.runs = max(int(_WORK_FOR_SHARES / speeds.work), _FEWEST_RUNS)
+        self.coarsest: dict[Node, Mode] = {node: list(own)[-1] for node, own in self.gains.items()}
+        self.shares: dict[Node, float] = {}
+        for region in (region for node in graph.walk() for region in node.regions):
+            inside = {node: self.coarsest[node] for node in region.nodes if node in self.coarsest}
+            if inside and not board.error(inside, self.samples):  # no sample went this way
+                self.coarsest = {node: mode for node, mode in self.coarsest.items() if node not in inside}
+
+    def fastest_within(self, target: float) -> tuple[Mix, float]:
+        """With the error that it has on the samples."""
+        if not self.coarsest:
+            return {}, 0
+        if 0 < (error := self.board.error(self.coarsest, self.samples)) <= target:
+            return self.coarsest, error
+        self.shares = self.shares or error_shares(self.board, self.coarsest, self.samples[:1], self.runs)
+        best: tuple[Mix, float] = {}, 0
+        budget = target**2
+        for _ in range(_MOST_PROPOSALS):
+            mix = self._proposal(budget)
+            error = self.board.error(mix, self.samples)
+            if error <= target and self._gain(mix) > self._gain(best[0]):
+                best = mix, error
+            if not mix or 0.9 * target <= error <= target:
+                break
+            spent = budget if error <= target else sum(self._share(node, mode) for node, mode in mix.items())
+            budget = spent * min(max(0.9 * (target / error) ** 2, 1 / 16), 4) if error else spent * 4
+        return best
+
+    def _gain(self, mix: Mix) -> float:
+        return sum(self.gains[node][mode] for node, mode in mix.items())
+
+    def _share(self, node: Node, mode: Mode) -> float:
+        return min(self.shares[node], 1) * (_NOISE[mode] / _NOISE[self.coarsest[node]]) ** 2
+
+    def _proposal(self, budget: float) -> Mix:
+        """Greedily, by gain for error. A layer that changed nothing was not put to the test, and stays as it is."""
+        moves = []
+        for node in filter(self.shares.get, self.coarsest):
+            gain = share = 0.0
+            for mode, own in self.gains[node].items():
+                moves.append(((own - gain) / (self._share(node, mode) - share), node, mode))
+                gain, share = own, self._share(node, mode)
+        mix: dict[Node, Mode] = {}
+        for _, node, mode in sorted(moves, key=lambda move: -move[0]):
+            added = self._share(node, mode) - (self._share(node, mix[node]) if node in mix else 0)
+            if 0 < added <= budget:
+                mix[node], budget = mode, budget - added
+        return mix

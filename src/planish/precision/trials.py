@@ -1,0 +1,175 @@
+"""Builds that exist only to be measured."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from planish.errors import InputError, PluginError
+from planish.ir import dims
+from planish.ir.convention import plain_parcels
+from planish.ir.graph import Graph, Node, Value, builder
+from planish.ir.rewrite import rebuild
+from planish.ir.types import F32, FLOATS, I8, TensorType
+from planish.ops import Conv, If
+from planish.ops.build import GraphBuilder, apply, as_value, broadcast, cast, concat, narrow, reduce, reshape
+from planish.ops.views import fixed
+from planish.passes.narrow.lowering import Lowering, Mix, Mode, Ranges, weights_of
+from planish.passes.plugins import restrict_plugins
+from planish.precision.comparing import pieces, relative_error
+from planish.runtime.runnable import Runnable
+from planish.workshop import Workshop
+
+_SWITCHES = "#switches"
+
+
+class Baseline:
+    """The results of the graph in float32, and what the first `calibrating` samples feed to some of its layers."""
+
+    def __init__(self, graph: Graph, workshop: Workshop, layers: Iterable[Node], calibrating: int) -> None:
+        self.workshop = workshop
+        users = graph.users()
+        # An output cannot come from inside a region, and weights that several layers share must not be fitted to one.
+        watched = [
+            node
+            for node in layers
+            if node.output in users and weights_of(node) is not None and len(users[node.inputs[1]]) == 1
+        ]
+        into = GraphBuilder()
+        into.graph = replace(graph, nodes=[*graph.nodes])
+        with into as extended:
+            probes = {f"#probe {i}": _statistics(node) for i, node in enumerate(watched)}
+        extended = _with_outputs(extended, probes)
+        with suppress(PluginError):  # one that offers only lower types is its own baseline
+            extended = restrict_plugins(extended, "f32", workshop.device.kind)
+        trial = workshop.trial(extended)
+        self.results = [_run(trial, feed, number) for number, feed in enumerate(workshop.feeds)]
+        self.output_names = [name for name in self.results[0] if name not in probes]
+        self.ranges: dict[Node, Ranges] = {}
+        for node, (name, probe) in zip(watched, probes.items()):
+            seen = [array.ravel() for results in self.results[:calibrating] for array in pieces(results[name])]
+            lows, highs, sums, counts = np.concatenate(seen).reshape(-1, *fixed(probe.shape)).swapaxes(0, 1)
+            if (rows := int(counts[:, 0].sum())) and np.isfinite(sums).all():
+                self.ranges[node] = Ranges(lows.min(axis=0), highs.max(axis=0), (sums / rows).sum(axis=0), rows)
+
+    def errors_of(self, graph: Graph) -> list[dict[str, float]]:
+        """For each sample and output, of the very build that the engine will be."""
+        trial = self.workshop.trial(graph, tuned=True)
+        return [
+            _errors(trial, feed, {name: results[name] for name in self.output_names})
+            for feed, results in zip(self.workshop.feeds, self.results)
+        ]
+
+
+class Switchboard:
+    """One build that runs any mix: each layer is a branch on an element of a further input.
+
+    Labels and flags flip too rarely for a few samples to show it, so the floats that decide them count as outputs too.
+    """
+
+    def __init__(
+        self, graph: Graph, workshop: Workshop, lowering: Lowering, modes: Mapping[Node, Sequence[Mode]]
+    ) -> None:
+        self.modes, self.feeds = modes, workshop.feeds
+        if graph.convention:  # every run starts from the first state, and the next one is an output like any other
+            first = {state.input: state.initial.array for state in graph.convention.state}
+            self.feeds = [{**first, **feed} for feed in self.feeds]
+            graph = replace(graph, convention=replace(graph.convention, state=()))
+        self._wanted: dict[int, dict[str, Any]] = {}
+        self._known: dict[tuple[bytes, int], float] = {}
+        places = {node: place for place, node in enumerate(modes)}
+        into = GraphBuilder()
+        whole = into.graph
+
+        def visit(node: Node, inputs: tuple[Value, ...]) -> list[Value] | None:
+            if node not in places:
+                return None
+            switch = reshape(narrow(whole.inputs[0], 0, places[node], 1), ())
+
+            def from_setting(setting: int) -> Value:
+                if setting == 0:
+                    return node.op(*inputs)
+                with builder().region() as then:
+                    then.outputs = [lowering.layer(node, modes[node][setting - 1], node.op, inputs)]
+                with builder().region() as otherwise:
+                    otherwise.outputs = [from_setting(setting - 1)]
+                return If(then, otherwise, (node.output.type,), ())(apply("eq", switch, setting))
+
+            return [from_setting(len(modes[node]))]
+
+        deciding = {f"#decides {i}": value for i, value in enumerate(_deciding_floats(graph))}
+        extended = _with_input(_with_outputs(graph, deciding), _SWITCHES, TensorType(I8, (len(modes),)))
+        self._trial = workshop.trial(rebuild(extended, into, visit))
+
+    def error(self, mix: Mix, samples: Iterable[int]) -> float:
+        """The worst of any output on any of the samples."""
+        settings = np.array([own.index(mix[node]) + 1 if node in mix else 0 for node, own in self.modes.items()], I8)
+        worst = 0.0
+        for number in samples:
+            feed = self.feeds[number]
+            if number not in self._wanted:
+                self._wanted[number] = _run(self._trial, {**feed, _SWITCHES: np.zeros_like(settings)}, number)
+            if (key := (settings.tobytes(), number)) not in self._known:
+                errors = _errors(self._trial, {**feed, _SWITCHES: settings}, self._wanted[number])
+                self._known[key] = max(errors.values(), default=0)
+            worst = max(worst, self._known[key])
+        return worst
+
+
+def _run(trial: Runnable, feed: Mapping[str, Any], number: int) -> dict[str, Any]:
+    try:
+        return trial.run(feed)
+    except InputError as error:
+        raise InputError(f"in samples[{number}], {error.message}", error.hint) from None
+
+
+def _errors(trial: Runnable, feed: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, float]:
+    try:
+        got = trial.run(feed)
+    except InputError:  # float32 took this feed, so it is the rounding that led to a bad index or size
+        return dict.fromkeys(wanted, math.inf)
+    return {name: relative_error(got[name], result) for name, result in wanted.items()}
+
+
+def _statistics(layer: Node) -> Value:
+    """Four rows with a figure for each channel: the least, the greatest, the sum and the count."""
+    x = cast(layer.inputs[0], F32)
+    axis = 1 if isinstance(layer.op, Conv) else x.rank - 1
+    others, row = [other for other in range(x.rank) if other != axis], (1, x.shape[axis])
+    count = as_value(dims.product(x.shape[other] for other in others), F32)
+    figures = reduce("min", x, others), reduce("max", x, others), reduce("add", x, others)
+    return concat([*(reshape(figure, row) for figure in figures), broadcast(count, row)], 0)
+
+
+def _deciding_floats(graph: Graph) -> list[Value]:
+    """The nearest floats behind the outputs of other types."""
+    names = [parcel.name for parcel in graph.convention.outputs] if graph.convention else graph.output_names
+    pending = [y for name, y in zip(graph.output_names, graph.outputs) if name in names and y.dtype not in FLOATS]
+    seen, found = set(pending), []
+    while pending:
+        value = pending.pop()
+        if value.dtype not in FLOATS:
+            pending += [operand for operand in dict.fromkeys(value.operands) if operand not in seen]
+            seen.update(value.operands)
+        elif value.operands:
+            found.append(value)
+    return found
+
+
+def _with_outputs(graph: Graph, further: Mapping[str, Value]) -> Graph:
+    """They come first, since a convention may count on the last places."""
+    graph = replace(graph, outputs=[*further.values(), *graph.outputs], output_names=[*further, *graph.output_names])
+    if graph.convention:
+        parcels = plain_parcels((name, value.type) for name, value in further.items())
+        graph.convention = replace(graph.convention, outputs=(*parcels, *graph.convention.outputs))
+    return graph
+
+
+def _with_input(graph: Graph, name: str, type: TensorType) -> Graph:
+    graph = replace(graph, inputs=[Value(type), *graph.inputs], input_names=[name, *graph.input_names])
+    if graph.convention:
+        graph.convention = replace(graph.convention, inputs=(*plain_parcels([(name, type)]), *graph.convention.inputs))
+    return graph

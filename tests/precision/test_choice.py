@@ -1,0 +1,186 @@
+"""`precision=`, `tolerance=` and `keep_f32=`, as users meet them."""
+
+import math
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from tiny_encoder import PACKABLE, encoder
+
+import planish
+from planish.precision.comparing import relative_error
+from planish.runtime.system import this_processor
+from planish.workshop import Workshop
+
+WIDTH = 256
+
+
+def model_of(body, outputs="y", inputs="", **weights):
+    header = '<ir_version: 10, opset_import: ["" : 21]>'
+    model = onnx.parser.parse_model(f"{header} case (float[n, {WIDTH}] x {inputs}) => ({outputs}) {{ {body} }}")
+    rng = np.random.default_rng(0)
+    for name, scale in weights.items():
+        array = rng.normal(size=(WIDTH, WIDTH)) * scale / math.sqrt(WIDTH)
+        model.graph.initializer.append(numpy_helper.from_array(array.astype(np.float32), name))
+    return model
+
+
+# Whatever the quiet layer gets wrong hardly shows.
+BODY = '["block/loud"] a = MatMul(x, u)  t = Tanh(a)  ["block/quiet"] b = MatMul(t, v)  y = Add(t, b)'
+TWO_LAYERS = model_of(BODY, u=1, v=0.01)
+
+
+def feeds(count, seed=0, **further):
+    rng = np.random.default_rng(seed)
+    return [{"x": rng.normal(size=(40, WIDTH)).astype(np.float32), **further} for _ in range(count)]
+
+
+def compiled(model=TWO_LAYERS, **options):
+    return planish.compile(model, tune="off", **options)
+
+
+def types_of(engine):
+    return [step.dtype.name for step in engine.steps if step.name == "matmul"]
+
+
+@pytest.fixture(scope="module")
+def error_on():
+    exact = compiled()
+    return lambda engine, given: max(relative_error(engine.run(x)["y"], exact.run(x)["y"]) for x in given)
+
+
+@pytest.mark.parametrize(("precision", "name"), [("bf16", "bfloat16"), ("f16", "float16"), ("int8", "int8")])
+def test_the_error_is_measured_and_saved(precision, name, error_on, tmp_path):
+    engine = compiled(precision=precision, samples=feeds(2), tolerance=0.05)
+    assert types_of(engine) == [name] * 2
+    assert engine.accuracy == {"y": pytest.approx(error_on(engine, feeds(2)), rel=0.01)}
+    engine.save(tmp_path / "engine")
+    rebuilt = planish.load(tmp_path / "engine", rebuild=True)
+    assert (rebuilt.accuracy, types_of(rebuilt)) == (engine.accuracy, types_of(engine))
+
+
+def test_nothing_is_claimed_that_was_not_measured():
+    assert compiled(samples=feeds(1), tolerance=0).accuracy == compiled(precision="int8").accuracy == {}
+
+
+def test_a_missed_tolerance_names_the_layers_and_pinning_them_helps():
+    options = {"precision": "int8", "samples": feeds(2), "tolerance": 1e-3}
+    with pytest.raises(planish.AccuracyError, match=r"output 'y' .* 0\.001\. .*: 'block/loud' .*; 'block/quiet'"):
+        compiled(**options)
+    assert types_of(compiled(**options, keep_f32=["*/l?ud"])) == ["float32", "int8"]
+
+
+def test_auto_spends_the_tolerance_where_it_costs_least(error_on):
+    engine = compiled(precision="auto", samples=feeds(4), tolerance=2e-3)
+    loud, quiet = types_of(engine)
+    assert loud != "int8" == quiet
+    assert 0 < engine.accuracy["y"] <= 2e-3
+    assert error_on(engine, feeds(5, seed=1)) <= 2e-3
+
+
+def test_auto_falls_back_on_float32(error_on):
+    engine = compiled(precision="auto", samples=feeds(1), tolerance=1e-9)
+    assert (types_of(engine), engine.accuracy, error_on(engine, feeds(1))) == (["float32"] * 2, {"y": 0}, 0)
+
+
+def test_auto_keeps_only_what_is_timed_faster(monkeypatch):
+    monkeypatch.setattr(Workshop, "race", lambda self, graphs: [1.0, *[1.1] * (len(graphs) - 1)])
+    assert types_of(compiled(precision="auto", samples=feeds(2), tolerance=1)) == ["float32"] * 2
+
+
+def test_a_sample_that_was_held_back_has_the_last_word(error_on):
+    samples = feeds(4)
+    samples[-1]["x"][:, 0] = 300  # which leaves bytes nothing for the other channels
+    assert types_of(compiled(precision="auto", samples=samples[:3], tolerance=0.03)) == ["int8"] * 2
+    engine = compiled(precision="auto", samples=samples, tolerance=0.03)
+    assert "float32" not in types_of(engine)
+    assert error_on(engine, samples) <= 0.03
+
+
+def test_samples_of_zeros_prove_nothing():
+    zeros = {"x": np.zeros((40, WIDTH), np.float32)}
+    assert types_of(compiled(precision="auto", samples=[zeros] * 2)) == ["float32"] * 2
+
+
+def test_labels_are_held_by_the_scores_behind_them():
+    model = model_of("s = MatMul(x, u)  y = ArgMax <axis = 1> (s)", u=1)
+    samples = feeds(2)
+    for sample in samples:  # no rounding could change these labels
+        sample["x"] += 20 * numpy_helper.to_array(model.graph.initializer[0]).T[:40]
+    engine = compiled(model, precision="auto", samples=samples, tolerance=2e-3)
+    assert types_of(engine) != ["int8"]
+    assert engine.accuracy == {"y": 0}
+
+
+def test_a_branch_that_no_sample_takes_stays_float32():
+    body = """y = If (flag) <then_branch = taken () => (a) { ["taken"] a = MatMul(x, u) },
+        else_branch = other () => (b) { ["other"] b = MatMul(x, v) }>"""
+    model = model_of(body, inputs=", bool flag", u=1, v=1)
+    engine = compiled(model, precision="auto", samples=feeds(2, flag=np.array(True)), tolerance=0.1)
+    steps = {step.nodes[0]: step.dtype.name for step in engine.steps if step.name == "matmul"}
+    assert steps == {"taken": "int8", "other": "float32"}
+
+
+def test_errors_that_grow_in_a_loop_are_seen():
+    body = """y = Loop(turns, "", x) <body = step (int64 i, bool go, h) => (go, next) {
+        p = MatMul(h, u)  next = Tanh(p) }>"""
+    model, samples = model_of(body, inputs=", int64 turns", u=2), feeds(2, turns=np.array(12))
+    assert compiled(model, precision="int8", samples=samples).accuracy["y"] > 0.04
+    engine = compiled(model, precision="auto", samples=samples, tolerance=0.04)
+    assert types_of(engine) not in (["int8"], ["float32"])
+    assert engine.accuracy["y"] <= 0.04
+
+
+def test_padded_and_ragged_samples():
+    ids = planish.Ragged([[1, 2, 3, 4], [5], [6, 7]])
+    samples = [{"ids": ids.to_padded(), "mask": np.sign(ids.to_padded())}, {"ids": ids}]
+    options = {"precision": "int8", "samples": samples, "ragged": "mask"}
+    engine = compiled(encoder(PACKABLE), **options)
+    assert list(engine.accuracy) == ["hidden", "first"]
+    assert 0 < engine.accuracy["hidden"] < 0.05
+    assert not engine.run(samples[0])["hidden"][1, 1:].any()
+    with pytest.raises(planish.AccuracyError):
+        compiled(encoder(PACKABLE), tolerance=1e-5, **options)
+
+
+def test_this_processor_measures_for_another():
+    target = "x86-64-v3" if this_processor().architecture == "aarch64" else "aarch64"
+    engine = compiled(precision="auto", samples=feeds(2), target=target)
+    assert 0 < engine.accuracy["y"] <= 1e-2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "auto"}, '"auto" needs samples'),
+        ({"precision": "bf16", "tolerance": 0.1}, "a tolerance needs samples"),
+        ({"precision": "int8", "samples": [{"x": np.full((1, WIDTH), np.nan, "f")}]}, r"samples\[0\], input 'x' .*NaN"),
+        ({"tolerance": -1}, "tolerance must be"),
+        ({"tolerance": math.nan}, "tolerance must be"),
+        ({"tolerance": "0.1"}, "tolerance must be"),
+        ({"precision": "bf16", "keep_f32": ["loud"]}, "'loud', which matches no node"),
+        ({"precision": "bf16", "keep_f32": [3]}, "keep_f32 must be a list"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(planish.PlanishError, match=message):
+        compiled(**options)
+
+
+@pytest.mark.parametrize(
+    ("got", "wanted", "error"),
+    [
+        ([3.0, 5.0], [3.0, 4.0], 0.2),
+        ([0.0], [0.0], 0),
+        ([1e-9], [0.0], math.inf),
+        ([math.nan, 1.0], [1.0, 1.0], math.inf),
+        ([-math.inf, math.nan, 2.0], [-math.inf, math.nan, 1.0], 1),
+        ([1.0], [math.inf], math.inf),
+        ([7, 1000, 3, 4], [7, 1001, 3, 4], 0.25),
+        ([1.0], [1.0, 1.0], math.inf),
+        ([], [], 0),
+    ],
+)
+def test_relative_errors(got, wanted, error):
+    assert relative_error(np.array(got), np.array(wanted)) == pytest.approx(error)

@@ -1,0 +1,135 @@
+"""Each way to run a layer in fewer bits: its usual error, and the inputs that could break it."""
+
+import numpy as np
+import pytest
+from engines import assert_close, build, graph_of, random, tensor
+
+from planish.ir.types import BF16, BOOL, F16, F32, I8, I16, I64
+from planish.ir.verify import verify
+from planish.ops import Attention, Conv, MatMul, Slide
+from planish.ops.build import matmul
+from planish.ops.folding import constant
+from planish.ops.interpreter import interpret
+from planish.ops.products import FastProducts
+from planish.passes.narrow.lowering import Lowering, Ranges, modes_for
+from planish.precision.comparing import relative_error
+
+ERRORS = {"f16": 5e-4, "int16": 8e-4, "bf16": 4e-3, "int8": 2e-2}
+SHORTS = FastProducts(shorts=True)
+OTHERS = FastProducts((F16, BF16), I8, shorts=True)
+
+
+def dense(weights):
+    return graph_of(lambda x: matmul(x, constant(weights, F32)), tensor("rows", weights.shape[-2]))
+
+
+def convolution(groups=1):
+    window = (Slide(3, 1, 1, 1, 6), Slide(3, 2, 1, 1, 4))
+    return graph_of(lambda x: Conv(window, groups)(x, constant(random((6, 8 // groups, 3, 3)))), tensor("n", 8, 6, 7))
+
+
+def lowered(graph, mode, products=SHORTS, seen=None):
+    """`seen` is an input to calibrate on."""
+    mix = {node: mode for node in graph.nodes if mode in modes_for(node, products, lowers_attention=True)}
+    ranges = {}
+    if seen is not None:
+        rows = np.moveaxis(seen, 1, -1).reshape(-1, seen.shape[1])
+        ranges = dict.fromkeys(mix, Ranges(rows.min(0), rows.max(0), rows.mean(0), len(rows)))
+    result = Lowering(products, ranges).apply(graph, mix)
+    verify(result)
+    assert mix
+    return result
+
+
+def results(graph, mode, x, **options):
+    """Those of the lowered graph's engine, and the right ones."""
+    return build(lowered(graph, mode, **options)).run({"x0": x})["y0"], interpret(graph, {"x0": x})["y0"]
+
+
+@pytest.mark.parametrize("products", [SHORTS, OTHERS])
+@pytest.mark.parametrize("mode", ERRORS)
+def test_usual_errors(mode, products):
+    for graph, shape in [(dense(random((150, 20))), (9, 150)), (convolution(groups=2), (2, 8, 6, 7))]:
+        assert 0 < relative_error(*results(graph, mode, random(shape), products=products)) < ERRORS[mode]
+
+
+@pytest.mark.parametrize("mode", ["int16", "int8"])
+def test_each_row_has_its_own_scale_and_its_own_faults(mode):
+    sizes = np.array([1, 1e-30, 1e30, 1e-22, 0, 1, 1, 1], F32)
+    x = random((8, 70)) * sizes[:, None]
+    x[5, 3], x[6, 69] = np.nan, -np.inf
+    got, wanted = results(dense(random((70, 20))), mode, x)
+    assert max(relative_error(got[row], wanted[row]) for row in (0, 1, 2, 3, 4, 7)) < ERRORS[mode]
+    assert not np.isfinite(got[5:7]).any()
+
+
+@pytest.mark.parametrize("mode", ["int16", "int8"])
+def test_each_picture_has_its_own_scale_and_its_own_faults(mode):
+    x = random((4, 8, 6, 7)) * np.array([1e-25, 1e25, 0, 1], F32).reshape(4, 1, 1, 1)
+    x[3, 2, 1, 1] = np.nan
+    got, wanted = results(convolution(), mode, x)
+    assert max(map(relative_error, got[:3], wanted[:3])) < ERRORS[mode]
+    assert np.isnan(got[3][np.isnan(wanted[3])]).all()
+
+
+@pytest.mark.parametrize("mode", ERRORS)
+def test_columns_of_any_size(mode):
+    weights = random((70, 5)) * np.array([1, 1e-9, 1e9, 0, 1e-25], F32)
+    got, wanted = results(dense(weights), mode, random((30, 70)))
+    assert max(map(relative_error, got.T, wanted.T)) < ERRORS[mode]
+
+
+@pytest.mark.parametrize("depth", [1, 2, 5, 4099])
+def test_sums_of_shorts_cannot_overflow(depth):
+    """They are greatest where a row is parallel to a column."""
+    weights = np.stack([np.ones(depth), -np.ones(depth), np.eye(1, depth)[0], random((depth,))], axis=1).astype(F32)
+    graph = dense(weights)
+    (product,) = (node for node in lowered(graph, "int16").nodes if isinstance(node.op, MatMul))
+    assert [x.dtype for x in product.inputs] == [I16, I16]
+    got, wanted = results(graph, "int16", weights.T.copy())
+    lengths = np.linalg.norm(weights, axis=0)
+    assert (np.abs(got - wanted) <= 2e-3 * np.outer(lengths, lengths)).all()
+
+
+def test_windows_of_shorts_cannot_overflow():
+    graph = graph_of(lambda x: Conv((Slide(9, 1, 1, 4, 12),))(x, constant(np.ones((2, 8, 9), F32))), tensor(1, 8, 12))
+    assert_close(*results(graph, "int16", np.ones((1, 8, 12), F32)), tolerance=1e-3)
+
+
+def test_smoothing_tames_outlier_channels():
+    x, weights = random((200, 64)), random((64, 20))
+    x[:, 3], x[:, 9] = x[:, 3] + 100, x[:, 9] * 50
+    weights[[3, 9]] /= 50
+    plain, smoothed = (relative_error(*results(dense(weights), "int8", x[100:], seen=seen)) for seen in (None, x[:100]))
+    assert smoothed < plain / 3
+
+
+def test_a_channel_that_was_quiet_in_the_samples_may_speak():
+    x = random((200, 64))
+    x[:100, 5] = 0
+    assert relative_error(*results(dense(random((64, 20))), "int8", x[100:], seen=x[:100])) < ERRORS["int8"]
+
+
+@pytest.mark.parametrize("products", [SHORTS, OTHERS])
+@pytest.mark.parametrize("least", [0, -np.inf])
+def test_calibrated_convolutions(least, products):
+    x = np.maximum(random((3, 8, 6, 7)), least)
+    assert relative_error(*results(convolution(groups=2), "int8", x, seen=x, products=products)) < ERRORS["int8"]
+
+
+def test_weights_that_are_not_finite_are_no_layer():
+    weights = random((9, 9))
+    weights[2, 2] = -np.inf
+    assert not any(modes_for(node, SHORTS, lowers_attention=False) for node in dense(weights).nodes)
+
+
+@pytest.mark.parametrize(("mode", "half"), [("f16", F16), ("bf16", BF16)])
+def test_huge_masks_do_no_harm_to_attention_in_halves(mode, half):
+    lowest, heads = float(np.finfo(F32).min), tensor(3, 4, 2, 8)
+    graph = graph_of(Attention(0.3, lowest), heads, heads, heads, tensor(3, 1, 1, 4), tensor(3, 1, 1, 4, dtype=BOOL))
+    feed = {f"x{i}": random(heads.shape, seed=i) for i in range(3)}
+    feed["x3"] = np.array([[0, 0, lowest, -np.inf], [lowest] * 4, [0] * 4], F32).reshape(3, 1, 1, 4)
+    feed["x4"] = np.array([1, 1, 0], I64).repeat(4).astype(BOOL).reshape(3, 1, 1, 4)
+    halved = lowered(graph, mode, OTHERS)
+    assert [node.inputs[0].dtype for node in halved.nodes if isinstance(node.op, Attention)] == [half]
+    assert relative_error(interpret(halved, feed)["y0"], interpret(graph, feed)["y0"]) < 3 * ERRORS[mode]
