@@ -17,9 +17,7 @@ def resolve_input_shapes(
     declared: Mapping[str, Sequence[Size] | None], shapes: ShapesOption | None, dims: DimsOption | None
 ) -> dict[str, Shape]:
     """`declared` has None for an input of unknown rank. Each size comes out fixed or as a bare symbol."""
-    shapes, dims = shapes or {}, dims or {}
-    _expect_known("shapes", shapes, "inputs", declared)
-    chosen = {name: _chosen_shape(name, shape, shapes.get(name)) for name, shape in declared.items()}
+    chosen, dims = chosen_shapes(declared, shapes), dims or {}
     taken = {size for shape in chosen.values() for size in shape if isinstance(size, str)}
 
     def unused(name: str) -> str:
@@ -41,6 +39,14 @@ def resolve_input_shapes(
     return {
         name: tuple(symbols[size] if isinstance(size, str) else size for size in shape) for name, shape in named.items()
     }
+
+
+def chosen_shapes(
+    declared: Mapping[str, Sequence[Size] | None], shapes: ShapesOption | None
+) -> dict[str, Sequence[Size]]:
+    shapes = shapes or {}
+    _expect_known("shapes", shapes, "inputs", declared)
+    return {name: _chosen_shape(name, shape, shapes.get(name)) for name, shape in declared.items()}
 
 
 def _expect_known(option: str, given: object, what: str, known: Iterable[str]) -> None:

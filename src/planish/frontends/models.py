@@ -1,20 +1,41 @@
 """Whatever `compile` takes as a model, handed to the front end for its kind."""
 
+import os
+import sys
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 
-from planish.errors import InputError
+from planish.errors import InputError, UnsupportedError
 from planish.frontends.input_shapes import DimsOption, ShapesOption
 from planish.ir.graph import Graph
+from planish.runtime.calls import feeds_of
 
 
 def import_model(
     model: Any, samples: Sequence[Any] | None, shapes: ShapesOption | None, dims: DimsOption | None, fallback: bool
 ) -> tuple[Graph, list[Mapping[str, Any]]]:
     """Also gives the samples as feeds."""
-    from planish.frontends.onnx import import_onnx
-
     if not isinstance(samples, list | tuple | None):
         hint = "Pass samples=[feed], where a feed is a dict from input names to arrays."
         raise InputError(f"samples is a list of feeds, not a {type(samples).__name__}.", hint)
-    return import_onnx(model, shapes, dims), list(samples or ())
+    if _is_pytorch(model):
+        from planish.frontends.torch import import_torch
+
+        graph = import_torch(model, samples or (), shapes, dims, fallback)
+    else:
+        from planish.frontends.onnx import import_onnx
+
+        graph = import_onnx(model, shapes, dims)
+    return graph, feeds_of(graph.convention, samples or ())
+
+
+def _is_pytorch(model: Any) -> bool:
+    if isinstance(model, str | os.PathLike) and str(os.fspath(model)).lower().endswith(".pt2"):
+        if find_spec("torch") is None:
+            raise UnsupportedError("reading a .pt2 file needs PyTorch.", "Install it: pip install 'planish[torch]'")
+        return True
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    program = getattr(sys.modules.get("planish.frontends.torch.program"), "Program", ())
+    return isinstance(model, (torch.nn.Module, torch.export.ExportedProgram, program))

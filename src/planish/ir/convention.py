@@ -4,12 +4,15 @@ Tensors that are *packed* travel as two: all their elements in one vector, and a
 A row holds the piece's start in the vector, its number of elements, its rank, and its sizes followed by zeros.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypeVar
 
 from planish.ir import dims, records
 from planish.ir.dims import Dim, Symbol
+from planish.ir.payload import Payload
 from planish.ir.types import DType, TensorType
 
 ROW_HEAD, ROW_WIDTH = 3, 16
@@ -57,10 +60,74 @@ class Unpadding:
 
 @records.stored
 @dataclass(frozen=True)
+class Leaf:
+    """The place of an input or output among a call's arguments or results."""
+
+    name: str
+    number: bool = False  # a Python number there, and a tensor without axes in the graph
+
+
+@records.stored
+@dataclass(frozen=True)
+class Nest:
+    """A container of arguments or results."""
+
+    kind: Literal["tuple", "list", "dict"]
+    items: tuple[Tree, ...]
+    keys: tuple[str | int, ...] = ()  # of a dict, or the fields of a named tuple
+    # The class that it had, as "module:name", and what PyTorch's pytrees need to make one, as JSON. Only a label:
+    # nothing is imported for it, and where the program has no such container class, `kind` serves.
+    origin: str = ""
+    context: str = "null"
+
+
+# What is neither is a constant that the model was specialised for.
+Tree: TypeAlias = Leaf | Nest | bool | int | float | str | None
+
+
+@records.stored
+@dataclass(frozen=True)
+class Signature:
+    """How the source was called."""
+
+    parameters: tuple[tuple[str, Tree], ...]
+    positional: int  # how many of them, from the first on, may be given without their names
+    defaulted: tuple[str, ...]  # the constants that may be left out
+    result: Tree
+    writes: tuple[tuple[str, str], ...] = ()  # each input that the source changes in place, and its new value's output
+    from_torch: bool = False  # decides what kind of arrays a call without any gives
+
+
+@records.stored
+@dataclass(frozen=True)
+class State:
+    """An input that the engine feeds itself: first with `initial`, and then with what `output` was in the last run."""
+
+    input: str
+    output: str
+    initial: Payload
+
+
+@records.stored
+@dataclass(frozen=True)
 class Convention:
     inputs: tuple[Parcel, ...]
     outputs: tuple[Parcel, ...]
     unpadding: Unpadding | None = None
+    signature: Signature | None = None
+    state: tuple[State, ...] = ()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the parcels are the graph's very tensors."""
+        return not self.unpadding and all(parcel.is_plain for parcel in self.inputs + self.outputs)
+
+
+def default_signature(inputs: Sequence[Parcel], outputs: Sequence[Parcel]) -> Signature:
+    """The inputs in order or by name, and one output or a tuple."""
+    results = tuple(Leaf(parcel.name) for parcel in outputs)
+    parameters = tuple((parcel.name, Leaf(parcel.name)) for parcel in inputs)
+    return Signature(parameters, len(inputs), (), results[0] if len(results) == 1 else Nest("tuple", results))
 
 
 def plain_parcels(ports: Iterable[tuple[str, TensorType]]) -> tuple[Parcel, ...]:

@@ -4,6 +4,7 @@ from planish.ops import strings
 from planish.ops.checks import Check
 from planish.ops.control import If, While
 from planish.ops.elementwise import Bitcast, Cast, Elementwise
+from planish.ops.fallback import TorchOp
 from planish.ops.host import HostOp, Strings
 from planish.ops.indexing import Gather, Scatter
 from planish.ops.products import Attention, BlockMatMul, MatMul, PackedAttention
@@ -16,5 +17,5 @@ __all__ = [
     "ArgSort", "Attention", "Bind", "Bitcast", "BlockMatMul", "Broadcast", "Cast", "Check", "Concat", "Constant",
     "Conv", "Draw", "Elementwise", "Gather", "HostOp", "If", "Iota", "MatMul", "Normalize", "PackedAttention",
     "Pool", "Reduce", "Reshape", "Scan",
-    "Scatter", "Sizes", "Slice", "Slide", "Softmax", "Strings", "Transpose", "While", "strings",
+    "Scatter", "Sizes", "Slice", "Slide", "Softmax", "Strings", "TorchOp", "Transpose", "While", "strings",
 ]  # fmt: skip

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from planish.errors import UnsupportedError
 from planish.ir.convention import Convention, Unpadding, plain_parcels
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
@@ -17,6 +18,11 @@ _MOST_NOTES = 3
 
 def with_ragged_ports(graph: Graph, mask: str) -> tuple[Graph, str]:
     """Also says where work stays padded, and why, if any does. See `Unpadding` for the ports."""
+    signature = graph.convention.signature if graph.convention else None
+    if graph.convention and (graph.convention.state or (signature and signature.writes)):
+        raise UnsupportedError(f"ragged={mask!r} cannot be used with a model that changes its buffers or its inputs.")
+    if graph.convention and graph.convention.is_plain:
+        graph = replace(graph, convention=None)  # its sizes may be renamed
     unpadded = remove_padding(graph, mask)
     graph = unpadded.graph
     convention = graph.convention or Convention(
@@ -50,7 +56,7 @@ def with_ragged_ports(graph: Graph, mask: str) -> tuple[Graph, str]:
                 i, packed = graph.output_names.index(name), unpadded.token_outputs[name]
                 graph.outputs[i] = narrow(graph.outputs[i], 0, 0, flags.shape[0] * (1 - wanted))
                 graph.add_output(f"#packed {name}", narrow(packed, 0, 0, packed.shape[0] * wanted))
-    graph.convention = replace(convention, unpadding=Unpadding(mask, inputs, outputs, at_once))
+    graph.convention = replace(convention, unpadding=Unpadding(mask, inputs, outputs, at_once), signature=signature)
     notes = unpadded.notes[:_MOST_NOTES]
     notes += [f"So it is in {len(unpadded.notes) - _MOST_NOTES} more places."] * (len(unpadded.notes) > _MOST_NOTES)
     return graph, " ".join([f"No padding could be removed with ragged={mask!r}."] * (not unpadded.packed) + notes)

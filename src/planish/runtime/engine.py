@@ -2,13 +2,15 @@
 
 import io
 import os
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from planish.ir.convention import Kind, Parcel
-from planish.ir.types import DType
+from planish.ir.convention import Kind, Parcel, default_signature
+from planish.ir.types import Array, DType
+from planish.runtime.calls import call, host_array
 from planish.runtime.engine_file import EngineFile
 from planish.runtime.executable import Executable, Step
 from planish.runtime.profile import Profile, profile
@@ -37,7 +39,10 @@ def _port(parcel: Parcel) -> Port:
 
 
 class Engine(Runnable):
-    """A compiled model, from `planish.compile` or `planish.load`. Any number of threads may run it at once."""
+    """A compiled model, from `planish.compile` or `planish.load`. Any number of threads may run it at once.
+
+    If the model changes its own buffers, the engine keeps them from run to run and saves them, and runs take turns.
+    """
 
     inputs: list[Port]
     outputs: list[Port]
@@ -49,9 +54,28 @@ class Engine(Runnable):
     ) -> None:
         super().__init__(executable, runner)
         self._file, self._unpickle, self._costs = file, unpickle, executable.costs
-        self.inputs = list(map(_port, self._convention.inputs))
-        self.outputs = list(map(_port, self._convention.outputs))
+        convention = self._convention
+        state_outputs = {state.output for state in convention.state}
+        self.inputs = [_port(parcel) for parcel in convention.inputs if parcel.name not in self._state]
+        self.outputs = [_port(parcel) for parcel in convention.outputs if parcel.name not in state_outputs]
+        self._signature = convention.signature or default_signature(convention.inputs, convention.outputs)
+        self._turn = threading.Lock()
         self.steps, self.accuracy = list(executable.steps), dict(executable.accuracy)
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name, in the model's order. They are new arrays, which the caller owns."""
+        if not self._state:
+            return self._all_outputs(self._runner or self._refuse(), feed)
+        with self._turn:
+            outputs, self._state = self._step(self._runner or self._refuse(), feed)
+        return outputs
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call it as its source is called. Tensors give tensors and arrays give arrays, without a copy.
+
+        An ONNX model takes its inputs in order or by name, and gives its one output or a tuple of them.
+        """
+        return call(self.run, self._signature, args, kwargs)
 
     def profile(self, feed: Mapping[str, Any]) -> Profile:
         """Run a feed several times, and give each step's time, operations, bytes and share of the machine's limit."""
@@ -59,11 +83,15 @@ class Engine(Runnable):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `planish.load`. A file that is there already is replaced only by a whole new one."""
-        self._file.save(path)
+        self._file.save(path, self._saved_state())
+
+    def _saved_state(self) -> list[Array]:
+        state = self._state  # a run replaces it as a whole
+        return [host_array(state[each.input]) for each in self._convention.state]
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Engine"], tuple[bytes]]:
         contents = io.BytesIO()
-        self._file.copy_to(contents)
+        self._file.copy_to(contents, self._saved_state())
         return self._unpickle, (contents.getvalue(),)
 
     def __repr__(self) -> str:

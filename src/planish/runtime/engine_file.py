@@ -13,8 +13,9 @@ import os
 import tempfile
 import weakref
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
@@ -22,6 +23,7 @@ from typing import IO, Any
 import numpy as np
 
 from planish.errors import EngineFileError
+from planish.ir.convention import Convention
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
 from planish.ir.payload import Payload
@@ -35,6 +37,7 @@ FORMAT = 1
 # An engine that is smaller than this keeps its file in memory.
 _SPILLED_BYTES = 1 << 22
 _COPIED_BYTES = 1 << 22
+_STATE = "state/"
 
 
 @cache
@@ -83,31 +86,45 @@ class EngineFile:
         with self._reading("is damaged"):
             graph, usual_sizes = self._decode("graph.json", lambda *member: Payload(self._array(*member)))
             verify(graph)
+            graph.convention = self._as_saved(graph.convention)
             return graph, dict(usual_sizes)
 
     def executable(self, target: str) -> Executable:
         """Its weights are read only when they are packed."""
         with self._reading("is damaged"):
             executable: Executable = self._decode(f"code/{target}.json", lambda *member: _Stored(self, *member))
-            return executable
+            return replace(executable, convention=self._as_saved(executable.convention))
+
+    def _as_saved(self, convention: Convention | None) -> Convention | None:
+        """With the state that the engine had when it was saved."""
+        if convention is None or f"{_STATE}0" not in self._zip.namelist():
+            return convention
+        saved = []
+        for number, state in enumerate(convention.state):
+            first = state.initial.array
+            saved.append(replace(state, initial=Payload(self._array(f"{_STATE}{number}", first.dtype, first.shape))))
+        return replace(convention, state=tuple(saved))
 
     def check_unread(self) -> None:
         with self._reading("is damaged"):
             for name in list(self._unread):
                 self._read(name)
 
-    def copy_to(self, stream: IO[bytes]) -> None:
+    def copy_to(self, stream: IO[bytes], state: Sequence[Array] = ()) -> None:
         with zipfile.ZipFile(stream, "w") as copy:
             for name in self._zip.namelist():
-                with _member(copy, name) as member:
-                    for piece in self._pieces(name):
-                        member.write(piece)
+                if not name.startswith(_STATE):
+                    with _member(copy, name) as member:
+                        for piece in self._pieces(name):
+                            member.write(piece)
+            for number, array in enumerate(state):
+                _write_array(copy, f"{_STATE}{number}", array)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], state: Sequence[Array] = ()) -> None:
         name = _quoted(path)
         try:
             with replacing(path) as stream:
-                self.copy_to(stream)
+                self.copy_to(stream, state)
         except OSError as error:
             raise EngineFileError(f"cannot write {name}: {error.strerror}.") from None
 
@@ -172,5 +189,9 @@ def _write(stream: IO[bytes], graph: Graph, usual_sizes: Mapping[Symbol, int], e
             with _member(archive, name) as member:
                 member.write(json.dumps(document, separators=(",", ":")).encode())
         for payload, name in names.items():
-            with _member(archive, name) as member:
-                member.write(np.ascontiguousarray(payload.array).reshape(-1).view(U8).data)
+            _write_array(archive, name, payload.array)
+
+
+def _write_array(archive: zipfile.ZipFile, name: str, array: Array) -> None:
+    with _member(archive, name) as member:
+        member.write(np.ascontiguousarray(array).reshape(-1).view(U8).data)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
-from planish.errors import InputError, UnsupportedError
+from planish.errors import InputError
 from planish.ir.types import Array
+from planish.ops.torch_tensors import array_of_tensor, tensor_of_array
 
 
 def is_jagged(nested: Any) -> bool:
@@ -29,11 +29,11 @@ def asks_for_jagged(layout: Any) -> bool | None:
 
 def read_jagged(nested: Any) -> tuple[Array, int, Array, Array]:
     """The values, their uneven axis, and each piece's start and length along it."""
-    values, boundaries = _array(nested.values()), _array(nested.offsets()).astype(np.int64)
+    values, boundaries = array_of_tensor(nested.values()), array_of_tensor(nested.offsets()).astype(np.int64)
     # The uneven dimension is the one whose size is a symbol.
     axis = [isinstance(size, int) for size in nested.shape[1:]].index(False)
     starts = boundaries[:-1]
-    lengths = np.diff(boundaries) if nested.lengths() is None else _array(nested.lengths()).astype(np.int64)
+    lengths = np.diff(boundaries) if nested.lengths() is None else array_of_tensor(nested.lengths()).astype(np.int64)
     # PyTorch makes a jagged tensor without looking at these numbers.
     if (outside := (starts < 0) | (lengths < 0) | (lengths > values.shape[axis] - starts)).any():
         at = outside.argmax()
@@ -47,11 +47,11 @@ def read_jagged(nested: Any) -> tuple[Array, int, Array, Array]:
 def read_strided(nested: Any) -> tuple[Array, Array, Array, Array]:
     """The whole storage, and each piece's offset, sizes and strides in it."""
     nested = nested.detach().cpu()
-    buffer = _array(torch.empty(0, dtype=nested.dtype, device="cpu").set_(nested.untyped_storage()))
+    buffer = array_of_tensor(torch.empty(0, dtype=nested.dtype, device="cpu").set_(nested.untyped_storage()))
     if nested.size(0) == 0:
         return buffer, np.empty(0, np.int64), np.empty((0, 0), np.int64), np.empty((0, 0), np.int64)
     tables = nested._nested_tensor_storage_offsets(), nested._nested_tensor_size(), nested._nested_tensor_strides()
-    offsets, sizes, strides = map(_array, tables)
+    offsets, sizes, strides = map(array_of_tensor, tables)
     return buffer, offsets, sizes, strides
 
 
@@ -62,40 +62,21 @@ def make_jagged(values: Array, axis: int, starts: Array, lengths: Array) -> Any:
     # Without the extremes, PyTorch pads every piece to the length of all together.
     least, most = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
     return torch.nested.nested_tensor_from_jagged(
-        _tensor(values), _tensor(boundaries), _tensor(lengths) if gaps else None, axis + 1, least, most
+        tensor_of_array(values),
+        tensor_of_array(boundaries),
+        tensor_of_array(lengths) if gaps else None,
+        axis + 1,
+        least,
+        most,
     )
 
 
 def make_strided(buffer: Array, offsets: Array, sizes: Array, strides: Array) -> Any:
     if len(offsets) == 0:
-        return torch.nested.nested_tensor([], dtype=_tensor(buffer[:0]).dtype, device="cpu")
+        return torch.nested.nested_tensor([], dtype=tensor_of_array(buffer[:0]).dtype, device="cpu")
     # Operators take the storage of a tensor without gaps to be exactly its elements, so it must end where they do.
     filled = sizes.all(axis=1)
     stops = (offsets + ((sizes - 1) * strides).sum(axis=1) + 1)[filled]
     start, stop = (offsets[filled].min(), stops.max()) if filled.any() else (0, 0)
     tables = sizes, strides, np.clip(offsets, start, stop) - start
-    return torch._nested_view_from_buffer(_tensor(buffer[start:stop]), *map(_tensor, tables))
-
-
-def _array(tensor: Any) -> Array:
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    name = str(tensor.dtype).removeprefix("torch.")
-    # The types that NumPy lacks have the same names in ml_dtypes and PyTorch, and cross as integers of their width.
-    narrow = tensor.dtype.is_floating_point and hasattr(ml_dtypes, name)
-    try:
-        array: Array = (tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")) if narrow else tensor).numpy()
-    except TypeError:
-        raise UnsupportedError(f"NumPy has no dtype for {tensor.dtype}.") from None
-    return array.view(getattr(ml_dtypes, name)) if narrow else array
-
-
-def _tensor(array: Array) -> Any:
-    dtype = getattr(torch, array.dtype.name, None)
-    # PyTorch has names for integers narrower than a byte, but no tensors of them.
-    if not isinstance(dtype, torch.dtype) or (hasattr(ml_dtypes, array.dtype.name) and not dtype.is_floating_point):
-        raise UnsupportedError(f"PyTorch has no tensors of {array.dtype}.")
-    if not (array.flags.writeable and array.flags.aligned and array.dtype.isnative):
-        array = array.astype(array.dtype.newbyteorder("="))
-    if hasattr(ml_dtypes, array.dtype.name):
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
-    return torch.from_numpy(array)
+    return torch._nested_view_from_buffer(tensor_of_array(buffer[start:stop]), *map(tensor_of_array, tables))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from planish.errors import UnsupportedError
+from planish.errors import InputError, UnsupportedError
 from planish.ir.convention import Convention, plain_parcels
 from planish.runtime.batches import run_ragged
 from planish.runtime.executable import Executable
@@ -17,16 +17,31 @@ class Runnable:
     def __init__(self, executable: Executable, runner: Runner | None) -> None:
         self._runner, self._target = runner, executable.target
         self._output_names = [name for name, _ in executable.outputs]
-        self._is_plain = executable.convention is None
         self._convention = executable.convention or Convention(
             plain_parcels(executable.inputs), plain_parcels(executable.outputs)
         )
+        self._is_plain = self._convention.is_plain
+        self._state: dict[str, Any] = {state.input: state.initial.array for state in self._convention.state}
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, in the model's order. They are new arrays, which the caller owns."""
         return self._run_on(self._runner or self._refuse(), feed)
 
     def _run_on(self, runner: Runner, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """Leaves the state as it is."""
+        return self._step(runner, feed)[0] if self._state else self._all_outputs(runner, feed)
+
+    def _step(self, runner: Runner, feed: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The outputs, and the next state."""
+        if isinstance(feed, Mapping):
+            if Ragged in map(type, feed.values()):
+                raise InputError("this engine keeps state between runs, so it takes no Ragged or nested batch.")
+            feed = {**self._state, **feed}
+        outputs = self._all_outputs(runner, feed)
+        state = {each.input: outputs.pop(each.output) for each in self._convention.state if each.output in outputs}
+        return outputs, state
+
+    def _all_outputs(self, runner: Runner, feed: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(feed, (dict, Mapping)) and Ragged in map(type, feed.values()):
             return run_ragged(runner, self._convention, feed)
         if self._is_plain:

@@ -1,0 +1,164 @@
+"""The back end of `torch.compile(module, backend="planish")`, which PyTorch finds by its entry point.
+
+AOTAutograd removes a graph's side effects and restores aliases among its outputs, so an engine sees a pure function.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+
+from planish.compiler import compile
+from planish.errors import PlanishError, UnsupportedError
+from planish.frontends.torch import import_torch
+from planish.frontends.torch.decompositions import decompositions
+from planish.frontends.torch.operators.layouts import dense_order
+from planish.frontends.torch.program import Program
+from planish.ir.convention import Leaf, Nest, Signature
+from planish.runtime.engine import Engine
+
+# These describe a whole model's inputs, and torch.compile hands over pieces of one.
+_NOT_FOR_PIECES = "model", "samples", "shapes", "dims", "ragged", "target"
+# After so many changes of the weights, those that change become inputs, which are slower but need no rebuild.
+_MOST_REBUILDS = 2
+_WATCHED_ELEMENTS = 16
+
+
+def backend(module: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+    """`options` are keywords of `planish.compile`."""
+    options = dict(options or {})
+    allowed = [name for name in inspect.signature(compile).parameters if name not in _NOT_FOR_PIECES]
+    if unknown := [name for name in options if name not in allowed]:
+        raise PlanishError(f"torch.compile cannot pass the option {unknown[0]!r}.", f"The options are: {allowed}.")
+    if _needs_gradients(module, examples):
+        _warn_about_gradients()
+        forward: Callable[..., Any] = module.forward
+        return forward
+
+    def compile_piece(functional: Any, _: Sequence[Any]) -> Callable[..., Any]:
+        roles = torch._guards.TracingContext.get().fw_metadata
+        return _Piece(functional, set(roles.static_input_indices) - set(roles.mutated_inp_runtime_indices), options)
+
+    compiled: Callable[..., Any] = aot_autograd(fw_compiler=compile_piece, decompositions=decompositions())(
+        module, examples
+    )
+    return compiled
+
+
+def _needs_gradients(module: Any, examples: Sequence[Any]) -> bool:
+    traced = [node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder"]
+    return any(getattr(x, "grad_fn", None) is not None for x in torch.utils._pytree.tree_leaves(traced))
+
+
+@cache
+def _warn_about_gradients() -> None:
+    warnings.warn(
+        "planish only infers, so work that needs gradients is left to PyTorch. Use torch.no_grad() to compile it.",
+        stacklevel=1,
+    )
+
+
+class _Watched:
+    """A weight that an engine has a copy of. A write through `.data` leaves no trace but in the elements."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, self._mark = tensor.detach(), self._mark_of(tensor)  # held, so that its address is not reused
+        self._elements = None
+        if tensor.is_cpu and tensor.is_contiguous() and tensor.numel():
+            raw = self._tensor.reshape(-1).view(torch.uint8).numpy().reshape(tensor.numel(), -1)
+            self._elements = raw[:: -(-len(raw) // _WATCHED_ELEMENTS)]
+        self._seen = self._sample()
+
+    @staticmethod
+    def _mark_of(tensor: Any) -> tuple[int, int]:
+        return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+    def _sample(self) -> bytes:
+        return b"" if self._elements is None else self._elements.tobytes()
+
+    def is_still(self, tensor: Any) -> bool:
+        return self._mark_of(tensor) == self._mark and self._sample() == self._seen
+
+
+class _Piece:
+    """One graph. It is built at its first call, which is when the real weights are at hand."""
+
+    _boxed_call = True  # the arguments come as one list
+
+    def __init__(self, module: Any, weights: set[int], options: Mapping[str, Any]) -> None:
+        self._module, self._options, self._weights = module, options, weights
+        self._placeholders = module.graph.find_nodes(op="placeholder")
+        self._results = module.graph.output_node().args[0]
+        self._orders = [_permutation(node) for node in self._results]
+        self._built: tuple[Engine | None, dict[int, _Watched], list[int]] | None = None
+        self._rebuilds, self._lock = 0, threading.Lock()
+
+    def __call__(self, args: list[Any]) -> Any:
+        with self._lock:
+            if self._built is None:
+                self._built = self._build(args)
+            elif changed := {i for i, watched in self._built[1].items() if not watched.is_still(args[i])}:
+                self._rebuilds += 1
+                self._weights -= changed if self._rebuilds > _MOST_REBUILDS else set()
+                self._built = self._build(args)
+            engine, _, inputs = self._built
+        if engine is None:
+            return self._module(*args)
+        return list(map(_as_traced, engine(*(args[i] for i in inputs)), self._orders))
+
+    def _build(self, args: Sequence[Any]) -> tuple[Engine | None, dict[int, _Watched], list[int]]:
+        traced = [node.meta.get("val") for node in self._placeholders]
+        varying = torch.Tensor | torch.SymInt | torch.SymFloat
+        weights = {i for i in self._weights if isinstance(args[i], torch.Tensor)}
+        weights = {i for i in weights if all(isinstance(size, int) for size in traced[i].shape)}
+        inputs = [i for i, like in enumerate(traced) if i not in weights and isinstance(like, varying)]
+        names = [node.name for node in self._placeholders]
+        outputs = {i: f"output.{i}" for i, node in enumerate(self._results) if isinstance(node, torch.fx.Node)}
+        results = tuple(
+            Leaf(outputs[i], not isinstance(node.meta["val"], torch.Tensor)) if i in outputs else node
+            for i, node in enumerate(self._results)
+        )
+        parameters = tuple((names[i], Leaf(names[i])) for i in inputs)
+        program = Program(
+            self._module,
+            {names[i]: names[i] for i in inputs},
+            {name: args[i] for i, name in enumerate(names) if i not in inputs},
+            outputs,
+            Signature(parameters, len(inputs), (), Nest("list", results), from_torch=True),
+        )
+        if self._options.get("fallback", True) and (reason := _beyond_engines(program)):
+            warnings.warn(f"a piece of the model is left to PyTorch: {reason}", stacklevel=1)
+            return None, {}, []
+        engine = compile(program, samples=[tuple(args[i] for i in inputs)], **self._options)
+        return engine, {i: _Watched(args[i]) for i in weights}, inputs
+
+
+def _beyond_engines(program: Program) -> str | None:
+    """Why no engine can stand for the graph, such as a complex input. Mistakes in the options are not among these."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            import_torch(program, (), None, None, fallback=True)
+    except UnsupportedError as error:
+        return error.message
+    return None
+
+
+def _permutation(node: Any) -> tuple[list[int], list[int]] | None:
+    """How an output's axes lie in memory and the way back, unless it is contiguous."""
+    traced = node.meta.get("val") if isinstance(node, torch.fx.Node) else None
+    if not isinstance(traced, torch.Tensor) or not (order := dense_order(traced)):
+        return None
+    long = [axis for axis in order if str(traced.shape[axis]) != "1"]
+    return None if long == sorted(long) else (order, list(map(order.index, range(len(order)))))
+
+
+def _as_traced(result: Any, orders: tuple[list[int], list[int]] | None) -> Any:
+    """What follows may take views that only the traced layout allows."""
+    return result if orders is None else result.permute(orders[0]).contiguous().permute(orders[1])

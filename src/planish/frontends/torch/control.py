@@ -1,0 +1,97 @@
+"""Operators that take graphs, or other operators: branches, loops, and custom operators that write in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from planish.errors import UnsupportedError
+from planish.frontends.shared.basics import pick, scalar
+from planish.frontends.torch.fallback import changed_by
+from planish.frontends.torch.scalars import as_tensor, number_in
+from planish.frontends.torch.tensors import Complex
+from planish.ir.dims import Dim
+from planish.ir.graph import Value
+from planish.ir.types import BOOL
+from planish.ops.build import cast
+from planish.ops.regions import branch, for_each, repeat
+
+if TYPE_CHECKING:
+    from planish.frontends.torch.scope import Scope
+
+
+def _carried(items: Sequence[Any]) -> list[Value]:
+    """Only tensors pass into and out of regions."""
+    return [x if isinstance(x, Value) else x.parts if isinstance(x, Complex) else as_tensor(x) for x in items]
+
+
+def _restored(tensors: Sequence[Value], traced: Sequence[Any]) -> list[Any]:
+    return [
+        number_in(x) if not hasattr(like, "shape") else Complex(x) if like.is_complex() else x
+        for x, like in zip(tensors, traced)
+    ]
+
+
+def _flag(item: Any) -> Value:
+    return cast(scalar("the condition", *_carried([item])), BOOL)
+
+
+def cond(scope: Scope, node: Any, condition: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> list[Any]:
+    traced = node.meta["val"]
+    present = [place for place, like in enumerate(traced) if like is not None]
+
+    def arm(module: Any) -> Callable[[], list[Value]]:
+        return lambda: _carried([x for x in scope.run(module, operands) if x is not None])
+
+    joined = _restored(branch(_flag(condition), arm(then), arm(otherwise)), [traced[place] for place in present])
+    return list(map(dict(zip(present, joined)).get, range(len(traced))))
+
+
+def while_loop(scope: Scope, node: Any, test: Any, body: Any, first: Sequence[Any], fixed: Sequence[Any]) -> list[Any]:
+    traced = node.meta["val"]
+
+    def tested(state: Sequence[Any]) -> list[Value]:
+        return [_flag(*scope.run(test, [*state, *fixed])), *_carried(state)]
+
+    def one_round(_: Dim, __: Value, *state: Value) -> list[Value]:
+        return tested(scope.run(body, [*_restored(state, traced), *fixed]))
+
+    return _restored(repeat(tested(first), one_round)[1:], traced)
+
+
+def scan(
+    scope: Scope, node: Any, body: Any, first: Sequence[Any], scanned: Sequence[Any], fixed: Sequence[Any]
+) -> list[Any]:
+    traced = node.meta["val"]
+    if not all(isinstance(x, Value) for x in scanned):
+        raise UnsupportedError("a loop over complex numbers is not supported")
+
+    def one_round(index: Dim, *state: Value) -> list[Value]:
+        return _carried(scope.run(body, [*_restored(state, traced), *(pick(x, 0, index) for x in scanned), *fixed]))
+
+    return _restored(for_each(scanned[0].shape[0], _carried(first), one_round), traced)
+
+
+def map_rows(scope: Scope, node: Any, body: Any, scanned: Sequence[Any], fixed: Sequence[Any]) -> list[Any]:
+    return scan(scope, node, body, [], scanned, fixed)
+
+
+def functionalized(scope: Scope, node: Any, target: Any, **arguments: Any) -> Any:
+    """Gives the operator's results, or None for none, and then the new values of the arguments that it changes."""
+    if (bases := arguments.pop("_all_bases", None)) is not None:
+        # This form names each changed argument by its place among whole tensors, and describes views of those.
+        places = {name: arguments.pop(f"_{name}_base_index", None) for name in changed_by(target)}
+        if list(places.values()) != list(range(len(bases))) or any(name.startswith("_") for name in arguments):
+            raise UnsupportedError(f"{target.name()} writes to a view or a list of tensors, which is not supported")
+        arguments |= dict(zip(places, bases))
+    return scope.call(target, (), arguments, node)
+
+
+HIGHER_ORDER: dict[str, Callable[..., Any]] = {
+    "cond": cond,
+    "while_loop": while_loop,
+    "scan": scan,
+    "map_impl": map_rows,
+    "auto_functionalized": functionalized,
+    "auto_functionalized_v2": functionalized,
+}

@@ -1,0 +1,215 @@
+"""Arithmetic, logic, comparisons and activations."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from planish.errors import UnsupportedError
+from planish.frontends.shared.basics import clip, gelu, is_nan, modulo
+from planish.frontends.torch.operators.common import Operand
+from planish.frontends.torch.registry import Function, aten
+from planish.frontends.torch.scalars import Scalar
+from planish.frontends.torch.tensors import converted, promoted, working
+from planish.ir.graph import Value
+from planish.ir.types import BOOL, F64, FLOATS, U8, DType
+from planish.ops import Bitcast
+from planish.ops.build import apply, broadcast, cast, where
+from planish.ops.folding import constant
+
+
+def _operand(x: Operand, dtype: DType) -> Value:
+    """A tensor is rounded to the result's type first. A number, with or without a tensor around it, is not."""
+    wide = U8 if dtype == BOOL else working(dtype)
+    return converted(converted(x, dtype) if dtype == BOOL or (isinstance(x, Value) and x.rank) else x, wide)
+
+
+def arithmetic(names: str) -> Callable[[Function], Function]:
+    """Serve operators with a function whose tensors and numbers all arrive as tensors of the type to compute in."""
+
+    def register(function: Function) -> Function:
+        def convert(*operands: Operand | None, result: DType) -> Any:
+            return function(*(None if x is None else _operand(x, result) for x in operands))
+
+        aten(names)(convert)
+        return function
+
+    return register
+
+
+_SAME_NAME = "abs neg sqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf sigmoid"
+for _name in _SAME_NAME.split():
+    arithmetic(_name)(functools.partial(apply, _name))
+for _name, _function in {
+    "mul.Tensor mul.Scalar": "mul",
+    "div.Tensor div.Scalar": "div",
+    "fmod.Tensor fmod.Scalar": "rem",
+    "pow.Tensor_Tensor pow.Scalar": "pow",
+    "maximum": "max",
+    "minimum": "min",
+    "bitwise_and.Tensor bitwise_and.Scalar bitwise_and.Scalar_Tensor": "and",
+    "bitwise_or.Tensor bitwise_or.Scalar bitwise_or.Scalar_Tensor": "or",
+    "bitwise_xor.Tensor bitwise_xor.Scalar bitwise_xor.Scalar_Tensor": "xor",
+    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar": "shl",
+    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar": "shr",
+}.items():
+
+    def _binary(a: Operand, b: Operand, function: str = _function, *, result: DType) -> Value:
+        if result == BOOL and function in ("mul", "and", "or", "xor"):  # masks stay flags, which passes understand
+            return apply("and" if function == "mul" else function, converted(a, BOOL), converted(b, BOOL))
+        return apply(function, _operand(a, result), _operand(b, result))
+
+    aten(_name)(_binary)
+
+
+def _is_one(number: Scalar) -> bool:
+    return isinstance(number, int | float) and number == 1
+
+
+def scaled(x: Value, factor: Scalar) -> Value:
+    return x if _is_one(factor) else x * converted(factor, x.dtype)
+
+
+@aten("add.Tensor add.Scalar")
+def add(a: Operand, b: Operand, factor: Scalar = 1, *, alpha: Scalar = 1, result: DType) -> Value:
+    return _operand(a, result) + scaled(scaled(_operand(b, result), factor), alpha)
+
+
+@aten("sub.Tensor sub.Scalar")
+def sub(a: Operand, b: Operand, factor: Scalar = 1, *, alpha: Scalar = 1, result: DType) -> Value:
+    return _operand(a, result) - scaled(scaled(_operand(b, result), factor), alpha)
+
+
+@aten("div.Tensor_mode div.Scalar_mode")
+def div(a: Operand, b: Operand, *, rounding_mode: str | None, result: DType) -> Value:
+    a, b = _operand(a, result), _operand(b, result)
+    if rounding_mode == "floor":
+        return floor_divide(a, b)
+    return trunc(cast(a / b, result)) if rounding_mode == "trunc" else a / b
+
+
+@arithmetic("floor_divide floor_divide.Scalar")
+def floor_divide(a: Value, b: Value) -> Value:
+    """As Python divides: 1 // 0.1 is 9, since the remainder is taken away first."""
+    rest = apply("rem", a, b)
+    crosses = cast(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), a.dtype)
+    if a.dtype not in FLOATS:
+        return a / b - crosses
+    return where(apply("eq", b, 0), a / b, apply("round", (a - rest) / b - crosses))
+
+
+@arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
+def remainder(a: Value, b: Value) -> Value:
+    return modulo(a, b)
+
+
+@aten("pow.Tensor_Scalar")
+def power(x: Value, exponent: Scalar, *, result: DType) -> Value:
+    x = _operand(x, result)
+    if exponent in (0.5, -0.5):
+        return apply("sqrt", x) if exponent == 0.5 else rsqrt(x)
+    return apply("pow", x, converted(exponent, x.dtype))
+
+
+@arithmetic("rsqrt")
+def rsqrt(x: Value) -> Value:
+    return 1 / apply("sqrt", x)
+
+
+arithmetic("reciprocal")(lambda x: 1 / x)
+arithmetic("log2")(lambda x: apply("log", cast(x, F64)) / math.log(2))  # wide, so that powers of 2 come out exact
+arithmetic("log10")(lambda x: apply("log", cast(x, F64)) / math.log(10))
+arithmetic("exp2")(lambda x: apply("pow", 2, x))
+arithmetic("relu")(lambda x: apply("max", x, 0))
+arithmetic("clamp clamp.Tensor hardtanh")(clip)
+arithmetic("leaky_relu")(lambda x, slope: where(x < 0, x * slope, x))
+arithmetic("sign")(lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
+arithmetic("fmax")(lambda a, b: where(is_nan(a) | (a < b), b, a))
+arithmetic("fmin")(lambda a, b: where(is_nan(a) | (a > b), b, a))
+
+for _name in ("floor", "ceil", "round"):
+    aten(_name)(lambda x, function=_name: apply(function, x) if x.dtype in FLOATS else x)
+
+
+@aten("trunc")
+def trunc(x: Value) -> Value:
+    return where(x < 0, apply("ceil", x), apply("floor", x)) if x.dtype in FLOATS else x
+
+
+@aten("round.decimals")
+def round_to(x: Value, *, decimals: int) -> Value:
+    if x.dtype not in FLOATS:
+        raise UnsupportedError("it rounds integers")
+    x, unit = _operand(x, x.dtype), 10.0 ** abs(decimals)
+    return apply("round", x * unit) / unit if decimals >= 0 else apply("round", x / unit) * unit
+
+
+@aten("signbit")
+def signbit(x: Value) -> Value:
+    if x.dtype not in FLOATS:
+        return _operand(x, x.dtype) < 0
+    return Bitcast(np.dtype(f"i{x.dtype.itemsize}"))(x) < 0
+
+
+@arithmetic("copysign.Tensor copysign.Scalar")
+def copysign(a: Value, b: Value) -> Value:
+    return where(signbit(b), -apply("abs", a), apply("abs", a))
+
+
+@arithmetic("atan2")
+def atan2(y: Value, x: Value) -> Value:
+    rise, run = apply("abs", y), apply("abs", x)
+    # Their quotient is NaN where both are 0 or infinite.
+    slope = where(apply("eq", rise, run), cast(rise > 0, y.dtype), rise / run)
+    angle = apply("atan", slope)
+    return copysign(where(signbit(x), math.pi - angle, angle), y)
+
+
+@arithmetic("hypot")
+def hypot(a: Value, b: Value) -> Value:
+    a, b = apply("abs", a), apply("abs", b)
+    long, short = apply("max", a, b), apply("min", a, b)
+    ratio = where(long > 0, short / long, 0)
+    return where(isinf(a) | isinf(b), math.inf, long * apply("sqrt", 1 + ratio * ratio))
+
+
+@arithmetic("elu")
+def elu(x: Value, alpha: Value, scale: Value, input_scale: Value) -> Value:
+    return where(x > 0, x * scale, apply("expm1", x * input_scale) * (alpha * scale))
+
+
+aten("gelu")(gelu)
+aten("isnan")(is_nan)
+aten("bitwise_not")(lambda x: ~x)
+aten("logical_not")(lambda x: ~cast(x, BOOL))
+
+for _name in ("and", "or", "xor"):
+    aten(f"logical_{_name}")(lambda a, b, function=_name: apply(function, cast(a, BOOL), cast(b, BOOL)))
+
+
+@aten("isinf")
+def isinf(x: Value) -> Value:
+    return apply("eq", apply("abs", x), math.inf) if x.dtype in FLOATS else broadcast(constant(False), x.shape)
+
+
+def compare(relation: Callable[[Value, Value], Value], a: Operand, b: Operand) -> Value:
+    dtype = promoted(a, b)
+    return relation(*(cast(converted(x, dtype), U8 if dtype == BOOL else dtype) for x in (a, b)))
+
+
+for _name, _relation in {
+    "eq": functools.partial(apply, "eq"),
+    "ne": lambda a, b: ~apply("eq", a, b),
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
+}.items():
+    aten(f"{_name}.Tensor {_name}.Scalar")(functools.partial(compare, _relation))
+
+
+@aten("where.self")
+def select(condition: Value, a: Operand, b: Operand, *, result: DType) -> Value:
+    return where(cast(condition, BOOL), converted(a, result), converted(b, result))

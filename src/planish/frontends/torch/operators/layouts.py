@@ -1,0 +1,96 @@
+"""Operators that look at how PyTorch lays a tensor out in memory. They follow the layout that it had when traced."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from planish.errors import UnsupportedError
+from planish.frontends.torch.operators.common import Dims, filled
+from planish.frontends.torch.registry import Site, aten
+from planish.ir import dims
+from planish.ir.dims import Dim
+from planish.ir.graph import Value
+from planish.ir.types import I64
+from planish.ops import Scatter
+from planish.ops.build import concat, gather, iota, narrow, reshape, transpose
+from planish.ops.checks import require
+
+NEEDS_STRIDES = "aten::as_strided", "aten::resize", "aten::sym_stride", "aten::sym_storage", "aten::sym_is_contiguous"
+
+
+def dense_order(traced: Any) -> list[int] | None:
+    """The axes from the outermost in memory to the innermost, if the elements lie without gaps or overlaps."""
+    order = [axis for axis, size in enumerate(traced.shape) if statically_known_true(size == 1)]
+    step = 1
+    while rest := [axis for axis in range(traced.dim()) if axis not in order]:
+        axis = next((axis for axis in reversed(rest) if statically_known_true(traced.stride(axis) == step)), None)
+        if axis is None:
+            return list(range(traced.dim())) if statically_known_true(traced.numel() == 0) else None
+        order.insert(0, axis)
+        step *= traced.shape[axis]
+    return order
+
+
+def _storage(node: Any, site: Site) -> tuple[Value, list[int], Dim]:
+    """The tensor's elements as they lie in memory, the order of its axes there, and where they begin."""
+    x, traced = site.look_up(node), node.meta["val"]
+    if (order := dense_order(traced)) is None:
+        raise UnsupportedError("it reads the memory of a tensor whose elements have gaps or overlap")
+    return reshape(transpose(x, order), [x.type.size]), order, site.size_of(traced.storage_offset())
+
+
+def _places(shape: Dims, strides: Dims, start: Dim, length: Dim) -> Value:
+    last = start + dims.total((size - 1) * stride for size, stride in zip(shape, strides))
+    inside = dims.either(dims.both(start, length - 1 - last), -dims.product(shape))
+    require(
+        inside, "a view of {} with strides {} leaves its tensor's {} elements", tuple(shape), tuple(strides), length
+    )
+    steps = (iota(size, len(shape) - 1 - axis) * stride for axis, (size, stride) in enumerate(zip(shape, strides)))
+    return sum(steps, filled((), start, I64))
+
+
+def _start(offset: Dim | None, site: Site) -> Dim:
+    return site.size_of(site.node.args[0].meta["val"].storage_offset()) if offset is None else offset
+
+
+@aten("as_strided as_strided_copy")
+def as_strided(x: Value, shape: Dims, strides: Dims, offset: Dim | None, *, site: Site) -> Value:
+    base = site.node.args[0]
+    while getattr(base.target, "is_view", False) or base.target is operator.getitem:
+        inner = base.args[0]
+        if base.target is operator.getitem and not getattr(inner.target, "is_view", False):
+            break
+        base = inner
+    elements, _, first = _storage(base, site)
+    if elements.dtype != x.dtype:
+        raise UnsupportedError("it reads the memory of a tensor of another type")
+    return gather(elements, 0, _places(shape, strides, _start(offset, site) - first, elements.shape[0]), clamps=True)
+
+
+@aten("as_strided_scatter")
+def as_strided_scatter(x: Value, source: Value, shape: Dims, strides: Dims, offset: Dim | None, *, site: Site) -> Value:
+    elements, order, first = _storage(site.node.args[0], site)
+    written = Scatter(0)(elements, source, _places(shape, strides, _start(offset, site) - first, elements.shape[0]))
+    return transpose(reshape(written, (x.shape[axis] for axis in order)), map(order.index, range(x.rank)))
+
+
+@aten("resize")
+def resize(x: Value, shape: Dims, *, memory_format: Any, site: Site) -> Value:
+    if memory_format not in (None, torch.contiguous_format):
+        raise UnsupportedError("only a resize to the contiguous layout is supported")
+    elements, count = _storage(site.node.args[0], site)[0], dims.product(shape)
+    return reshape(narrow(concat([elements, filled([count], 0, x.dtype)], 0), 0, 0, count), shape)
+
+
+@aten("sym_stride.int")
+def stride(_: Value, axis: int, *, site: Site) -> Dim:
+    return site.size_of(site.node.args[0].meta["val"].stride(axis))
+
+
+@aten("sym_storage_offset")
+def storage_offset(_: Value, *, site: Site) -> Dim:
+    return _start(None, site)

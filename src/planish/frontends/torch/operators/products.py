@@ -1,0 +1,107 @@
+"""Matrix products, alone and as attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from planish.errors import UnsupportedError
+from planish.frontends.shared.basics import mat_mul, widen
+from planish.frontends.shared.einsum import einsum
+from planish.frontends.torch.operators.elementwise import scaled
+from planish.frontends.torch.registry import aten
+from planish.frontends.torch.scalars import Scalar
+from planish.frontends.torch.tensors import converted
+from planish.ir import dims
+from planish.ir.graph import Value
+from planish.ir.types import BOOL, DType
+from planish.ops import Attention
+from planish.ops.build import apply, broadcast, cast, iota, move_axis, reshape, transpose
+from planish.ops.checks import broadcast_shapes
+from planish.ops.folding import constant
+
+aten("mm bmm matmul mv dot vdot")(mat_mul)
+
+
+@aten("linear")
+def linear(x: Value, weights: Value, bias: Value | None) -> Value:
+    y = mat_mul(x, move_axis(weights, 0, -1))
+    return y if bias is None else y + cast(bias, y.dtype)
+
+
+@aten("addmm addmv baddbmm")
+def addmm(bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar) -> Value:
+    """With beta=0 the bias is not read, so its NaNs do not spread."""
+    product = scaled(mat_mul(a, b), alpha)
+    return product if beta == 0 else product + scaled(cast(bias, product.dtype), beta)
+
+
+@aten("einsum")
+def einsum_(equation: str, operands: Sequence[Value], *, path: Sequence[int] | None, result: DType) -> Value:
+    if result == BOOL:
+        raise UnsupportedError("it multiplies flags")
+    return einsum(*(cast(x, result) for x in operands), equation=equation)
+
+
+@aten("scaled_dot_product_attention")
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    dropout: float,
+    causal: bool,
+    *,
+    scale: Scalar | None = None,
+    enable_gqa: bool,
+) -> Value:
+    """Operands are [..., heads, tokens, width]. A query from which every key is hidden gives zeros."""
+    if dropout != 0 or not isinstance(causal, bool):
+        raise UnsupportedError("it has dropout, or is causal only at some sizes")
+    rank = max(q.rank, k.rank, v.rank)
+    has_heads = rank > 3 or (enable_gqa and rank == 3)
+
+    def headed(x: Value) -> Value:
+        shape = (*[1] * (rank - x.rank), *x.shape)
+        return reshape(x, shape if has_heads else (*shape[:-2], 1, *shape[-2:]))
+
+    q, k, v = map(headed, (q, k, v))
+    outer = broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+    (shared,) = broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])
+    (heads,) = q.shape[-3:-2] if enable_gqa else broadcast_shapes(q.shape[-3:-2], (shared,))
+    if 0 in (heads, shared):
+        raise UnsupportedError("it has no heads")
+
+    def batched(x: Value, inner: Sequence[dims.Dim]) -> Value:
+        return reshape(broadcast(x, (*outer, *inner)), (dims.product(outer), *inner))
+
+    def operand(x: Value, count: dims.Dim) -> Value:
+        return transpose(batched(x, (count, *x.shape[-2:])), (0, 2, 1, 3))
+
+    bias, keep = constant(0, q.dtype), constant(True)
+    if causal:
+        keep = iota(k.shape[-2]) <= iota(q.shape[-2], 1)
+    if mask is not None:
+        mask = headed(mask)
+        inner = mask.shape[-3:]
+        mask = reshape(mask, (1, *inner)) if dims.product(mask.shape[:-3]) == 1 else batched(mask, inner)
+        if mask.dtype == BOOL:
+            keep = keep & mask if causal else mask
+        else:
+            bias = cast(mask, q.dtype)
+    if scale is None and isinstance(width := q.shape[-1], int):
+        scale = 1 / math.sqrt(max(width, 1))
+    if not isinstance(scale, int | float):
+        factor = 1 / apply("sqrt", converted(q.shape[-1], widen(q).dtype)) if scale is None else scale
+        q, scale = q * converted(factor, q.dtype), 1
+    attend = Attention(float(scale), zeroes_nan=mask is not None)
+    y = transpose(attend(operand(q, heads), operand(k, shared), operand(v, shared), bias, keep), (0, 2, 1, 3))
+    return reshape(y, (*outer, *[heads] * has_heads, *y.shape[2:]))
+
+
+@aten("_scaled_dot_product_flash_attention_for_cpu")
+def flash_attention(
+    q: Value, k: Value, v: Value, dropout: float, causal: bool, *, attn_mask: Value | None, scale: Scalar | None
+) -> tuple[Value]:
+    """What torch.compile makes of attention."""
+    return (attention(q, k, v, attn_mask, dropout, causal, scale=scale, enable_gqa=True),)

@@ -1,0 +1,199 @@
+"""Reductions, scans, rankings and softmax."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from planish.errors import UnsupportedError
+from planish.frontends.shared.basics import is_nan, positions, widen, without_axes
+from planish.frontends.shared.picking import gather_elements, matches, position_of, top, true_positions
+from planish.frontends.shared.statistics import log_softmax, log_sum_exp, mean
+from planish.frontends.torch.operators.common import axes_in, lifted
+from planish.frontends.torch.registry import aten
+from planish.frontends.torch.scalars import Scalar
+from planish.frontends.torch.tensors import converted
+from planish.ir import dims
+from planish.ir.dims import Dim
+from planish.ir.graph import Value
+from planish.ir.types import BOOL, FLOATS, I64, DType
+from planish.ops import ArgSort, Scan, Softmax
+from planish.ops.build import apply, axis_of, cast, gather, iota, narrow, reduce, reshape, where
+from planish.ops.checks import require
+from planish.ops.reductions import Combiner
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def _kept(y: Value, axes: Sequence[int], keep: bool) -> Value:
+    return y if keep else without_axes(y, axes)
+
+
+def _summed_as(x: Value, dtype: DType) -> Value:
+    return cast(cast(x, dtype), I64) if dtype == BOOL else widen(cast(x, dtype))
+
+
+def total(combiner: Combiner, x: Value, axes: Axes = None, keep: bool = False, *, result: DType) -> Value:
+    return reduce(combiner, _summed_as(x, result), axes_in(x, axes), keep)
+
+
+def _require_elements(x: Value, axes: Sequence[int]) -> None:
+    require(dims.product(x.shape[axis] for axis in axes) - 1, "the axes {} of {} have no element", tuple(axes), x.shape)
+
+
+def extreme(combiner: Combiner, x: Value, axes: Axes = None, keep: bool = False) -> Value:
+    _require_elements(x, axes_in(x, axes))
+    return reduce(combiner, x, axes_in(x, axes), keep)
+
+
+def logical(combiner: Combiner, x: Value, axes: Axes = None, keep: bool = False) -> Value:
+    return reduce(combiner, cast(x, BOOL), [] if axes == [] else axes_in(x, axes), keep)
+
+
+def position(combiner: Combiner, x: Value, axis: int | None, keep: bool) -> Value:
+    if axis is None or not x.rank:
+        return reshape(position(combiner, reshape(x, [x.type.size]), 0, False), [1] * x.rank * keep)
+    _require_elements(x, [axis])
+    return _kept(position_of(combiner, x, axis_of(axis, x.rank)), [axis], keep)
+
+
+def with_position(combiner: Combiner, x: Value, axis: int, keep: bool) -> tuple[Value, Value]:
+    return extreme(combiner, x, axis, keep), position(combiner, x, axis, keep)
+
+
+def scan(combiner: Combiner, x: Value, axis: int, *, result: DType) -> Value:
+    return Scan(combiner, axis_of(axis, lifted(x).rank))(_summed_as(lifted(x), result))
+
+
+def running(combiner: Combiner, x: Value, axis: int) -> tuple[Value, Value]:
+    """Of equal elements, the last one counts."""
+    x = lifted(x)
+    best = Scan(combiner, axis := axis_of(axis, x.rank))(x)
+    return best, Scan("max", axis)(where(matches(x, best), positions(x, axis), 0))
+
+
+aten("sum sum.dim_IntList")(functools.partial(total, "add"))
+aten("prod prod.dim_int")(functools.partial(total, "mul"))
+aten("cumsum")(functools.partial(scan, "add"))
+aten("cumprod")(functools.partial(scan, "mul"))
+aten("any any.dim any.dims")(functools.partial(logical, "max"))
+aten("all all.dim all.dims")(functools.partial(logical, "min"))
+for _combiner in ("min", "max"):
+    aten(f"a{_combiner} {_combiner}")(functools.partial(extreme, _combiner))
+    aten(f"arg{_combiner}")(functools.partial(position, _combiner))
+    aten(f"{_combiner}.dim")(functools.partial(with_position, _combiner))
+    aten(f"cum{_combiner}")(functools.partial(running, _combiner))
+
+
+@aten("mean mean.dim")
+def mean_(x: Value, axes: Axes = None, keep: bool = False, *, result: DType) -> Value:
+    return _kept(mean(cast(x, result), axes_in(x, axes)), axes_in(x, axes), keep)
+
+
+@aten("var_mean.correction")
+def var_mean(x: Value, axes: Axes, *, correction: Scalar | None, keepdim: bool) -> tuple[Value, Value]:
+    axes = axes_in(x, axes)
+    centre, count = mean(x, axes), dims.product(x.shape[axis] for axis in axes)
+    deviation = widen(x) - centre
+    freedom = converted(count, centre.dtype)
+    if correction != 0:
+        freedom = apply("max", freedom - converted(1 if correction is None else correction, centre.dtype), 0)
+    return _kept(reduce("add", deviation * deviation, axes) / freedom, axes, keepdim), _kept(centre, axes, keepdim)
+
+
+@aten("var.correction")
+def var(x: Value, axes: Axes, *, correction: Scalar | None, keepdim: bool) -> Value:
+    return var_mean(x, axes, correction=correction, keepdim=keepdim)[0]
+
+
+@aten("logsumexp")
+def logsumexp(x: Value, axes: Axes, keep: bool) -> Value:
+    return _kept(log_sum_exp(x, axes_in(x, axes)), axes_in(x, axes), keep)
+
+
+def norm(x: Value, order: Scalar, axes: Sequence[int]) -> Value:
+    if not isinstance(order, int | float):
+        raise UnsupportedError("the order of a norm must be known when building")
+    if order == 2:
+        return apply("sqrt", reduce("add", x * x, axes))
+    if order == 0:
+        return reduce("add", cast(cast(x, BOOL), x.dtype), axes)
+    if math.isinf(order):
+        return reduce("max" if order > 0 else "min", apply("abs", x), axes)
+    return apply("pow", reduce("add", apply("pow", apply("abs", x), order), axes), 1 / order)
+
+
+@aten("linalg_vector_norm")
+def vector_norm(x: Value, order: Scalar, axes: Axes, keep: bool, *, result: DType) -> Value:
+    return _kept(norm(widen(cast(x, result)), order, axes_in(x, axes)), axes_in(x, axes), keep)
+
+
+@aten("_cdist_forward")
+def distances(a: Value, b: Value, order: Scalar, _: int | None = None) -> Value:
+    differences = reshape(widen(a), (*a.shape[:-1], 1, a.shape[-1])) - reshape(
+        widen(b), (*b.shape[:-2], 1, *b.shape[-2:])
+    )
+    return apply("max", without_axes(norm(differences, order, [-1]), [-1]), 0)  # the greatest of no differences is 0
+
+
+@aten("_pdist_forward")
+def pairwise_distances(x: Value, order: Scalar) -> Value:
+    count = x.shape[0]
+    above = true_positions(reshape(iota(count, 1) < iota(count), [count * count]))
+    above = narrow(above, 0, 0, count * (count - 1) // 2)
+    return gather(reshape(distances(x, x, order), [count * count]), 0, above, clamps=True)
+
+
+@aten("_softmax")
+def softmax(x: Value, axis: int, _: bool, *, result: DType) -> Value:
+    return Softmax(axis_of(axis, lifted(x).rank))(cast(lifted(x), result))
+
+
+@aten("_log_softmax")
+def log_softmax_(x: Value, axis: int, _: bool, *, result: DType) -> Value:
+    return log_softmax(cast(lifted(x), result), axis)
+
+
+@aten("sort sort.stable")
+def sort(
+    x: Value,
+    axis: int = -1,
+    reverse: bool = False,
+    *,
+    stable: bool = True,
+    dim: int | None = None,
+    descending: bool = False,
+) -> tuple[Value, Value]:
+    """One overload takes the axis and the direction by position, and the other by name."""
+    axis = axis_of(axis if dim is None else dim, lifted(x).rank)
+    return top(lifted(x), lifted(x).shape[axis], axis, reverse or descending)
+
+
+@aten("topk")
+def topk(x: Value, count: Dim, axis: int, largest: bool, _: bool) -> tuple[Value, Value]:
+    return top(lifted(x), count, axis_of(axis, lifted(x).rank), largest)
+
+
+@aten("kthvalue")
+def kthvalue(x: Value, rank: Dim, axis: int, keep: bool) -> list[Value]:
+    return [_kept(narrow(y, axis, rank - 1, 1), [axis], keep) for y in sort(x, axis)]
+
+
+@aten("median.dim")
+def median(x: Value, axis: int, keep: bool) -> list[Value]:
+    """The lower of two middle elements, or the first NaN."""
+    x = lifted(x)
+    _require_elements(x, [axis])
+    at = narrow(ArgSort(axis := axis_of(axis, x.rank))(x), axis, (x.shape[axis] - 1) // 2, 1)
+    if x.dtype in FLOATS:
+        at = where(reduce("max", is_nan(x), [axis]), position_of("max", x, axis), at)
+    return [_kept(y, [axis], keep) for y in (gather_elements(x, at, axis=axis), at)]
+
+
+@aten("median")
+def median_of_all(x: Value) -> Value:
+    if x.type.size == 0:
+        raise UnsupportedError("it has no elements")
+    return median(reshape(x, [x.type.size]), 0, False)[0]

@@ -1,0 +1,109 @@
+"""Upsampling and grid sampling. Positions are computed as PyTorch computes them, since a rounding picks a pixel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from planish.errors import UnsupportedError
+from planish.frontends.shared.resampling import Resampler, Stretch
+from planish.frontends.shared.sampling import grid_sample
+from planish.frontends.torch.operators.common import Dims
+from planish.frontends.torch.registry import aten
+from planish.frontends.torch.scalars import Scalar, compute
+from planish.frontends.torch.tensors import converted, working
+from planish.ir import dims
+from planish.ir.dims import Dim, Polynomial
+from planish.ir.graph import Value
+from planish.ir.types import F32, F64, FLOATS, DType
+from planish.ops.build import known, where
+from planish.ops.checks import require
+from planish.ops.folding import constant
+from planish.ops.regions import holds
+
+Factors = Sequence[Scalar | None]
+
+# Up to this height plus width of the result, PyTorch picks nearest pixels with another kernel.
+_SMALL_PICTURE = 128
+
+
+def _outputs(x: Value, given: Dims | None, scales: Sequence[Any]) -> tuple[Dims, Factors]:
+    """One overload has sizes or a list of factors. The other has sizes, and then a factor or None for each axis."""
+    factors = scales[0] if isinstance(scales[0], list) else [*scales, None, None][: x.rank - 2]
+    if given is None:
+        found = [compute("trunc", compute("mul", length, factor)) for length, factor in zip(x.shape[2:], factors)]
+        given = [size for size in found if isinstance(size, int | Polynomial)]
+    for size in (*x.shape[2:], *given):
+        require(size - 1, "cannot resize {} to {}", x.shape, tuple(given))
+    return given, factors
+
+
+def _chosen(condition: Dim, a: float, b: Value) -> Value:
+    if known(condition) or known(dims.negation(condition)):
+        return constant(a, b.dtype) if known(condition) else b
+    return where(holds(condition), a, b)
+
+
+def _step(length: Dim, size: Dim, factor: Scalar | None, dtype: DType) -> Value:
+    """How far in the input one output is from the next."""
+    if factor is not None:
+        return converted(1 / converted(factor, F64), dtype)
+    if isinstance(times := dims.exact_quotient(size, length), int):
+        length, size = 1, times
+    return converted(length, dtype) / converted(size, dtype)
+
+
+def _stretch(axis: int, length: Dim, size: Dim, step: Value) -> Stretch:
+    return Stretch(axis, length, size, constant(1, step.dtype), step)
+
+
+def nearest(exact: bool, x: Value, given: Dims | None, *scales: Any) -> Value:
+    outputs, factors = _outputs(x, given, scales)
+    stretches = []
+    for axis, (length, size, factor) in enumerate(zip(x.shape[2:], outputs, factors), 2):
+        step = _step(length, size, factor, F32)
+        if x.rank == 4 and not exact and factor is not None and factor not in (1, 2):
+            # That kernel ignores the factor where the size stays or doubles.
+            small = _SMALL_PICTURE - dims.total(outputs)
+            for times in (1, 2):
+                step = _chosen(dims.both(small, dims.equal(size, times * length)), 1 / times, step)
+        stretches.append(_stretch(axis, length, size, step))
+    return Resampler("nearest", "tf_half_pixel_for_nn" if exact else "asymmetric", "floor")(x, stretches)
+
+
+def filtered(mode: str, antialias: bool, x: Value, given: Dims | None, align_corners: bool, *scales: Any) -> Value:
+    if x.dtype not in FLOATS:
+        raise UnsupportedError("it interpolates bytes in fixed point")
+    outputs, factors = _outputs(x, given, scales)
+    stretches, dtype = [], working(x.dtype)
+    for axis, (length, size, factor) in enumerate(zip(x.shape[2:], outputs, factors), 2):
+        if align_corners:
+            step = _chosen(1 - size, 0, _step(length - 1, dims.maximum(size - 1, 1), None, dtype))
+        else:
+            step = _step(length, size, factor, dtype)
+        if antialias or mode == "linear" or factor is None or align_corners:  # an axis that keeps its size is copied
+            step = _chosen(dims.equal(size, length), 1, step)
+        stretches.append(_stretch(axis, length, size, step))
+    coordinates = "asymmetric" if align_corners and not antialias else "half_pixel"
+    return Resampler(mode, coordinates, "floor", -0.5 if antialias else -0.75, antialias, antialias)(x, stretches)
+
+
+def _serve(names: str, function: Any, *settings: Any) -> None:
+    aten(" ".join(f"{name} {name}.vec" for name in names.split()))(functools.partial(function, *settings))
+
+
+_serve("upsample_nearest1d upsample_nearest2d upsample_nearest3d", nearest, False)
+_serve("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", nearest, True)
+_serve("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", filtered, "linear", False)
+_serve("upsample_bicubic2d", filtered, "cubic", False)
+_serve("_upsample_bilinear2d_aa", filtered, "linear", True)
+_serve("_upsample_bicubic2d_aa", filtered, "cubic", True)
+
+
+@aten("grid_sampler_2d grid_sampler_3d")
+def grid_sampler(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
+    padding_mode = ("zeros", "border", "reflection")[padding]
+    return grid_sample(
+        x, grid, align_corners=align_corners, mode=("linear", "nearest", "cubic")[mode], padding_mode=padding_mode
+    )

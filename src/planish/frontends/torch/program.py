@@ -1,0 +1,153 @@
+"""A traced model in the one form that the importer reads: a graph without side effects, and the roles of its ports."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+
+from planish.errors import ModelError, PlanishError, UnsupportedError
+from planish.frontends.torch.decompositions import decompositions
+from planish.frontends.torch.trees import Path, tree_of
+from planish.ir.convention import Leaf, Signature, Tree
+
+# The name of the model within a module that planish wraps it in. Users never see it.
+WRAPPED = "planish_model"
+
+
+@dataclass(frozen=True)
+class Program:
+    """Placeholders are known by their names, and the graph's outputs by their positions."""
+
+    module: Any
+    inputs: Mapping[str, str]  # the user's name for each placeholder that is an input
+    fixed: Mapping[str, Any]  # the tensor or constant that each of the others holds
+    outputs: Mapping[int, str]
+    signature: Signature
+    state: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # of `fixed`: its name, and its next value
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of PyTorch's symbols
+    guards: Sequence[str] = ()
+    sources: Mapping[Path, str] = field(default_factory=dict)  # the placeholders, as guards refer to them
+
+
+@contextmanager
+def tracing(what: str, hint: str = "") -> Iterator[None]:
+    """PyTorch's tracers fail in every way that the model's own code can."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # about PyTorch's own code
+            yield
+    except (PlanishError, MemoryError):
+        raise
+    except Exception as error:
+        lines = str(error).strip().splitlines()[:12]
+        raise ModelError(f"{what}: {type(error).__name__}: " + "\n  ".join(lines), hint) from error
+
+
+class Names:
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def unused(self, *path: str | int) -> str:
+        name = ".".join(map(str, path))
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        return name
+
+
+def _lowered(exported: Any) -> Any:
+    try:
+        with tracing("PyTorch cannot decompose the program"):
+            return exported.run_decompositions(decompositions())
+    except ModelError:  # a decomposition may need to know what depends on data, where the whole operator does not
+        with tracing("PyTorch cannot remove the program's side effects"):
+            return exported.run_decompositions({})
+
+
+def program_of(exported: Any, input_names: Sequence[str] = ()) -> Program:
+    lowered, names = _lowered(exported), Names()
+    held = {**lowered.state_dict, **lowered.constants}
+    specs = lowered.graph_signature.input_specs
+    if strange := [spec for spec in specs if spec.kind in (InputKind.CUSTOM_OBJ, InputKind.TOKEN)]:
+        raise UnsupportedError(f"{strange[0].arg.name!r} is not a tensor or a number, so an engine cannot hold it")
+    fixed = {spec.arg.name: held[spec.target] for spec in specs if spec.kind != InputKind.USER_INPUT}
+    given = iter(enumerate(spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT))
+    inputs: dict[str, str] = {}
+    sources: dict[Path, str] = {}
+
+    def argument(path: Path) -> Tree:
+        number, arg = next(given)
+        sources[path] = sources["flat_args", number] = arg.name
+        if isinstance(arg, ConstantArgument):
+            fixed[arg.name] = arg.value
+            return as_constant(arg.value, arg.name)
+        inputs[arg.name] = names.unused(*([input_names[number]] if input_names else path))
+        return Leaf(inputs[arg.name])
+
+    args, kwargs = lowered.call_spec.in_spec.children()
+    listed = exported.module_call_graph[0].signature.forward_arg_names or ()
+    positional = [listed[i] if i < len(listed) else f"arg{i}" for i in range(args.num_children)]
+    pairs = zip([*positional, *kwargs.context], [*args.children(), *kwargs.children()])
+    parameters = tuple((name, tree_of(spec, argument, (name,))) for name, spec in pairs)
+    program = Program(
+        lowered.graph_module,
+        inputs,
+        fixed,
+        {},
+        Signature(parameters, len(positional), (), None, from_torch=True),
+        ranges={str(symbol): (float(r.lower), float(r.upper)) for symbol, r in lowered.range_constraints.items()},
+        guards=list(dict.fromkeys([*exported._guards_code, *lowered._guards_code])),
+        sources=sources,
+    )
+    return _with_outputs(program, lowered, names)
+
+
+def _with_outputs(program: Program, lowered: Any, input_names: Names) -> Program:
+    nodes, names = lowered.graph.output_node().args[0], Names()
+    placeholders = {spec.target: spec.arg.name for spec in lowered.graph_signature.input_specs}
+    outputs: dict[int, str] = {}
+    state, writes, results = {}, [], []
+    named: dict[Any, str] = {}  # a tensor that is returned twice is one object, as in PyTorch
+    for position, spec in enumerate(lowered.graph_signature.output_specs):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            results.append(position)
+        elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+            name = program.inputs[spec.target]
+            outputs[position] = named[nodes[position]] = names.unused(name, "updated")
+            writes.append((name, outputs[position]))
+        elif spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+            name = input_names.unused("self", spec.target.removeprefix(f"{WRAPPED}."))
+            state[placeholders[spec.target]] = name, position
+        else:
+            raise UnsupportedError("this program computes gradients, and an engine only infers")
+    pending = iter(results)
+
+    def result(path: Path) -> Tree:
+        node = nodes[position := next(pending)]
+        if not isinstance(node, torch.fx.Node):
+            return as_constant(node, "a result")
+        if isinstance(traced := node.meta.get("val"), str | None):
+            return traced
+        if node not in named:
+            outputs[position] = named[node] = names.unused(
+                *(path if path and isinstance(path[0], str) else ("output", *path))
+            )
+        return Leaf(named[node], number=not isinstance(traced, torch.Tensor))
+
+    signature = replace(program.signature, result=tree_of(lowered.call_spec.out_spec, result), writes=tuple(writes))
+    # The model's own results come first.
+    ordered = dict(sorted(outputs.items(), key=lambda pair: pair[0] not in results))
+    return replace(program, outputs=ordered, state=state, signature=signature)
+
+
+def as_constant(value: Any, name: str) -> Tree:
+    if type(value) not in (bool, int, float, str, type(None)):
+        raise UnsupportedError(f"{name} is a {type(value).__name__}, which an engine cannot take or give")
+    constant: Tree = value
+    return constant

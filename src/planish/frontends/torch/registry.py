@@ -1,0 +1,64 @@
+"""Converters by the names of ATen's operators.
+
+A converter takes the positional arguments of the operator's schema, defaults included, and by name those keyword-only
+ones that it lists. Two further keywords are not the schema's: `result` receives the element type of the first result,
+which settles every question of promotion, and `site` the call's `Site`.
+
+Its results are cast to the types that PyTorch gives them, so it may leave them wider. It may leave out trailing ones.
+If those are needed, or it raises UnsupportedError, the operator runs in PyTorch.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from planish.errors import UnsupportedError
+from planish.ir.dims import Dim
+from planish.ir.types import DType
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# These change no value, or only the type of the result.
+_IMMATERIAL = frozenset(["dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "sparse_grad"])
+
+
+@dataclass(frozen=True)
+class Site:
+    """For the few operators whose meaning depends on how PyTorch lays tensors out."""
+
+    node: Any
+    look_up: Callable[[Any], Any]  # what an earlier node became
+    size_of: Callable[[Any], Dim]  # one of PyTorch's symbolic integers
+
+
+class Converter:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        parameters = inspect.signature(function).parameters.values()
+        self.keywords = {parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY}
+
+    def __call__(self, schema: Any, arguments: Mapping[str, Any], result: DType | None, site: Site) -> Any:
+        positional = [arguments[formal.name] for formal in schema.arguments if not formal.kwarg_only]
+        named = {"result": result, "site": site}
+        for formal in schema.arguments:
+            if formal.kwarg_only:
+                given = named[formal.name] = arguments[formal.name]
+                if formal.name not in self.keywords | _IMMATERIAL and given != formal.default_value:
+                    raise UnsupportedError(f"the argument {formal.name!r} is not supported")
+        return self.function(*positional, **{name: named[name] for name in self.keywords if name in named})
+
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def aten(names: str) -> Callable[[Function], Function]:
+    """Serve operators, as in "relu add.Tensor". A name without an overload stands for the default one."""
+
+    def register(function: Function) -> Function:
+        for name in names.split():
+            assert f"aten::{name}" not in CONVERTERS, f"{name} has two converters"
+            CONVERTERS[f"aten::{name}"] = Converter(function)
+        return function
+
+    return register
