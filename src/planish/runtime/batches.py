@@ -19,7 +19,7 @@ Feed = Mapping[str, Any]
 
 def run_ragged(runner: Runner, convention: Convention, feed: Feed) -> dict[str, Any]:
     def run(feed: Feed) -> dict[str, Any]:
-        return run_parcels(runner, convention, feed)[0]
+        return run_parcels(runner, convention, feed, on_host=True)[0]
 
     if not (unpadding := convention.unpadding):
         return _piece_by_piece(run, convention.inputs, convention.outputs, feed)
@@ -40,7 +40,7 @@ def run_ragged(runner: Runner, convention: Convention, feed: Feed) -> dict[str, 
     for name in unpadding.inputs:
         padded[name] = np.zeros((*real.shape, *feed[name].shape[2:]), feed[name].dtype)
         padded[name][real] = feed[name].values
-    outputs, (kept, *packed) = run_parcels(runner, convention, padded, packed=True)
+    outputs, (kept, *packed) = run_parcels(runner, convention, padded, packed=True, on_host=True)
     if (kept & ~real)[lengths > 0].any():  # a head, such as one on the last position, read padding that we made up
         return row_by_row()
     wanted = real[kept]  # an empty row keeps a position

@@ -11,6 +11,8 @@ from planish.ir.dims import Symbol
 from planish.ir.types import BOOL, FLOATS, INTEGERS, STRING, Array, DType, TensorType
 
 Inputs = Sequence[tuple[str, TensorType]]
+# Checks what was given for an input of some name and type. A GPU's lets the GPU's own tensors through.
+Accept = Callable[[str, DType, Any], Array]
 
 
 def check_names(inputs: Sequence[tuple[str, object]], feed: Mapping[str, Any]) -> None:
@@ -58,9 +60,7 @@ def as_array(name: str, dtype: DType, given: Any) -> Array:
     return np.require(array, dtype, ["C", "A", "E"])
 
 
-def arrays_for(
-    inputs: Inputs, feed: Mapping[str, Any], accept: Callable[[str, DType, Any], Array] = as_array
-) -> list[Array]:
+def arrays_for(inputs: Inputs, feed: Mapping[str, Any], accept: Accept = as_array) -> list[Array]:
     """Contiguous, aligned arrays of the inputs' own element types. Those that already are, are not copied."""
     check_names(inputs, feed)
     return [accept(name, wanted.dtype, feed[name]) for name, wanted in inputs]

@@ -8,15 +8,18 @@ import numpy as np
 from planish.errors import InputError
 from planish.ir.convention import MOST_AXES, ROW_HEAD, ROW_WIDTH, Convention, Parcel, shares, table_row
 from planish.ir.types import BOOL, I64, Array
-from planish.runtime.feeds import as_array, check_names
+from planish.runtime.feeds import Accept, as_array, check_names
 from planish.runtime.runner import Runner
 
 
 def run_parcels(
-    runner: Runner, convention: Convention, feed: Mapping[str, Any], packed: bool = False
+    runner: Runner, convention: Convention, feed: Mapping[str, Any], packed: bool = False, on_host: bool = False
 ) -> tuple[dict[str, Any], list[Array]]:
-    """The user's outputs, and the graph's further ones. `packed` is for a graph with an `Unpadding`."""
-    arrays, further = pack_feed(convention.inputs, feed), 0
+    """The user's outputs, and the graph's further ones. `packed` is for a graph with an `Unpadding`.
+
+    `on_host` lets no tensor on a GPU in, and so none comes out.
+    """
+    arrays, further = pack_feed(convention.inputs, feed, as_array if on_host else runner.accept), 0
     if convention.unpadding and convention.unpadding.at_once:
         arrays.append(np.empty((int(packed), 0), BOOL))
         further = 1 + len(convention.unpadding.outputs)
@@ -33,10 +36,10 @@ def check_parcel_names(parcels: Sequence[Parcel], feed: Mapping[str, Any]) -> Ma
     return feed
 
 
-def pack_feed(parcels: Sequence[Parcel], feed: Mapping[str, Any]) -> list[Array]:
-    """Like `arrays_for`."""
+def pack_feed(parcels: Sequence[Parcel], feed: Mapping[str, Any], accept: Accept = as_array) -> list[Array]:
+    """Like `arrays_for`. Sequences and optionals are packed on the host."""
     feed = check_parcel_names(parcels, feed)
-    return [array for parcel in parcels for array in _pack(parcel, feed[parcel.name])]
+    return [array for parcel in parcels for array in _pack(parcel, feed[parcel.name], accept)]
 
 
 def _described(parcel: Parcel) -> str:
@@ -44,9 +47,9 @@ def _described(parcel: Parcel) -> str:
     return f"{'optional ' * parcel.optional}{'list of ' * (parcel.kind == 'sequence')}{parcel.dtype.name}[{sizes}]"
 
 
-def _pack(parcel: Parcel, given: Any) -> Iterator[Array]:
+def _pack(parcel: Parcel, given: Any, accept: Accept) -> Iterator[Array]:
     if parcel.is_plain:
-        yield as_array(parcel.name, parcel.dtype, given)
+        yield accept(parcel.name, parcel.dtype, given)
         return
     if parcel.optional:
         yield np.array(given is not None)
@@ -91,6 +94,7 @@ def _unpack(parcel: Parcel, arrays: Sequence[Array]) -> Array | list[Array] | No
         pieces = []
         for row in table.tolist():
             start, count, rank = row[:ROW_HEAD]
+            piece: Any = elements[start : start + count].reshape(row[ROW_HEAD : ROW_HEAD + rank])
             # Copied, so that no piece keeps the others alive.
-            pieces.append(elements[start : start + count].reshape(row[ROW_HEAD : ROW_HEAD + rank]).copy())
+            pieces.append(piece.copy() if isinstance(piece, np.ndarray) else piece.clone())
     return pieces if parcel.kind == "sequence" else pieces[0]

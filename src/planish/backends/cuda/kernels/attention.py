@@ -1,0 +1,161 @@
+"""Flash attention: a tile of queries meets the keys a tile at a time, and rescales its sums as the peak rises."""
+
+import math
+from dataclasses import dataclass, replace
+
+from planish.backends.cuda.elementwise import convert
+from planish.backends.cuda.kernels.lines import exponential
+from planish.backends.cuda.kernels.loop import finish
+from planish.backends.cuda.kernels.registry import Tactic, Tactics, chooses_for
+from planish.backends.cuda.kernels.tile import LEAST_SIDE, Arithmetic, Tile
+from planish.backends.cuda.points import Point
+from planish.backends.cuda.writing import Index, Kernel, Script, block_for, literal
+from planish.ir import dims
+from planish.ir.dims import Dim
+from planish.ir.graph import Node, Value
+from planish.ir.tensors import Tensor
+from planish.ir.types import BOOL, F32, HALVES, I64
+from planish.lowering.backend import AsExpression, AsView, Choice
+from planish.ops import Attention, Constant, PackedAttention
+
+# Rows are queries and columns are keys. A head that is wider than the depth is taken in pieces.
+_HALF_TILES = Tile(64, 64, 128, warps=4, stages=2), Tile(128, 64, 128, 8, 2), Tile(32, 32, 128, 4, 2)
+_FLOAT_TILES = (Tile(32, 32, 64, warps=4, stages=2),)
+_PLAIN_TILES = (Tile(16, 16, 16, warps=4, stages=1),)
+
+
+@dataclass(frozen=True)
+class AttentionKernel:
+    arithmetic: Arithmetic
+    tile: Tile | None  # None for PyTorch's, which takes no mask here
+    op: Attention
+    longest: Dim | None = None  # given for packed sequences, whose boundaries are then the last operand
+
+    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
+        q, keys, values, *_ = operands
+        if not self.tile:
+            return finish(script, result, script.library("attention", [self.op.scale], operands[:3], q.dtype))
+        (batch, queries, heads, depth), tokens = q.shape, keys.shape[1]
+        if self.longest is not None:
+            batch, queries = dims.maximum(operands[5].shape[0] - 1, 0), dims.minimum(self.longest, tokens)
+        tile = self.tile.fitted(queries, tokens, depth, self.arithmetic)
+        width = block_for(values.shape[3], self.tile.depth, LEAST_SIDE)
+        grid = batch, heads, dims.ceildiv(values.shape[3], width), dims.ceildiv(queries, tile.rows)
+        with script.kernel("attention", dims.product(grid), tile.warps, tile.stages) as k:
+            row, head, piece, strip = k.unravel(Index(k.program), grid)
+            top = k.let(f"{strip.text} * {tile.rows}")
+            if self.longest is None:
+                span = _Span(row, "0", queries, tokens)
+            else:
+                span = _packed_span(k, operands[5], row, tokens)
+                k.leave_if(f"{top} >= {span.queries}")
+            column = k.lanes(f"{piece.text} * {width}", width, values.shape[3], "[None, :]")
+            sweep = _Sweep(k, self, tile, span, head, top, *operands[:5])
+            Point(k, [span.batch, sweep.query, head, column]).write(result, sweep.emit(column, width))
+
+
+@dataclass(frozen=True)
+class _Span:
+    batch: Index
+    start: str  # of both the queries and the keys
+    queries: Dim | str
+    tokens: Dim | str
+
+
+def _packed_span(k: Kernel, boundaries: Tensor, row: Index, tokens: Dim) -> _Span:
+    given = [Point(k, [Index(k.let(f"{row.text} + {side}"))]).read(boundaries) for side in (0, 1)]
+    start, stop = (k.let(f"tl.minimum(tl.maximum({end}, 0), {k.number(tokens)}).to(INDEX)") for end in given)
+    k.script.counts_to(tokens)
+    length = k.let(f"{stop} - {start}")
+    return _Span(Index("0"), start, length, length)
+
+
+class _Sweep:
+    def __init__(
+        self, k: Kernel, kernel: AttentionKernel, tile: Tile, span: _Span, head: Index, top: str, *operands: Tensor
+    ) -> None:
+        self.k, self.op, self.arithmetic, self.tile = k, kernel.op, kernel.arithmetic, tile
+        self.span, self.head = span, head
+        self.q, self.keys, self.values, *masks = operands
+        batch, queries, heads, self.depth = self.q.shape
+        self.bias, self.keep = (mask.broadcast((batch, heads, queries, self.keys.shape[1])) for mask in masks)
+        self.key_head = Index(k.let(f"{head.text} // {k.size(heads // self.keys.shape[2])}"))
+        self.query = self.tokens(top, tile.rows, span.queries, "[:, None]")
+
+    def tokens(self, start: str, count: int, stop: Dim | str, place: str) -> Index:
+        lanes = self.k.lanes(start, count, stop, place)
+        return replace(lanes, text=self.k.let(f"{self.span.start} + {lanes.text}"))
+
+    def emit(self, column: Index, width: int) -> str:
+        k, tile, span, factors, sums = self.k, self.tile, self.span, self.arithmetic.factors, self.arithmetic.sums
+        lowest, zero = k.let(literal(-math.inf, sums)), k.let(literal(0, sums))
+        peak, total = k.filled((tile.rows, 1), -math.inf, sums), k.filled((tile.rows, 1), 0, sums)
+        mixed = k.filled((tile.rows, width), 0, sums)
+        held = self.queries("0") if isinstance(self.depth, int) and 0 < self.depth <= tile.depth else None
+        count = span.tokens if isinstance(span.tokens, str) else k.size(span.tokens)
+        with k.loop(count, tile.columns) as start:
+            key = self.tokens(start, tile.columns, span.tokens, "[None, :]")
+            scores = k.let(f"tl.where({key.mask}, {self.masked(self.products(key, held), key)}, {lowest})")
+            # A NaN may be passed over here, and is met again in the total.
+            higher = k.let(f"tl.maximum({peak}, tl.reduce({scores}, 1, combine_max)[:, None])")
+            shift = k.let(f"tl.where({higher} == {lowest}, {zero}, {higher})")
+            weights, shrink = (k.let(exponential(f"{x} - {shift}", sums)) for x in (scores, peak))
+            k.do(f"{total} = {total} * {shrink} + tl.reduce({weights}, 1, combine_add)[:, None]")
+            k.do(f"{mixed} = {mixed} * {shrink}")
+            k.do(f"{peak} = {higher}")
+            down = self.tokens(start, tile.columns, span.tokens, "[:, None]")
+            values = Point(k, [span.batch, down, self.key_head, column]).read_or_zero(self.values, factors)
+            self.arithmetic.multiply(k, convert(k, weights, sums, factors), values, mixed)
+        # The total is at least 1, unless there is no key, every score is minus infinity, or one is NaN.
+        is_zero = f"~({total} > {zero})" if self.op.zeroes_nan else f"{count} == 0"
+        return k.let(f"tl.where({is_zero}, {zero}, {mixed} / {total})")
+
+    def queries(self, start: str) -> str:
+        across = self.k.lanes(start, self.tile.depth, self.depth, "[None, :]")
+        point = Point(self.k, [self.span.batch, self.query, self.head, across])
+        return point.read_or_zero(self.q, self.arithmetic.factors)
+
+    def products(self, key: Index, held: str | None) -> str:
+        k, tile = self.k, self.tile
+        products = k.filled((tile.rows, tile.columns), 0, self.arithmetic.sums)
+
+        def add(queries: str, start: str) -> None:
+            point = Point(k, [self.span.batch, key, self.key_head, k.lanes(start, tile.depth, self.depth, "[:, None]")])
+            self.arithmetic.multiply(k, queries, point.read_or_zero(self.keys, self.arithmetic.factors), products)
+
+        if held:
+            add(held, "0")
+        else:
+            with k.loop(k.size(self.depth), tile.depth) as start:
+                add(self.queries(start), start)
+        return products
+
+    def masked(self, products: str, key: Index) -> str:
+        point, sums = Point(self.k, [self.span.batch, self.head, self.query, key]), self.arithmetic.sums
+        biased = f"{products} * {literal(self.op.scale, sums)} + {point.read(self.bias, sums)}"
+        return self.k.let(f"tl.where({point.read(self.keep)}, {biased}, {literal(self.op.fill, sums)})")
+
+
+def _tactics(op: Attention, node: Node, longest: Dim | None = None) -> Tactics:
+    dtype, (bias, keep) = node.output.dtype, node.inputs[3:5]
+    arithmetic = Arithmetic.of(dtype, dtype, dtype)
+    needs = (*[AsView(dtype, 3)] * 3, AsExpression(bias.dtype), AsExpression(BOOL), AsView(I64))[: len(node.inputs)]
+    tiles = _HALF_TILES if dtype in HALVES else _FLOAT_TILES if dtype == F32 else _PLAIN_TILES
+    own, *others = (Choice(AttentionKernel(arithmetic, tile, op, longest), needs, arithmetic.sums) for tile in tiles)
+    tactics = {0: own}
+    # PyTorch has a rule of its own for masked rows, and its float32 kernel is built on TF32.
+    if longest is None and dtype in HALVES and _is_all(bias, 0) and _is_all(keep, True) and not op.zeroes_nan:
+        tactics[Tactic.LIBRARY] = Choice(AttentionKernel(arithmetic, None, op), needs, dtype)
+    return tactics | dict(enumerate(others, 1))
+
+
+def _is_all(value: Value, number: float) -> bool:
+    return isinstance(value.op, Constant) and bool((value.op.payload.array == number).all())
+
+
+chooses_for(Attention)(_tactics)
+
+
+@chooses_for(PackedAttention)
+def _packed(op: PackedAttention, node: Node) -> Tactics:
+    return _tactics(op.attention, node, op.longest)

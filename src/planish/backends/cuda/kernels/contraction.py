@@ -1,0 +1,216 @@
+"""Matmul and convolution, which are one kernel: a convolution's rows are pixels, and its depth is taps by channels."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from planish.backends.cuda.kernels.loop import finish
+from planish.backends.cuda.kernels.registry import Tactic, Tactics, chooses_for
+from planish.backends.cuda.kernels.tile import Arithmetic, Tile
+from planish.backends.cuda.kernels.window import choose_depthwise, seen_by
+from planish.backends.cuda.points import Point
+from planish.backends.cuda.writing import Index, Kernel, Script
+from planish.ir import dims
+from planish.ir.dims import Dim
+from planish.ir.graph import Node
+from planish.ir.tensors import Tensor, coalesce
+from planish.ir.types import F32, FLOATS, I32, U8, DType
+from planish.lowering.backend import AsDense, AsView, Choice, Need
+from planish.lowering.layouts import channels_last
+from planish.ops import BlockMatMul, Conv, MatMul, Slide
+from planish.ops.views import fixed
+
+# All fit in 99 KB of shared memory, which is the least that a supported GPU has.
+_NARROW_TILES = (
+    Tile(64, 128, 32, warps=4, stages=4),
+    Tile(128, 128, 64, warps=8, stages=3),
+    Tile(64, 64, 64, warps=4, stages=4),
+    Tile(128, 64, 32, warps=4, stages=4),
+    Tile(32, 64, 128, warps=4, stages=3),
+)
+_FLOAT_TILES = Tile(64, 64, 16, warps=4, stages=3), Tile(128, 128, 16, 8, 3), Tile(32, 32, 32, 4, 3)
+# Without a dot instruction, all of a tile's products are in registers at once.
+_PLAIN_TILES = (Tile(16, 16, 16, warps=4, stages=1),)
+# An input with so few channels is read where it lies, whatever its layout.
+_FEW_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class _Corner:
+    """One tile's place in a result of the shape [*batch, *rows, columns]."""
+
+    k: Kernel
+    tile: Tile
+    batch: list[Index]
+    rows: list[Index]
+    column: Index
+
+    def depth(self, start: str, stop: Dim, of_left: bool) -> Index:
+        return self.k.lanes(start, self.tile.depth, stop, "[None, :]" if of_left else "[:, None]")
+
+
+def _contract(
+    script: Script,
+    name: str,
+    result: Tensor,
+    batch_axes: int,
+    depth: Dim,
+    kernel: "MatMulKernel | ConvKernel | BlockMatMulKernel",
+    factors: Callable[[_Corner, str], tuple[str, str]],
+) -> None:
+    """`factors` gives the two tiles that start at some depth."""
+    assert kernel.tile
+    batch, rows, columns = result.shape[:batch_axes], result.shape[batch_axes:-1], result.shape[-1]
+    tile = kernel.tile.fitted(dims.product(rows), columns, depth, kernel.arithmetic)
+    grid = (*batch, dims.ceildiv(dims.product(rows), tile.rows), dims.ceildiv(columns, tile.columns))
+    with script.kernel(name, dims.product(grid), tile.warps, tile.stages) as k:
+        *outer, down, right = k.unravel(Index(k.program), grid)
+        row = k.unravel(k.lanes(f"{down.text} * {tile.rows}", tile.rows, dims.product(rows), "[:, None]"), rows)
+        column = k.lanes(f"{right.text} * {tile.columns}", tile.columns, columns, "[None, :]")
+        total = k.filled((tile.rows, tile.columns), 0, kernel.arithmetic.sums)
+        if depth != 0:
+            with k.loop(k.size(depth), tile.depth) as start:
+                kernel.arithmetic.multiply(k, *factors(_Corner(k, tile, outer, row, column), start), total)
+        Point(k, [*outer, *row, column]).write(result, total)
+
+
+def _as_rows(result: Tensor, left: Tensor, batch: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """With the batch axes first, and then all others but the last merged as far as both tensors allow."""
+    groups = *([axis] for axis in batch), [a for a in range(result.rank - 1) if a not in batch], [result.rank - 1]
+    # Only the last axis tells the two shapes apart. It is given one size for both, so that it is never dropped.
+    alike = [Tensor((*result.shape[:-1], 2), x.expr) for x in (result, left)]
+    (new_result, new_left), _ = coalesce(alike, *groups)
+    outer = new_result.shape[:-1]
+    return Tensor((*outer, result.shape[-1]), new_result.expr), Tensor((*outer, left.shape[-1]), new_left.expr)
+
+
+@dataclass(frozen=True)
+class MatMulKernel:
+    arithmetic: Arithmetic
+    tile: Tile | None  # None for cuBLAS
+
+    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
+        if not self.tile:
+            return finish(script, result, script.library("matmul", (), operands, self.arithmetic.factors))
+        outer, depth, dtype = result.shape[:-2], operands[0].shape[-1], self.arithmetic.factors
+        left, right = (x.broadcast((*outer, *x.shape[-2:])) for x in operands)
+        # Along an axis on which the right operand stays the same, the left one only has more rows.
+        batch = [axis for axis in range(len(outer)) if right.strides[axis] != 0]
+        result, left = _as_rows(result, left, batch)
+        right = right.transpose([*batch, len(outer), len(outer) + 1])
+
+        def factors(at: _Corner, start: str) -> tuple[str, str]:
+            return (
+                Point(at.k, [*at.batch, *at.rows, at.depth(start, depth, True)]).read_or_zero(left, dtype),
+                Point(at.k, [*at.batch, at.depth(start, depth, False), at.column]).read_or_zero(right, dtype),
+            )
+
+        _contract(script, "matmul", result, len(batch), depth, self, factors)
+
+
+@dataclass(frozen=True)
+class BlockMatMulKernel:
+    """The weights are decoded a tile at a time."""
+
+    arithmetic: Arithmetic
+    tile: Tile | None
+    op: BlockMatMul
+
+    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
+        x, codes, scales, zeros = operands
+        (result, x), depth, bits = _as_rows(result, x, ()), x.shape[-1], self.op.bits
+
+        def factors(at: _Corner, start: str) -> tuple[str, str]:
+            k, down = at.k, at.depth(start, depth, False)
+
+            def read(table: Tensor, rows_each: int, dtype: DType) -> str:
+                row = replace(down, text=k.let(f"{down.text} // {rows_each}"))
+                return Point(k, [row, at.column]).read_or_zero(table, dtype)
+
+            code = f"({read(codes, 8 // bits, I32)} >> ({down.text} % {8 // bits} * {bits}).to(tl.int32))"
+            steps = k.let(f"({code} & {2**bits - 1}) - {read(zeros, self.op.block, I32)}")
+            weights = k.let(f"{steps}.to(tl.float32) * {read(scales, self.op.block, F32)}")
+            return Point(k, [*at.rows, at.depth(start, depth, True)]).read_or_zero(x, F32), weights
+
+        _contract(script, "block_matmul", result, 0, depth, self, factors)
+
+
+@dataclass(frozen=True)
+class ConvKernel:
+    arithmetic: Arithmetic
+    tile: Tile | None  # None for cuDNN
+    op: Conv
+
+    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
+        window, groups, dtype = self.op.window, self.op.groups, self.arithmetic.factors
+        if not self.tile:
+            settings = [groups, *(n for s in window for n in fixed((s.stride, s.before, s.dilation)))]
+            return finish(script, result, script.library("conv", settings, operands, dtype), channels_last(result.rank))
+        x, weights = operands
+        channels, taps = weights.shape[1], weights.shape[2:]
+        depth = channels * dims.product(taps)
+        x, result = (y.split(1, groups).transpose([1, 0, *range(3, y.rank + 1), 2]) for y in (x, result))
+        matrices = weights.transpose(channels_last(weights.rank)).reshape((groups, result.shape[-1], depth))
+        assert matrices
+
+        def factors(at: _Corner, start: str) -> tuple[str, str]:
+            k, (image, *pixel) = at.k, at.rows
+            if isinstance(channels, int) and channels % at.tile.depth == 0:  # a tile lies within one tap
+                *tap, first = k.unravel(Index(start), (*taps, channels))
+                channel = at.depth(f"tl.multiple_of({first.text}, {at.tile.depth})", channels, True)
+            else:
+                *tap, channel = k.unravel(at.depth(start, depth, True), (*taps, channels))
+            seen = seen_by(k, window, x.shape[2:-1], pixel, tap)
+            return (
+                Point(k, [*at.batch, image, *seen, channel]).read_or_zero(x, dtype),
+                Point(k, [*at.batch, at.column, at.depth(start, depth, False)]).read_or_zero(matrices, dtype),
+            )
+
+        _contract(script, "conv", result, 1, depth, self, factors)
+
+
+def _tactics(
+    node: Node, kernel: Callable[[Arithmetic, Tile | None], Hashable], needs: tuple[Need, ...], library: bool
+) -> Tactics:
+    a, b = (x.dtype for x in node.inputs[:2])
+    arithmetic = Arithmetic.of(node.output.dtype, a, b)
+    tiles = _PLAIN_TILES if not arithmetic.has_dot else _FLOAT_TILES if arithmetic.factors == F32 else _NARROW_TILES
+    own, *others = (Choice(kernel(arithmetic, tile), needs, arithmetic.sums) for tile in tiles)
+    tactics = {0: own}
+    if library and a == b and a in FLOATS:
+        tactics[Tactic.LIBRARY] = Choice(kernel(arithmetic, None), needs, a)
+    if arithmetic.factors == F32:
+        tactics[Tactic.TF32] = Choice(kernel(replace(arithmetic, tf32=True), Tile(64, 128, 32, 4, 3)), needs, F32)
+    return tactics | dict(enumerate(others, 1))
+
+
+@chooses_for(MatMul)
+def _matmul(op: MatMul, node: Node) -> Tactics:
+    return _tactics(node, MatMulKernel, tuple(AsView(x.dtype) for x in node.inputs), library=True)
+
+
+@chooses_for(BlockMatMul)
+def _block_matmul(op: BlockMatMul, node: Node) -> Tactics:
+    needs = AsView(F32), AsView(U8), AsView(F32), AsView(U8)
+    return _tactics(node, lambda arithmetic, tile: BlockMatMulKernel(arithmetic, tile, op), needs, library=False)
+
+
+@chooses_for(Conv)
+def _conv(op: Conv, node: Node) -> Tactics:
+    x, weights = node.inputs
+    needs = AsView(x.dtype, None if dims.provably(_FEW_CHANNELS - x.shape[1]) else 1)
+    library = 1 <= len(op.window) <= 3 and all(map(_pads_evenly, op.window, x.shape[2:]))
+    tactics = _tactics(
+        node,
+        lambda arithmetic, tile: ConvKernel(arithmetic, tile, op),
+        (needs, AsDense(weights.dtype, channels_last(weights.rank))),
+        library,
+    )
+    if weights.shape[1] == 1 and weights.shape[0] == op.groups > 1:
+        return {0: choose_depthwise(op, node)} | {n: way for n, way in tactics.items() if n == Tactic.LIBRARY}
+    return tactics
+
+
+def _pads_evenly(slide: Slide, size: Dim) -> bool:
+    """Whether cuDNN, which pads both ends alike, gives as many outputs."""
+    outputs = (size + 2 * slide.before - (slide.taps - 1) * slide.dilation - 1) // slide.stride + 1
+    return isinstance(slide.before, int) and slide.before >= 0 and outputs == slide.outputs

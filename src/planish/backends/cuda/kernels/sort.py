@@ -1,0 +1,26 @@
+"""Sorting, by PyTorch's stable radix sort."""
+
+from dataclasses import dataclass
+
+from planish.backends.cuda.kernels.loop import finish
+from planish.backends.cuda.kernels.registry import Tactics, chooses_for
+from planish.backends.cuda.writing import Script
+from planish.ir.graph import Node
+from planish.ir.tensors import Tensor
+from planish.ir.types import BOOL, I64, U8, U16, U32
+from planish.lowering.backend import AsView, Choice
+from planish.ops import ArgSort
+
+
+@dataclass(frozen=True)
+class SortKernel:
+    op: ArgSort
+
+    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
+        finish(script, result, script.library("argsort", (self.op.axis, self.op.descending), operands, I64))
+
+
+@chooses_for(ArgSort)
+def _sort(op: ArgSort, node: Node) -> Tactics:
+    dtype = node.inputs[0].dtype
+    return {0: Choice(SortKernel(op), (AsView(U8 if dtype == BOOL else I64 if dtype in (U16, U32) else dtype),), I64)}

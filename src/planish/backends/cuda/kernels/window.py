@@ -1,0 +1,70 @@
+"""Windows that keep their channels apart: pooling and depthwise convolution."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from planish.backends.cuda.elementwise import apply
+from planish.backends.cuda.kernels.loop import everywhere
+from planish.backends.cuda.kernels.registry import Tactics, chooses_for
+from planish.backends.cuda.points import Point
+from planish.backends.cuda.writing import Index, Kernel, Script, literal, working_dtype
+from planish.ir import dims
+from planish.ir.dims import Shape
+from planish.ir.graph import Node
+from planish.ir.tensors import Tensor
+from planish.ir.types import DType
+from planish.lowering.backend import AsDense, AsView, Choice
+from planish.lowering.layouts import channels_last
+from planish.ops import Conv, Pool, Slide
+from planish.ops.reductions import Combiner, identity
+
+
+def seen_by(
+    k: Kernel, window: Sequence[Slide], sizes: Shape, pixel: Sequence[Index], tap: Sequence[Index]
+) -> list[Index]:
+    """Where in the input a tap of an output pixel lies. It is masked in the padding."""
+    places = []
+    for slide, size, i, t in zip(window, sizes, pixel, tap):
+        k.script.counts_to(slide.last_tap)
+        at = k.let(f"{i.text} * {k.size(slide.stride)} - {k.size(slide.before)} + {t.text} * {k.size(slide.dilation)}")
+        stays_inside = slide.before == 0 and dims.provably(size - 1 - slide.last_tap)
+        inside = [] if stays_inside else [k.let(f"({at} >= 0) & ({at} < {k.size(size)})")]
+        places.append(Index(at, i.masks.union(t.masks, inside)))
+    return places
+
+
+@dataclass(frozen=True)
+class WindowKernel:
+    """With a second operand, each tap is weighted."""
+
+    combiner: Combiner
+    window: tuple[Slide, ...]
+    dtype: DType
+
+    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
+        x, *weights = operands
+        result, taps = result.transpose(channels_last(result.rank)), tuple(slide.taps for slide in self.window)
+        with everywhere(script, "window", result.shape, most=512) as point:
+            k, (batch, *pixel, channel) = point.k, point.index
+            nothing = literal(identity(self.combiner, self.dtype), self.dtype)
+            total = k.let(f"tl.broadcast_to({nothing}, {channel.text}.shape)")
+            with k.loop(k.size(dims.product(taps))) as flat:
+                tap = k.unravel(Index(flat), taps)
+                source = Point(k, [batch, channel, *seen_by(k, self.window, x.shape[2:], pixel, tap)])
+                term = k.let(f"tl.where({source.everywhere.mask}, {source.read_or_zero(x, self.dtype)}, {nothing})")
+                for weight in weights:
+                    term = k.let(f"{term} * {Point(k, [channel, Index('0'), *tap]).read(weight, self.dtype)}")
+                k.do(f"{total} = {apply(k, self.combiner, self.dtype, total, term)}")
+            point.write(result, total)
+
+
+def choose_depthwise(op: Conv, node: Node) -> Choice:
+    (x, weights), dtype = node.inputs, working_dtype(node.output.dtype)
+    needs = AsView(x.dtype, 1), AsDense(weights.dtype, (*range(1, x.rank), 0))
+    return Choice(WindowKernel("add", op.window, dtype), needs, dtype)
+
+
+@chooses_for(Pool)
+def _pool(op: Pool, node: Node) -> Tactics:
+    dtype = working_dtype(node.output.dtype)
+    return {0: Choice(WindowKernel(op.combiner, op.window, dtype), (AsView(node.output.dtype, 1),), dtype)}

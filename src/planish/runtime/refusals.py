@@ -1,0 +1,39 @@
+"""What users are told when a run meets sizes or indices that the model cannot take."""
+
+from collections.abc import Mapping, Sequence
+
+from planish.errors import InputError
+from planish.ir import dims, records
+from planish.ir.convention import owners
+from planish.ir.dims import Polynomial, Symbol
+from planish.ir.program import Require
+from planish.ir.tensors import IndexFault
+from planish.runtime.executable import Executable
+from planish.runtime.host_calls import at_node
+
+
+class Refusals:
+    def __init__(self, executable: Executable) -> None:
+        self._inputs = executable.inputs
+        self._owners = owners(executable.convention, [name for name, _ in self._inputs])
+
+    def bad_index(self, fault: IndexFault, index: int, size: int) -> InputError:
+        names = dict.fromkeys(self._owners.get(name, name) for name in fault.inputs)
+        origin = f", from input {' or '.join(map(repr, names))}," if names else ""
+        return InputError(f"index {index}{origin} is outside an axis of size {size}{at_node(fault.sources)}.")
+
+    def failed_check(
+        self, check: Require, known: Mapping[Symbol, int], shapes: Sequence[tuple[int, ...]]
+    ) -> InputError:
+        details = records.replace(check.details, Polynomial, lambda dim: dims.evaluate(dim, known))
+        blamed = [
+            f"input {self._owners[name]!r}" if name in self._owners else f"the shape {shape} of input {name!r}"
+            for (name, wanted), shape in zip(self._inputs, shapes)
+            if dims.symbols(*wanted.shape) & dims.symbols(check.condition)
+        ]
+        blamed += [
+            f"input {self._owners[name]!r}" if name in self._owners else f"the values of input {name!r}"
+            for name in check.inputs
+        ]
+        cause = f"the model cannot take {' with '.join(dict.fromkeys(blamed))}: " if blamed else ""
+        return InputError(f"{cause}{check.message.format(*details)}{at_node(check.sources)}.")

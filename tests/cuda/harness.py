@@ -1,0 +1,74 @@
+"""Build a graph for the GPU, and hold it to the reference interpreter."""
+
+import numpy as np
+from engines import assert_close, feed_of, graph_of
+
+from planish.backends.choosing import find_device
+from planish.backends.cuda.plan import GpuPlan
+from planish.ir.variants import Layout, Variant
+from planish.ops import Slide
+from planish.ops.interpreter import interpret
+from planish.runtime.runnable import Runnable
+from planish.tuning.combinations import variants_of
+from planish.workshop import Workshop
+
+
+def executable_of(graph, device, tactic=0):
+    """Each node that has the tactic takes it."""
+    variants = {}
+    for node in graph.walk():
+        types = tuple(x.dtype for x in (*node.inputs, *node.outputs))
+        if tactic in tactics_of(node, device):
+            variants[node] = Variant(types, (Layout.LINEAR,) * len(types), tactic)
+    return Workshop(device, {}).generate(graph, variants)
+
+
+def tactics_of(node, device):
+    offers = device.offers(node)
+    return [v.tactic for v in variants_of(offers, [x.type for x in (*node.inputs, *node.outputs)])] if offers else []
+
+
+def all_tactics(graph, device):
+    return sorted({0, *(tactic for node in graph.walk() for tactic in tactics_of(node, device))})
+
+
+def sources_of(executable):
+    return GpuPlan.from_bytes(executable.code).sources
+
+
+class Built(Runnable):
+    def __init__(self, graph, tactic=0, precision="f32"):
+        device = find_device("cuda", None, 1, precision)
+        self.graph, self.executable = graph, executable_of(graph, device, tactic)
+        self.runner, self.steps = device.start(self.executable), self.executable.steps
+        super().__init__(self.executable, self.runner)
+
+    @property
+    def context(self):
+        ((context,),) = self.runner._idle.values()
+        return context
+
+    def agrees(self, feed, tolerance=2e-5):
+        got, want = self.run(feed), interpret(self.graph, feed)
+        for name in want:
+            assert_close(got[name], want[name], tolerance, f"{name} for {[x.shape for x in feed.values()]}")
+
+
+def built(function, *types, **options):
+    return Built(graph_of(function, *types), **options)
+
+
+def check(function, *types, sizes=({},), feeds=(), tolerance=2e-5, every_tactic=False):
+    """Runs on random inputs of each of `sizes`, or on each list of arrays in `feeds`. Gives the last build."""
+    graph = graph_of(function, *types)
+    given = [{f"x{i}": np.asarray(x, type.dtype) for i, (x, type) in enumerate(zip(feed, types))} for feed in feeds]
+    for tactic in all_tactics(graph, find_device("cuda", None, 1)) if every_tactic else [0]:
+        engine = Built(graph, tactic)
+        for feed in given or [feed_of(graph, chosen) for chosen in sizes]:
+            engine.agrees(feed, tolerance)
+    return engine
+
+
+def window_for(x, taps, stride=1, dilation=1, before=0, after=0):
+    reach = (taps - 1) * dilation + 1
+    return tuple(Slide(taps, stride, dilation, before, (n + before + after - reach) // stride + 1) for n in x.shape[2:])

@@ -1,0 +1,192 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from cuda.harness import built, check, sources_of
+from engines import assert_close, random, tensor, weights
+
+from planish import InputError, PlanishError
+from planish.backends.cuda.kernels.registry import Tactic
+from planish.ir.graph import builder
+from planish.ir.types import BF16, BOOL, F32, I64
+from planish.ops import Bind, Scatter
+from planish.ops.build import apply, broadcast, concat, gather, matmul, narrow, reduce
+from planish.ops.folding import constant
+from planish.ops.host import Determinant
+from planish.ops.regions import branch, repeat
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.usefixtures("anywhere")
+
+
+def layers(x):
+    for seed in range(3):
+        x = apply("tanh", matmul(x, weights(8, 8, seed=seed)))
+    return x
+
+
+def captured(engine):
+    return sum(replay is not None for replay in engine.context.captures.values())
+
+
+def test_layers_of_equal_shape_share_one_kernel():
+    assert len(sources_of(built(layers, tensor("n", 8)).executable)) == 1
+
+
+def test_one_capture_serves_a_bucket_of_sizes_and_any_tensors():
+    engine = built(layers, tensor("n", 8))
+    for rows, captures in [(256, 0), (130, 1), (250, 1), (193, 1), (128, 1), (65, 2), (0, 2)]:
+        engine.agrees({"x0": random((rows, 8))})
+        assert captured(engine) == captures
+
+
+def test_growing_the_arena_drops_the_captures():
+    engine = built(layers, tensor("n", 8))
+    for rows, captures in [(3, 0), (3, 1), (60, 0), (3, 1)]:
+        engine.agrees({"x0": random((rows, 8))})
+        assert captured(engine) == captures
+
+
+def test_a_capture_with_a_library_call_is_for_exact_sizes_and_addresses():
+    engine = built(layers, tensor("n", 8), tactic=Tactic.LIBRARY)
+    first, second = (torch.tensor(random((9, 8), seed=i), device=engine.runner.machine.device) for i in (0, 1))
+    for x in [first, first, first, second, first[:5], first]:
+        assert_close(
+            engine.run({"x0": x})["y0"].cpu().numpy(), built(layers, tensor("n", 8)).run({"x0": x.cpu().numpy()})["y0"]
+        )
+    assert captured(engine) == 1
+
+
+def test_the_captures_are_bounded(monkeypatch):
+    monkeypatch.setattr("planish.backends.cuda.context.MOST_CAPTURES", 2)
+    engine = built(lambda x: x + 1, tensor("n"))
+    for size in (8000, 8000, 4000, 2000, 1000, 8000):
+        engine.agrees({"x0": random((size,))})
+    assert (len(engine.context.captures), captured(engine)) == (2, 0)
+
+
+def test_tensors_on_the_device_are_read_in_place_and_give_tensors():
+    engine = built(lambda x, y: [x + y, x], tensor("n", 3, dtype=BF16), tensor(3, dtype=BF16))
+    x = torch.arange(13, dtype=torch.bfloat16, device=engine.runner.machine.device)
+    for given, in_place in [(x[:12].view(4, 3), True), (x[1:].view(4, 3), False), (x[:12].view(3, 4).T, False)]:
+        with torch.inference_mode(in_place):
+            total, same = engine.run({"x0": given, "x1": np.ones(3, BF16)}).values()
+        assert torch.equal(total, given + 1) and torch.equal(same, given) and same.data_ptr() != given.data_ptr()
+        assert (engine.context.words[0] == given.data_ptr()) == in_place
+    with pytest.raises(InputError, match=r"input 'x0' has dtype torch\.float32, but the model takes bfloat16"):
+        engine.run({"x0": given.float(), "x1": np.ones(3, BF16)})
+    with pytest.raises(InputError, match="input 'x0' is on meta, but this engine runs on"):
+        engine.run({"x0": given.to("meta"), "x1": np.ones(3, BF16)})
+
+
+def test_another_library_s_tensor_enters_through_dlpack(monkeypatch):
+    engine = built(lambda x: x * 2, tensor(4))
+    x = torch.ones(4, device=engine.runner.machine.device)
+
+    class Foreign:
+        __dlpack__, __dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+
+    monkeypatch.setattr("planish.backends.cuda.tensors._ON_A_GPU", [x.__dlpack_device__()[0]])
+    assert torch.equal(engine.run({"x0": Foreign()})["y0"], x * 2)
+    assert engine.context.words[0] == x.data_ptr()
+
+
+def test_outputs_belong_to_the_caller():
+    engine = built(layers, tensor(2, 8))
+    feeds = [{"x0": torch.full((2, 8), i / 9, device=engine.runner.machine.device)} for i in range(4)]
+    kept = [engine.run(feed)["y0"] for feed in feeds]
+    with ThreadPoolExecutor(3) as threads:
+        assert all(torch.equal(y, again["y0"]) for y, again in zip(kept, threads.map(engine.run, feeds)))
+    assert not torch.equal(kept[2], kept[3])
+
+
+@pytest.mark.parametrize("bad", [10, -11, 2**32, -(2**63)])
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_bad_index_is_reported_and_the_engine_goes_on(bad, writes):
+    def function(i):
+        return Scatter(0)(weights(10, 3), weights(3), i) if writes else gather(weights(10, 3), 0, i)
+
+    engine, good = built(function, tensor("n", dtype=I64)), random((21,), I64)
+    for _ in range(2):
+        with pytest.raises(InputError, match=f"index {bad}, from input 'x0', is outside an axis of size 10"):
+            engine.run({"x0": np.append(good, bad)})
+        engine.agrees({"x0": good})
+
+
+def test_a_failed_check_names_the_inputs():
+    engine = built(lambda x, y: x + y, tensor("a"), tensor("b"))
+    with pytest.raises(InputError, match=r"shape \(2,\) of input 'x0' with the shape \(3,\) of input 'x1'"):
+        engine.run({"x0": random((2,)), "x1": random((3,))})
+
+
+def sized_by(x, count):
+    symbol = builder().fresh_symbol()
+    before = apply("tanh", matmul(x, weights(8, 8)))
+    builder().add(Bind((symbol,)), [count])
+    return reduce("add", matmul(broadcast(before, (symbol.dim, 8)), weights(8, 8)), [0]) + before
+
+
+def test_values_outlive_an_arena_that_grows_for_a_size_from_data():
+    check(sized_by, tensor(1, 8), tensor(1, dtype=I64), feeds=[[random((1, 8), seed=n), [n]] for n in (1, 90, 0, 3)])
+
+
+def test_running_out_of_memory_says_how_much_was_needed():
+    engine = built(sized_by, tensor(1, 8), tensor(1, dtype=I64))
+    with pytest.raises(PlanishError, match=r"not enough memory on .*: 1,125,899,906,8\d\d,\d\d\d bytes are needed"):
+        engine.run({"x0": random((1, 8)), "x1": np.array([2**45])})
+    engine.agrees({"x0": random((1, 8)), "x1": np.array([2])})
+
+
+def test_the_host_waits_only_where_it_must(monkeypatch):
+    from planish.backends.cuda import tensors
+
+    waits, to_host = [], tensors.to_host
+    monkeypatch.setattr(tensors, "to_host", lambda *given: waits.append(1) or to_host(*given))
+    for function, expected in [(lambda x, i: layers(x), 0), (lambda x, i: gather(x, 1, i), 1), (sized_by, 1)]:
+        engine = built(function, tensor(1, 8), tensor(1, dtype=I64))
+        waits.clear()
+        engine.run({"x0": torch.ones(1, 8, device=engine.runner.machine.device), "x1": np.array([2])})
+        assert len(waits) == expected
+
+
+def test_branches_of_different_sizes():
+    def function(flag, x):
+        outer = apply("tanh", x)
+        (y,) = branch(flag, lambda: [concat([outer, x], 0)], lambda: [narrow(outer * 2, 0, 0, x.shape[0] // 2)])
+        return y + 1
+
+    x = np.arange(15).reshape(5, 3)
+    check(function, tensor(dtype=BOOL), tensor("n", 3), feeds=[[True, x], [False, x], [True, x[:1]], [False, x[:1]]])
+
+
+def test_a_loop_swaps_its_state_and_collects_results():
+    def function(count, a, b):
+        def body(round, going, a, b, collected):
+            return [count > round + 1, b, apply("tanh", matmul(a, weights(4, 4))), concat([collected, a], 0), b * 2]
+
+        return repeat([count > 0, a, b, constant(np.zeros((0, 4), F32))], body)[1:]
+
+    a, b = np.arange(8).reshape(2, 4), np.ones((2, 4))
+    check(function, tensor(dtype=I64), tensor(2, 4), tensor(2, 4), feeds=[[n, a, b] for n in (0, 11, 1)])
+
+
+def test_an_operator_without_a_kernel_is_a_host_step_and_is_timed():
+    engine = check(lambda x: Determinant()(x * 2) + 1, tensor("n", 3, 3), sizes=[{"n": 2}, {"n": 0}])
+    assert [step.where for step in engine.steps] == ["gpu", "host", "gpu"]
+    times = engine.runner.time_steps([random((2, 3, 3))], cold=True)
+    assert times.calls == [1, 1, 1] and min(times.seconds) > 0 and list(times.sizes.values()) == [2]
+
+
+def test_cublas_keeps_to_float32_whatever_the_process_allows(monkeypatch, request):
+    switches, seen, product = torch.backends.cuda.matmul, [], torch.matmul
+
+    def state():
+        return switches.fp32_precision == "tf32", switches.allow_fp16_reduced_precision_reduction
+
+    monkeypatch.setattr(torch, "matmul", lambda a, b: seen.append(state()) or product(a, b))
+    request.addfinalizer(lambda: setattr(switches, "allow_tf32", False))
+    switches.allow_tf32 = True
+    engine = built(matmul, tensor(4, 8), tensor(8, 4), tactic=Tactic.LIBRARY)
+    with torch.autocast(engine.runner.machine.device.type):
+        engine.agrees({"x0": random((4, 8)), "x1": random((8, 4))})
+    assert (seen, state()) == ([(False, False)], (True, True))
