@@ -7,6 +7,7 @@ import logging
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,8 @@ from planish.workshop import Workshop
 
 # Each stage announces itself at the level INFO. The command shows that as its progress.
 _log = logging.getLogger("planish")
+# Whoever puts a list here is told of an input that `ragged` could have named with profit.
+mask_hints: ContextVar[list[str] | None] = ContextVar("mask_hints", default=None)
 
 
 def compile(
@@ -60,6 +63,8 @@ def compile(
     # Loading and running an engine must not pay for these imports.
     from planish.frontends.models import import_model
     from planish.passes import optimize
+    from planish.passes.padding import would_gain
+    from planish.passes.picks import move_picks
     from planish.passes.plugins import restrict_plugins
     from planish.passes.ragged_ports import with_ragged_ports
     from planish.precision import choose_precision
@@ -78,6 +83,9 @@ def compile(
         if shortfall:
             warnings.warn(shortfall, stacklevel=2)
         graph = optimize(graph, _dump_graph)
+    elif (hints := mask_hints.get()) is not None:
+        hints += filter(None, [would_gain(graph)])
+    graph = move_picks(graph)  # only now, since removing the padding expects every layer to have all tokens
     return build(choose_precision(graph, workshop, precision, tolerance, keep_f32), workshop)
 
 

@@ -148,4 +148,4 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(monkeypatch):
 def test_a_pytorch_file_is_not_taken_for_an_engine():
     with zipfile.ZipFile("m.pt", "w") as archive:
         archive.writestr("m/data.pkl", "")
-    assert "torch.onnx.export" in fail("build", "m.pt", "-o", "m.planish")
+    assert "torch.export" in fail("build", "m.pt", "-o", "m.planish")

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from engines import check, random, step_names, tensor, weights
+from engines import check, check_variants, random, step_names, tensor, weights
 
 from planish.ir.types import BOOL, F16, F32, F64, I64
 from planish.ops import Attention, PackedAttention
@@ -56,3 +56,21 @@ def test_packed_sequences_with_a_mask_that_is_never_stored(target):
     types = tensor(1, "n", 4, 24), tensor(1, "n", 2, 24), tensor("n", dtype=I64), tensor("b", dtype=I64)
     engine = check(function, *types, feeds=[feed(5, 0, 17, 1), feed(140), feed(), feed(0, 0)], target=target)
     assert step_names(engine) == ["attention"] * 2
+
+
+def test_every_tactic_on_more_keys_than_are_met_at_once():
+    def function(q, k, v):
+        causal = iota(k.shape[1]) <= iota(q.shape[1], 1)
+        return Attention(0.3)(q, k, v, constant(0, F32), causal)
+
+    shape = tensor(1, "t", 2, 24)
+    assert len(check_variants(function, shape, shape, shape, sizes=[{"t": 1}, {"t": 45}, {"t": 600}])) > 4
+
+
+@pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min, -1e30, -1e4])
+def test_keys_are_left_out_only_where_they_cannot_count(low):
+    q, k, v = (random((3, 70, 1, 8), seed=seed) for seed in range(3))
+    bias = np.where(np.arange(70) < np.array([20, 0, 70])[:, None, None, None], 0, low) + np.zeros((70, 1))
+    bias[0, 0, 9], bias[0, 0, 30, 69], bias[0, 0, 50, 60] = low, 0, np.nan
+    types = [tensor(*x.shape) for x in (q, k, v, bias)]
+    check(lambda *x: Attention(0.5)(*x, constant(True)), *types, feeds=[[q, k, v, bias]], tolerance=1e-3)

@@ -5,6 +5,7 @@ import shlex
 import tempfile
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,14 +14,13 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from planish import compiler
 from planish.cli.arrays import read_arrays, write_arrays
+from planish.cli.building import Building, Verbose, with_building
 from planish.cli.contenders import RIVALS, find_rivals, start_planish
 from planish.cli.made_inputs import make_feed
 from planish.cli.models import check_destination, is_engine, local_path
-from planish.cli.padding import unused_mask, zero_padding
-from planish.cli.syntax import parse_dims, parse_shapes
-from planish.cli.terminal import be_verbose, log, progress, say, say_table
+from planish.cli.padding import unused_masks, zero_padding
+from planish.cli.terminal import log, progress, say, say_table
 from planish.cli.timing import Arrays, Runner, Timing, race
 from planish.errors import InputError, PlanishError
 from planish.ir.types import STRING, DType
@@ -29,10 +29,11 @@ from planish.runtime.engine import Engine, Port
 
 # Rounding does not explain a greater relative error, even in half precision.
 _DISAGREEMENT = 1e-2
+_PRODUCTS = ("matmul", "blockmatmul", "conv", "winograd")
 _USE_PYTHON = "Run this model from Python, with planish.compile or planish.load."
 
 app = typer.Typer(
-    help="Compile ONNX models into engines of fused machine code, run them and time them.",
+    help="Compile ONNX and PyTorch models into engines of fused machine code, run them and time them.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -41,28 +42,10 @@ app = typer.Typer(
 )
 
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="An ONNX model or a saved engine: a path, or hf://owner/repo[@revision]/path.")
-]
-Shapes = Annotated[
-    list[str] | None,
-    Option(metavar="INPUT:AxB,...", help="Fix, free or rename the dimensions of inputs, as in image:1x3xhxw."),
-]
-Dims = Annotated[
-    list[str] | None,
-    Option(metavar="NAME:A:B:C,...", help="The least, usual and greatest size of dimensions, as in batch:1:8:64."),
-]
-Samples = Annotated[
-    list[Path] | None, Option(metavar="FILE.npz", help="Real inputs, of the usual sizes. Repeat it for several feeds.")
-]
-Mask = Annotated[
-    str | None, Option(metavar="INPUT", help="The padding mask. Nothing is computed for padding; outputs are 0 there.")
-]
-Threads = Annotated[int | None, Option(metavar="N", help="By default, as many as this process may use.")]
-Target = Annotated[str | None, Option(metavar="NAME", help="Another kind of processor, such as x86-64-v3 or aarch64.")]
-Precision = Annotated[str | None, Option(metavar="NAME", help="The arithmetic to use: f32, the default.")]
-Tune = Annotated[str | None, Option(metavar="LEVEL", help="off, quick (the default) or full.")]
-Verbose = Annotated[
-    bool, Option("--verbose", "-v", callback=be_verbose, help="List the stages, and give errors their traceback.")
+    str,
+    Argument(
+        metavar="MODEL", help="An .onnx or .pt2 model, or a saved engine: a path, or hf://owner/repo[@revision]/path."
+    ),
 ]
 
 
@@ -83,63 +66,51 @@ def _before_any_command(
 
 
 @app.command()
+@with_building
 def build(
     model: Model,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where the engine goes.")],
-    shapes: Shapes = None,
-    dims: Dims = None,
-    samples: Samples = None,
-    ragged: Mask = None,
-    threads: Threads = None,
-    target: Target = None,
-    precision: Precision = None,
-    tune: Tune = None,
-    verbose: Verbose = False,
+    *,
+    building: Building,
 ) -> None:
     """Compile a model and save the engine.
 
     Given an engine, save it again with code that suits this processor and release.
     """
-    options = _build_options(shapes, dims, samples, ragged=ragged, target=target, precision=precision, tune=tune)
-    with progress():
+    options = building.options()
+    with progress(), unused_masks() as masks:
         path = local_path(model)
-        check_destination(output, path, samples or ())
+        check_destination(output, path, building.samples or ())
         start = time.perf_counter()
-        engine = _engine_for(path, threads, options)
+        engine = building.engine(path, options)
         log.info("Saving the engine")
         engine.save(output)
-        mask = None if ragged or is_engine(path) else unused_mask(output)
     size, seconds = output.stat().st_size, time.perf_counter() - start
     say(f"Built {output} ({size / 1e6:.1f} MB) in {seconds:.1f} s")
     for role, ports in {"input": engine.inputs, "output": engine.outputs}.items():
         for port in ports:
             _describe(role, port.name, port.dtype, port.shape, _wrapping(port))
-    if mask is not None:
+    _report_precision(engine, options.get("precision", "f32") != "f32")
+    for mask in masks:
         say(f"Hint: --ragged {shlex.quote(mask)} would skip the work on padding in batches of uneven rows.")
 
 
 @app.command()
+@with_building
 def run(
     model: Model,
     input: Annotated[Path, Option("--input", "-i", metavar="FILE.npz", help="An array for each input, by name.")],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE.npz", help="Where the outputs go, by name.")],
-    shapes: Shapes = None,
-    dims: Dims = None,
-    samples: Samples = None,
-    ragged: Mask = None,
-    threads: Threads = None,
-    target: Target = None,
-    precision: Precision = None,
-    tune: Tune = None,
-    verbose: Verbose = False,
+    *,
+    building: Building,
 ) -> None:
     """Run a model or an engine once, and save its outputs."""
-    options = _build_options(shapes, dims, samples, ragged=ragged, target=target, precision=precision, tune=tune)
+    options = building.options()
     feed = read_arrays(input)
     with progress():
         path = local_path(model)
-        check_destination(output, path, [input, *(samples or ())])
-        engine = _engine_for(path, threads, options, feed)
+        check_destination(output, path, [input, *(building.samples or ())])
+        engine = building.engine(path, options, feed)
         needed = [port for port in engine.inputs if port.kind == "sequence" and not port.optional]
         unwritable = [port for port in engine.outputs if port.kind == "sequence" or port.dtype == STRING]
         _refuse("an .npz file cannot hold", needed, unwritable)
@@ -154,6 +125,7 @@ def run(
 
 
 @app.command()
+@with_building
 def bench(
     model: Model,
     against: Annotated[
@@ -166,15 +138,8 @@ def bench(
         Path | None, Option("--input", "-i", metavar="FILE.npz", help="By default, the first sample, or made inputs.")
     ] = None,
     rounds: Annotated[int, Option(metavar="N", min=1, help="How many turns each runtime gets.")] = 7,
-    shapes: Shapes = None,
-    dims: Dims = None,
-    samples: Samples = None,
-    ragged: Mask = None,
-    threads: Threads = None,
-    target: Target = None,
-    precision: Precision = None,
-    tune: Tune = None,
-    verbose: Verbose = False,
+    *,
+    building: Building,
 ) -> None:
     """Time a model or an engine, alone or beside other runtimes.
 
@@ -183,8 +148,8 @@ def bench(
 
     Without --input, --shapes and --dims also give the sizes of the inputs that are made, even for an engine.
     """
-    options = _build_options(shapes, dims, samples, ragged=ragged, target=target, precision=precision, tune=tune)
-    rivals, threads = find_rivals(against or ()), thread_count(threads)
+    options = building.options()
+    rivals, threads = find_rivals(against or ()), thread_count(building.threads)
     feed = read_arrays(input) if input else options.get("samples", [None])[0]
     sizes = options.get("shapes", {}), options.get("dims", {})
     with progress(), tempfile.TemporaryDirectory(prefix="planish-") as folder:
@@ -197,8 +162,10 @@ def bench(
             )
         if feed is None and is_engine(path):
             options = {name: value for name, value in options.items() if name not in ("shapes", "dims")}
-        feed = _prepare(_engine_for(path, threads, options, feed), saved, feed, sizes)
-        starters: dict[str, Callable[[], Runner]] = {"planish": partial(start_planish, saved, threads)}
+        feed = _prepare(building.engine(path, options, feed), saved, feed, sizes)
+        starters: dict[str, Callable[[], Runner]] = {
+            "planish": partial(start_planish, saved, threads, building.plugin or ())
+        }
         starters |= {name: partial(start, theirs, threads) for name, start in rivals.items()}
         timings = race(starters, [feed], rounds)
         zero_padding(saved, feed, [timings[name].outputs for name in rivals])
@@ -206,34 +173,6 @@ def bench(
     for name, array in feed.items():
         _describe("input", name, array.dtype, array.shape)
     _report(timings)
-
-
-def _build_options(
-    shapes: list[str] | None, dims: list[str] | None, samples: list[Path] | None, **choices: str | None
-) -> dict[str, Any]:
-    """Only those that were given, so that `compile` alone knows the defaults."""
-    options: dict[str, Any] = {
-        "shapes": parse_shapes(shapes) if shapes else None,
-        "dims": parse_dims(dims) if dims else None,
-        "samples": [read_arrays(path) for path in samples] if samples else None,
-    }
-    return {name: value for name, value in (options | choices).items() if value is not None}
-
-
-def _engine_for(path: Path, threads: int | None, options: Mapping[str, Any], feed: Arrays | None = None) -> Engine:
-    """A model is built for the sizes of the feed that it is about to run, unless there are samples."""
-    if is_engine(path):
-        if options:
-            flags = ", ".join(f"--{name}" for name in options)
-            raise PlanishError(f"{str(path)!r} is built already, so {flags} cannot change it.", "Build from its model.")
-        log.info("Loading the engine")
-        return compiler.load(path, threads)
-    if feed is None or "samples" in options:
-        return compiler.compile(path, threads=threads, **options)
-    try:
-        return compiler.compile(path, threads=threads, samples=[feed], **options)
-    except InputError as error:  # the user gave an input, and knows of no sample
-        raise InputError(error.message.removeprefix("in samples[0], "), error.hint) from error
 
 
 def _prepare(engine: Engine, saved: Path, feed: Arrays | None, sizes: tuple[Any, Any]) -> Arrays:
@@ -253,6 +192,14 @@ def _prepare(engine: Engine, saved: Path, feed: Arrays | None, sizes: tuple[Any,
         hint = "Give other sizes with --shapes, or real inputs with --input."
         raise InputError(f"the inputs that were made do not fit: {error.message}", hint) from error
     return {port.name: tried[port.name].astype(port.dtype, order="C") for port in engine.inputs}
+
+
+def _report_precision(engine: Engine, may_be_lowered: bool) -> None:
+    if may_be_lowered or engine.accuracy:
+        counts = Counter(step.dtype.name for step in engine.steps if step.name in _PRODUCTS)
+        say(f"  products: {', '.join(f'{count} in {name}' for name, count in counts.most_common()) or 'none'}")
+    for name, error in engine.accuracy.items():
+        say(f"  error of {name} on the samples: {error:.1e}")
 
 
 def _report(timings: Mapping[str, Timing]) -> None:

@@ -1,10 +1,11 @@
 """planish and its rivals behind one face: a function that starts one, and gives what runs a feed."""
 
 import importlib.util
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from planish.cli.building import import_plugins
 from planish.cli.timing import Runner
 from planish.compiler import load
 from planish.errors import PlanishError
@@ -12,7 +13,8 @@ from planish.errors import PlanishError
 Rival: TypeAlias = Callable[[Path, int], Runner]
 
 
-def start_planish(engine: Path, threads: int) -> Runner:
+def start_planish(engine: Path, threads: int, plugins: Sequence[str] = ()) -> Runner:
+    import_plugins(plugins)
     return load(engine, threads).run
 
 

@@ -29,8 +29,10 @@ def is_engine(path: Path) -> bool:
                 return False
             # A damaged zip is left for the loader to describe.
             with suppress(zipfile.BadZipFile, ValueError, NotImplementedError), zipfile.ZipFile(file) as archive:
-                if any(name.endswith(("/data.pkl", "/archive_format")) for name in archive.namelist()):
-                    raise ModelError(f"{str(path)!r} is a PyTorch file.", "Export it with torch.onnx.export first.")
+                if any(name.endswith("/archive_format") for name in archive.namelist()):
+                    return False  # from torch.export
+                if any(name.endswith("/data.pkl") for name in archive.namelist()):
+                    raise ModelError(f"{str(path)!r} is a PyTorch file.", "Export it with torch.export first.")
             return True
     except OSError as error:
         raise ModelError(f"cannot open {str(path)!r}: {error.strerror}.") from None
@@ -53,7 +55,7 @@ def check_destination(output: Path, model: Path, other_sources: Iterable[Path]) 
 
 def _external_files(path: Path) -> list[str]:
     """Relative to the model's folder. Those outside it are left for the importer to refuse."""
-    if is_engine(path) or not path.is_file():
+    if not path.is_file() or is_engine(path) or zipfile.is_zipfile(path):
         return []
     # Running an engine must not import onnx.
     from onnx import TensorProto

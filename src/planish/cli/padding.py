@@ -1,19 +1,25 @@
 """What the command says and does about padding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from planish.cli.timing import Arrays
+from planish.compiler import mask_hints
 from planish.runtime.engine_file import EngineFile
 
 
-def unused_mask(engine: Path) -> str | None:
-    """The input with which --ragged would have saved work."""
-    from planish.passes.padding import would_gain
-
-    return would_gain(EngineFile.open(engine).graph()[0])
+@contextmanager
+def unused_masks() -> Iterator[list[str]]:
+    """Collects the input with which --ragged would have saved work in a build meanwhile."""
+    masks: list[str] = []
+    listening = mask_hints.set(masks)
+    try:
+        yield masks
+    finally:
+        mask_hints.reset(listening)
 
 
 def zero_padding(engine: Path, feed: Arrays, results: Sequence[list[Arrays]]) -> None:

@@ -9,6 +9,7 @@ from planish.ir.dumps import dump, dumping
 def object_code(library: Library, name: str) -> bytes:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     processor, bits = library.target.processor, library.target.vector_bytes * 8
     triple = processor.triple
     machine = llvm.Target.from_triple(triple).create_target_machine(

@@ -1,12 +1,13 @@
 """Attention, a head at a time: its keys and values are packed once, and a strip of scores never leaves the cache."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from planish.backends.cpu.elementwise import exp_of_negative
+from planish.backends.cpu.kernels.contraction import quickly
 from planish.backends.cpu.kernels.dots import Dot
-from planish.backends.cpu.kernels.registry import chooses_for, working_dtype
+from planish.backends.cpu.kernels.registry import tactic_offers, tunes, working_dtype
 from planish.backends.cpu.kernels.tile import Repeats, Strips, Tile
 from planish.backends.cpu.language import (
     Int,
@@ -29,16 +30,42 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
 from planish.ir.types import BOOL, I64
+from planish.ir.variants import Variant
 from planish.lowering.backend import AsExpression, AsView, Choice
 from planish.ops import Attention, PackedAttention
+from planish.runtime.system import CACHE_LINE
+from planish.tuning.combinations import AutoTuneCombination
 
 # A task with fewer strips of queries than this spends too much of its time on packing.
 _LEAST_STRIPS = 8
+# Keys whose panels stay in cache while each strip of a block of queries meets them. A multiple of every tile's width.
+_KEYS_AT_ONCE = 256
+# A key that a mask lowers by this much has a weight of exactly zero, beside any that it lowers by a tenth as much.
+_MASKED = -1e30
+
+
+@dataclass(frozen=True)
+class Plan:
+    strips: int = 0  # in a block of queries; 0 for several only if a head's keys and values outgrow the cache
+    narrow: bool = False  # half as wide a tile, which wastes less on short sequences
+    tasks_per_thread: int = 4
+
+
+# By tactic.
+PLANS = {
+    0: Plan(),
+    1: Plan(strips=4),
+    2: Plan(narrow=True),
+    3: Plan(strips=1),
+    4: Plan(tasks_per_thread=1),
+    5: Plan(strips=8),
+}
 
 
 @dataclass(frozen=True)
 class AttentionKernel:
     tile: Tile
+    plan: Plan
     op: Attention
     longest: Dim | None = None  # given for packed sequences, whose boundaries are then the last operand
 
@@ -50,24 +77,25 @@ class AttentionKernel:
         if self.longest is not None:
             batch, most_tokens = k.dim(boundaries[0].shape[0] - 1), smaller(k.dim(self.longest), tokens)
             queries = tokens = ceil_div(all_tokens, larger(batch, 1))  # on average
-        head = _Head(k, self.tile, self.op, result, operands[:5], tokens if self.longest is None else most_tokens)
+        head = _Head(k, self, result, operands[:5], tokens if self.longest is None else most_tokens)
 
         # A head is cut into several tasks only if the threads would otherwise have too few to share.
         most_cuts = queries // (_LEAST_STRIPS * self.tile.rows)
-        cuts = larger(smaller(ceil_div(4 * k.threads, larger(batch, 1) * heads), most_cuts), 1)
+        cuts = larger(smaller(ceil_div(self.plan.tasks_per_thread * k.threads, larger(batch, 1) * heads), most_cuts), 1)
         cycles = (queries // cuts + 8) * tokens * (depth + value_width + 32) // (2 * self.tile.lanes)
         # Sequences differ in length and heads do not, so packed ones are shared out by head.
         tasks = [heads, batch, cuts] if boundaries else [batch, heads, cuts]
         for start, stop in k.parallel(times(tasks), cycles + 200):
-            for (outer, inner), first, last in k.runs(tasks, start, stop):
-                if boundaries:
+            with quickly(k, result):
+                for (outer, inner), first, last in k.runs(tasks, start, stop):
+                    if not boundaries:
+                        head.emit(_Task(outer, inner, 0, queries, tokens), first, last, cuts)
+                        continue
                     ends = k.start_of(boundaries[0]) + inner
                     begin = smaller(larger(ends[0], 0), all_tokens)
                     length = smaller(smaller(ends[1], all_tokens) - begin, most_tokens)
                     with k.when(length > 0):
                         head.emit(_Task(0, outer, begin, length, length), first, last, cuts)
-                else:
-                    head.emit(_Task(outer, inner, 0, queries, tokens), first, last, cuts)
 
 
 @dataclass(frozen=True)
@@ -81,9 +109,10 @@ class _Task:
 
 class _Head:
     def __init__(
-        self, k: Kernel, tile: Tile, op: Attention, result: Tensor, operands: Sequence[Tensor], most_tokens: Int
+        self, k: Kernel, kernel: AttentionKernel, result: Tensor, operands: Sequence[Tensor], most_tokens: Int
     ) -> None:
-        self.k, self.tile, self.op, self.result = k, tile, op, result
+        tile = self.tile = kernel.tile
+        self.k, self.op, self.result = k, kernel.op, result
         self.q, self.keys, self.values, *masks = operands
         batch, queries, heads, depth = self.q.shape
         self.bias, self.keep = (mask.broadcast((batch, heads, queries, self.keys.shape[1])) for mask in masks)
@@ -93,18 +122,23 @@ class _Head:
 
         self.packed_keys = k.scratch(tile.dtype, self.score_stride // tile.width * tile.panel_size(self.depth))
         self.packed_values = k.scratch(tile.dtype, self.sum_stride // tile.width * tile.panel_size(most_tokens))
-        self.scores = k.scratch(tile.dtype, tile.rows * self.score_stride)
-        self.sums = k.scratch(tile.dtype, tile.rows * self.sum_stride)
-        self.scales = k.scratch(tile.dtype, tile.rows)
-        self.table = k.scratch(I64, tile.rows)
+        outgrows = most_tokens * (self.depth + self.value_width) * tile.dtype.itemsize > k.target.l2_bytes // 2
+        self.strips_per_block: Int = kernel.plan.strips or select(outgrows, 4, 1)
+        rows = self.strips_per_block * tile.rows
+        self.scores = k.scratch(tile.dtype, rows * self.score_stride)
+        self.sums = k.scratch(tile.dtype, rows * self.sum_stride)
+        self.scales = k.scratch(tile.dtype, rows)
+        self.query_table, self.score_table = k.scratch(I64, rows), k.scratch(I64, rows)
 
     def emit(self, task: _Task, first_cut: Int, last_cut: Int, cuts: Int) -> None:
-        self.task, self.tokens = task, task.tokens
+        k, self.task, self.tokens = self.k, task, task.tokens
         self.pack(task.batch, task.head // self.heads_per_key)
-        strips = Strips.of(task.queries, self.tile.rows)
-        for strip in self.k.loop(last_cut * strips.count // cuts, first_cut * strips.count // cuts):
-            top = strips.start(strip)
-            self.emit_strip(task.batch, task.head, task.start + top, strips.start(strip + 1) - top)
+        for row in k.loop(self.strips_per_block * self.tile.rows):
+            self.score_table[row] = (self.scores + row * self.score_stride).address
+        self.strips = strips = Strips.of(task.queries, self.tile.rows)
+        last = last_cut * strips.count // cuts
+        for strip in k.loop(last, first_cut * strips.count // cuts, self.strips_per_block):
+            self.emit_block(strip, smaller(strip + self.strips_per_block, last))
 
     def pack(self, batch: Int, head: Int) -> None:
         k, width = self.k, self.tile.width
@@ -120,51 +154,113 @@ class _Head:
     def row_of(self, x: Tensor, batch: Int, token: Int, head: Int) -> Pointer:
         return self.k.start_of(x) + dot([batch, token, head], self.k.dims(x.strides[:3]))
 
-    def emit_strip(self, batch: Int, head: Int, top: Int, rows: Int) -> None:
-        k, tile = self.k, self.tile
+    def emit_block(self, first_strip: Int, last_strip: Int) -> None:
+        k, tile, (batch, head) = self.k, self.tile, (self.task.batch, self.task.head)
+        top, rows = (
+            self.task.start + self.strips.start(first_strip),
+            self.strips.start(last_strip) - self.strips.start(first_strip),
+        )
         for row in k.loop(rows):
-            self.table[row] = self.row_of(self.q, batch, top + row, head).address
-        self.multiply(rows, self.depth, self.packed_keys, self.tokens, self.scores, self.score_stride)
+            self.query_table[row] = self.row_of(self.q, batch, top + row, head).address
+            self.prefetch(top + row, rows)
+        seen = k.variable(self.keys_in_sight([batch, head], top, rows))
+        with k.repeat() as go_on_while:
+            keys, lowest = seen.value, k.variable(0, tile.dtype)
+            for at, count, first, height in self.pieces(keys, first_strip, last_strip):
+                tile.multiply(
+                    k,
+                    rows=height,
+                    table=self.query_table + first,
+                    depth=self.depth,
+                    panels=self.packed_keys + at * self.depth,
+                    out=self.scores + (first * self.score_stride + at),
+                    out_stride=self.score_stride,
+                    repeats=Repeats(ceil_div(count, tile.width), 0, self.depth * tile.width, tile.width),
+                )
+            for row in k.loop(rows):
+                self.scales[row] = peak = self.mask(
+                    self.scores + row * self.score_stride, [batch, head, top + row], keys
+                )
+                lowest.value = smaller(lowest.value, peak)
+            # A row that is masked throughout weighs the keys that were left out like any others.
+            go_on_while((lowest.value < _MASKED / 10) & (keys < self.tokens))
+            seen.value = self.tokens
+        keys = seen.value
         for row in k.loop(rows):
-            scores = self.scores + row * self.score_stride
-            self.table[row], self.scales[row] = scores.address, self.mask(scores, [batch, head, top + row])
-        for row in k.loop(rows):
-            self.scales[row] = self.exponentiate(self.scores + row * self.score_stride, self.scales[row])
-        self.multiply(rows, self.tokens, self.packed_values, self.value_width, self.sums, self.sum_stride)
+            self.scales[row] = self.exponentiate(self.scores + row * self.score_stride, self.scales[row], keys)
+        for at, count, first, height in self.pieces(keys, first_strip, last_strip):
+            tile.multiply(
+                k,
+                rows=height,
+                table=self.score_table + first,
+                left_offset=at,
+                depth=count,
+                resumes=at,
+                panels=self.packed_values + at * tile.width,
+                out=self.sums + first * self.sum_stride,
+                out_stride=self.sum_stride,
+                repeats=Repeats(ceil_div(self.value_width, tile.width), 0, self.tokens * tile.width, tile.width),
+            )
         for row in k.loop(rows):
             for lanes in k.vectors(self.value_width, tile.lanes):
                 core = (self.sums + row * self.sum_stride)[Lanes(lanes.start, lanes.width)] * self.scales[row]
                 Point(k, [batch, top + row, head], lanes).write(self.result, core)
 
-    def multiply(self, rows: Int, depth: Int, panels: Pointer, columns: Int, out: Pointer, stride: Int) -> None:
-        count = ceil_div(columns, self.tile.width)
-        self.tile.multiply(
-            self.k,
-            rows=rows,
-            table=self.table,
-            depth=depth,
-            panels=panels,
-            repeats=Repeats(count, 0, depth * self.tile.width, self.tile.width),
-            out=out,
-            out_stride=stride,
-        )
+    def pieces(self, keys: Int, first_strip: Int, last_strip: Int) -> Iterator[tuple[Int, Int, Int, Int]]:
+        """The first key and the number of keys, then the first row within the block and the number of rows."""
+        for at in self.k.loop(larger(keys, 1), step=_KEYS_AT_ONCE):
+            for strip in self.k.loop(last_strip, first_strip):
+                top = self.strips.start(strip)
+                first, height = top - self.strips.start(first_strip), self.strips.start(strip + 1) - top
+                yield at, smaller(keys - at, _KEYS_AT_ONCE), first, height
 
-    def mask(self, scores: Pointer, row: list[Int]) -> Val:
+    def prefetch(self, token: Int, rows: Int) -> None:
+        """A head's rows lie far apart, where the processor does not look for them."""
+        k, task, per_line = self.k, self.task, CACHE_LINE // self.tile.dtype.itemsize
+        next_head = task.head // self.heads_per_key + 1
+        for at in k.loop(self.depth, step=per_line):
+            (self.row_of(self.q, task.batch, token + rows, task.head) + at).prefetch()
+            (self.row_of(self.keys, task.batch, token, next_head) + at).prefetch()
+        for at in k.loop(self.value_width, step=per_line):
+            (self.row_of(self.values, task.batch, token, next_head) + at).prefetch()
+            (self.row_of(self.result, task.batch, token, task.head) + at).prefetch()
+
+    def keys_in_sight(self, outer: list[Int], top: Int, rows: Int) -> Int:
+        """How many keys come before those that are masked for all of these rows: under a causal mask, half."""
+        k, width = self.k, self.step
+        positions = [*self.bias.positions, *self.keep.positions]
+        if all(position.strides[3] == 0 for position in positions):
+            return self.tokens
+        most = k.variable(0)
+        for back in k.loop(rows if any(position.strides[2] != 0 for position in positions) else 1):
+            end = k.variable(self.tokens)
+            with k.repeat() as go_on_while:
+                go_on_while(end.value > most.value)
+                start = (end.value - 1) // width * width
+                lanes = Lanes(self.task.start + start, width, end.value - start)
+                point = Point(k, [*outer, top + rows - 1 - back], lanes)
+                lowered = select(point.read(self.keep), point.read(self.bias), self.op.fill)
+                go_on_while(lanes.where(lowered <= _MASKED, True).fold(Val.__and__))
+                end.value = start
+            most.value = larger(most.value, end.value)
+        return most.value
+
+    def mask(self, scores: Pointer, row: list[Int], keys: Int) -> Val:
         """Scale and mask a row, fill it up with minus infinity, and give its greatest score."""
         k, width = self.k, self.step
         peak = k.variable(-math.inf, self.tile.dtype, width)
-        for lanes in k.vectors(self.tokens, width):
+        for lanes in k.vectors(keys, width):
             point, whole = Point(k, row, replace(lanes, start=self.task.start + lanes.start)), Lanes(lanes.start, width)
             biased = fma(scores[whole], self.op.scale, point.read(self.bias))
             scores[whole] = score = lanes.where(select(point.read(self.keep), biased, self.op.fill), -math.inf)
             peak.value = larger(peak.value, score)  # a NaN is passed over here, and met again in the sum
         return peak.value.fold(larger)
 
-    def exponentiate(self, scores: Pointer, peak: Val) -> Val:
+    def exponentiate(self, scores: Pointer, peak: Val, keys: Int) -> Val:
         """Turn a row into weights, and give the factor that makes them add up to one."""
         k, width = self.k, self.step
         total = k.variable(0, self.tile.dtype, width)
-        for at in k.loop(self.tokens, step=width):
+        for at in k.loop(keys, step=width):
             scores[Lanes(at, width)] = weight = exp_of_negative(scores[Lanes(at, width)] - peak)
             total.value = total.value + weight
         # The sum is at least 1, unless there is no key at all.
@@ -172,7 +268,7 @@ class _Head:
         if self.op.zeroes_nan:
             with k.when(scale.value.differs(scale.value)):
                 scale.value = 1
-                for at in k.loop(self.tokens, step=width):
+                for at in k.loop(keys, step=width):
                     scores[Lanes(at, width)] = 0
         return scale.value
 
@@ -181,16 +277,17 @@ class _Head:
         return min(2 * self.tile.lanes, self.tile.width)
 
 
-def _choose(op: Attention, node: Node, target: Target, longest: Dim | None = None) -> Choice:
-    dtype, value_width = working_dtype(node.output.dtype), node.output.shape[-1]
-    tile = Tile.for_target(target, Dot.plain(dtype), value_width)
+def _offers(op: Attention | PackedAttention, node: Node, target: Target) -> Sequence[AutoTuneCombination]:
+    return tactic_offers((1, 2), filter(None, PLANS))
+
+
+def _choose(op: Attention | PackedAttention, node: Node, target: Target, variant: Variant | None) -> Choice:
+    dtype, plan = working_dtype(node.output.dtype), PLANS[variant.tactic if variant else 0]
+    tile = Tile.for_target(target, Dot.plain(dtype), node.output.shape[-1], target.tile_vectors // 2 * plan.narrow)
     needs = AsView(dtype, 3), AsView(dtype), AsView(dtype, 3), AsExpression(dtype), AsExpression(BOOL), AsView(I64, 0)
-    return Choice(AttentionKernel(tile, op, longest), needs[: len(node.inputs)], dtype)
+    attention, longest = (op.attention, op.longest) if isinstance(op, PackedAttention) else (op, None)
+    return Choice(AttentionKernel(tile, plan, attention, longest), needs[: len(node.inputs)], dtype)
 
 
-chooses_for(Attention)(_choose)
-
-
-@chooses_for(PackedAttention)
-def _packed(op: PackedAttention, node: Node, target: Target) -> Choice:
-    return _choose(op.attention, node, target, op.longest)
+tunes(Attention, _offers)(_choose)
+tunes(PackedAttention, _offers)(_choose)

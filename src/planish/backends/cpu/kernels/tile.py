@@ -26,7 +26,7 @@ from planish.backends.cpu.language import (
 )
 from planish.backends.cpu.targets import Target
 from planish.ir.dims import Dim
-from planish.ir.types import I64, U8, DType
+from planish.ir.types import I16, I64, U8, DType
 from planish.runtime.system import CACHE_LINE
 
 _UNROLL = 4
@@ -58,7 +58,10 @@ class Tile:
             vectors = target.tile_vectors
             if isinstance(columns, int):
                 vectors = min(vectors, 1 << (max(columns - 1, 0) // lanes).bit_length())
-        return Tile(dot, min(target.tile_rows * target.tile_vectors // vectors, _MOST_ROWS), vectors, lanes)
+        # Without a fused instruction, each product needs a register on its way to the sum.
+        spare = vectors if dot.left == I16 and "vnni" not in target.dots else 0
+        rows = (target.tile_rows * target.tile_vectors - spare) // vectors
+        return Tile(dot, min(rows, _MOST_ROWS), vectors, lanes)
 
     @property
     def dtype(self) -> DType:

@@ -49,7 +49,7 @@ def dot_pairs(total: Val, a: Val, b: Val) -> Val:
 
 def _kept_apart(x: Val) -> Val:
     """LLVM would regroup a chain of integer sums, and then lack the registers for it."""
-    return x.derived(f'call {x.type} asm "", "=v,0"({x})')
+    return x.derived(f'call {x.type} asm sideeffect "", "=v,0"({x})')
 
 
 def dot_quads(total: Val, a: Val, b: Val) -> Val:

@@ -1,0 +1,171 @@
+"""The tuner's decisions, on a bench whose clock the test sets."""
+
+import dataclasses
+import sqlite3
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from engines import HOST, assert_close, feed_of, graph_of, tensor, weights
+
+from planish import compiler
+from planish.backends.cpu import CpuDevice
+from planish.ir.dims import Symbol
+from planish.ir.types import I64
+from planish.ops import Conv, Slide
+from planish.ops.build import cast, dims_of, matmul, narrow, reduce
+from planish.ops.interpreter import interpret
+from planish.tuning import tuner
+from planish.tuning.cache import TimingCache
+from planish.tuning.tuner import Tuner
+from planish.workshop import Workshop
+
+ROWS = {Symbol("m"): 200}
+
+
+class Bench(Workshop):
+    """Runs the real kernels, but each tactic takes as long as `seconds` says, and may be spoilt."""
+
+    def __init__(self, seconds, wrong=(), failing=()):
+        super().__init__(CpuDevice(HOST, 1), {})
+        self.table, self.wrong, self.failing, self.timed = seconds, wrong, failing, []
+
+    def start(self, graph, variants):
+        trial = super().start(graph, variants)
+        if not variants:
+            return trial
+        ((node, variant),) = variants.items()
+        if variant.tactic in self.failing:
+            raise RuntimeError("no room")
+        bench = self
+
+        class Staged:
+            def run(self, arrays):
+                (y,) = trial.run(arrays)
+                y.flat[7] += 10.0 * (variant.tactic in bench.wrong)
+                return [y]
+
+            def seconds(self, arrays, conversions):
+                bench.timed.append(node.output.shape)
+                seconds = bench.table.get(variant.tactic, 1.0)
+                return seconds() if callable(seconds) else seconds
+
+        return Staged()
+
+
+def two_layers():
+    return graph_of(lambda x: matmul(matmul(x, weights(512, 512)), weights(512, 512, seed=2)), tensor("m", 512))
+
+
+def tactics(bench, path, graph=None, scope="here", feeds=()):
+    chosen = Tuner(bench, "quick", TimingCache(path, scope)).choose(graph or two_layers(), ROWS, feeds)
+    return [variant.tactic for variant in chosen.values()]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "timings"
+
+
+def test_the_fastest_wins_and_equal_layers_are_timed_once(path):
+    bench = Bench({1: 0.9})
+    assert tactics(bench, path) == [1, 1]
+    assert set(bench.timed) == {(200, 512)}
+
+
+def test_a_challenger_must_win_by_more_than_the_noise(path):
+    rng = np.random.default_rng(0)
+    assert tactics(Bench({1: 0.995}), path) == [0, 0]
+    assert tactics(Bench({1: lambda: 0.98 * np.exp(rng.normal() / 4)}), path, scope="noisy") == [0, 0]
+
+
+@pytest.mark.parametrize(("fault", "message"), [("wrong", "differs from the reference"), ("failing", "no room")])
+def test_a_bad_candidate_is_dropped_with_a_warning_that_the_cache_repeats(path, fault, message):
+    for bench in (Bench({1: 0.1}, **{fault: [1]}), Bench({})):
+        with pytest.warns(UserWarning, match=f"tactic 1 .* is dropped.*{message}"):
+            assert tactics(bench, path) == [0, 0]
+
+
+def test_a_warm_cache_times_nothing_unless_the_machine_differs(path):
+    assert tactics(Bench({1: 0.5}), path) == [1, 1]
+    assert tactics(again := Bench({}), path) == [1, 1] and not again.timed
+    assert tactics(elsewhere := Bench({}), path, scope="there") == [0, 0] and elsewhere.timed
+
+
+def uneven_layers():
+    return graph_of(lambda x: matmul(matmul(x, weights(512, 1024)), weights(1024, 256)), tensor("m", 512))
+
+
+def test_a_build_that_ran_out_of_time_is_repeated_and_not_continued(path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(tuner.EFFORTS, "quick", dataclasses.replace(tuner.EFFORTS["quick"], seconds_in_all=0))
+        assert tactics(Bench({1: 0.5}), path, uneven_layers()) == [0, 0]
+    assert tactics(again := Bench({1: 0.5}), path, uneven_layers()) == [0, 0] and not again.timed
+
+
+def test_an_interrupt_keeps_what_was_measured(path):
+    def until_the_second_layer():
+        if first.timed[-1] == (200, 256):
+            raise KeyboardInterrupt
+        return 0.5
+
+    with pytest.raises(KeyboardInterrupt):
+        tactics(first := Bench({1: until_the_second_layer}), path, uneven_layers())
+    assert tactics(second := Bench({1: 0.5}), path, uneven_layers()) == [1, 1]
+    assert set(second.timed) == {(200, 256)}
+
+
+def test_sizes_that_depend_on_data_come_from_a_sample(path):
+    def function(x, flags):
+        (count,) = dims_of(reduce("add", cast(flags, I64), [0]), 0)
+        return matmul(narrow(x, 0, 0, count), weights(512, 512))
+
+    graph = graph_of(function, tensor("m", 512), tensor("m", dtype=bool))
+    feed = {"x0": np.zeros((300, 512), np.float32), "x1": np.arange(300) < 234}
+    tactics(bench := Bench({}), path, graph, feeds=[feed])
+    assert set(bench.timed) == {(234, 512)}
+
+
+def test_foreign_and_damaged_caches_are_misses_and_are_left_alone(path, tmp_path):
+    with sqlite3.connect(path) as database:
+        database.execute("CREATE TABLE customers (name)")
+    (text := tmp_path / "notes").write_text("my notes " * 100)
+    for other in (path, text, tmp_path, text / "below"):
+        before = other.read_bytes() if other.is_file() else None
+        cache = TimingCache(other, "here")
+        assert cache.get("a") is None and cache.put("a", [1.0]) == cache.get("a") == [1.0]
+        assert before == (other.read_bytes() if other.is_file() else None)
+
+
+def test_a_changed_row_is_a_miss_and_our_own_damaged_file_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLANISH_CACHE", str(tmp_path))
+    TimingCache(None, "here").put("a", [1.0])
+    with sqlite3.connect(file := tmp_path / "timings.sqlite") as database:
+        database.execute("UPDATE timings SET verdict = '[2.0]'")
+    assert TimingCache(None, "here").get("a") is None
+    file.write_bytes(b"rubbish" * 1000)
+    TimingCache(None, "here").put("a", [3.0])
+    assert TimingCache(None, "here").get("a") == [3.0]
+
+
+def test_concurrent_builds_share_a_cache(path):
+    with ThreadPoolExecutor(8) as builds:
+        list(builds.map(lambda n: TimingCache(path, "here").put(str(n), [n]), range(40)))
+    assert [TimingCache(path, "here").get(str(n)) for n in range(40)] == [[n] for n in range(40)]
+
+
+def test_a_really_tuned_engine_is_right_and_the_same_file_with_a_warm_cache(path, tmp_path, capsys):
+    def function(x):
+        return Conv(tuple(Slide(3, 1, 1, 1, size) for size in x.shape[2:]))(x, weights(16, 16, 3, 3))
+
+    graph, sizes = graph_of(function, tensor(1, 16, "h", 24)), {Symbol("h"): 20}
+    with warnings.catch_warnings(action="error"), pytest.MonkeyPatch.context() as patch:
+        patch.setitem(tuner.EFFORTS, "full", dataclasses.replace(tuner.EFFORTS["full"], seconds_per_variant=0))
+        for name in "ab":
+            engine = compiler.build(graph, Workshop(CpuDevice(HOST, 2), sizes, (), "full", path))
+            engine.save(tmp_path / name)
+            assert ("Tuning 1 of 1" in capsys.readouterr().err) == (name == "a")
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+    feed = feed_of(graph, {"h": 37})
+    assert_close(engine.run(feed)["y0"], interpret(graph, feed)["y0"])
