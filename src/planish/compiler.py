@@ -91,8 +91,7 @@ def compile(
 
 def build(graph: Graph, workshop: Workshop) -> Engine:
     _log.info("Generating code")
-    executable, runner = workshop.build(graph)
-    workshop.close()
+    graph, executable, runner = workshop.finish(graph)
     executable = replace(executable, accuracy=graph.accuracy)
     return Engine(executable, runner, EngineFile.create(graph, workshop.usual_sizes, executable), _unpickle)
 
@@ -119,8 +118,13 @@ def _open(file: EngineFile, threads: int, device: str | None, rebuild: bool) -> 
         warnings.warn(
             f"this engine was built {reason}, so it is being rebuilt. Save it to load it faster.", stacklevel=3
         )
+    from planish.passes.plugins import restrict_plugins
+
     graph, usual_sizes = file.graph()
-    return build(graph, Workshop(machine, usual_sizes, tune="quick"))
+    return build(
+        restrict_plugins(graph, None, machine.kind),
+        Workshop(machine, usual_sizes, tune="quick" if graph.is_tuned else "off"),
+    )
 
 
 def _unpickle(contents: bytes) -> Engine:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from planish.backends.device import Device
@@ -19,7 +19,7 @@ from planish.runtime.executable import Executable, Step
 from planish.runtime.runnable import Runnable
 from planish.runtime.runner import Runner
 from planish.tuning.combinations import AutoTuneCombination
-from planish.tuning.settling import settle
+from planish.tuning.settling import narrowed, settle
 
 
 class Workshop:
@@ -34,9 +34,9 @@ class Workshop:
         from planish.tuning.cache import TimingCache  # loading an engine must not pay for these
         from planish.tuning.tuner import Tuner
 
-        self.device, self.usual_sizes, self.feeds = device, usual_sizes, feeds
+        self.device, self.usual_sizes, self.feeds, self._tune = device, usual_sizes, feeds, tune
         self._built: dict[Graph, tuple[Executable, Runner | None]] = {}
-        self._tuner = None
+        self._tuner: Tuner | None = None
         if tune != "off" and device.identity:
             self._tuner = Tuner(self, tune, TimingCache(timing_cache, f"{device.identity}, release {release()}"))
 
@@ -49,10 +49,13 @@ class Workshop:
             self._built[graph] = executable, self.device.start(executable) if self.device.runs_here else None
         return self._built[graph]
 
-    def close(self) -> None:
-        """The tuner and the workshop refer to each other, and an engine's memory must not wait for the collector."""
-        self._built.clear()
-        self._tuner = None
+    def finish(self, graph: Graph) -> tuple[Graph, Executable, Runner | None]:
+        """The last build, with the graph that is to be saved."""
+        built = self.build(graph)
+        graph = narrowed(graph, self._tuner.vetted if self._tuner else {})
+        # The tuner and the workshop refer to each other, and an engine's memory must not wait for the collector.
+        self._built, self._tuner = {}, None
+        return replace(graph, is_tuned=self._tune != "off"), *built
 
     def trial(self, graph: Graph, tuned: bool = False) -> Runnable:
         """Something to `run` feeds on."""

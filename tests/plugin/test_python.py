@@ -230,3 +230,18 @@ def test_removing_padding_leaves_a_plugin_padded(padded_model):
     x, mask = random((2, 3, 4)), np.array([[1, 1, 1], [1, 0, 0]])
     got = planish.compile(padded_model, ragged="mask", tune="off").run({"x": x, "mask": mask})["y"]
     np.testing.assert_allclose(got, x[:, ::-1] @ random((4, 4)) * mask[..., None], atol=1e-5)
+
+
+def test_ragged_rows_show_a_plugin_no_made_up_padding(padded_model):
+    with pytest.warns(UserWarning, match="stays padded"):
+        engine = planish.compile(padded_model, ragged="mask", tune="off")
+    rows = [random((3, 4)), random((1, 4))]
+    for got, row in zip(engine.run({"x": planish.Ragged(rows)})["y"], rows, strict=True):
+        np.testing.assert_allclose(got, row[::-1] @ random((4, 4)), atol=1e-5)
+
+
+def test_the_callers_input_is_not_copied(build, run):
+    addresses, x = [], random((5,))
+    declare(lambda x, outputs: addresses.append(x.data_ptr))
+    run(build([5]), x)
+    assert addresses == [x.ctypes.data]

@@ -104,6 +104,9 @@ class Placement:
             self._homes[value] = self.parts_of(concat)[concat.inputs.index(value)]
         return self._homes[value]
 
+    def row_major_home(self, value: Value) -> Tensor:
+        return self.home(value) if self._own_destination(value) else self.allocate(Buffer(value.dtype), value.shape)
+
     def parts_of(self, concat: Node) -> list[Tensor]:
         """Each part has its piece's own spelling of the sizes, which checks make equal to the whole's."""
         assert isinstance(concat.op, Concat)

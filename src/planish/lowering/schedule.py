@@ -151,7 +151,7 @@ class _Scheduler:
         choice = self.backend.choose(node, variant)
         if isinstance(choice, Whole):
             operands = tuple(map(here.row_major, node.inputs))
-            results = tuple(here.allocate(Buffer(y.dtype), y.shape) for y in node.outputs)
+            results = tuple(map(here.row_major_home, node.outputs))
             here.block.append(CallKernel(node.op, choice.kernel, operands, results, node.sources))
             here.tensors.update(zip(node.outputs, results))
             return

@@ -1,6 +1,6 @@
 """Operators that can run in several variants, and the conversions that a variant needs around it."""
 
-from planish.ir.dims import Shape
+from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Value
 from planish.ir.types import DType
 from planish.ir.variants import ARRANGEMENTS, Layout, Variant
@@ -13,6 +13,7 @@ class Configurable(Opaque):
 
     label: str  # for messages
     variants: tuple[Variant, ...]  # the first is the default, and the one that the others must agree with
+    usual: tuple[Dim, ...]  # a guess for each symbol that it binds
 
     def configured(self, variant: Variant, *operands: Value) -> tuple[Value, ...]:
         """Takes and gives values of the node's own types, and binds the same symbols."""

@@ -72,6 +72,7 @@ class Encoder:
             "output_names": graph.output_names,
             "convention": self.encode(graph.convention),
             "accuracy": self.encode(graph.accuracy),
+            "is_tuned": graph.is_tuned,
         }
 
 
@@ -121,4 +122,5 @@ class Decoder:
         graph.outputs = [self._values[number] for number in contents["outputs"]]
         graph.convention = self.decode(contents.get("convention"))
         graph.accuracy = self.decode(contents.get("accuracy", []))
+        graph.is_tuned = contents.get("is_tuned", True)
         return graph

@@ -37,6 +37,10 @@ class Context:
         address = self.frame[self.layout.address(slot)] + offset * dtype.itemsize
         return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(shape)
 
+    def memory_of(self, slot: int) -> Array | None:
+        """None if the slot's memory is not this context's own."""
+        return self._memory.get(self.frame[self.layout.address(slot)])
+
     def reserve(self, slot: int, size: int, keep: bool = False) -> None:
         if self.frame[self.layout.capacity(slot)] < size:
             self._grow(self.layout.address(slot), size, 1, slot % 64 * _STAGGER, keep)

@@ -121,7 +121,7 @@ class Driver:
                     outputs[number] = self._new_output(context, number, shape)
             while status := self._entry(context.address):
                 start = time.perf_counter_ns()
-                self._serve(Status(status), context, sizes, outputs, strings)
+                self._serve(Status(status), context, sizes, arrays, outputs, strings)
                 if watch and status == Status.HOST_STEP:
                     watch.table[self._host_steps[frame[Word.SUBJECT]]] += time.perf_counter_ns() - start, 1
             return [outputs[number] for number in range(len(outputs))]
@@ -160,7 +160,13 @@ class Driver:
         return array
 
     def _serve(
-        self, status: Status, context: Context, sizes: _Sizes, outputs: dict[int, Array], strings: StringTable
+        self,
+        status: Status,
+        context: Context,
+        sizes: _Sizes,
+        inputs: list[Array],
+        outputs: dict[int, Array],
+        strings: StringTable,
     ) -> None:
         subject, amount = context.frame[Word.SUBJECT], context.frame[Word.AMOUNT]
         match status:
@@ -174,7 +180,8 @@ class Driver:
             case Status.NEEDS_SCRATCH:
                 context.reserve_scratch(amount)
             case Status.HOST_STEP:
-                call_host(self.host_calls[subject], context, strings)
+                owners = [*inputs, *map(outputs.get, range(len(self.outputs))), *self.weights]
+                call_host(self.host_calls[subject], context, strings, owners)
             case Status.FAILED_CHECK:
                 raise self._failed_check(context, sizes.shapes)
             case Status.BAD_INDEX:

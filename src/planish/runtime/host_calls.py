@@ -45,7 +45,7 @@ def _call_plugin(
 ) -> None:
     def lend(slot: int, offset: int, dtype: DType, shape: tuple[int, ...]) -> Array:
         """A plugin may keep what it is given, so each array keeps its memory alive, or else is a copy."""
-        owner = owners[slot] if slot < len(owners) else context._memory.get(context.frame[context.layout.address(slot)])
+        owner = owners[slot] if slot < len(owners) else context.memory_of(slot)
         if owner is None or 0 in shape:
             return context.view(slot, offset, dtype, shape).copy()
         return np.ndarray(shape, dtype, owner.reshape(-1).view(U8), offset * dtype.itemsize)

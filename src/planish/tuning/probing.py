@@ -43,6 +43,8 @@ class Probe:
         self._feed = next((feed for feed in dense if _elements(feed) == middle), {})
         if any(isinstance(node.op, Configurable) for node in graph.walk()):  # which are timed on that very sample
             self._adopt_sample()
+        for op in (node.op for node in graph.walk() if isinstance(node.op, Configurable)):
+            self.sizes.update((s, max(dims.evaluate(guess, self.sizes), 0)) for s, guess in zip(op.binds, op.usual))
 
     def learn(self, symbols: frozenset[Symbol]) -> None:
         """Replace the guesses for those of the symbols that depend on data, unless a loop or a branch binds them."""

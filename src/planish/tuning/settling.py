@@ -1,8 +1,10 @@
 """Replace each operator that has variants by the one that was chosen."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from planish.ir.graph import Graph, Node, Value
+from planish.ir.graph import Graph, Node, Value, builder
 from planish.ir.rewrite import rebuild
 from planish.ir.variants import Variant
 from planish.ops.build import GraphBuilder
@@ -26,3 +28,13 @@ def settle(graph: Graph, chosen: Mapping[Node, Variant]) -> tuple[Graph, Mapping
         return (result,)
 
     return rebuild(graph, GraphBuilder(), visit), moved
+
+
+def narrowed(graph: Graph, vetted: Mapping[Node, tuple[Variant, ...]]) -> Graph:
+    """With only those variants left. A rebuild has no samples, and must not take what failed on them."""
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
+        op: Any = node.op
+        return builder().add(replace(op, variants=vetted[node]), inputs) if node in vetted else None
+
+    return replace(rebuild(graph, GraphBuilder(), visit), accuracy=graph.accuracy) if vetted else graph

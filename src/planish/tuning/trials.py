@@ -52,7 +52,7 @@ def judge(
             outputs = trial.run(arrays)
         except Exception as error:  # a plugin may raise anything
             cause = error.__cause__ or error
-            verdicts[variant] = f"it raised {type(cause).__name__}: {cause}"
+            verdicts[variant] = f"it raised {type(cause).__name__}: {cause}".removesuffix(".")
             continue
         truth = outputs if truth is None else truth
         types = (*variant.types, *next(iter(sound), variant).types)
@@ -90,9 +90,14 @@ def _difference(got: Array, want: Array, tolerance: float) -> str:
         if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
             return "in its infinities or NaNs"
         got, want = got[finite], want[finite]
-    gap, tiny = np.abs(got - want), np.finfo(F64).tiny
-    overall = np.sqrt(np.square(gap).sum() / (np.square(want).sum() + tiny))
-    worst = gap.max(initial=0) / (np.abs(want).max(initial=0) + tiny)
+    gap = np.abs(got - want)
+    if not gap.any():
+        return ""
+    with np.errstate(all="ignore"):  # against all zeros, any gap is infinite
+        overall, worst = (
+            np.linalg.norm(gap / gap.max()) / np.linalg.norm(want / gap.max()),
+            gap.max() / np.abs(want).max(),
+        )
     return (
         f"by {max(overall, worst):.2g} of its size" if overall > tolerance or worst > _LOCAL_SLACK * tolerance else ""
     )

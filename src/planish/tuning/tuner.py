@@ -65,6 +65,8 @@ class _Contest:
 class Tuner:
     def __init__(self, bench: Bench, level: str, cache: TimingCache) -> None:
         self._bench, self._level, self._effort, self._cache = bench, level, EFFORTS[level], cache
+        self.vetted: dict[Node, tuple[Variant, ...]] = {}  # for each plugin, the variants that passed their check
+        self._has_reported = False
 
     def choose(
         self, graph: Graph, usual_sizes: Mapping[Symbol, int], feeds: Sequence[Mapping[str, Any]]
@@ -100,6 +102,7 @@ class Tuner:
         for number, contest in enumerate(contests.values()):
             if number in verdicts and (sound := _sound(contest, verdicts[number])):
                 seconds.update(dict.fromkeys(contest.nodes, sound))
+                self.vetted.update(dict.fromkeys(contest.nodes if contest.is_plugin else (), tuple(sound)))
         return choose(graph, seconds, partial(self._conversion_seconds, probe.sizes))
 
     def race(self, graphs: Sequence[Graph]) -> list[float]:
@@ -155,8 +158,6 @@ class Tuner:
             print(f"\r{progress:60}", end="" if progress else "\r", file=sys.stderr, flush=True)
         self._has_reported = bool(progress)
 
-    _has_reported = False
-
 
 def _sound(contest: _Contest, verdicts: Sequence[Verdict]) -> dict[Variant, float]:
     """The seconds, at the real size, of the variants that were not dropped. Warns of the others."""
@@ -164,7 +165,7 @@ def _sound(contest: _Contest, verdicts: Sequence[Verdict]) -> dict[Variant, floa
     where = f" at node {contest.nodes[0].sources[0]!r}" if contest.nodes[0].sources else ""
     for variant, verdict in zip(contest.variants, verdicts):
         if isinstance(verdict, str):
-            warnings.warn(f"{contest.label}{where}: {variant} is dropped, because {verdict}.", stacklevel=2)
+            warnings.warn(f"{contest.label}{where}: {variant} is dropped, because {verdict}.", stacklevel=6)
         else:
             sound[variant] = verdict * contest.problem.scale
     return sound

@@ -26,7 +26,7 @@ from passes.padding.harness import (
     unpadded,
 )
 
-from planish.backends.cpu import CpuBackend
+from planish.backends.cpu import CpuDevice
 from planish.ir import dims
 from planish.ir.program import Allocate, walk
 from planish.ir.types import BOOL, F16, F32, I32, I64, U8
@@ -133,7 +133,7 @@ def test_attention_that_may_read_padding_stays_padded(masks):
 @pytest.mark.parametrize("name", ["lowest", "causal", "relative", "counted slopes"])
 def test_engines_store_nothing_for_pairs_of_tokens(name):
     result = assert_packed(lambda mask, ids: encode(ids, **RIGHT_MASKS[name](mask)), compiled=True)
-    program = lower(optimize(result.graph), CpuBackend(HOST), {})
+    program = lower(optimize(result.graph), CpuDevice(HOST, 1), {}, {})
     sizes = [dims.product(each.shape) for each in walk(program.body) if isinstance(each, Allocate)]
     kept = next(iter(result.token_outputs.values())).shape[0]
     batch, length = result.kept.shape

@@ -8,6 +8,7 @@ from planish import ops
 from planish.ir import records
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.types import FLOATS, STRING
+from planish.ops.folding import Opaque
 from planish.passes.padding.attention import WholeRows, attention_axes, whole_rows
 from planish.passes.padding.axes import Axes, Blocked, Role, keys_as_tokens, operand_axes, remaining_shape, roles
 from planish.passes.padding.readers import Picking, Reader, find_reader
@@ -16,7 +17,18 @@ from planish.passes.padding.tokens import Tokens, leading_axes
 VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
 # Anything else would be stored for every pair of kept tokens, which is far more than the padded batch has.
 _PAIRWISE = (*VIEWS, ops.Elementwise, ops.Cast, ops.Bitcast, ops.Gather)
-_LAYERS = (ops.MatMul, ops.Attention, ops.Conv, ops.Pool, ops.Normalize, ops.Softmax, ops.If, ops.While, ops.HostOp)
+_LAYERS = (
+    ops.MatMul,
+    ops.Attention,
+    ops.Conv,
+    ops.Pool,
+    ops.Normalize,
+    ops.Softmax,
+    ops.If,
+    ops.While,
+    ops.HostOp,
+    Opaque,
+)
 
 # Why a value is wanted padded. There is no reason where it has no tokens anyway.
 Reasons: TypeAlias = tuple[str, ...]
