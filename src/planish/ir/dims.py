@@ -32,6 +32,9 @@ class Symbol:
     def dim(self) -> Dim:
         return _from_atom(self)
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def __str__(self) -> str:
         return self.name if self.name.isidentifier() else repr(self.name)
 
@@ -63,9 +66,13 @@ class Polynomial:
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Dim) -> Dim:
-        return _collect([*self.terms, *terms(other)]) if is_dim(other) else NotImplemented
+        if not is_dim(other):
+            return NotImplemented
+        return self if other == 0 else _collect([*self.terms, *terms(other)])
 
     def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, int):  # the common case, in which the terms keep their order
+            return self if other == 1 else Polynomial(tuple((m, a * other) for m, a in self.terms)) if other else 0
         if not is_dim(other):
             return NotImplemented
         return _collect((tuple(sorted(m + n, key=str)), a * b) for m, a in self.terms for n, b in terms(other))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
 from planish.ir import records
@@ -116,7 +117,7 @@ class Node:
         (only,) = self.outputs
         return only
 
-    @property
+    @cached_property
     def regions(self) -> list[Graph]:
         """The graphs among the attributes. They may read any value or symbol that precedes this node."""
         return list(records.find(self.op, Graph))

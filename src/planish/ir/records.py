@@ -68,4 +68,8 @@ def symbols_in(record: object) -> frozenset[Symbol]:
 
 
 def _parts(item: object) -> tuple[Any, ...]:
-    return item if isinstance(item, tuple) else tuple(fields(item).values())
+    if isinstance(item, tuple):
+        return item
+    kind: type = type(item)
+    names = _field_names(kind)
+    return tuple([getattr(item, name) for name in names]) if names else ()

@@ -83,7 +83,7 @@ class Conv(Op):
         batch, (outputs, depth), sizes = len(x), weights.shape[:2], fixed(tuple(s.outputs for s in self.window))
         grouped: Any = as_summed(weights, self.sums).reshape(self.groups, outputs // self.groups, *weights.shape[1:])
         result: Any = sum(
-            grouped[(..., *tap)] @ seen.reshape(batch, self.groups, depth, int(np.prod(sizes)))
+            grouped[(..., *tap)].copy() @ seen.reshape(batch, self.groups, depth, int(np.prod(sizes)))
             for tap, seen in _taps(self.window, as_summed(x, self.sums), 0)
         )
         return rounded(result, self.sums or x.dtype).reshape(batch, outputs, *sizes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias, overload
 
 import numpy as np
@@ -16,6 +17,7 @@ Number: TypeAlias = "Val | float"
 Int: TypeAlias = "Val | int"
 
 
+@cache
 def type_text(dtype: DType, width: int = 1) -> str:
     """16-bit floats are carried as their bits: LLVM would convert them through functions that no process has."""
     scalar = {F32: "float", F64: "double", BOOL: "i1"}.get(dtype) or f"i{dtype.itemsize * 8}"
