@@ -111,7 +111,11 @@ def test_lines(axis):
         totals = reduce("add", x * x, [axis]) / 3, reduce("max", x, [0, axis])
         return [*totals, Softmax(axis)(x), Normalize(axis, 1e-5)(x), Scan("add", axis)(x)]
 
-    check(function, tensor("a", "b", "c"), sizes=[*LINES, {"a": 1, "b": 35 if axis == 1 else 1, "c": 2 if axis == 1 else 520}])
+    check(
+        function,
+        tensor("a", "b", "c"),
+        sizes=[*LINES, {"a": 1, "b": 35 if axis == 1 else 1, "c": 2 if axis == 1 else 520}],
+    )
 
 
 @pytest.mark.parametrize("dtype", [BOOL, U8, I64, U64, F16, F64], ids=str)

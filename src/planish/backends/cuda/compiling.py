@@ -1,6 +1,7 @@
 """From a kernel's text to a Python function, and on through Triton to a GPU's code. No GPU is needed for either."""
 
 import hashlib
+import importlib
 import linecache
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,27 +13,28 @@ from triton.compiler import ASTSource
 from triton.language.extra.cuda import libdevice
 from triton.runtime.jit import JITFunction
 
-from planish.backends.cuda.plan import GpuSource
+from planish.backends.cuda.plan import GpuFunction, GpuImport, GpuSource
 from planish.backends.cuda.writing import ALIGNMENT
-from planish.errors import UnsupportedError
+from planish.errors import PluginError, UnsupportedError
 
 # What A100 and H100 allow a block. Any other GPU that is not at hand is taken to have the least that one has.
 _SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 _LEAST_SHARED_BYTES = 99 << 10
 
 
-def _running_min(a: Any, b: Any) -> Any:
-    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+def _function(name: str, text: str, names: Mapping[str, Any]) -> Any:
+    """Triton reads a function's text through `inspect`, which looks in `linecache` first."""
+    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    file, scope = f"<planish kernel {digest}>", {**names, "__name__": f"planish_{digest}"}
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    exec(compile(text, file, "exec", dont_inherit=True), scope)
+    return scope[name]
 
 
-def _running_max(a: Any, b: Any) -> Any:
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
-
-
-def _jit(function: Callable[..., Any]) -> Any:
-    """Unlike `triton.jit`, this does not depend on TRITON_INTERPRET. Triton would read the annotations as types."""
-    function.__annotations__ = {}
-    return JITFunction(function)
+def _keeping_nan(extreme: str) -> Any:
+    """Unlike `triton.jit`, JITFunction does not depend on TRITON_INTERPRET."""
+    text = f"def {extreme}(a, b):\n    return tl.{extreme}(a, b, propagate_nan=tl.PropagateNan.ALL)\n"
+    return JITFunction(_function(extreme, text, {"tl": tl}))
 
 
 # The names that a kernel's text may use. Triton's interpreter is quick only with Triton's own ways to combine.
@@ -47,18 +49,24 @@ VOCABULARY = {
     "combine_max": tl.standard._elementwise_max,
     "running_add": tl.standard._sum_combine,
     "running_mul": tl.standard._prod_combine,
-    "running_min": _jit(_running_min),
-    "running_max": _jit(_running_max),
+    "running_min": _keeping_nan("minimum"),
+    "running_max": _keeping_nan("maximum"),
 }
 
 
-def define(source: GpuSource, vocabulary: Mapping[str, Any]) -> Any:
-    """Triton reads a function's text through `inspect`, which looks in `linecache` first."""
-    file = f"<planish kernel {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
-    linecache.cache[file] = len(source.text), None, source.text.splitlines(keepends=True), file
-    names = {**vocabulary, "__name__": __name__}
-    exec(compile(source.text, file, "exec", dont_inherit=True), names)
-    return names[source.name]
+def define(source: GpuSource, vocabulary: Mapping[str, Any], as_callee: Callable[[Any], Any]) -> Any:
+    """`as_callee` makes a plugin's functions callable from a kernel."""
+
+    def resolved(item: GpuFunction | GpuImport | float | None) -> Any:
+        if isinstance(item, GpuFunction):
+            return as_callee(_function(item.name, item.text, {name: resolved(x) for name, x in item.names}))
+        if isinstance(item, GpuImport):
+            module = importlib.import_module(item.module)
+            return getattr(module, item.attribute) if item.attribute else module
+        return tl.constexpr(item)
+
+    callee = {"callee": resolved(source.callee)} if source.callee else {}
+    return _function(source.name, source.text, {**vocabulary, **callee})
 
 
 def index_type(wide: bool) -> Any:
@@ -72,12 +80,17 @@ def shared_bytes(capability: int) -> int:
 def compile_kernel(source: GpuSource, wide: bool, capability: int, most_shared_bytes: int) -> Any:
     """Through Triton's cache. A pipeline that takes too much shared memory is shortened."""
     signature = {"frame": "*i64", **{f"a{i}": "i64" for i in range(source.integers)}, "INDEX": "constexpr"}
-    function = JITFunction(define(source, VOCABULARY))
+    function = JITFunction(define(source, VOCABULARY, JITFunction))
     tree = ASTSource(function, signature, {"INDEX": index_type(wide)}, {(0,): [["tt.divisibility", ALIGNMENT]]})
     for stages in range(source.stages, 0, -1):
         # Fused multiply-adds and flushed subnormals would change what is computed, and not only how fast.
         options = {"num_warps": source.warps, "num_stages": stages, "enable_fp_fusion": False}
-        kernel = triton.compile(tree, GPUTarget("cuda", capability, 32), {**options, "enable_reflect_ftz": False})
+        try:
+            kernel = triton.compile(tree, GPUTarget("cuda", capability, 32), {**options, "enable_reflect_ftz": False})
+        except triton.CompilationError as error:
+            if source.callee:
+                raise PluginError(f"Triton cannot compile {source.callee.name}: {error.__cause__ or error}") from error
+            raise
         if kernel.metadata.shared <= most_shared_bytes:
             return kernel
     raise UnsupportedError(

@@ -62,7 +62,7 @@ class Gpu:
                     hint="It needs NVIDIA's driver, a C compiler such as gcc, and Python's header files.",
                 ) from error
             # Triton's launcher takes a place holder for each constexpr.
-            self._loaded[source, wide] = lambda programs, frame, integers: kernel[programs, 1, 1](frame, *integers, 0)
+            self._loaded[source, wide] = lambda grid, frame, integers: kernel[(*grid, 1, 1)[:3]](frame, *integers, 0)
         return self._loaded[source, wide]
 
     def upload(self, place: TorchTensor, array: Array) -> None:

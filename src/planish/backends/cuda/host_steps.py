@@ -7,7 +7,7 @@ from planish.backends.cuda.context import Context
 from planish.backends.cuda.machine import TorchTensor
 from planish.backends.cuda.plan import GpuView
 from planish.backends.cuda.sizes import Sizes
-from planish.errors import InputError
+from planish.errors import InputError, PluginError
 from planish.ir import dims, records
 from planish.ir.dims import Dim, Polynomial, Symbol
 from planish.ir.graph import Op
@@ -27,8 +27,9 @@ def call_host(call: HostCall, context: Context, symbols: dict[Symbol, int], stri
             _call_plugin(op, call, context, sizes)
         else:
             _call_reference(op, call, context, symbols, strings)
-    except InputError as error:
-        raise InputError(f"{error.message}{at_node(call.sources)}.", error.hint) from None
+    except (InputError, PluginError) as error:
+        message = f"{error.message.removesuffix('.')}{at_node(call.sources)}."
+        raise type(error)(message, error.hint) from error.__cause__
 
 
 def _dense(context: Context, sizes: Sizes, slot: int, offset: Dim, type: TensorType) -> TorchTensor:
@@ -39,8 +40,6 @@ def _call_plugin(op: PluginCall, call: HostCall, context: Context, sizes: Sizes)
     """It works on the GPU's memory, and on the run's stream, so nothing is copied and nobody waits."""
     context.reserve({slot: sizes[type.size] * type.dtype.itemsize for slot, type in call.results}, keep=True)
     outputs = [_dense(context, sizes, slot, 0, type) for slot, type in call.results]
-    for output in outputs:
-        tensors.bytes_of(output).zero_()
     op.call([_dense(context, sizes, *operand) for operand in call.operands], outputs, context.machine.stream())
 
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import GridExecutor, TensorHandle
+from triton.runtime.interpreter import FunctionRewriter, GridExecutor, TensorHandle
 
 from planish.backends.cuda.compiling import VOCABULARY, define, index_type
-from planish.backends.cuda.machine import Job, Launcher, TorchTensor
+from planish.backends.cuda.machine import Grid, Job, Launcher, TorchTensor
 from planish.backends.cuda.plan import GpuSource
 from planish.ir.types import BF16, F32, F64, I32, U16, Array
 
@@ -73,7 +73,7 @@ _TWINS = {"libdevice": _Libdevice(), "cast": _cast, "dot": _dot, "range": _range
 
 @cache
 def _function(source: GpuSource) -> Any:
-    return define(source, VOCABULARY | _TWINS)
+    return define(source, VOCABULARY | _TWINS, lambda function: FunctionRewriter(function).rewrite_ast())
 
 
 class Interpreter:
@@ -96,9 +96,9 @@ class Interpreter:
         function = _function(source)
         names = list(function.__code__.co_varnames[: function.__code__.co_argcount])
 
-        def launch(programs: int, frame: TorchTensor, integers: Sequence[int]) -> None:
+        def launch(grid: Grid, frame: TorchTensor, integers: Sequence[int]) -> None:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                GridExecutor(function, names, (programs,))(frame, *integers, index_type(wide))
+                GridExecutor(function, names, grid)(frame, *integers, index_type(wide))
 
         return launch
 

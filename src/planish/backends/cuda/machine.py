@@ -8,8 +8,9 @@ from planish.backends.cuda.plan import GpuSource
 from planish.ir.types import Array
 
 TorchTensor: TypeAlias = Any
-# Takes the number of programs, the frame and the integers.
-Launcher: TypeAlias = Callable[[int, TorchTensor, Sequence[int]], None]
+Grid: TypeAlias = tuple[int, ...]  # the number of programs along each of up to three axes
+# Takes a grid, the frame and the integers.
+Launcher: TypeAlias = Callable[[Grid, TorchTensor, Sequence[int]], None]
 Job: TypeAlias = Callable[[], None]
 
 

@@ -25,6 +25,25 @@ class Spare:
 
 @records.stored
 @dataclass(frozen=True)
+class GpuImport:
+    """One of Triton's modules, or something in it."""
+
+    module: str
+    attribute: str
+
+
+@records.stored
+@dataclass(frozen=True)
+class GpuFunction:
+    """A plugin's Triton function, with what its global names stand for."""
+
+    name: str
+    text: str
+    names: tuple[tuple[str, GpuFunction | GpuImport | float | None], ...]
+
+
+@records.stored
+@dataclass(frozen=True)
 class GpuSource:
     """A Triton function of the frame, some 64-bit integers, and the type to compute indices in."""
 
@@ -33,16 +52,16 @@ class GpuSource:
     integers: int
     warps: int
     stages: int
+    callee: GpuFunction | None = None
 
 
 @records.stored
 @dataclass(frozen=True)
 class GpuLaunch:
-    """It may be started with more programs than it needs."""
-
     step: int
     source: int
-    programs: Dim
+    grid: Shape
+    stretches: bool  # whether it may be started with more programs than it needs
     integers: tuple[int, ...]
 
 

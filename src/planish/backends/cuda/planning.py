@@ -13,8 +13,8 @@ from planish.backends.cuda.plan import GpuLaunch, GpuLibraryCall, GpuSource, Gpu
 from planish.backends.cuda.writing import Kernel, stored_dtype
 from planish.ir import dims
 from planish.ir import program as instructions
-from planish.ir.dims import Dim
-from planish.ir.program import Allocate, Block, Instruction, Launch, Program, Require, work_of
+from planish.ir.dims import Dim, Shape
+from planish.ir.program import Allocate, Block, CallKernel, Instruction, Launch, Program, Require, work_of
 from planish.ir.tensors import Buffer, IndexFault, Tensor
 from planish.ir.types import I64, DType
 from planish.runtime.executable import HostCall
@@ -50,12 +50,22 @@ class Planner:
         self.plan = plan.GpuPlan(tuple(self._sources), self._slot_count, self._slot_count + len(self._sizes), body)
 
     @contextmanager
-    def kernel(self, name: str, programs: Dim, warps: int = 4, stages: int = 1) -> Iterator[Kernel]:
+    def kernel(
+        self,
+        name: str,
+        programs: Dim,
+        warps: int = 4,
+        stages: int = 1,
+        grid: Shape | None = None,
+        callee: plan.GpuFunction | None = None,
+    ) -> Iterator[Kernel]:
         k, library, self._library = Kernel(self, programs), self._library, None
         if library:
             k.pointer(library[3])
         yield k
-        launch = GpuLaunch(self._step, _number(self._sources, k.source(name, warps, stages)), programs, (*k.integers,))
+        source = _number(self._sources, k.source(name, warps, stages, callee))
+        stretches = not isinstance(programs, int)
+        launch = GpuLaunch(self._step, source, grid or (programs,), stretches, tuple(k.integers))
         self._stretch.work.append(GpuLibraryCall(self._step, *library[:3], launch) if library else launch)
 
     def scratch(self, dtype: DType, size: Dim) -> Buffer:
@@ -99,10 +109,11 @@ class Planner:
                 case Allocate(buffer, shape):
                     size = dims.product(shape) * stored_dtype(buffer.dtype).itemsize
                     self._stretch.allocations.append((self.slot(buffer), size))
-                case Launch(generator, operands, result):
+                case Launch(kernel=generator) | CallKernel(kernel=generator):
                     assert isinstance(generator, Generator)
                     self._step = self._steps[id(instruction)]
-                    generator.emit(self, result, *operands)
+                    results = (instruction.result,) if isinstance(instruction, Launch) else instruction.results
+                    generator.emit(self, *results, *instruction.operands)
                 case _:
                     orders += [*self._close(), self._order(instruction)]
         return (*orders, *self._close())
@@ -127,7 +138,7 @@ class Planner:
                 return plan.GpuBranch(self._view(condition), self._block(then), self._block(otherwise))
             case instructions.Repeat(condition, body):
                 return plan.GpuRepeat(self._view(condition), self._block(body))
-            case instructions.CallHost() | instructions.CallKernel():
+            case instructions.CallHost():
                 given = tuple((self.slot(x.load.buffer), x.load.position.offset, x.type) for x in instruction.operands)
                 made = tuple((self.slot(y.load.buffer), y.type) for y in instruction.results)
                 self.host_calls.append(HostCall(instruction.op, given, made, instruction.sources))

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from planish.backends.cuda.elementwise import convert, emit_elementwise
 from planish.backends.cuda.writing import Index, Kernel, from_bits, stored_dtype, type_name
-from planish.ir import dims
 from planish.ir.tensors import Apply, Core, Expr, Literal, Load, Lookup, Position, Store, Tensor
 from planish.ir.types import BOOL, FLOATS, I64, DType
 
@@ -74,10 +73,8 @@ class Point:
         raise AssertionError(f"cannot evaluate {expr}")
 
     def _address(self, load: Load) -> Index:
-        offset = load.position.offset
-        fixed = dict(dims.terms(offset)).get((), 0)
-        within = self._sum(self.k.size(offset - fixed), load.position, as_value=False)
-        return replace(within, text=f"{self.k.pointer(load.buffer, fixed)} + {within.text}")
+        within = self._sum("0", load.position, as_value=False)
+        return replace(within, text=f"{self.k.start_of(load)} + {within.text}")
 
     def _sum(self, start: str, position: Position, as_value: bool) -> Index:
         steps = [

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from planish.backends.cuda.machine import Grid
 from planish.backends.cuda.plan import GpuLaunch, GpuStretch
 from planish.ir import dims
 from planish.ir.dims import Dim, Shape, Symbol
@@ -45,8 +46,8 @@ class Sized:
     needs: dict[int, int]  # bytes, by slot
     words: list[int]
     wide: bool
-    grids: tuple[int, ...]
-    rounded_grids: tuple[int, ...]  # what a capture is made with, so that it serves a whole bucket of sizes
+    grids: tuple[Grid, ...]
+    rounded_grids: tuple[Grid, ...]  # what a capture is made with, so that it serves a whole bucket of sizes
 
     @staticmethod
     def of(stretch: GpuStretch, launches: Sequence[GpuLaunch], sizes: Sizes) -> "Sized":
@@ -55,8 +56,8 @@ class Sized:
             needs[slot] = max(needs.get(slot, 0), sizes[size])
         words = [(sizes[size] + 2**63) % 2**64 - 2**63 for _, size in stretch.words]
         wide = any(abs(sizes[extent]) >= NARROW_LIMIT for extent in stretch.extents)
-        grids = tuple([sizes[launch.programs] for launch in launches])
-        rounded = [n if isinstance(x.programs, int) else _rounded(n) for x, n in zip(launches, grids)]
+        grids = tuple([sizes.of(launch.grid) for launch in launches])
+        rounded = [(_rounded(*grid),) if launch.stretches else grid for launch, grid in zip(launches, grids)]
         return Sized(sizes, needs, words, wide, grids, tuple(rounded))
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from planish.backends.cuda import library, tensors
 from planish.backends.cuda.context import Context
-from planish.backends.cuda.machine import Job, Launcher, Machine, TorchTensor
+from planish.backends.cuda.machine import Grid, Job, Launcher, Machine, TorchTensor
 from planish.backends.cuda.plan import GpuLaunch, GpuLibraryCall, GpuPlan, GpuStretch
 from planish.backends.cuda.sizes import Sized, Sizes
 from planish.errors import InputError
@@ -14,7 +14,7 @@ from planish.ir.dims import Symbol
 from planish.ir.program import Require
 
 _REMEMBERED_SIZES = 256
-_MOST_PROGRAMS = 2**31 - 1
+_LARGEST_GRID = 2**31 - 1, 2**16 - 1, 2**16 - 1
 
 
 class Stretch:
@@ -41,7 +41,7 @@ class Stretch:
         return sized
 
     def run(self, context: Context, sized: Sized) -> None:
-        if not any(sized.grids):
+        if not any(min(grid) > 0 for grid in sized.grids):
             return
         wide = self._prepare(context, sized)
 
@@ -67,18 +67,18 @@ class Stretch:
         """They do not read the frame, so a capture holds their addresses and their exact sizes."""
         return tuple([(context.words[x.slot], sizes.of((x.offset, *x.shape, *x.strides))) for x in self._views])
 
-    def _jobs(self, context: Context, sizes: Sizes, grids: Sequence[int], wide: bool) -> list[tuple[int, Job]]:
+    def _jobs(self, context: Context, sizes: Sizes, grids: Sequence[Grid], wide: bool) -> list[tuple[int, Job]]:
         jobs: list[tuple[int, Job]] = []
-        for work, launch, programs in zip(self._planned.work, self._launches, grids):
-            if programs > _MOST_PROGRAMS:
-                raise InputError(f"these sizes need a kernel of {programs:,} blocks, which no GPU can launch.")
-            if programs:
+        for work, launch, grid in zip(self._planned.work, self._launches, grids):
+            if any(count > most for count, most in zip(grid, _LARGEST_GRID)):
+                raise InputError(f"these sizes need a kernel with the grid {grid}, which no GPU can launch.")
+            if min(grid) > 0:
                 launcher = self._machine.load(self._plan.sources[launch.source], wide)
                 if isinstance(work, GpuLaunch):
-                    jobs.append((work.step, partial(launcher, programs, context.frame, launch.integers)))
+                    jobs.append((work.step, partial(launcher, grid, context.frame, launch.integers)))
                 else:
                     readers = [context.reader(view, sizes) for view in work.operands]
-                    jobs.append((work.step, partial(_call, work, readers, launcher, programs, context.frame)))
+                    jobs.append((work.step, partial(_call, work, readers, launcher, grid, context.frame)))
         return jobs
 
 
@@ -86,12 +86,12 @@ def _call(
     call: GpuLibraryCall,
     readers: Sequence[Callable[[], TorchTensor]],
     epilogue: Launcher,
-    programs: int,
+    grid: Grid,
     frame: TorchTensor,
 ) -> None:
     made = tensors.readable(library.call(call.routine, call.settings, [read() for read in readers]))
     null, _, *others = call.epilogue.integers
-    epilogue(programs, frame, (null, made.data_ptr(), *others))
+    epilogue(grid, frame, (null, made.data_ptr(), *others))
 
 
 def _one_after_another(jobs: Sequence[Job]) -> None:

@@ -11,10 +11,10 @@ from typing import Protocol
 
 import numpy as np
 
-from planish.backends.cuda.plan import GpuSource
+from planish.backends.cuda.plan import GpuFunction, GpuSource
 from planish.ir import dims
 from planish.ir.dims import Dim, Shape
-from planish.ir.tensors import Buffer, IndexFault, Tensor
+from planish.ir.tensors import Buffer, IndexFault, Load, Tensor
 from planish.ir.types import BOOL, F32, FLOATS, HALVES, I8, I64, NUMBERS, STRING, U8, DType
 
 # Addresses of slots are multiples of this, which is also the most bytes that a thread reads at once.
@@ -71,7 +71,16 @@ class Script(Protocol):
 
     faults: Buffer
 
-    def kernel(self, name: str, programs: Dim, warps: int = 4, stages: int = 1) -> AbstractContextManager[Kernel]: ...
+    def kernel(
+        self,
+        name: str,
+        programs: Dim,
+        warps: int = 4,
+        stages: int = 1,
+        grid: Shape | None = None,
+        callee: GpuFunction | None = None,
+    ) -> AbstractContextManager[Kernel]:
+        """A plugin's kernel has a `callee`, and is started with exactly its `grid`."""
 
     def scratch(self, dtype: DType, size: Dim) -> Buffer:
         """Memory that lasts for this step."""
@@ -106,10 +115,10 @@ class Kernel:
         if not isinstance(programs, int):
             self.leave_if(f"{self.program} >= {self.size(programs)}")
 
-    def source(self, name: str, warps: int, stages: int) -> GpuSource:
+    def source(self, name: str, warps: int, stages: int, callee: GpuFunction | None) -> GpuSource:
         parameters = ["frame", *(f"a{i}" for i in range(len(self.integers))), "INDEX: tl.constexpr"]
         text = "\n".join([f"def {name}({', '.join(parameters)}):", *self._prologue, *self._lines, ""])
-        return GpuSource(name, text, len(self.integers), warps, stages)
+        return GpuSource(name, text, len(self.integers), warps, stages, callee)
 
     def do(self, statement: str) -> None:
         self._lines.append("    " * self._depth + statement)
@@ -144,6 +153,11 @@ class Kernel:
             return str(size) if abs(size) < 2**31 else self.number(size)
         factor = math.gcd(ALIGNMENT, *(factor for _, factor in size.terms))
         return self._hoist(f"{self.number(size // factor)}.to(INDEX)" + f" * {factor}" * (factor > 1))
+
+    def start_of(self, load: Load) -> str:
+        offset = load.position.offset
+        fixed = dict(dims.terms(offset)).get((), 0)
+        return self.pointer(load.buffer, fixed) + f" + {self.size(offset - fixed)}" * (offset != fixed)
 
     def pointer(self, buffer: Buffer, offset: int = 0) -> str:
         if (buffer, offset) not in self._pointers:

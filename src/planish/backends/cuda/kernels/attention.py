@@ -139,10 +139,11 @@ class _Sweep:
 def _tactics(op: Attention, node: Node, longest: Dim | None = None) -> Tactics:
     dtype, (bias, keep) = node.output.dtype, node.inputs[3:5]
     arithmetic = Arithmetic.of(dtype, dtype, dtype)
-    needs = (*[AsView(dtype, 3)] * 3, AsExpression(bias.dtype), AsExpression(BOOL), AsView(I64))[: len(node.inputs)]
+    rows = AsView(dtype, 3)
+    needs = (rows, rows, rows, AsExpression(bias.dtype), AsExpression(BOOL), AsView(I64))[: len(node.inputs)]
     tiles = _HALF_TILES if dtype in HALVES else _FLOAT_TILES if dtype == F32 else _PLAIN_TILES
     own, *others = (Choice(AttentionKernel(arithmetic, tile, op, longest), needs, arithmetic.sums) for tile in tiles)
-    tactics = {0: own}
+    tactics: Tactics = {0: own}
     # PyTorch has a rule of its own for masked rows, and its float32 kernel is built on TF32.
     if longest is None and dtype in HALVES and _is_all(bias, 0) and _is_all(keep, True) and not op.zeroes_nan:
         tactics[Tactic.LIBRARY] = Choice(AttentionKernel(arithmetic, None, op), needs, dtype)

@@ -175,7 +175,7 @@ def _tactics(
     arithmetic = Arithmetic.of(node.output.dtype, a, b)
     tiles = _PLAIN_TILES if not arithmetic.has_dot else _FLOAT_TILES if arithmetic.factors == F32 else _NARROW_TILES
     own, *others = (Choice(kernel(arithmetic, tile), needs, arithmetic.sums) for tile in tiles)
-    tactics = {0: own}
+    tactics: Tactics = {0: own}
     if library and a == b and a in FLOATS:
         tactics[Tactic.LIBRARY] = Choice(kernel(arithmetic, None), needs, a)
     if arithmetic.factors == F32:
@@ -206,7 +206,7 @@ def _conv(op: Conv, node: Node) -> Tactics:
         library,
     )
     if weights.shape[1] == 1 and weights.shape[0] == op.groups > 1:
-        return {0: choose_depthwise(op, node)} | {n: way for n, way in tactics.items() if n == Tactic.LIBRARY}
+        return {0: choose_depthwise(op, node), **{n: way for n, way in tactics.items() if n == Tactic.LIBRARY}}
     return tactics
 
 

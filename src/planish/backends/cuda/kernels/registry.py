@@ -7,12 +7,12 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 from planish.backends.cuda.writing import Script
 from planish.ir.graph import Node, Op
 from planish.ir.tensors import Tensor
-from planish.lowering.backend import Choice
+from planish.lowering.backend import Choice, Whole
 
 SomeOp = TypeVar("SomeOp", bound=Op)
 
 # By tactic, the most promising first. Tactic 0 is the rule's own, and further small numbers are other tiles.
-Tactics = dict[int, Choice]
+Tactics = dict[int, Choice | Whole]
 
 CHOOSERS: dict[type[Op], Callable[[Any, Node], Tactics]] = {}
 
@@ -24,7 +24,10 @@ class Tactic(IntEnum):
 
 @runtime_checkable
 class Generator(Protocol):
-    """A frozen dataclass. With the operands' and the result's expressions, it decides all of a step's code."""
+    """A frozen dataclass. With the operands' and the result's expressions, it decides all of a step's code.
+
+    A `Whole` kernel is given all of its results first.
+    """
 
     def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None: ...
 
