@@ -1,6 +1,7 @@
 """Write the tables in docs/operators.md from the converters and the installed onnx: python tools/operator_table.py"""
 
 import itertools
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from planish.frontends.onnx.registry import CONVERTERS, Converter
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 MARK = "<!-- tools/operator_table.py writes everything below this line. -->\n"
+TORCH_MARK = "<!-- tools/operator_table.py writes this list. -->\n"
 OLDEST_OPSET = 7
 
 
@@ -54,5 +56,15 @@ def tables() -> str:
     return "\n".join(lines) + "\n"
 
 
+def torch_list() -> str:
+    from planish.frontends.torch.operators import CONVERTERS
+
+    names = sorted(
+        {name.removeprefix("aten::").partition(".")[0] for name in CONVERTERS}, key=lambda n: (n.strip("_"), n)
+    )
+    return textwrap.fill(", ".join(f"`{name}`" for name in names) + ".", 120) + "\n\n"
+
+
 if __name__ == "__main__":
-    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + tables())
+    prose = PAGE.read_text().partition(TORCH_MARK)[0]
+    PAGE.write_text(prose + TORCH_MARK + torch_list() + MARK + tables())

@@ -1,6 +1,6 @@
 """The back end of `torch.compile(module, backend="planish")`, which PyTorch finds by its entry point.
 
-AOTAutograd removes a graph's side effects and restores aliases among its outputs, so an engine sees a pure function.
+AOTAutograd removes a graph's side effects, so an engine sees a pure function.
 """
 
 from __future__ import annotations
@@ -8,18 +8,20 @@ from __future__ import annotations
 import inspect
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch.fx.node import map_arg
 
 from planish.compiler import compile
 from planish.errors import PlanishError, UnsupportedError
 from planish.frontends.torch import import_torch
 from planish.frontends.torch.decompositions import decompositions
-from planish.frontends.torch.operators.layouts import dense_order
+from planish.frontends.torch.operators.layouts import base_of, dense_order
 from planish.frontends.torch.program import Program
 from planish.ir.convention import Leaf, Nest, Signature
 from planish.runtime.engine import Engine
@@ -95,6 +97,7 @@ class _Piece:
     def __init__(self, module: Any, weights: set[int], options: Mapping[str, Any]) -> None:
         self._module, self._options, self._weights = module, options, weights
         self._placeholders = module.graph.find_nodes(op="placeholder")
+        self._views = _split_off_views(module)
         self._results = module.graph.output_node().args[0]
         self._orders = [_permutation(node) for node in self._results]
         self._built: tuple[Engine | None, dict[int, _Watched], list[int]] | None = None
@@ -110,8 +113,8 @@ class _Piece:
                 self._built = self._build(args)
             engine, _, inputs = self._built
         if engine is None:
-            return self._module(*args)
-        return list(map(_as_traced, engine(*(args[i] for i in inputs)), self._orders))
+            return self._views(args, self._module(*args))
+        return self._views(args, list(map(_as_traced, engine(*(args[i] for i in inputs)), self._orders)))
 
     def _build(self, args: Sequence[Any]) -> tuple[Engine | None, dict[int, _Watched], list[int]]:
         traced = [node.meta.get("val") for node in self._placeholders]
@@ -120,10 +123,9 @@ class _Piece:
         weights = {i for i in weights if all(isinstance(size, int) for size in traced[i].shape)}
         inputs = [i for i, like in enumerate(traced) if i not in weights and isinstance(like, varying)]
         names = [node.name for node in self._placeholders]
-        outputs = {i: f"output.{i}" for i, node in enumerate(self._results) if isinstance(node, torch.fx.Node)}
+        outputs = {i: node.name for i, node in enumerate(self._results)}
         results = tuple(
-            Leaf(outputs[i], not isinstance(node.meta["val"], torch.Tensor)) if i in outputs else node
-            for i, node in enumerate(self._results)
+            Leaf(outputs[i], not isinstance(node.meta["val"], torch.Tensor)) for i, node in enumerate(self._results)
         )
         parameters = tuple((names[i], Leaf(names[i])) for i in inputs)
         program = Program(
@@ -133,11 +135,42 @@ class _Piece:
             outputs,
             Signature(parameters, len(inputs), (), Nest("list", results), from_torch=True),
         )
+        if not outputs:
+            return None, {}, []
         if self._options.get("fallback", True) and (reason := _beyond_engines(program)):
             warnings.warn(f"a piece of the model is left to PyTorch: {reason}", stacklevel=1)
             return None, {}, []
         engine = compile(program, samples=[tuple(args[i] for i in inputs)], **self._options)
         return engine, {i: _Watched(args[i]) for i in weights}, inputs
+
+
+def _split_off_views(module: Any) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:
+    """An engine's outputs share no memory, but code after a graph break may count on views that do.
+
+    So the graph gives what such outputs are views of. The result makes them from its arguments and its outputs.
+    """
+    output, placeholders = module.graph.output_node(), module.graph.find_nodes(op="placeholder")
+    results = list(output.args[0])
+    bases = {node: base_of(node) for node in results if isinstance(node, torch.fx.Node)}
+    counts = Counter(bases.values())
+    replayed = set()
+    for node, base in bases.items():
+        while node is not base and (counts[base] > 1 or base.op == "placeholder"):
+            replayed.add(node)
+            node = node.args[0]
+    views = [node for node in module.graph.nodes if node in replayed]
+    read = dict.fromkeys([*bases, *(node for view in views for node in view.all_input_nodes)])
+    computed = [node for node in read if node not in replayed and node.op != "placeholder"]
+    output.args = (computed,)
+    module.recompile()
+
+    def finish(args: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        look_up = (values := dict(zip([*placeholders, *computed], [*args, *outputs]))).__getitem__
+        for view in views:
+            values[view] = view.target(*map_arg(view.args, look_up), **map_arg(view.kwargs, look_up))
+        return list(map_arg(results, look_up))
+
+    return finish
 
 
 def _beyond_engines(program: Program) -> str | None:
@@ -150,15 +183,17 @@ def _beyond_engines(program: Program) -> str | None:
     return None
 
 
-def _permutation(node: Any) -> tuple[list[int], list[int]] | None:
-    """How an output's axes lie in memory and the way back, unless it is contiguous."""
-    traced = node.meta.get("val") if isinstance(node, torch.fx.Node) else None
+def _permutation(node: Any) -> list[int] | None:
+    """How an output's axes lie in memory, unless it is contiguous."""
+    traced = node.meta["val"]
     if not isinstance(traced, torch.Tensor) or not (order := dense_order(traced)):
         return None
     long = [axis for axis in order if str(traced.shape[axis]) != "1"]
-    return None if long == sorted(long) else (order, list(map(order.index, range(len(order)))))
+    return None if long == sorted(long) else order
 
 
-def _as_traced(result: Any, orders: tuple[list[int], list[int]] | None) -> Any:
+def _as_traced(result: Any, order: list[int] | None) -> Any:
     """What follows may take views that only the traced layout allows."""
-    return result if orders is None else result.permute(orders[0]).contiguous().permute(orders[1])
+    if order is None:
+        return result
+    return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)

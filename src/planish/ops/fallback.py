@@ -10,10 +10,12 @@ import numpy as np
 from planish.errors import InputError, PluginError, UnsupportedError
 from planish.ir import records
 from planish.ir.dims import Dim, Symbol
-from planish.ir.types import Array, DType, TensorType
+from planish.ir.types import BOOL, Array, DType, TensorType
 from planish.ops.host import HostOp
 
 _NAMED_KINDS = "dtype", "layout", "memory_format"
+# Every step has a result, so one that only has an effect gives an empty one.
+NO_RESULTS = ((BOOL, (0,)),)
 
 
 @records.stored
@@ -99,7 +101,7 @@ class TorchOp(HostOp):
                 results = flat([operator(**arguments), [arguments[name] for name in self.changes]])
         except (RuntimeError, ValueError, IndexError) as error:
             raise InputError(f"{self.name} failed: {str(error).rstrip('.')}") from error
-        self._check(results)
+        self._check(results := results or [np.empty(0, BOOL)])
         arrays = tuple(array.astype(dtype, copy=False) for array, (dtype, _) in zip(results, self.results))
         return arrays[0] if len(arrays) == 1 else arrays
 

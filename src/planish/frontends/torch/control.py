@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from planish.errors import UnsupportedError
 from planish.frontends.shared.basics import pick, scalar
 from planish.frontends.torch.fallback import changed_by
@@ -84,7 +86,14 @@ def functionalized(scope: Scope, node: Any, target: Any, **arguments: Any) -> An
         if list(places.values()) != list(range(len(bases))) or any(name.startswith("_") for name in arguments):
             raise UnsupportedError(f"{target.name()} writes to a view or a list of tensors, which is not supported")
         arguments |= dict(zip(places, bases))
-    return scope.call(target, (), arguments, node)
+    return scope.call(target, (), arguments, node, node.meta.get("val"))
+
+
+def with_effects(scope: Scope, node: Any, token: None, target: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    """A token keeps effects in order, which the order of a graph's nodes does anyway."""
+    if not isinstance(target, torch._ops.OpOverload):
+        raise UnsupportedError(f"the side effects of {target} are not supported")
+    return [token, *scope.call(target, args, kwargs, node, list(node.meta["val"][1:]))]
 
 
 HIGHER_ORDER: dict[str, Callable[..., Any]] = {
@@ -92,6 +101,7 @@ HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     "while_loop": while_loop,
     "scan": scan,
     "map_impl": map_rows,
+    "with_effects": with_effects,
     "auto_functionalized": functionalized,
     "auto_functionalized_v2": functionalized,
 }

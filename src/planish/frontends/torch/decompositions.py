@@ -7,9 +7,7 @@ import torch
 from planish.frontends.torch.operators import CONVERTERS
 
 # Beyond those that lead to Core ATen. Each of these ends in operators that have converters.
-_FURTHER = """
-addmv addbmm dist _euclidean_dist narrow_copy unbind_copy permute_copy squeeze_copy diagonal_copy
-"""
+_FURTHER = "dist _euclidean_dist narrow_copy permute_copy squeeze_copy diagonal_copy"
 
 
 def decompositions() -> dict[Any, Any]:

@@ -11,7 +11,7 @@ from planish.frontends.torch.tensors import Complex, dtype_of
 from planish.ir.dims import Dim, Polynomial, Symbol
 from planish.ir.graph import Value, builder
 from planish.ir.types import BOOL, F64, I64, DType
-from planish.ops.fallback import TorchName, TorchOp, TorchOperand
+from planish.ops.fallback import NO_RESULTS, TorchName, TorchOp, TorchOperand
 from planish.ops.folding import constant
 
 
@@ -84,7 +84,7 @@ def in_pytorch(
     changes = tuple(name for name in changed_by(target) if arguments.get(name) is not None)
     pure = target.namespace == "aten" and bool(leaves) and torch.Tag.nondeterministic_seeded not in target.tags
     named = tuple((name, stored(item)) for name, item in arguments.items())
-    op = TorchOp(target.name(), named, tuple(map(described, leaves)), changes, pure, serial)
+    op = TorchOp(target.name(), named, tuple(map(described, leaves)) or NO_RESULTS, changes, pure, serial)
     results = iter(builder().add(op, operands))
 
     def ours(item: Any) -> Any:

@@ -44,7 +44,7 @@ def import_torch(
     scope = Scope()
     with GraphBuilder() as graph:
         placeholders = _add_inputs(graph, program, scope, shapes, dims)
-        _require_guards(program, placeholders)
+        _require_guards(program, placeholders, scope.symbols)
         _add_outputs(graph, program, scope.run(program.module, list(placeholders.values())))
     _report_fallbacks(drop_dead_nodes(graph), scope.fallbacks, fallback)
     return graph
@@ -69,6 +69,7 @@ def _add_inputs(
     resolved = _resolved_shapes(tensors, program, shapes, limits)
     found: dict[str, Any] = {}
     sizes: list[tuple[str, Any, Dim]] = []
+    integers: dict[str, tuple[str, Any, Dim]] = {}
     for key, name in program.inputs.items():
         if name in tensors:
             _expect_plain(f"input {name!r}", traced[key])
@@ -79,9 +80,10 @@ def _add_inputs(
         elif isinstance(traced[key], torch.SymFloat):
             found[key] = scalars.Real(graph.add_input(name, TensorType(F64, ())))
         else:
-            found[key] = _integer_input(graph, name, _range(program, traced[key]))
-            sizes.append((f"input {name!r}", traced[key], found[key]))
-    _bind_symbols(sizes, program, scope)
+            integers[key] = f"input {name!r}", traced[key], _integer_input(graph, name, _range(program, traced[key]))
+    # An integer that is also a tensor's size is spelled as that size, so that equal shapes look equal.
+    _bind_symbols([*sizes, *integers.values()], program, scope)
+    found |= {key: scope.size_of(traced[key]) for key in integers}
     for key, held in program.fixed.items():
         if key in program.state:
             name = program.state[key][0]
@@ -157,13 +159,9 @@ def _integer_input(graph: Graph, name: str, bounds: tuple[int, int]) -> Dim:
     return dims_of(x, *bounds)[0]
 
 
-def _escaped(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
-
-
 def _require_within(what: str, size: Dim, low: int, high: int) -> None:
     for margin, side, limit in ((size - low, "at least", low), (high - size, "at most", high)):
-        require(margin, f"{_escaped(what)} is {{}}, but the program was exported for {side} {{}}", size, limit)
+        require(margin, f"{scalars.escaped(what)} is {{}}, but the program was exported for {side} {{}}", size, limit)
 
 
 def _bind_symbols(sizes: Sequence[tuple[str, Any, Dim]], program: Program, scope: Scope) -> None:
@@ -177,9 +175,8 @@ def _bind_symbols(sizes: Sequence[tuple[str, Any, Dim]], program: Program, scope
                 low, high = (int(step) * end + int(start) for end in _range(program, symbol))
                 _require_within(what, ours, max(low, -SIZE_LIMIT), min(high, SIZE_LIMIT))
     for what, size, ours in sizes:
-        message = (
-            f"{_escaped(what)} is {{}}, but the program was exported for {_escaped(str(size))}, which is {{}} here"
-        )
+        subject, formula = scalars.escaped(what), scalars.escaped(str(size))
+        message = f"{subject} is {{}}, but the program was exported for {formula}, which is {{}} here"
         require_equal(ours, scope.size_of(size), message)
 
 
@@ -187,7 +184,7 @@ class _AboutStrides(Exception):
     pass
 
 
-def _require_guards(program: Program, placeholders: Mapping[str, Any]) -> None:
+def _require_guards(program: Program, placeholders: Mapping[str, Any], symbols: Mapping[str, Dim]) -> None:
     def source(node: ast.expr) -> Any:
         path: Path = ()
         while not isinstance(node, ast.Name):
@@ -206,6 +203,8 @@ def _require_guards(program: Program, placeholders: Mapping[str, Any]) -> None:
                 return x.shape[axis] if isinstance(x := source(tensor), Value) and axis < x.rank else None
             case ast.Subscript(ast.Call(ast.Attribute(_, "stride"))) | ast.Call(ast.Attribute(_, "storage_offset")):
                 raise _AboutStrides
+            case ast.Name(name):
+                return symbols.get(name)
         return None if isinstance(found := source(node), Value | Weight) else found
 
     for guard in program.guards:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import sympy
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.utils._sympy.printers import PythonPrinter
 
 from planish.errors import ModelError, PlanishError, UnsupportedError
 from planish.frontends.torch.decompositions import decompositions
@@ -61,7 +64,36 @@ class Names:
         return name
 
 
+def _shape_env(exported: Any) -> Any:
+    return torch.export.exported_program._get_shape_env(exported.graph_module)
+
+
+def _mend_example_sizes(shape_env: Any) -> None:
+    """Loading a .pt2 file records the example's value and range for 16*h where tracing looks for those of h."""
+    for formula in [key for key in shape_env.var_to_range if not key.is_symbol]:
+        del shape_env.var_to_range[formula]
+    values = shape_env.backed_var_to_val
+    for formula in [key for key in values if not key.is_symbol]:
+        value = values.pop(formula)
+        if len(missing := formula.free_symbols - set(values)) == 1:
+            solutions = sympy.solve(formula.xreplace(values) - value, *missing) if formula.is_polynomial() else []
+            values.update(zip(missing, solutions))
+
+
+def _guards(exported: Any, lowered: Any) -> list[str]:
+    """Decomposing adds guards. Where a file has forgotten its symbols' sources, PyTorch does not list those."""
+    shape_env, guards = _shape_env(lowered), [*exported._guards_code, *lowered._guards_code]
+    if shape_env and not any(shape_env.var_to_sources.values()):
+        guards += [PythonPrinter().doprint(shape_env.replace(guard.expr)) for guard in shape_env.guards]
+    return list(dict.fromkeys(guards))
+
+
 def _lowered(exported: Any) -> Any:
+    # With these, PyTorch would make a Python function of the guards' text, and run it.
+    exported = copy.copy(exported)
+    exported._guards_code, exported._example_inputs = [], None
+    if shape_env := _shape_env(exported):
+        _mend_example_sizes(shape_env)
     try:
         with tracing("PyTorch cannot decompose the program"):
             return exported.run_decompositions(decompositions())
@@ -74,9 +106,9 @@ def program_of(exported: Any, input_names: Sequence[str] = ()) -> Program:
     lowered, names = _lowered(exported), Names()
     held = {**lowered.state_dict, **lowered.constants}
     specs = lowered.graph_signature.input_specs
-    if strange := [spec for spec in specs if spec.kind in (InputKind.CUSTOM_OBJ, InputKind.TOKEN)]:
+    if strange := [spec for spec in specs if spec.kind == InputKind.CUSTOM_OBJ]:
         raise UnsupportedError(f"{strange[0].arg.name!r} is not a tensor or a number, so an engine cannot hold it")
-    fixed = {spec.arg.name: held[spec.target] for spec in specs if spec.kind != InputKind.USER_INPUT}
+    fixed = {spec.arg.name: held.get(spec.target) for spec in specs if spec.kind != InputKind.USER_INPUT}
     given = iter(enumerate(spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT))
     inputs: dict[str, str] = {}
     sources: dict[Path, str] = {}
@@ -102,7 +134,7 @@ def program_of(exported: Any, input_names: Sequence[str] = ()) -> Program:
         {},
         Signature(parameters, len(positional), (), None, from_torch=True),
         ranges={str(symbol): (float(r.lower), float(r.upper)) for symbol, r in lowered.range_constraints.items()},
-        guards=list(dict.fromkeys([*exported._guards_code, *lowered._guards_code])),
+        guards=_guards(exported, lowered),
         sources=sources,
     )
     return _with_outputs(program, lowered, names)
@@ -124,7 +156,7 @@ def _with_outputs(program: Program, lowered: Any, input_names: Names) -> Program
         elif spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
             name = input_names.unused("self", spec.target.removeprefix(f"{WRAPPED}."))
             state[placeholders[spec.target]] = name, position
-        else:
+        elif spec.kind != OutputKind.TOKEN:
             raise UnsupportedError("this program computes gradients, and an engine only infers")
     pending = iter(results)
 

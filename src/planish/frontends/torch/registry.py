@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from planish.errors import UnsupportedError
+from planish.frontends.torch.scalars import Real
 from planish.ir.dims import Dim
 from planish.ir.types import DType
 
@@ -25,11 +26,12 @@ _IMMATERIAL = frozenset(["dtype", "layout", "device", "pin_memory", "memory_form
 
 @dataclass(frozen=True)
 class Site:
-    """For the few operators whose meaning depends on how PyTorch lays tensors out."""
+    """For the few operators whose meaning depends on what PyTorch saw while tracing."""
 
     node: Any
     look_up: Callable[[Any], Any]  # what an earlier node became
     size_of: Callable[[Any], Dim]  # one of PyTorch's symbolic integers
+    symbols: Mapping[str, Dim]
 
 
 class Converter:
@@ -40,6 +42,8 @@ class Converter:
 
     def __call__(self, schema: Any, arguments: Mapping[str, Any], result: DType | None, site: Site) -> Any:
         positional = [arguments[formal.name] for formal in schema.arguments if not formal.kwarg_only]
+        if any(isinstance(arguments[f.name], Real) and "float" in str(f.type) for f in schema.arguments):
+            raise UnsupportedError("one of its settings is known only at run time")
         named = {"result": result, "site": site}
         for formal in schema.arguments:
             if formal.kwarg_only:

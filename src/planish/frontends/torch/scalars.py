@@ -6,7 +6,7 @@ import ast
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -79,8 +79,13 @@ def condition_of(number: Scalar) -> Dim:
     return 0 if number else -1
 
 
+def escaped(text: str) -> str:
+    """For a check's message, which is a format string."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
 def demand(number: Scalar, text: str) -> None:
-    require(condition_of(number), text.replace("{", "{{").replace("}", "}}"))
+    require(condition_of(number), escaped(text))
 
 
 def _flag(condition: Dim) -> Flag | bool:
@@ -163,9 +168,9 @@ def function_name(name: str) -> str | None:
 def compute(function: str, *operands: Any) -> Scalar:
     if function == "sum":
         listed = operands[0] if isinstance(operands[0], list | tuple) else operands
-        return functools.reduce(functools.partial(compute, "add"), listed, 0)
+        return _folded("add", [0, *listed])
     if function in ("min", "max") and len(operands) > 2:
-        return functools.reduce(functools.partial(compute, function), operands)
+        return _folded(function, operands)
     if function == "ite":
         return _chosen(condition_of(operands[0]), *operands[1:])
     if all(isinstance(x, int | float) for x in operands):
@@ -181,6 +186,10 @@ def compute(function: str, *operands: Any) -> Scalar:
     if function in _ON_DIMS and not any(isinstance(x, float | Real) for x in operands):
         return _ON_DIMS[function](*map(_as_dim, operands))
     return _on_reals(function, *map(_as_real, operands))
+
+
+def _folded(function: str, operands: Iterable[Scalar]) -> Scalar:
+    return functools.reduce(lambda a, b: compute(function, a, b), operands)
 
 
 def _chosen(condition: Dim, a: Scalar, b: Scalar) -> Scalar:
@@ -234,7 +243,7 @@ def evaluate(formula: str, look_up: Callable[[ast.expr], Scalar | None]) -> Scal
                 return compute(_SYMBOLS[type(op)], visit(left), visit(right))
             case ast.BoolOp(op, values):
                 flags = (_flag(condition_of(visit(value))) for value in values)
-                return functools.reduce(functools.partial(compute, _SYMBOLS[type(op)]), flags)
+                return _folded(_SYMBOLS[type(op)], flags)
             case ast.IfExp(test, body, orelse):
                 return compute("ite", visit(test), visit(body), visit(orelse))
             case ast.Call(ast.Name(name) | ast.Attribute(ast.Name("math" | "torch"), name), [_, *_] as arguments, []):

@@ -106,7 +106,7 @@ class Scope:
         if target is operator.getitem:
             return args[0][args[1]] if args[1] < len(args[0]) else None
         if isinstance(target, torch._ops.OpOverload):
-            return self.call(target, args, kwargs, node)
+            return self.call(target, args, kwargs, node, node.meta.get("val"))
         name = getattr(target, "__name__", "")
         if isinstance(target, torch._ops.HigherOrderOperator) and name in HIGHER_ORDER:
             return HIGHER_ORDER[name](self, node, *args, **kwargs)
@@ -115,8 +115,8 @@ class Scope:
             return scalars.compute(function, *args)
         raise UnsupportedError("this is not an operator that can be compiled, or run in PyTorch by its name")
 
-    def call(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], node: Any) -> Any:
-        name, schema, traced = target.name(), target._schema, node.meta.get("val")
+    def call(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], node: Any, traced: Any) -> Any:
+        name, schema = target.name(), target._schema
         arguments = {formal.name: formal.default_value for formal in schema.arguments}
         arguments |= dict(zip(arguments, args)) | dict(kwargs)
         if name in ("aten::view_as_real", "aten::view_as_complex"):
@@ -129,7 +129,9 @@ class Scope:
                     _check_types(list(arguments.values()), traced)
                 dtype = dtype_of(first.dtype) if isinstance(first, torch.Tensor) else None
                 with np.errstate(all="ignore"):
-                    results = CONVERTERS[name](schema, arguments, dtype, Site(node, self.look_up, self.size_of))
+                    results = CONVERTERS[name](
+                        schema, arguments, dtype, Site(node, self.look_up, self.size_of, self.symbols)
+                    )
                 return _as_traced(results, traced, node)
         except UnsupportedError as error:
             reason = error.message

@@ -125,6 +125,7 @@ arithmetic("reciprocal")(lambda x: 1 / x)
 arithmetic("log2")(lambda x: apply("log", cast(x, F64)) / math.log(2))  # wide, so that powers of 2 come out exact
 arithmetic("log10")(lambda x: apply("log", cast(x, F64)) / math.log(10))
 arithmetic("exp2")(lambda x: apply("pow", 2, x))
+arithmetic("ldexp.Tensor")(lambda x, exponent: x * apply("pow", 2, exponent))
 arithmetic("relu")(lambda x: apply("max", x, 0))
 arithmetic("clamp clamp.Tensor hardtanh")(clip)
 arithmetic("leaky_relu")(lambda x, slope: where(x < 0, x * slope, x))

@@ -35,6 +35,13 @@ def dense_order(traced: Any) -> list[int] | None:
     return order
 
 
+def base_of(node: Any) -> Any:
+    """The node whose memory this one is a view of, or itself."""
+    maker = node.args[0] if node.target is operator.getitem else node
+    is_view = getattr(maker.target, "is_view", False) or maker.target is torch.ops.aten._unsafe_view.default
+    return base_of(maker.args[0]) if is_view else node
+
+
 def _storage(node: Any, site: Site) -> tuple[Value, list[int], Dim]:
     """The tensor's elements as they lie in memory, the order of its axes there, and where they begin."""
     x, traced = site.look_up(node), node.meta["val"]
@@ -59,13 +66,7 @@ def _start(offset: Dim | None, site: Site) -> Dim:
 
 @aten("as_strided as_strided_copy")
 def as_strided(x: Value, shape: Dims, strides: Dims, offset: Dim | None, *, site: Site) -> Value:
-    base = site.node.args[0]
-    while getattr(base.target, "is_view", False) or base.target is operator.getitem:
-        inner = base.args[0]
-        if base.target is operator.getitem and not getattr(inner.target, "is_view", False):
-            break
-        base = inner
-    elements, _, first = _storage(base, site)
+    elements, _, first = _storage(base_of(site.node.args[0]), site)
     if elements.dtype != x.dtype:
         raise UnsupportedError("it reads the memory of a tensor of another type")
     return gather(elements, 0, _places(shape, strides, _start(offset, site) - first, elements.shape[0]), clamps=True)

@@ -36,6 +36,18 @@ def addmm(bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar) -> Va
     return product if beta == 0 else product + scaled(cast(bias, product.dtype), beta)
 
 
+@aten("addbmm")
+def addbmm(bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar) -> Value:
+    product = scaled(einsum(a, b, equation="bmk,bkn->mn"), alpha)
+    return product if beta == 0 else product + scaled(bias, beta)
+
+
+@aten("bilinear")
+def bilinear(a: Value, b: Value, weights: Value, bias: Value | None) -> Value:
+    y = einsum(a, weights, b, equation="...i,oij,...j->...o")
+    return y if bias is None else y + bias
+
+
 @aten("einsum")
 def einsum_(equation: str, operands: Sequence[Value], *, path: Sequence[int] | None, result: DType) -> Value:
     if result == BOOL:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from planish.errors import UnsupportedError
 from planish.frontends.shared.random import between, normal, uniform
 from planish.frontends.torch import scalars
 from planish.frontends.torch.operators.common import Dims, Operand, filled
-from planish.frontends.torch.registry import aten
+from planish.frontends.torch.registry import Site, aten
 from planish.frontends.torch.scalars import Real, Scalar, compute
 from planish.frontends.torch.tensors import Complex, converted, working
 from planish.ir import dims
@@ -66,8 +67,11 @@ def arange(start: Scalar, end: Scalar, step: Scalar, *, result: DType) -> Value:
 
 
 @aten("_assert_scalar")
-def assert_scalar(holds: Scalar, message: str) -> None:
-    scalars.demand(holds, message)
+def assert_scalar(holds: Scalar, message: str, *, site: Site) -> None:
+    """The message speaks of PyTorch's symbols, so their values follow it."""
+    names = [name for name in dict.fromkeys(re.findall(r"\w+", message)) if name in site.symbols]
+    values = "".join(f", {'and' if number else 'where'} {name} = {{}}" for number, name in enumerate(names))
+    require(scalars.condition_of(holds), scalars.escaped(message) + values, *map(site.symbols.__getitem__, names))
 
 
 @aten("_assert_async _assert_async.msg")

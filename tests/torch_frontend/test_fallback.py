@@ -1,0 +1,46 @@
+import pickle
+
+import pytest
+import torch
+from torch_frontend.eager import assert_same, built, check, rand
+
+import planish
+
+
+@torch.library.custom_op("planish_tests::shift", mutates_args=())
+def shift(x: torch.Tensor, by: float) -> torch.Tensor:
+    return x + by
+
+
+@torch.library.custom_op("planish_tests::double_", mutates_args=["x"])
+def double_(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+shift.register_fake(lambda x, by: torch.empty_like(x))
+
+
+def odd(x):
+    y = shift(x, 1.5)
+    double_(y)
+    spectrum = torch.fft.rfft(y) * 1j
+    return torch.lgamma(y.abs() + 1) * 2, spectrum.abs() + spectrum.real, torch.unique(x.round()) + 1
+
+
+def test_odd_operators_run_in_pytorch_and_are_listed():
+    with pytest.warns(UserWarning, match="host steps: planish_tests::shift .*aten::lgamma"):
+        engine = check(odd, (rand(3, 4),), (rand(5, 4),), also=[(rand(1, 4),)], fallback=True)
+    assert "aten::lgamma" in [step.name for step in engine.steps if step.where == "host"]
+    assert_same(pickle.loads(pickle.dumps(engine))(rand(2, 4)), odd(rand(2, 4)))
+
+
+def test_without_fallback_all_are_named():
+    with pytest.raises(planish.UnsupportedError, match=r"aten::lgamma.*aten::digamma"):
+        built(lambda x: x.lgamma() + x.digamma(), (rand(3),), fallback=False)
+
+
+@pytest.mark.filterwarnings("ignore:these operators")
+def test_a_failure_in_pytorch_is_an_input_error():
+    engine = built(lambda x: torch.linalg.inv(x), (torch.eye(2),))
+    with pytest.raises(planish.InputError, match="singular"):
+        engine(torch.zeros(2, 2))
