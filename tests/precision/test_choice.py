@@ -5,11 +5,14 @@ import math
 import numpy as np
 import onnx
 import pytest
+from engines import graph_of, tensor
 from onnx import numpy_helper
 from tiny_encoder import PACKABLE, encoder
 
 import planish
+from planish.ops import Elementwise, Softmax
 from planish.precision.comparing import relative_error
+from planish.precision.search import hazards_of
 from planish.runtime.system import this_processor
 from planish.workshop import Workshop
 
@@ -98,6 +101,18 @@ def test_a_sample_that_was_held_back_has_the_last_word(error_on):
     assert error_on(engine, samples) <= 0.03
 
 
+def test_an_error_that_many_softmaxes_follow_counts_more():
+    def function(x):
+        aside, y = x * 2, x * 3
+        for _ in range(10):
+            y = Softmax(0)(y)
+        return aside, y * 4
+
+    graph = graph_of(function, tensor(5))
+    hazards = hazards_of(graph)
+    assert [hazards[node] for node in graph.nodes if isinstance(node.op, Elementwise)] == [1, 3, 1]
+
+
 def test_samples_of_zeros_prove_nothing():
     zeros = {"x": np.zeros((40, WIDTH), np.float32)}
     assert types_of(compiled(precision="auto", samples=[zeros] * 2)) == ["float32"] * 2
@@ -142,6 +157,13 @@ def test_padded_and_ragged_samples():
     assert not engine.run(samples[0])["hidden"][1, 1:].any()
     with pytest.raises(planish.AccuracyError):
         compiled(encoder(PACKABLE), tolerance=1e-5, **options)
+
+
+def test_a_depth_that_the_model_leaves_open():
+    engine = compiled(precision="int8", samples=feeds(2), shapes={"x": ("n", "depth")})
+    assert 0 < engine.accuracy["y"] < 0.05
+    with pytest.raises(planish.InputError):
+        engine.run({"x": np.ones((3, 1), np.float32)})
 
 
 def test_this_processor_measures_for_another():

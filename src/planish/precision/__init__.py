@@ -4,7 +4,9 @@ import logging
 import math
 import numbers
 from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 from planish.backends.choosing import find_device
 from planish.errors import AccuracyError, InputError, ModelError, PlanishError
@@ -24,8 +26,8 @@ from planish.workshop import Workshop
 _log = logging.getLogger("planish")
 
 _USUAL_TOLERANCE = 1e-2
-# The shares of the tolerance that "auto" uses up. Errors have a long tail, since now and then an input tips a sharp
-# softmax: such a one errs twice as much as most. A lone sample shows none of that, and cannot be held back either.
+# The shares of the tolerance that "auto" uses up. The rest is for inputs that it has not seen, and more so with a lone
+# sample, which cannot be held back.
 _IN_SEARCH, _ON_ONE_SAMPLE, _IN_LAST_CHECK = 0.5, 0.4, 0.75
 _MOST_LAST_CHECKS = 3
 _MOST_BLAMED = 3
@@ -43,6 +45,8 @@ def choose_precision(
         free = (node for node in graph.walk() if not any(_matches(node, pattern) for pattern in patterns))
         modes = {node: own for node in free if (own := modes_for(node, device.products, device.kind == "cuda"))}
         if precision == "auto":
+            if patterns:  # a tactic knows nothing of them
+                _forbid_tf32(workshop)
             graph = _fastest_within(graph, workshop, modes, _USUAL_TOLERANCE if tolerance is None else tolerance)
         else:
             mix = {node: mode for node, own in modes.items() for mode in own if mode == precision}
@@ -148,8 +152,15 @@ def _fastest_within(graph: Graph, workshop: Workshop, modes: dict[Node, list[Mod
             if (error := max(error for _, error in lowered.accuracy)) <= _IN_LAST_CHECK * tolerance:
                 return lowered
             target = expected * max(_IN_SEARCH * tolerance / error, 0.1)
-    graph.accuracy = tuple((name, 0.0) for name in baseline.output_names)
-    return graph
+    _forbid_tf32(workshop)
+    return replace(graph, accuracy=tuple((name, 0.0) for name in baseline.output_names))
+
+
+def _forbid_tf32(workshop: Workshop) -> None:
+    """With "auto", a GPU's tuner may round the factors of the layers that are left in float32."""
+    device: Any = workshop.device
+    if device.kind == "cuda":
+        workshop.device = replace(device, tf32=False)
 
 
 def _worst(errors: Sequence[dict[str, float]]) -> tuple[tuple[str, float], ...]:

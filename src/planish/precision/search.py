@@ -1,9 +1,11 @@
 """The fastest mix whose error stays within a target. Estimates propose mixes, and only measurements accept one."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
-from planish.ir.graph import Graph, Node
+from planish.ir.graph import Graph, Node, Value
+from planish.ops import Attention, PackedAttention, Softmax
 from planish.passes.narrow.lowering import Mix, Mode
 from planish.precision.speeds import Speeds
 from planish.precision.trials import Switchboard
@@ -28,11 +30,34 @@ def error_shares(board: Switchboard, mix: Mix, samples: Sequence[int], runs: int
     return shares
 
 
+def hazards_of(graph: Graph) -> dict[Node, float]:
+    """How many times over each node's error counts.
+
+    A few samples seldom hold the input on which a softmax is about to tip, and magnifies whatever error reaches it.
+    In a deep encoder such inputs err several times as much as most, and nearly all of that comes from early layers.
+    """
+    hazards: dict[Node, float] = {}
+    softmaxes: Counter[Value] = Counter()  # the most on any way from a value to an output
+
+    def trace(graph: Graph, beyond: int) -> None:
+        for node in reversed(graph.nodes):
+            count = max([beyond, *(softmaxes[y] for y in node.outputs)])
+            count += isinstance(node.op, Attention | PackedAttention | Softmax)
+            hazards[node] = min(max((count + 2) / 4, 1), 4)
+            for region in node.regions:
+                trace(region, count)
+            for x in node.inputs:
+                softmaxes[x] = max(softmaxes[x], count)
+
+    trace(graph, 0)
+    return hazards
+
+
 class Search:
     """Rounding errors are all but independent, so their squares add up, and the choice is a knapsack problem."""
 
     def __init__(self, graph: Graph, board: Switchboard, speeds: Speeds, samples: int) -> None:
-        self.board, self.gains = board, speeds.gains
+        self.board, self.gains, self.hazards = board, speeds.gains, hazards_of(graph)
         self.samples = range(0, samples, math.ceil(samples / _MOST_SAMPLES))
         self.runs = max(int(_WORK_FOR_SHARES / speeds.work), _FEWEST_RUNS)
         self.coarsest: dict[Node, Mode] = {node: list(own)[-1] for node, own in self.gains.items()}
@@ -43,30 +68,33 @@ class Search:
                 self.coarsest = {node: mode for node, mode in self.coarsest.items() if node not in inside}
 
     def fastest_within(self, target: float) -> tuple[Mix, float]:
-        """With the error that it has on the samples."""
+        """With the error that it has on the samples, hazards included."""
         if not self.coarsest:
             return {}, 0
-        if 0 < (error := self.board.error(self.coarsest, self.samples)) <= target:
+        error = self.board.error(self.coarsest, self.samples) * max(self.hazards[node] for node in self.coarsest)
+        if 0 < error <= target:
             return self.coarsest, error
         self.shares = self.shares or error_shares(self.board, self.coarsest, self.samples[:1], self.runs)
         best: tuple[Mix, float] = {}, 0
         budget = target**2
         for _ in range(_MOST_PROPOSALS):
             mix = self._proposal(budget)
-            error = self.board.error(mix, self.samples)
+            shares = {node: self._share(node, mode) for node, mode in mix.items()}
+            spent, plain = sum(shares.values()), sum(share / self.hazards[node] ** 2 for node, share in shares.items())
+            error = self.board.error(mix, self.samples) * math.sqrt(spent / plain) if mix else 0
             if error <= target and self._gain(mix) > self._gain(best[0]):
                 best = mix, error
             if not mix or 0.9 * target <= error <= target:
                 break
-            spent = budget if error <= target else sum(self._share(node, mode) for node, mode in mix.items())
-            budget = spent * min(max(0.9 * (target / error) ** 2, 1 / 16), 4) if error else spent * 4
+            growth = min(max(0.9 * (target / error) ** 2, 1 / 16), 4) if error else 4
+            budget = growth * (budget if error <= target else spent)
         return best
 
     def _gain(self, mix: Mix) -> float:
         return sum(self.gains[node][mode] for node, mode in mix.items())
 
     def _share(self, node: Node, mode: Mode) -> float:
-        return min(self.shares[node], 1) * (_NOISE[mode] / _NOISE[self.coarsest[node]]) ** 2
+        return min(self.shares[node], 1) * (self.hazards[node] * _NOISE[mode] / _NOISE[self.coarsest[node]]) ** 2
 
     def _proposal(self, budget: float) -> Mix:
         """Greedily, by gain for error. A layer that changed nothing was not put to the test, and stays as it is."""

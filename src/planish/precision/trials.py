@@ -16,7 +16,6 @@ from planish.ir.rewrite import rebuild
 from planish.ir.types import F32, FLOATS, I8, TensorType
 from planish.ops import Conv, If
 from planish.ops.build import GraphBuilder, apply, as_value, broadcast, cast, concat, narrow, reduce, reshape
-from planish.ops.views import fixed
 from planish.passes.narrow.lowering import Lowering, Mix, Mode, Ranges, weights_of
 from planish.passes.plugins import restrict_plugins
 from planish.precision.comparing import pieces, relative_error
@@ -49,9 +48,11 @@ class Baseline:
         self.results = [_run(trial, feed, number) for number, feed in enumerate(workshop.feeds)]
         self.output_names = [name for name in self.results[0] if name not in probes]
         self.ranges: dict[Node, Ranges] = {}
-        for node, (name, probe) in zip(watched, probes.items()):
-            seen = [array.ravel() for results in self.results[:calibrating] for array in pieces(results[name])]
-            lows, highs, sums, counts = np.concatenate(seen).reshape(-1, *fixed(probe.shape)).swapaxes(0, 1)
+        for node, name in zip(watched, probes):
+            seen = [array for results in self.results[:calibrating] for array in pieces(results[name])]
+            if not seen:  # ragged batches without rows
+                continue
+            lows, highs, sums, counts = np.concatenate([x.reshape(-1, *x.shape[-2:]) for x in seen]).swapaxes(0, 1)
             if (rows := int(counts[:, 0].sum())) and np.isfinite(sums).all():
                 self.ranges[node] = Ranges(lows.min(axis=0), highs.max(axis=0), (sums / rows).sum(axis=0), rows)
 
