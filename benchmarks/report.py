@@ -8,13 +8,21 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from planish.backends.cpu import pool_code
 from planish.backends.cpu.targets import find_target
+from planish.runtime.limits import operations_per_second
+from planish.runtime.pool import shared_pool
 
 
 def print_conditions(threads: int, packages: Iterable[str]) -> None:
     named = re.search(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     processor = f"{named[1] if named else platform.machine()} ({llvm.get_host_cpu_name()}, {find_target(None).name})"
     print(f"{processor}, {threads} threads; {', '.join(f'{name} {version(name)}' for name in packages)}.\n")
+
+
+def peak(threads: int) -> float:
+    """Float32 operations a second."""
+    return operations_per_second(shared_pool(pool_code), threads)
 
 
 def print_header(words: list[str], figures: list[str]) -> None:

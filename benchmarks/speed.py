@@ -1,28 +1,26 @@
-"""Time planish beside onnxruntime and OpenVINO, in float32, by the method of `planish bench`.
+"""Time planish beside onnxruntime and OpenVINO, by the method of `planish bench`.
 
 "speed-up" is the faster rival's time over planish's, and "error" the relative L2 distance from onnxruntime's outputs.
+"of peak" counts the products' operations, on real tokens and by the direct method.
 """
 
 import argparse
 import statistics
 import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from report import print_conditions, print_header, print_row
-from workloads import WORKLOADS, add_models_option, model_path
+from chart import chart
+from report import peak, print_conditions, print_header, print_row
+from workloads import WORKLOADS, add_workload_options, chosen_workloads, model_path
 
 import planish
-from planish.cli.contenders import start_onnxruntime
+from planish.cli.contenders import start_onnxruntime, start_planish
 from planish.cli.terminal import progress, reporting
-from planish.cli.timing import Arrays, Runner, race
-from planish.options import thread_count
-
-
-def start_planish(model: Path, threads: int, feeds: Sequence[Arrays], mask: str | None) -> Runner:
-    return planish.compile(model, samples=feeds, threads=threads, ragged=mask).run
+from planish.cli.timing import Arrays, Runner, Timing, race
 
 
 def start_row_by_row(start: Callable[[], Runner], mask: str) -> Runner:
@@ -53,7 +51,7 @@ def start_openvino(model: Path, threads: int, feeds: Sequence[Arrays]) -> Runner
     return lambda feed: dict(zip(names, request.infer(feed).to_tuple()))
 
 
-def measure(name: str, models: Path, threads: int, rounds: int) -> float:
+def measure(name: str, models: Path, threads: int, rounds: int, file: Path) -> float:
     """Prints the workload's row and gives its speed-up."""
     workload = WORKLOADS[name]
     model, feeds = model_path(workload.model, models), workload.feeds()
@@ -63,37 +61,46 @@ def measure(name: str, models: Path, threads: int, rounds: int) -> float:
     }
     if workload.mask:
         rivals_of = {name: partial(start_row_by_row, start, workload.mask) for name, start in rivals_of.items()}
-    starters = {"planish": partial(start_planish, model, threads, feeds, workload.mask), **rivals_of}
     with progress():
-        timings = race(starters, feeds, rounds)
-    errors = {runtime: timing.error_from(timings["onnxruntime"]) for runtime, timing in timings.items()}
+        engine = planish.compile(model, samples=feeds, threads=threads, ragged=workload.mask)
+        engine.save(file)
+        operations = statistics.mean(sum(entry.operations for entry in engine.profile(feed)) for feed in feeds)
+        timings = race({"planish": partial(start_planish, file, threads), **rivals_of}, feeds, rounds)
+    truth = timings["onnxruntime"]
+    if workload.truth:
+        truth = Timing(list(map(start_onnxruntime(model_path(workload.truth, models), threads), feeds)))
+    errors = {runtime: timing.error_from(truth) for runtime, timing in timings.items()}
     if wrong := {runtime: error for runtime, error in errors.items() if error > workload.tolerance}:
         sys.exit(f"{name}: a time means nothing with these errors: {wrong}")
     ours, *rivals = timings.values()
     speed_up = min(rivals, key=lambda rival: rival.seconds).ratio_to(ours)
     times = [f"{timing.seconds * 1e3:.2f}" for timing in timings.values()]
-    print_row(name, workload.description, *times, f"{speed_up:.2f}", f"{errors['planish']:.0e}")
+    share = operations / ours.seconds / peak(threads)
+    print_row(name, workload.description, *times, f"{speed_up:.2f}", f"{share:.0%}", f"{errors['planish']:.0e}")
     return speed_up
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"by default all: {', '.join(WORKLOADS)}")
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--threads", type=int, default=thread_count(None))
-    add_models_option(parser)
+    add_workload_options(parser)
+    parser.add_argument("--chart", type=Path, help="where to draw the speed-ups, as SVG")
     options = parser.parse_args()
-    names = options.workloads or list(WORKLOADS)
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        parser.error(f"there is no workload {unknown[0]!r}")
-    for name in names:  # exporting is noisy, so it comes before the table
-        model_path(WORKLOADS[name].model, options.models)
+    names = chosen_workloads(parser, options)
 
     print_conditions(options.threads, ["planish", "onnxruntime", "openvino"])
-    print_header(["workload", "what it is"], ["planish, ms", "onnxruntime, ms", "OpenVINO, ms", "speed-up", "error"])
-    with reporting():
-        speed_ups = [measure(name, options.models, options.threads, options.rounds) for name in names]
-    print(f"\nThe geometric mean of the speed-ups is {statistics.geometric_mean(speed_ups):.2f}.\n")
+    print(f"The float32 peak is {peak(options.threads) / 1e9:.0f} GFLOP/s.\n")
+    figures = ["planish, ms", "onnxruntime, ms", "OpenVINO, ms", "speed-up", "of peak", "error"]
+    print_header(["workload", "what it is"], figures)
+    with reporting(), tempfile.TemporaryDirectory() as folder:
+        speed_ups = {
+            WORKLOADS[name].description: measure(
+                name, options.models, options.threads, options.rounds, Path(folder, "engine")
+            )
+            for name in names
+        }
+    print(f"\nThe geometric mean of the speed-ups is {statistics.geometric_mean(speed_ups.values()):.2f}.\n")
+    if options.chart:
+        options.chart.write_text(chart(speed_ups))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import argparse
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from planish import Ragged
 from planish.cli.timing import Arrays
+from planish.options import thread_count
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 MASK = "attention_mask"
@@ -24,10 +25,32 @@ def add_models_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--models", type=Path, default=default, help="the folder that keeps the exported models")
 
 
+def add_workload_options(parser: argparse.ArgumentParser, rounds: int | None = 15) -> None:
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"some of: {', '.join(WORKLOADS)}")
+    if rounds:
+        parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--threads", type=int, default=thread_count(None))
+    add_models_option(parser)
+
+
+def chosen_workloads(
+    parser: argparse.ArgumentParser, options: argparse.Namespace, usual: Sequence[str] = ()
+) -> list[str]:
+    """Their models are exported now, since that is noisy and would break up a table."""
+    names = list(options.workloads or usual or WORKLOADS)
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        parser.error(f"there is no workload {unknown[0]!r}")
+    for name in names:
+        model_path(WORKLOADS[name].model, options.models)
+    return names
+
+
 def model_path(name: str, folder: Path) -> Path:
     """MiniLM and Piper are published files. The others are exported from PyTorch on first use."""
     if name == "minilm":
         return Path(hf_hub_download(MINILM, "onnx/model.onnx"))
+    if name == "minilm-int8":
+        return Path(hf_hub_download(MINILM, "onnx/model_quantized.onnx"))
     if name == "piper":
         return Path(hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"))
     path = folder / f"{name}.onnx"
@@ -94,17 +117,22 @@ class Workload:
     feeds: Callable[[], list[Arrays]]
     mask: str | None = None
     tolerance: float = 1e-4
+    truth: str | None = None  # the model whose outputs count as right, if it is another
 
 
 WORKLOADS = {
     "minilm-query": Workload("minilm", "MiniLM-L6, 1 x 16 tokens", lambda: texts(20, 1, 16)),
     "minilm-dense": Workload("minilm", "MiniLM-L6, 8 x 128 tokens", lambda: texts(2, 8, 128)),
+    # Quantising turns a rounding into a whole step, so no two runtimes agree closely. An exact one is 0.17 off.
+    "minilm-int8": Workload("minilm-int8", "MiniLM-L6, its int8 file", lambda: texts(2, 8, 128), None, 0.2, "minilm"),
     "bert-dense": Workload("bert", "BERT-base, 1 x 128 tokens", lambda: texts(3, 1, 128)),
     "resnet50": Workload("resnet50", "ResNet-50, 224 x 224", lambda: pictures(*[(1, 224, 224)] * 4)),
     "vit": Workload("vit", "ViT-base, 224 x 224", lambda: pictures(*[(1, 224, 224)] * 2)),
     "unet": Workload("unet", "U-Net, three sizes", lambda: pictures((1, 256, 256), (1, 384, 640), (2, 192, 320))),
     "piper": Workload("piper", "Piper, a VITS voice", lambda: phonemes(41, 97), tolerance=5e-4),
     "minilm-ragged": Workload("minilm", "MiniLM-L6, 32 paragraphs", lambda: paragraphs(4, 32), MASK),
-    "minilm-sorted": Workload("minilm", "the same, sorted by length", lambda: paragraphs(8, 32, by_length=True), MASK),
+    "minilm-sorted": Workload(
+        "minilm", "MiniLM-L6, sorted paragraphs", lambda: paragraphs(8, 32, by_length=True), MASK
+    ),
     "bert-ragged": Workload("bert", "BERT-base, 16 paragraphs", lambda: paragraphs(1, 16), MASK),
 }

@@ -51,11 +51,14 @@ class Workshop:
 
     def finish(self, graph: Graph) -> tuple[Graph, Executable, Runner | None]:
         """The last build, with the graph that is to be saved."""
-        built = self.build(graph)
+        was_tried = graph in self._built
+        executable, runner = self.build(graph)
+        if was_tried and runner and executable.draws:  # seeded numbers begin with the user's first run
+            runner = self.device.start(executable)
         graph = narrowed(graph, self._tuner.vetted if self._tuner else {})
         # The tuner and the workshop refer to each other, and an engine's memory must not wait for the collector.
         self._built, self._tuner = {}, None
-        return replace(graph, is_tuned=self._tune != "off"), *built
+        return replace(graph, is_tuned=self._tune != "off"), executable, runner
 
     def trial(self, graph: Graph, tuned: bool = False) -> Runnable:
         """Something to `run` feeds on."""

@@ -6,6 +6,7 @@ import pytest
 from frontends.harness import check, outputs_of, parse, run
 from onnx import TensorProto, helper, numpy_helper
 
+import planish
 from planish.errors import ModelError, UnsupportedError
 from planish.frontends.onnx import import_onnx
 from planish.ir import dims
@@ -225,3 +226,13 @@ def test_external_data_needs_a_path(tmp_path):
 def test_what_is_taken_for_a_model_is_told_apart(source, message):
     with pytest.raises(ModelError, match=message):
         import_onnx(source)
+
+
+def test_nodes_may_come_in_any_order_but_not_in_a_cycle():
+    header = '<ir_version: 10, opset_import: ["" : 21]> g (float[2] x, bool c) => (float[2] y)'
+    branch = "g () => (float[2] z) { z = Neg(b) }"
+    nodes = f"y = If<then_branch = {branch}, else_branch = {branch}>(c) b = Add(a, a) a = Abs(x)"
+    engine = planish.compile(onnx.parser.parse_model(f"{header} {{ {nodes} }}"))
+    assert engine.run({"x": [1.0, -2.0], "c": True})["y"].tolist() == [-2, -4]
+    with pytest.raises(planish.ModelError, match="before anything defines it"):
+        planish.compile(onnx.parser.parse_model(f"{header} {{ y = Neg(a) a = Add(x, y) }}"))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import graphlib
 import inspect
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -47,7 +49,7 @@ class Scope:
         return inner._run(graph.node, [output.name for output in graph.output])
 
     def _run(self, nodes: Iterable[NodeProto], outputs: Iterable[str]) -> list[Any]:
-        for position, node in enumerate(nodes):
+        for position, node in _in_order(list(nodes)):
             name = library.name_of(node, position)
             try:
                 with builder().standing_for(*([name] if self.owns_nodes else builder().sources)):
@@ -225,3 +227,20 @@ def _type_proto(operand: Any) -> onnx.TypeProto:
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else None for size in operand.shape]
     return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(operand.dtype), shape)
+
+
+def _in_order(nodes: list[NodeProto]) -> Iterable[tuple[int, NodeProto]]:
+    """ONNX wants each node after those that it reads, but onnxruntime does not, and its tools write such files."""
+    makers = {name: position for position, node in enumerate(nodes) for name in node.output if name}
+    needs = {position: [makers[name] for name in _reads(node) if name in makers] for position, node in enumerate(nodes)}
+    if any(maker > position for position, own in needs.items() for maker in own):
+        with suppress(graphlib.CycleError):  # the importer then names a value of the cycle
+            return [(position, nodes[position]) for position in graphlib.TopologicalSorter(needs).static_order()]
+    return enumerate(nodes)
+
+
+def _reads(node: NodeProto) -> Iterator[str]:
+    yield from node.input
+    for graph in (attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH):
+        yield from (name for inner in graph.node for name in _reads(inner))
+        yield from (output.name for output in graph.output)
