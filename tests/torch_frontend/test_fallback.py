@@ -24,19 +24,19 @@ def odd(x):
     y = shift(x, 1.5)
     double_(y)
     spectrum = torch.fft.rfft(y) * 1j
-    return torch.lgamma(y.abs() + 1) * 2, spectrum.abs() + spectrum.real, torch.unique(x.round()) + 1
+    return torch.i0(y.abs() + 1) * 2, spectrum.abs() + spectrum.real, torch.unique(x.round()) + 1
 
 
 def test_odd_operators_run_in_pytorch_and_are_listed():
-    with pytest.warns(UserWarning, match="host steps: planish_tests::shift .*aten::lgamma"):
+    with pytest.warns(UserWarning, match="host steps: planish_tests::shift .*aten::i0"):
         engine = check(odd, (rand(3, 4),), (rand(5, 4),), also=[(rand(1, 4),)], fallback=True)
-    assert "aten::lgamma" in [step.name for step in engine.steps if step.where == "host"]
+    assert "aten::i0" in [step.name for step in engine.steps if step.where == "host"]
     assert_same(pickle.loads(pickle.dumps(engine))(rand(2, 4)), odd(rand(2, 4)))
 
 
 def test_without_fallback_all_are_named():
-    with pytest.raises(planish.UnsupportedError, match=r"aten::lgamma.*aten::digamma"):
-        built(lambda x: x.lgamma() + x.digamma(), (rand(3),), fallback=False)
+    with pytest.raises(planish.UnsupportedError, match=r"aten::i0.*aten::digamma"):
+        built(lambda x: x.i0() + x.digamma(), (rand(3),), fallback=False)
 
 
 @pytest.mark.filterwarnings("ignore:these operators")

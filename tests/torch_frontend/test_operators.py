@@ -108,6 +108,23 @@ def test_indexing_and_sizes_from_data():
     check(model, (rand(4, 3, 4), i), (rand(5, 3, 4), i[:2]), also=[(-rand(3, 3, 4).abs(), i)])
 
 
+def test_positions_from_data():
+    def model(x, i):
+        a, b = i.tolist()
+        return x[a] + 1, x[a:b] * 2, x[:, b:].sum(1)
+
+    x = rand(5, 4)
+    check(model, (x, torch.tensor([1, 3])), also=[(x, torch.tensor(pair)) for pair in [(-2, 9), (3, 1), (0, -1)]])
+
+
+def test_special_functions():
+    ends = torch.tensor([0, -1, -7, 1, 2, 1e-30, -1e-30, 1e30, math.inf, -math.inf, math.nan])
+    x = torch.cat([ends, torch.linspace(-9.01, 9, 200)])
+    gamma, tail = built(lambda x: (x.lgamma(), x.erfc()), (x,), fallback=False)(x)
+    assert_same(gamma, x.lgamma(), 1e-6)
+    torch.testing.assert_close(tail, x.erfc(), rtol=1e-5, atol=1e-37, equal_nan=True)
+
+
 def test_empty_tensors():
     def model(x, w):
         joined = torch.cat([torch.empty(0), x, w.T])

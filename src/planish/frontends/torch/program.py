@@ -43,7 +43,8 @@ def tracing(what: str, hint: str = "") -> Iterator[None]:
     """PyTorch's tracers fail in every way that the model's own code can."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # about PyTorch's own code
+            # These are about PyTorch's own code, and its recurrent layers.
+            warnings.filterwarnings("ignore", r".*LeafSpec|The tensor attributes (\S+_flat_weights\S+ )+were")
             yield
     except (PlanishError, MemoryError):
         raise

@@ -126,6 +126,7 @@ arithmetic("log2")(lambda x: apply("log", cast(x, F64)) / math.log(2))  # wide, 
 arithmetic("log10")(lambda x: apply("log", cast(x, F64)) / math.log(10))
 arithmetic("exp2")(lambda x: apply("pow", 2, x))
 arithmetic("ldexp.Tensor")(lambda x, exponent: x * apply("pow", 2, exponent))
+arithmetic("angle")(lambda x: where(is_nan(x), x, cast(x < 0, x.dtype) * math.pi))
 arithmetic("relu")(lambda x: apply("max", x, 0))
 arithmetic("clamp clamp.Tensor hardtanh")(clip)
 arithmetic("leaky_relu")(lambda x, slope: where(x < 0, x * slope, x))
@@ -177,6 +178,28 @@ def hypot(a: Value, b: Value) -> Value:
     long, short = apply("max", a, b), apply("min", a, b)
     ratio = where(long > 0, short / long, 0)
     return where(isinf(a) | isinf(b), math.inf, long * apply("sqrt", 1 + ratio * ratio))
+
+
+@arithmetic("lgamma")
+def lgamma(x: Value) -> Value:
+    """Stirling's series at z + 8, where four terms leave an error under 1e-11, and Euler's reflection below 0."""
+    wide = cast(x, F64)
+    z = where(wide < 0, 1 - wide, wide)
+    far, inverse = z + 8, 1 / ((z + 8) * (z + 8))
+    series = (1 / 12 - (1 / 360 - (1 / 1260 - inverse / 1680) * inverse) * inverse) / far
+    steps = functools.reduce(operator.mul, [(z + step) / far for step in range(1, 8)], z / far)
+    positive = (far - 8.5) * apply("log", far) - far + math.log(math.tau) / 2 + series - apply("log", steps)
+    sine = apply("sin", apply("abs", wide - apply("round", wide)) * math.pi)
+    return where(isinf(wide), math.inf, where(wide < 0, apply("log", math.pi / sine) - positive, positive))
+
+
+@arithmetic("erfc")
+def erfc(x: Value) -> Value:
+    """1 - erf(x) cancels far out, where Laplace's continued fraction converges quickly."""
+    wide = fraction = cast(x, F64)
+    for level in range(24, 0, -1):
+        fraction = wide + level / 2 / fraction
+    return where(wide > 3, apply("exp", -wide * wide) / math.sqrt(math.pi) / fraction, 1 - apply("erf", wide))
 
 
 @arithmetic("elu")

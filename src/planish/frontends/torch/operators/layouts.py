@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from planish.errors import UnsupportedError
 from planish.frontends.torch.operators.common import Dims, filled
+from planish.frontends.torch.operators.slicing import extent, position_in
 from planish.frontends.torch.registry import Site, aten
 from planish.ir import dims
 from planish.ir.dims import Dim
@@ -94,4 +95,18 @@ def stride(_: Value, axis: int, *, site: Site) -> Dim:
 
 @aten("sym_storage_offset")
 def storage_offset(_: Value, *, site: Site) -> Dim:
-    return _start(None, site)
+    return _offset_of(site.node.args[0], site)
+
+
+def _offset_of(node: Any, site: Site) -> Dim:
+    """Where a slice begins at a position from data, PyTorch has only a new symbol for its offset."""
+    if node.target not in (torch.ops.aten.select.int, torch.ops.aten.slice.Tensor):
+        return site.size_of(node.meta["val"].storage_offset())
+    x, axis, start = [*site.look_up(node.args), 0, 0][:3]
+    selects = node.target is torch.ops.aten.select.int
+    first = (
+        position_in(start, x.shape[axis])
+        if selects
+        else dims.minimum(extent(x.shape[axis], start, None, 1)[0], x.shape[axis])
+    )
+    return _offset_of(node.args[0], site) + first * site.size_of(node.args[0].meta["val"].stride(axis))

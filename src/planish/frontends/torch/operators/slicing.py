@@ -18,7 +18,7 @@ from planish.ops.build import axis_of, broadcast, cast, concat, iota, narrow, re
 from planish.ops.checks import require, require_equal
 
 
-def _extent(length: Dim, start: Dim | None, end: Dim | None, step: Dim) -> tuple[Dim, Dim]:
+def extent(length: Dim, start: Dim | None, end: Dim | None, step: Dim) -> tuple[Dim, Dim]:
     """The first position and the size. Each bound is clamped on one side only: past the other the slice is empty."""
 
     def position(bound: Dim) -> Dim:
@@ -36,17 +36,17 @@ def _extent(length: Dim, start: Dim | None, end: Dim | None, step: Dim) -> tuple
 @aten("slice.Tensor slice_copy.Tensor")
 def slice_(x: Value, axis: int, start: Dim | None, end: Dim | None, step: Dim) -> Value:
     step = dims.minimum(step, SIZE_LIMIT)
-    return narrow(x, axis, *_extent(x.shape[axis], start, end, step), step)
+    return narrow(x, axis, *extent(x.shape[axis], start, end, step), step)
 
 
-def _position(index: Dim, length: Dim) -> Dim:
+def position_in(index: Dim, length: Dim) -> Dim:
     require(dims.both(index + length, length - 1 - index), "index {} is outside an axis of size {}", index, length)
     return from_front(index, length)
 
 
 @aten("select.int select_copy.int")
 def select(x: Value, axis: int, index: Dim) -> Value:
-    return pick(x, axis, _position(index, x.shape[axis]))
+    return pick(x, axis, position_in(index, x.shape[axis]))
 
 
 def _with_part(x: Value, axis: int, first: Dim, part: Value) -> Value:
@@ -58,7 +58,7 @@ def _with_part(x: Value, axis: int, first: Dim, part: Value) -> Value:
 @aten("slice_scatter")
 def slice_scatter(x: Value, source: Value, axis: int, start: Dim | None, end: Dim | None, step: Dim) -> Value:
     axis = axis_of(axis, x.rank)
-    first, size = _extent(x.shape[axis], start, end, step)
+    first, size = extent(x.shape[axis], start, end, step)
     source = broadcast(cast(source, x.dtype), resized(x, axis, size))
     if step == 1:
         return _with_part(x, axis, settled(dims.minimum(first, x.shape[axis])), source)
@@ -69,7 +69,7 @@ def slice_scatter(x: Value, source: Value, axis: int, start: Dim | None, end: Di
 def select_scatter(x: Value, source: Value, axis: int, index: Dim) -> Value:
     axis = axis_of(axis, x.rank)
     part = reshape(broadcast(source, resized(x, axis)), resized(x, axis, 1))
-    return _with_part(x, axis, _position(index, x.shape[axis]), part)
+    return _with_part(x, axis, position_in(index, x.shape[axis]), part)
 
 
 @aten("split_with_sizes unsafe_split_with_sizes split_with_sizes_copy")
