@@ -98,7 +98,8 @@ def test_lines_and_indexing(capability):
     kernels = compiled(capability, function, tensor(4, 40), tensor("n", dtype=I64), wide=capability == 90)
     scatters = {"scatter", "scatter_clear", "scatter_bid", "scatter_in_order"}
     assert set(kernels) == {"loop", "reduce", "softmax", "normalize", "scan", *scatters}
-    assert "bar." in kernels["scatter_in_order"] and "atom." in kernels["scatter_bid"]
+    assert "bar.sync" in kernels["scatter_in_order"]
+    assert re.search(r"(atom|red)\.global\S*\.max", kernels["scatter_bid"])
 
 
 @pytest.mark.parametrize("dtype", [BOOL, I8, U64, BF16, F64], ids=str)

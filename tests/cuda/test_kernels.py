@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 from cuda.harness import built, check, window_for
-from engines import graph_of, random, step_names, tensor, weights
+from engines import random, step_names, tensor, weights
 
 from planish.backends.cuda import sizes as cuda_sizes
 from planish.backends.cuda.kernels.registry import Tactic
@@ -288,8 +288,7 @@ def test_every_kind_of_kernel_with_wide_indices(monkeypatch):
         return matmul(Attention(1.0)(y, y, y, constant(0, F32), constant(True)), weights(3, 5))
 
     monkeypatch.setattr(cuda_sizes, "NARROW_LIMIT", 1)
-    graph = graph_of(function, tensor("n", 2, 2, 4), tensor(2, dtype=I64))
-    check(function, *(x.type for x in graph.inputs), feeds=[[random((1, 2, 2, 4)), [2, -2]]])
+    check(function, tensor("n", 2, 2, 4), tensor(2, dtype=I64), feeds=[[random((1, 2, 2, 4)), [2, -2]]])
 
 
 def test_an_element_beyond_32_bits_is_found():

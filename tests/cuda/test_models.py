@@ -1,6 +1,7 @@
 """Whole models through `planish.compile`."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -157,3 +158,21 @@ def test_a_python_plugin_gets_the_gpu_s_tensors_and_the_stream(monkeypatch):
     x = on_device(np.array([1, 2], np.float32))
     assert planish.compile(model, device="cuda", tune="off").run({"x": x})["z"].tolist() == [-2, -4]
     assert seen == [(x.data_ptr(), find_machine(None).stream())]
+
+
+def test_the_tuner_checks_and_times_the_tactics_and_an_engine_keeps_the_winner(monkeypatch, tmp_path):
+    from planish.backends.cuda.kernels.registry import Tactic
+    from planish.backends.cuda.runner import GpuRunner
+
+    def time_steps(runner, arrays, cold=False):
+        times = measured(runner, arrays, cold)
+        return replace(times, seconds=[0.1 if b"GpuLibraryCall" in runner.plan.to_bytes() else 1.0] * len(times.calls))
+
+    measured = GpuRunner.time_steps
+    monkeypatch.setattr(GpuRunner, "time_steps", time_steps)
+    monkeypatch.setattr("planish.backends.cuda.interpreter.Interpreter.identity", "a GPU")
+    model = parsed("product (float[64, 128] a, float[128, 64] b) => (float[64, 64] y) { y = MatMul(a, b) }")
+    planish.compile(model, device="cuda", tune="full", timing_cache=tmp_path / "timings").save(tmp_path / "engine")
+    engine, a, b = planish.load(tmp_path / "engine"), random((64, 128)), random((128, 64))
+    assert [step.tactic for step in engine.steps] == [Tactic.LIBRARY]
+    assert_close(engine.run({"a": a, "b": b})["y"], a @ b)

@@ -1,5 +1,6 @@
 """A real GPU: the only code here that Triton's interpreter does not run."""
 
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -32,7 +33,8 @@ class Gpu:
         self.capability: int = 10 * facts.major + facts.minor
         self.identity = f"{facts.name} with Triton {triton.__version__} and PyTorch {torch.__version__}"
         # The clock is in kilohertz and the bus in bits, and there are two transfers in a cycle.
-        self.bytes_per_second: float = facts.memory_clock_rate * 1e3 * facts.memory_bus_width / 4
+        clock, bus = (getattr(facts, name, math.nan) for name in ("memory_clock_rate", "memory_bus_width"))
+        self.bytes_per_second: float = clock * 1e3 * bus / 4
         self._shared_bytes = getattr(facts, "shared_memory_per_block_optin", shared_bytes(self.capability))
         self._cache_bytes = facts.L2_cache_size
         self._loaded: dict[tuple[GpuSource, bool], Launcher] = {}
