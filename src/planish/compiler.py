@@ -13,6 +13,7 @@ from typing import Any
 
 from planish import options
 from planish.backends.choosing import device_for_stored, find_device
+from planish.errors import PlanishError
 from planish.ir.dumps import dump, dumping
 from planish.ir.graph import Graph
 from planish.ir.text import format_graph
@@ -70,6 +71,8 @@ def compile(
     from planish.precision import choose_precision
 
     options.check_choices(precision=precision, tune=tune)
+    if not isinstance(timing_cache, str | os.PathLike | None):
+        raise PlanishError(f"timing_cache must be a path, not {timing_cache!r}.")
     machine = find_device(device, target, options.thread_count(threads), precision)
     _log.info("Reading the model")
     graph, feeds = import_model(model, samples, shapes, dims, fallback)

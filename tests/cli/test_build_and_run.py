@@ -149,3 +149,16 @@ def test_a_pytorch_file_is_not_taken_for_an_engine():
     with zipfile.ZipFile("m.pt", "w") as archive:
         archive.writestr("m/data.pkl", "")
     assert "torch.export" in fail("build", "m.pt", "-o", "m.planish")
+
+
+def test_a_plugin_file_may_have_any_name(folder):
+    Path("select.py").write_text("raise ValueError('it was run')")
+    assert "it was run" in fail("build", "model.onnx", "-o", "engine", "--plugin", "select.py")
+    assert "No module named 'absent'" in fail("build", "model.onnx", "-o", "engine", "--plugin", "absent")
+
+
+def test_a_lowered_build_prints_its_error():
+    output = succeed(
+        "build", "model.onnx", "-o", "engine", "--samples", "in.npz", "--precision", "auto", "--tolerance", 0.1
+    )
+    assert "products: " in output and "on the samples: " in output

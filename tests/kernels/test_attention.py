@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from engines import check, check_variants, random, step_names, tensor, weights
+from engines import check, check_variants, engine_of, random, step_names, tensor, weights
 
 from planish.ir.types import BOOL, F16, F32, F64, I64
 from planish.ops import Attention, PackedAttention
@@ -64,7 +64,18 @@ def test_every_tactic_on_more_keys_than_are_met_at_once():
         return Attention(0.3)(q, k, v, constant(0, F32), causal)
 
     shape = tensor(1, "t", 2, 24)
-    assert len(check_variants(function, shape, shape, shape, sizes=[{"t": 1}, {"t": 45}, {"t": 600}])) > 4
+    first, *others = check_variants(function, shape, shape, shape, sizes=[{"t": 1}, {"t": 45}, {"t": 600}]).values()
+    assert len(others) > 3 and all(np.array_equal(a, b) for other in others for a, b in zip(first, other))
+
+
+def test_the_rows_that_meet_a_masked_nan_do_not_depend_on_the_threads():
+    def function(q, v):
+        return Attention(0.3)(q, q, v, constant(0, F32), iota(1100) <= iota(1100, 1))
+
+    feed, shape = {"x0": random((1, 1100, 1, 64)), "x1": random((1, 1100, 1, 64))}, tensor(1, 1100, 1, 64)
+    feed["x1"][0, 900] = np.nan
+    alone, shared = (engine_of(function, shape, shape, threads=threads).run(feed)["y0"] for threads in (1, 64))
+    np.testing.assert_array_equal(alone, shared)
 
 
 @pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min, -1e30, -1e4])

@@ -81,3 +81,11 @@ def test_blocks_of_weights(bits, target):
         return BlockMatMul(bits, 32)(x, constant(codes), weights(3, 70), constant(zeros)) + weights(70)
 
     assert step_names(check(function, tensor(2, "m", 96), sizes=ROWS, target=target)) == ["blockmatmul"]
+
+
+def test_a_depth_that_only_the_weights_fix():
+    def function(rows, picture):
+        window = (Slide(2, 1, 1, 0, 3),)
+        return MatMul(I32)(rows, weights(5, 9, dtype=I8)), Conv(window, 2, I32)(picture, weights(4, 3, 2, dtype=I8))
+
+    check(function, tensor(2, "k", dtype=U8), tensor(1, "c", 4, dtype=U8), sizes=[{"k": 5, "c": 6}])

@@ -13,11 +13,14 @@ from planish import compiler
 from planish.backends.cpu import CpuDevice
 from planish.ir.dims import Symbol
 from planish.ir.types import I64
-from planish.ops import Conv, Slide
+from planish.ops import Attention, Conv, Slide
 from planish.ops.build import cast, dims_of, matmul, narrow, reduce
+from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
+from planish.ops.operations import operations
 from planish.tuning import tuner
 from planish.tuning.cache import TimingCache
+from planish.tuning.problems import problem_of
 from planish.tuning.tuner import Tuner
 from planish.workshop import Workshop
 
@@ -169,3 +172,22 @@ def test_a_really_tuned_engine_is_right_and_the_same_file_with_a_warm_cache(path
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
     feed = feed_of(graph, {"h": 37})
     assert_close(engine.run(feed)["y0"], interpret(graph, feed)["y0"])
+
+
+@pytest.mark.parametrize(
+    ("function", "types"),
+    [
+        (lambda x: Attention(1.0)(x, x, x, constant(0, x.dtype), constant(True)), [tensor(1, 16384, 8, 8)]),
+        (matmul, [tensor(64, 12, 512, 64), tensor(64, 1, 64, 512)]),
+        (lambda x: matmul(x, constant(np.broadcast_to(np.float32(1), (768, 250_000)))), [tensor(1, 768)]),
+        (
+            lambda x: Conv((Slide(3, 1, 1, 1, 4), Slide(3, 1, 1, 1, 10**6)))(x, weights(32, 32, 3, 3)),
+            [tensor(3, 32, 4, 10**6)],
+        ),
+    ],
+)
+def test_huge_nodes_are_cut_down(function, types):
+    node = graph_of(function, *types).nodes[-1]
+    problem = problem_of(node, {}, 10**9)
+    assert problem.operations <= 10**9 and problem.elements < 10**7
+    assert problem.operations * problem.scale == pytest.approx(operations(node))

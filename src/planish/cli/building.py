@@ -1,7 +1,7 @@
 """The options that every command has for making an engine of its MODEL."""
 
 import functools
-import importlib
+import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -104,12 +104,24 @@ def with_building(command: Callable[..., None]) -> Callable[..., None]:
 def import_plugins(modules: Sequence[str]) -> None:
     """As with `python -m`, a module is looked for in the current folder too."""
     for module in modules:
-        folder, name = (Path(module).parent, Path(module).stem) if module.endswith(".py") else (Path(), module)
-        if str(folder.resolve()) not in sys.path:
-            sys.path.insert(0, str(folder.resolve()))
+        folder = (Path(module).parent if module.endswith(".py") else Path()).resolve()
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
         try:
-            importlib.import_module(name)
+            if module.endswith(".py"):
+                _import_file(Path(module))
+            else:
+                importlib.import_module(module)
         except PlanishError:
             raise
         except Exception as error:
             raise PluginError(f"cannot import --plugin {module!r}: {type(error).__name__}: {error}") from error
+
+
+def _import_file(path: Path) -> None:
+    """Under its own name, unless another module has that."""
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(path.stem, module)
+    spec.loader.exec_module(module)

@@ -27,13 +27,13 @@ class TimingCache:
     def __init__(self, path: str | os.PathLike[str] | None, scope: str) -> None:
         """`scope` is part of every key: the processor, the threads and the release."""
         self._is_ours = path is None
-        self._path, self._scope = cache_folder() / "timings.sqlite" if path is None else Path(path), scope
+        self._path, self._scope = cache_folder() / "timings.sqlite" if path is None else Path(path).expanduser(), scope
         self._seen: dict[str, Any] = {}
 
     def get(self, subject: str) -> Any:
         """None for a miss."""
         key = self._key(subject)
-        if key not in self._seen and self._path.exists():
+        if key not in self._seen and os.path.exists(self._path):
             for text, checksum in self._execute("SELECT verdict, checksum FROM timings WHERE key = ?", key):
                 if checksum == _digest(f"{key}{text}"):
                     self._seen[key] = json.loads(text)

@@ -1,8 +1,10 @@
 """Running part of a graph on a sample, to see the sizes and the values that only a run can tell."""
 
+import hashlib
 import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Value
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ir.types import Array
-from planish.ops import Check, Sizes
+from planish.ops import Check, Sizes, While
 from planish.ops.build import GraphBuilder
 from planish.ops.interpreter import interpret
 from planish.ops.operations import operations
@@ -45,6 +47,17 @@ class Probe:
             self._adopt_sample()
         for op in (node.op for node in graph.walk() if isinstance(node.op, Configurable)):
             self.sizes.update((s, max(dims.evaluate(guess, self.sizes), 0)) for s, guess in zip(op.binds, op.usual))
+
+    @property
+    def has_sample(self) -> bool:
+        return bool(self._feed)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the sample."""
+        arrays = [np.asarray(given) for given in self._feed.values()]
+        contents = b"".join(repr(x.tolist()).encode() if x.dtype.hasobject else x.tobytes() for x in arrays)
+        return hashlib.sha256(contents).hexdigest()
 
     def learn(self, symbols: frozenset[Symbol]) -> None:
         """Replace the guesses for those of the symbols that depend on data, unless a loop or a branch binds them."""
@@ -81,6 +94,8 @@ class Probe:
         part.input_names, part.output_names = whole.input_names, list(map(str, range(len(outputs))))
         work = sum(dims.evaluate(operations(node), self.sizes) for node in part.walk())
         simple = not any(isinstance(node.op, Configurable) or node.regions for node in part.nodes)
+        if not self._feed and any(isinstance(node.op, While) for node in part.walk()):
+            return []  # on made-up inputs, a loop may never end
         with suppress(PlanishError, MemoryError):  # made-up inputs need not suit the model
             arrays = list(map(self._input, whole.input_names, whole.inputs))
             if simple and work < _INTERPRETED_OPERATIONS:

@@ -1,5 +1,6 @@
 """A node by itself, at fixed sizes: what is checked and timed in its place."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +20,9 @@ from planish.ops.variants import Configurable, form_shape, from_form, to_form
 from planish.ops.views import fixed
 from planish.tuning.choice import Form
 
+# Of a problem's tensors together. The reference holds them in float64, and each variant its own weights.
+_MOST_ELEMENTS = 6_000_000
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -36,6 +40,14 @@ class Problem:
     def operations(self) -> int:
         return dims.evaluate(operations(self.node), {})
 
+    @property
+    def elements(self) -> int:
+        node = self.node
+        sizes = [x.type.size for x in (*node.inputs, *node.outputs)]
+        if isinstance(node.op, ops.Attention):  # the reference stores the scores
+            sizes.append(dims.product(node.inputs[0].shape[:3]) * node.inputs[1].shape[1])
+        return dims.evaluate(dims.total(sizes), {})
+
 
 def _spelled(item: object) -> str:
     if isinstance(item, Symbol):  # their numbers differ from one node to the next
@@ -46,24 +58,30 @@ def _spelled(item: object) -> str:
     return repr(item if array is None else (array.dtype, array.shape, array.tobytes()))
 
 
-def problem_of(node: Node, sizes: Mapping[Symbol, int], most_operations: int) -> Problem:
-    """A large product is cut down along its rows, beyond which its speed no longer changes."""
+def problem_of(node: Node, sizes: Mapping[Symbol, int], most_operations: int) -> Problem | None:
+    """A large product is cut down to where its speed no longer changes. None if it stays too large to try."""
     known = {symbol: size for symbol, size in sizes.items() if symbol not in node.op.binds}
     op, types = records.replace(
         (node.op, tuple(x.type for x in node.inputs)), Polynomial, partial(dims.substitute, values=known)
     )
-    whole = problem = _problem(node, *_unpacked(op, types))
-    while problem.operations > most_operations and (smaller := _halved(problem.node)):
+    whole = problem = _problem(node, *_stand_in(op, list(types)))
+    if isinstance(op, Configurable):
+        return whole
+    while problem.operations > most_operations or problem.elements > _MOST_ELEMENTS:
+        if not (smaller := _halved(problem.node)):
+            if problem.operations > 8 * most_operations or problem.elements > 2 * _MOST_ELEMENTS:
+                return None
+            break
         problem = _problem(node, *smaller)
-    return replace(problem, scale=whole.operations / problem.operations) if problem is not whole else whole
+    return whole if problem is whole else replace(problem, scale=whole.operations / max(problem.operations, 1))
 
 
 def _problem(original: Node, op: Op, types: Sequence[TensorType]) -> Problem:
     """Only a built-in operator's constants stay so: a plugin's could be folded, and its kernels do not care."""
     with (building := GraphBuilder()) as graph:
         operands = [
-            x.op()
-            if isinstance(x.op, ops.Constant) and x.type == type and not isinstance(op, Configurable) and number
+            constant(x.op.payload.array[tuple(map(slice, fixed(type.shape)))] if x.type != type else x.op.payload.array)
+            if isinstance(x.op, ops.Constant) and not isinstance(op, Configurable) and number
             else graph.add_input(str(number), type)
             for number, (x, type) in enumerate(zip(original.inputs, types))
         ]
@@ -76,35 +94,54 @@ def _problem(original: Node, op: Op, types: Sequence[TensorType]) -> Problem:
     return Problem(graph, results[0].node)
 
 
-def _unpacked(op: Op, types: Sequence[TensorType]) -> tuple[Op, Sequence[TensorType]]:
-    """Packed sequences are timed as a batch of equally long ones."""
+def _stand_in(op: Op, types: list[TensorType]) -> tuple[Op, list[TensorType]]:
+    """Packed sequences are timed as a batch of equally long ones, and a guessed depth gives way to the weights'."""
     if isinstance(op, ops.PackedAttention):
         batch = max(fixed(types[5].shape)[0] - 1, 1)
-        op, types = (
-            op.attention,
-            [x.with_shape(batch, max(fixed(x.shape)[1] // batch, 1), *x.shape[2:]) for x in types[:3]],
-        )
+        length = max(fixed(types[0].shape)[1] // batch, 1)
+        return op.attention, [x.with_shape(batch, length, *x.shape[2:]) for x in types[:3]]
+    if isinstance(op, ops.MatMul):
+        types[0] = _resized(types[0], types[0].rank - 1, types[1].shape[-2])
+    if isinstance(op, ops.Conv):
+        types[0] = _resized(types[0], 1, types[1].shape[1] * op.groups)
     return op, types[:3] if isinstance(op, ops.Attention) else types
 
 
+def _resized(x: TensorType, axis: int, size: dims.Dim) -> TensorType:
+    return x.with_shape(*x.shape[:axis], size, *x.shape[axis + 1 :])
+
+
 def _halved(node: Node) -> tuple[Op, list[TensorType]] | None:
-    op, types = node.op, [x.type for x in node.inputs]
-    shape = list(fixed(types[0].shape))
-    if isinstance(op, ops.Attention) and shape[0] > 1:
-        return op, [x.with_shape(shape[0] // 2, *x.shape[1:]) for x in types[:3]]
-    if isinstance(op, ops.Conv) and shape[0] == 1 and shape[2] >= 32:
-        slide, shape[2] = op.window[0], shape[2] // 2
-        outputs = fixed((slide.outputs,))[0] - (fixed(types[0].shape)[2] - shape[2]) // slide.stride
-        if outputs < 1:
+    """About half of the work, by the axis that matters least to its speed."""
+    op, (x, y, *rest) = node.op, [x.type for x in node.inputs[:3]]
+    a, b = fixed(x.shape), fixed(y.shape)
+    if isinstance(op, ops.Attention):
+        if a[0] > 1:
+            return op, [_resized(each, 0, a[0] // 2) for each in (x, y, *rest)]
+        if b[2] > 1:
+            return op, [
+                _resized(x, 2, a[2] // b[2] * (b[2] // 2)),
+                *(_resized(each, 2, b[2] // 2) for each in (y, *rest)),
+            ]
+        return (op, [_resized(x, 1, a[1] // 2), y, *rest]) if a[1] >= 256 else None
+    if isinstance(op, ops.Conv):
+        axis = int(np.argmax(a[2:]))
+        slide, size = op.window[axis], a[2 + axis]
+        outputs = dims.evaluate(slide.outputs, {}) - (size - size // 2) // slide.stride
+        if a[0] > 1:
+            return op, [_resized(x, 0, a[0] // 2), y]
+        if outputs < 16:
             return None
-        op = replace(op, window=(replace(slide, outputs=outputs), *op.window[1:]))
-    elif isinstance(op, ops.Conv) and shape[0] > 1:
-        shape[0] //= 2
-    elif isinstance(op, ops.MatMul | ops.BlockMatMul) and types[1].rank == 2 and np.prod(shape[:-1]) >= 512:
-        shape[int(np.argmax(shape[:-1]))] //= 2
-    else:
-        return None
-    return op, [types[0].with_shape(*shape), *types[1:]]
+        window = (*op.window[:axis], replace(slide, outputs=outputs), *op.window[axis + 1 :])
+        return replace(op, window=window), [_resized(x, 2 + axis, size // 2), y]
+    for back in range(3, max(x.rank, y.rank) + 1):  # the batch axes on which the right operand changes
+        if back <= y.rank and (size := b[-back]) > 1:
+            shared = back <= x.rank and a[-back] > 1
+            return op, [_resized(x, x.rank - back, size // 2) if shared else x, _resized(y, y.rank - back, size // 2)]
+    if math.prod(a[:-1]) >= 512:
+        axis = int(np.argmax(a[:-1]))
+        return op, [_resized(x, axis, a[axis] // 2), y]
+    return (op, [x, _resized(y, y.rank - 1, b[-1] // 96 * 48)]) if b[-1] >= 768 else None
 
 
 def conversion_of(type: TensorType, made: Form, wanted: Form) -> Graph:

@@ -22,6 +22,8 @@ _TOLERANCE = {F16: 1e-2, BF16: 5e-2}
 _FULL_TOLERANCE = 2e-4
 # One wrong element hardly moves a norm, so each is also held to this many tolerances of the greatest.
 _LOCAL_SLACK = 10
+# Seconds that stand for a run that raised.
+_FAILED = 1e6
 
 
 class Trial(Protocol):
@@ -40,18 +42,25 @@ class Bench(Protocol):
 
 
 def judge(
-    bench: Bench, problem: Problem, variants: Sequence[Variant], arrays: list[Array], seconds: float
+    bench: Bench, problem: Problem, variants: Sequence[Variant], cases: Sequence[list[Array]], seconds: float
 ) -> list[Verdict]:
-    graph, is_plugin = problem.graph, isinstance(problem.node.op, Configurable)
-    truth = None if is_plugin else list(interpret(graph, dict(zip(graph.input_names, arrays))).values())
+    """Each variant is checked on all cases, and timed on the first."""
+    graph, is_plugin, arrays = problem.graph, isinstance(problem.node.op, Configurable), cases[0]
+    truth = (
+        None
+        if is_plugin
+        else [y for case in cases for y in interpret(graph, dict(zip(graph.input_names, case))).values()]
+    )
     verdicts: dict[Variant, Verdict] = {}
     sound: dict[Variant, Trial] = {}
     for variant in variants:
         try:
             trial = bench.start(graph, {problem.node: variant})
-            outputs = trial.run(arrays)
+            outputs = [y for case in cases for y in trial.run(case)]
         except Exception as error:  # a plugin may raise anything
             cause = error.__cause__ or error
+            if isinstance(cause, MemoryError):  # which says nothing about the variant
+                raise cause from None
             verdicts[variant] = f"it raised {type(cause).__name__}: {cause}".removesuffix(".")
             continue
         truth = outputs if truth is None else truth
@@ -67,9 +76,6 @@ def judge(
     for variant, time in zip(sound, times):
         verdicts[variant] = time if time < _FAILED else "it failed when it was run again"
     return [verdicts[variant] for variant in variants]
-
-
-_FAILED = 1e6
 
 
 def _seconds(trial: Trial, arrays: list[Array]) -> float:

@@ -6,6 +6,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -17,6 +18,7 @@ from planish.ir.graph import Graph, Node, Value
 from planish.ir.types import Array
 from planish.ir.variants import Variant
 from planish.ops.variants import Configurable
+from planish.ops.views import fixed
 from planish.tuning.cache import TimingCache
 from planish.tuning.choice import Form, choose
 from planish.tuning.combinations import variants_of
@@ -26,6 +28,9 @@ from planish.tuning.timer import race
 from planish.tuning.trials import Bench, Verdict, judge
 
 _log = logging.getLogger("planish")
+
+# A conversion of more elements is timed on a part.
+_MOST_CONVERTED = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -78,8 +83,10 @@ class Tuner:
             return {}
         probe = Probe(graph, usual_sizes, feeds, self._bench)
         probe.learn(records.symbols_in(tuple(x.type for node in open_nodes for x in node.inputs)))
-        contests = self._contests({node: variants[node] for node in open_nodes}, probe.sizes)
-        plugin_inputs = [x for contest in contests.values() if contest.is_plugin for x in contest.nodes[0].inputs]
+        contests = self._contests({node: variants[node] for node in open_nodes}, probe)
+        plugin_inputs = [
+            x for contest in contests.values() if contest.is_plugin for node in contest.nodes for x in node.inputs
+        ]
         real_values = cache(partial(probe.values, plugin_inputs))
 
         # A build that ran out of time says so, or the next one would carry on and give another engine.
@@ -93,16 +100,19 @@ class Tuner:
                 verdicts[number] = known
             elif contest.is_plugin or time.perf_counter() < deadline:
                 self._report(f"Tuning {number + 1} of {len(contests)}: {contest.label}")
-                verdicts[number] = self._cache.put(subject, self._judge(contest, real_values))
+                with suppress(MemoryError):  # the engine itself may never see such sizes
+                    verdicts[number] = self._cache.put(subject, self._judge(contest, real_values))
         self._report("")
         if contests:
             self._cache.put(plan, list(verdicts))
 
         seconds = {node: {listed[0]: 0.0} for node, listed in variants.items()}
         for number, contest in enumerate(contests.values()):
-            if number in verdicts and (sound := _sound(contest, verdicts[number])):
+            if number in verdicts and (sound := _sound(contest, verdicts[number], probe.has_sample)):
                 seconds.update(dict.fromkeys(contest.nodes, sound))
-                self.vetted.update(dict.fromkeys(contest.nodes if contest.is_plugin else (), tuple(sound)))
+                self.vetted.update(
+                    dict.fromkeys(contest.nodes if contest.is_plugin and probe.has_sample else (), tuple(sound))
+                )
         return choose(graph, seconds, partial(self._conversion_seconds, probe.sizes))
 
     def race(self, graphs: Sequence[Graph]) -> list[float]:
@@ -124,31 +134,42 @@ class Tuner:
         offers = self._bench.offers(node)[: self._effort.offers]
         return variants_of(offers, [x.type for x in (*node.inputs, *node.outputs)]) if offers else ()
 
-    def _contests(
-        self, variants: Mapping[Node, tuple[Variant, ...]], sizes: Mapping[Symbol, int]
-    ) -> dict[str, _Contest]:
+    def _contests(self, variants: Mapping[Node, tuple[Variant, ...]], probe: Probe) -> dict[str, _Contest]:
         """By their subject in the cache, the most important first."""
         contests: dict[str, _Contest] = {}
         for node, listed in variants.items():
-            try:
-                problem = problem_of(node, sizes, self._effort.most_operations)
-            except PlanishError:  # the sizes are guesses, which need not suit it
-                continue
-            subject = f"{self._level} {problem.text} times {problem.scale} as {', '.join(map(str, listed))}"
-            contests.setdefault(subject, _Contest(problem, listed)).nodes.append(node)
+            problem = None
+            with suppress(PlanishError):  # the sizes may be guesses, which need not suit it
+                problem = problem_of(node, probe.sizes, self._effort.most_operations)
+            if problem:
+                subject = f"{self._level} {problem.text} times {problem.scale} as {', '.join(map(str, listed))}"
+                # A plugin's check is only as good as its data.
+                subject += f" on {probe.digest}" if isinstance(node.op, Configurable) else ""
+                contests.setdefault(subject, _Contest(problem, listed)).nodes.append(node)
         ranked = sorted(contests.items(), key=lambda item: -item[1].weight)
         return {subject: contest for subject, contest in ranked if contest.weight >= self._effort.least_operations}
 
     def _judge(self, contest: _Contest, real_values: Callable[[], Mapping[Value, Array]]) -> list[Verdict]:
         problem = contest.problem
-        arrays = [made_up(x.type, varied=not contest.is_plugin) for x in problem.graph.inputs]
-        if contest.is_plugin:
-            real = [real_values().get(contest.nodes[0].inputs[number]) for number in operand_numbers(problem)]
-            arrays = [made if given is None else given for given, made in zip(real, arrays)]
-        return judge(self._bench, problem, contest.variants, arrays, self._effort.seconds_per_variant)
+
+        def case(node: Node) -> list[Array]:
+            real = real_values() if contest.is_plugin else {}
+            given = (node.inputs[number] for number in operand_numbers(problem))
+            return [
+                real[x] if x in real else made_up(own.type, not contest.is_plugin)
+                for x, own in zip(given, problem.graph.inputs)
+            ]
+
+        cases = list(map(case, contest.nodes if contest.is_plugin else contest.nodes[:1]))
+        return judge(self._bench, problem, contest.variants, cases, self._effort.seconds_per_variant)
 
     def _conversion_seconds(self, sizes: Mapping[Symbol, int], value: Value, made: Form, wanted: Form) -> float:
-        return self.race([conversion_of(sized(value, sizes), made, wanted)])[0]
+        type, scale = sized(value, sizes), 1.0
+        while (shape := fixed(type.shape)) and math.prod(shape) > _MOST_CONVERTED:
+            axis = shape.index(max(shape))
+            type = type.with_shape(*shape[:axis], shape[axis] // 2, *shape[axis + 1 :])
+            scale *= shape[axis] / (shape[axis] // 2)
+        return self.race([conversion_of(type, made, wanted)])[0] * scale
 
     def _report(self, progress: str) -> None:
         """An empty line ends the report. Whoever listens to the log shows it; else a long wait must not be mute."""
@@ -159,13 +180,13 @@ class Tuner:
         self._has_reported = bool(progress)
 
 
-def _sound(contest: _Contest, verdicts: Sequence[Verdict]) -> dict[Variant, float]:
+def _sound(contest: _Contest, verdicts: Sequence[Verdict], has_sample: bool) -> dict[Variant, float]:
     """The seconds, at the real size, of the variants that were not dropped. Warns of the others."""
-    sound = {}
+    sound, advice = {}, " The inputs were made up: give samples." * (contest.is_plugin and not has_sample)
     where = f" at node {contest.nodes[0].sources[0]!r}" if contest.nodes[0].sources else ""
     for variant, verdict in zip(contest.variants, verdicts):
         if isinstance(verdict, str):
-            warnings.warn(f"{contest.label}{where}: {variant} is dropped, because {verdict}.", stacklevel=6)
+            warnings.warn(f"{contest.label}{where}: {variant} is dropped, because {verdict}.{advice}", stacklevel=6)
         else:
             sound[variant] = verdict * contest.problem.scale
     return sound

@@ -118,7 +118,8 @@ class _Head:
         self.bias, self.keep = (mask.broadcast((batch, heads, queries, self.keys.shape[1])) for mask in masks)
         self.depth, self.value_width = k.dims([depth, self.values.shape[3]])
         self.heads_per_key = k.dim(heads // self.keys.shape[2])
-        self.score_stride, self.sum_stride = round_up(most_tokens, tile.width), round_up(self.value_width, tile.width)
+        self.score_stride = round_up(most_tokens, max(tile.width, self.step))
+        self.sum_stride = round_up(self.value_width, tile.width)
 
         self.packed_keys = k.scratch(tile.dtype, self.score_stride // tile.width * tile.panel_size(self.depth))
         self.packed_values = k.scratch(tile.dtype, self.sum_stride // tile.width * tile.panel_size(most_tokens))
@@ -136,9 +137,11 @@ class _Head:
         for row in k.loop(self.strips_per_block * self.tile.rows):
             self.score_table[row] = (self.scores + row * self.score_stride).address
         self.strips = strips = Strips.of(task.queries, self.tile.rows)
-        last = last_cut * strips.count // cuts
-        for strip in k.loop(last, first_cut * strips.count // cuts, self.strips_per_block):
-            self.emit_block(strip, smaller(strip + self.strips_per_block, last))
+        # Cuts fall between blocks, so that what a block skips does not depend on the number of threads.
+        blocks = ceil_div(strips.count, self.strips_per_block)
+        for block in k.loop(last_cut * blocks // cuts, first_cut * blocks // cuts):
+            first = block * self.strips_per_block
+            self.emit_block(first, smaller(first + self.strips_per_block, strips.count))
 
     def pack(self, batch: Int, head: Int) -> None:
         k, width = self.k, self.tile.width
@@ -274,7 +277,8 @@ class _Head:
 
     @property
     def step(self) -> int:
-        return min(2 * self.tile.lanes, self.tile.width)
+        """The same for every tile, which then add in the same order."""
+        return 2 * self.tile.lanes
 
 
 def _offers(op: Attention | PackedAttention, node: Node, target: Target) -> Sequence[AutoTuneCombination]:

@@ -117,6 +117,7 @@ class Contraction:
         groups = [*([axis] for axis in range(split)), range(split, result.rank - 1), [result.rank - 1]]
         (self.result,), _ = coalesce([result], *groups)
         self.part = plan.depth_bytes // tile.dot.left.itemsize  # of the depth
+        assert isinstance(self.depth, int) or tile.dot.group == 1, "a tail must be known"
         self.panel_count = ceil_div(self.columns, tile.width)
         # If all panels fit in the second-level cache, it is the rows that arrive from far away, and else the panels.
         weight_bytes = self.taps * self.depth * self.columns * tile.dot.right.itemsize

@@ -33,10 +33,11 @@ class ConvKernel:
     plan: Plan
     packed: bool
     op: Conv
+    depth: dims.Dim  # as the weights have it, where a constant makes it known
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
-        x, weights = operands
-        groups = self.op.groups
+        groups, weights = self.op.groups, operands[1]
+        x = operands[0].slice(1, 0, self.depth * groups)
 
         def by_group(tensor: Tensor) -> Tensor:
             return tensor.split(1, groups).transpose([1, 0, *range(3, tensor.rank + 1), 2])
@@ -88,4 +89,6 @@ def _conv(op: Conv, node: Node, target: Target, variant: Variant | None) -> Choi
         shape = fixed((op.groups, outputs // op.groups, depth, dims.product(taps)))
         need = Packing(dot.right, shape, (0, 3, 2, 1), tile.width, 1, dot.group)
     in_place = variant.layouts[0] == Layout.LINEAR if variant else _stays_in_place(node, target)
-    return Choice(ConvKernel(tile, plan, packed, op), (AsView(dot.left, None if in_place else 1), need), dot.sums)
+    return Choice(
+        ConvKernel(tile, plan, packed, op, depth), (AsView(dot.left, None if in_place else 1), need), dot.sums
+    )

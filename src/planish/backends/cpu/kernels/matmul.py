@@ -10,6 +10,8 @@ from planish.backends.cpu.kernels.registry import chooses_for, tactic_offers, tu
 from planish.backends.cpu.kernels.tile import Tile
 from planish.backends.cpu.language import Kernel
 from planish.backends.cpu.targets import Target
+from planish.ir import dims
+from planish.ir.dims import Dim
 from planish.ir.graph import Node
 from planish.ir.program import Packing
 from planish.ir.tensors import Tensor
@@ -29,12 +31,13 @@ class MatMulKernel:
     tile: Tile
     plan: Plan
     packed: bool
+    depth: Dim  # as the right operand has it, where a constant makes it known
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         left, right = operands
         *outer, rows, _ = result.shape
         matrix_axes = 3 if self.packed else 2
-        left = left.broadcast((*outer, rows, left.shape[-1]))
+        left = left.slice(left.rank - 1, 0, self.depth).broadcast((*outer, rows, self.depth))
         right = right.broadcast((*outer, *right.shape[-matrix_axes:]))
         # Along an axis on which the right operand stays the same, the left one only has more rows.
         batch = [axis for axis in range(len(outer)) if right.strides[axis] != 0]
@@ -80,7 +83,11 @@ def _matmul(op: MatMul, node: Node, target: Target, variant: Variant | None) -> 
     need: Need = AsView(dot.right)
     if packed := isinstance(right.op, Constant):
         need = Packing(dot.right, fixed(right.shape), tuple(range(right.rank)), tile.width, right.rank - 2, dot.group)
-    return Choice(MatMulKernel(tile, plan, packed), (AsView(dot.left, left.rank - 1), need), dot.sums)
+    return Choice(
+        MatMulKernel(tile, plan, packed, min(right.shape[-2], left.shape[-1], key=dims.complexity)),
+        (AsView(dot.left, left.rank - 1), need),
+        dot.sums,
+    )
 
 
 @chooses_for(BlockMatMul)
