@@ -72,13 +72,15 @@ def aot_impl(plugin_id: str, *, device: str = "cpu") -> Decorator[Function]:
     """Implement a plugin as a kernel: `(k, inputs..., attributes..., outputs, tactic)`, where `k` is a `Kernel`.
 
     The function runs while the engine is built, and the code that it generates is stored in the engine.
+    For "cuda" it takes no `k` and gets TensorDescs, and returns a Triton kernel, its grid and its arguments by name.
     """
-    if device != "cpu":
-        raise SignatureError(f"@aot_impl has no kernel language for device={device!r}.", hint="Use @impl there.")
+    if device not in ("cpu", "cuda"):
+        raise SignatureError(f"@aot_impl has no kernel language for device={device!r}.", "It has 'cpu' and 'cuda'.")
 
     def enter(reader: Reader) -> None:
         plugin = _registered(plugin_id)
-        plugin.add(device, reader.hook(plugin.schema, KernelTensor, ("tactic",), first=Kernel))
+        tensor, first = (KernelTensor, Kernel) if device == "cpu" else (TensorDesc, None)
+        plugin.add(device, reader.hook(plugin.schema, tensor, ("tactic",), first))
 
     return _decorator("aot_impl", plugin_id, enter)
 

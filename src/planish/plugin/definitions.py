@@ -7,6 +7,7 @@ import reprlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,12 @@ from planish.ops.views import fixed
 from planish.plugin.descriptors import SizeTensorDesc, TensorDesc, described, type_of
 from planish.plugin.digests import digest_of
 from planish.plugin.kernel import generate
+from planish.plugin.launches import launch_of
 from planish.plugin.signatures import Hook, Schema
 from planish.plugin.tensors import lend
 from planish.tuning.combinations import AutoTuneCombination, variants_of
+
+_GENERATORS: dict[str, Callable[..., Any]] = {"cpu": generate, "cuda": launch_of}
 
 
 def module_of(function: Callable[..., Any]) -> str:
@@ -64,7 +68,7 @@ class Registered:
 
     @property
     def native(self) -> Mapping[str, Callable[..., Any]]:
-        return {"cpu": self._generate_for_cpu} if "cpu" in self.hooks else {}
+        return {device: partial(self._generate, device) for device in _GENERATORS if device in self.hooks}
 
     def _refusal(self, problem: str, hint: str = "") -> PluginError:
         return PluginError(f"the plugin {self.name!r} {problem}.", hint)
@@ -78,7 +82,7 @@ class Registered:
         descs = self._checked(self.hooks["register"](*given, **self._presented(stored)))
         digest = digest_of(hook.function for _, hook in sorted(self.hooks.items()))
         self._digests.add(digest)
-        module = module_of((self.hooks.get("impl") or self.hooks["cpu"]).function)
+        module = module_of((self.hooks.get("impl") or self.hooks[next(iter(self.native))]).function)
         use = PluginUse(self.name, module, digest, stored, tuple(inputs), self._outputs(given, descs))
         usual = {desc._symbol: desc.opt._dim for desc in descs if isinstance(desc, SizeTensorDesc)}
         return Description(use, tuple(map(type_of, descs)), usual, self._variants(use, given, descs))
@@ -190,9 +194,8 @@ class Registered:
                 said = "wrote no size" if int(data) == -1 else f"wrote the size {int(data)}"
                 raise PluginError(f"{hook.role} {said} into output {number}, whose upper bound is {output.bound}.")
 
-    def _generate_for_cpu(self, call: NativePluginCall, *code: Any) -> None:
-        hook, attributes = self.hooks["cpu"], self._presented(call.use.attributes)
-        generate(hook, attributes, call, *code)
+    def _generate(self, device: str, call: NativePluginCall, *code: Any) -> Any:
+        return _GENERATORS[device](self.hooks[device], self._presented(call.use.attributes), call, *code)
 
 
 def _equal_at_some_sizes(first: object, second: object) -> bool:

@@ -9,19 +9,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from planish.errors import InputError, PlanishError
+from planish.errors import PlanishError
 from planish.ir import dims, records
-from planish.ir.convention import owners
-from planish.ir.dims import Polynomial, Symbol
+from planish.ir.dims import Symbol
 from planish.ir.types import I64, STRING, Array
 from planish.runtime import limits, system
 from planish.runtime.context import Context
 from planish.runtime.executable import Executable
 from planish.runtime.feeds import as_array, bind_sizes
 from planish.runtime.frame import Status, Word
-from planish.runtime.host_calls import at_node, call_host, native_dtype
+from planish.runtime.host_calls import call_host, native_dtype
 from planish.runtime.linker import link
 from planish.runtime.pool import Pool
+from planish.runtime.refusals import Refusals
 from planish.runtime.runner import StepTimes
 from planish.runtime.strings import StringTable
 
@@ -60,7 +60,7 @@ class Driver:
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._library["run"])
         self._input_words = [self.layout.address(slot) for slot in range(len(self.inputs))]
         self._output_words = [self.layout.address(len(self.inputs) + i) for i in range(len(self.outputs))]
-        self._owners = owners(executable.convention, [name for name, _ in self.inputs])
+        self._refusals = Refusals(executable)
         self._given = records.symbols_in(self.inputs)
         self._has_strings = any(type.dtype == STRING for _, type in self.inputs + self.outputs)
         self._weight_bytes = sum(weight.nbytes for weight in weights)
@@ -183,25 +183,7 @@ class Driver:
                 owners = [*inputs, *map(outputs.get, range(len(self.outputs))), *self.weights]
                 call_host(self.host_calls[subject], context, strings, owners)
             case Status.FAILED_CHECK:
-                raise self._failed_check(context, sizes.shapes)
+                raise self._refusals.failed_check(self.checks[subject], context.symbols(), sizes.shapes)
             case Status.BAD_INDEX:
                 fault = self.faults[context.frame[Word.FAULT] - 1]
-                names = dict.fromkeys(self._owners.get(name, name) for name in fault.inputs)
-                origin = f", from input {' or '.join(map(repr, names))}," if names else ""
-                (size,) = context.evaluate((fault.size,))
-                raise InputError(f"index {amount}{origin} is outside an axis of size {size}{at_node(fault.sources)}.")
-
-    def _failed_check(self, context: Context, shapes: Shapes) -> InputError:
-        check, known = self.checks[context.frame[Word.SUBJECT]], context.symbols()
-        details = records.replace(check.details, Polynomial, lambda dim: dims.evaluate(dim, known))
-        blamed = [
-            f"input {self._owners[name]!r}" if name in self._owners else f"the shape {shape} of input {name!r}"
-            for (name, wanted), shape in zip(self.inputs, shapes)
-            if dims.symbols(*wanted.shape) & dims.symbols(check.condition)
-        ]
-        blamed += [
-            f"input {self._owners[name]!r}" if name in self._owners else f"the values of input {name!r}"
-            for name in check.inputs
-        ]
-        cause = f"the model cannot take {' with '.join(dict.fromkeys(blamed))}: " if blamed else ""
-        return InputError(f"{cause}{check.message.format(*details)}{at_node(check.sources)}.")
+                raise self._refusals.bad_index(fault, amount, *context.evaluate((fault.size,)))
