@@ -6,10 +6,11 @@ from typing import TypeAlias
 from planish.errors import UnsupportedError
 from planish.frontends.torch.scalars import Scalar
 from planish.frontends.torch.tensors import converted
+from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import DType
-from planish.ops.build import axis_of, broadcast, reshape
+from planish.ir.types import I64, DType
+from planish.ops.build import axis_of, broadcast, cast, dims_of, iota, reduce, reshape
 
 Dims: TypeAlias = Sequence[Dim]
 Operand: TypeAlias = Value | Scalar
@@ -37,6 +38,11 @@ def fixed(what: str, given: Dim | Dims, count: int = 0) -> list[int]:
 
 def filled(shape: Dims, fill: Operand, dtype: DType) -> Value:
     return broadcast(converted(fill, dtype), shape)
+
+
+def bit_length(size: Dim) -> Dim:
+    most = int(dims.bounds(size)[1]).bit_length()
+    return dims_of(reduce("add", cast((converted(1, I64) << iota(most)) <= size, I64), [0]), 0, most)[0]
 
 
 def resized(x: Value, axis: int, *sizes: Dim) -> tuple[Dim, ...]:

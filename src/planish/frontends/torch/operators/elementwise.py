@@ -163,6 +163,16 @@ def copysign(a: Value, b: Value) -> Value:
     return where(signbit(b), -apply("abs", a), apply("abs", a))
 
 
+@aten("nextafter")
+def nextafter(x: Value, toward: Value, *, result: DType) -> Value:
+    """Neighbouring floats of one sign have neighbouring bits."""
+    x, toward, bits = cast(x, result), cast(toward, result), np.dtype(f"i{result.itemsize}")
+    step = cast(where((x < toward) ^ (x < 0), 1, -1), bits)
+    least = copysign(Bitcast(result)(constant(1, bits)), toward)
+    moved = where(apply("eq", x, 0), least, Bitcast(result)(Bitcast(bits)(x) + step))
+    return where(is_nan(x), x, where(apply("eq", x, toward) | is_nan(toward), toward, moved))
+
+
 @arithmetic("atan2")
 def atan2(y: Value, x: Value) -> Value:
     rise, run = apply("abs", y), apply("abs", x)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from planish.errors import UnsupportedError
 from planish.frontends.shared.basics import along, pick, widen
 from planish.frontends.shared.picking import element_indices, gather_elements, non_zero, true_positions
-from planish.frontends.torch.operators.common import Operand, filled, lifted
+from planish.frontends.torch.operators.common import Operand, bit_length, filled, lifted
 from planish.frontends.torch.operators.elementwise import floor_divide
 from planish.frontends.torch.registry import aten
 from planish.frontends.torch.tensors import converted, promoted
@@ -21,9 +21,9 @@ from planish.ops.build import (
     axis_of,
     broadcast,
     cast,
+    concat,
     dims_of,
     gather,
-    iota,
     narrow,
     reduce,
     reshape,
@@ -152,6 +152,17 @@ def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     return reshape(Scatter(0)(_flat(x, shape), narrow(source, 0, 0, wanted), places), shape)
 
 
+@aten("put")
+def put(x: Value, indices: Value, source: Value, accumulate: bool) -> Value:
+    flat, places, updates = (_flat(y, y.shape) for y in (x, indices, source))
+    return reshape(_scattered(flat, 0, "add" if accumulate else None, updates, [places]), x.shape)
+
+
+@aten("nonzero_static")
+def nonzero_static(x: Value, *, size: Dim, fill_value: int) -> Value:
+    return narrow(concat([nonzero(x), filled([size, x.rank], fill_value, I64)], 0), 0, 0, size)
+
+
 def _owners(starts: Value, count: Dim) -> Value:
     """For each of so many elements, the last of the runs that start at or before it."""
     marks = Scatter(0, "add")(filled([count + 1], 0, I64), converted(1, I64), apply("min", cast(starts, I64), count))
@@ -203,8 +214,7 @@ def searchsorted(
     wanted, right = converted(x, dtype), right or side == "right"
     if length == 0:
         return filled(wanted.shape, 0, I64)
-    most = int(dims.bounds(length)[1]).bit_length()
-    (bits,) = dims_of(reduce("add", cast((converted(1, I64) << iota(most)) <= length, I64), [0]), 0, most)
+    bits = bit_length(length)
 
     def narrow_down(turn: Dim, found: Value) -> list[Value]:
         further = found + (converted(1, I64) << converted(bits - 1 - turn, I64))

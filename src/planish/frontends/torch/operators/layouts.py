@@ -102,7 +102,7 @@ def _offset_of(node: Any, site: Site) -> Dim:
     """Where a slice begins at a position from data, PyTorch has only a new symbol for its offset."""
     if node.target not in (torch.ops.aten.select.int, torch.ops.aten.slice.Tensor):
         return site.size_of(node.meta["val"].storage_offset())
-    x, axis, start = [*site.look_up(node.args), 0, 0][:3]
+    x, axis, start = site.look_up((*node.args, 0, 0)[:3])
     selects = node.target is torch.ops.aten.select.int
     first = (
         position_in(start, x.shape[axis])

@@ -96,6 +96,15 @@ def batch_norm_without_history(
     return _affine(y, *_channels(x, gain, bias)), centre, inverse
 
 
+@aten("_batch_norm_with_update_functional")
+def batch_norm_with_update(
+    x: Value, gain: Value | None, bias: Value | None, centres: Value, variances: Value, momentum: float, epsilon: float
+) -> tuple[Value, ...]:
+    """Its fourth result is a scratch space, which is empty on a CPU."""
+    results = batch_norm_with_history(x, gain, bias, centres, variances, True, momentum, epsilon)
+    return *results[:3], filled([0], 0, x.dtype), *results[3:]
+
+
 @aten("_native_batch_norm_legit_functional")
 def batch_norm_with_history(
     x: Value,

@@ -11,7 +11,7 @@ from planish.errors import UnsupportedError
 from planish.frontends.shared.basics import is_nan, positions, widen, without_axes
 from planish.frontends.shared.picking import gather_elements, matches, position_of, top, true_positions
 from planish.frontends.shared.statistics import log_softmax, log_sum_exp, mean
-from planish.frontends.torch.operators.common import axes_in, lifted
+from planish.frontends.torch.operators.common import axes_in, bit_length, lifted
 from planish.frontends.torch.registry import aten
 from planish.frontends.torch.scalars import Scalar
 from planish.frontends.torch.tensors import converted
@@ -19,10 +19,11 @@ from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, FLOATS, I64, DType
-from planish.ops import ArgSort, Scan, Softmax
+from planish.ops import ArgSort, Scan, Scatter, Softmax
 from planish.ops.build import apply, axis_of, cast, gather, iota, narrow, reduce, reshape, where
 from planish.ops.checks import require
 from planish.ops.reductions import Combiner
+from planish.ops.regions import for_each
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -113,6 +114,21 @@ def logsumexp(x: Value, axes: Axes, keep: bool) -> Value:
     return _kept(log_sum_exp(x, axes_in(x, axes)), axes_in(x, axes), keep)
 
 
+@aten("logcumsumexp")
+def running_logsumexp(x: Value, axis: int) -> Value:
+    """Each round doubles the stretch that an element stands for. One shift for all would underflow the early ones."""
+    x = widen(lifted(x))
+    axis = axis_of(axis, x.rank)
+
+    def double(turn: Dim, y: Value) -> list[Value]:
+        reach = converted(1, I64) << converted(turn, I64)
+        earlier = gather(y, axis, iota(x.shape[axis]) - reach, clamps=True)
+        gap = where(apply("eq", y, earlier), 0, -apply("abs", y - earlier))  # equal infinities have none
+        return [where(positions(x, axis) < reach, y, apply("max", y, earlier) + apply("log1p", apply("exp", gap)))]
+
+    return for_each(bit_length(x.shape[axis]), [x], double)[0]
+
+
 def norm(x: Value, order: Scalar, axes: Sequence[int]) -> Value:
     if not isinstance(order, int | float):
         raise UnsupportedError("the order of a norm must be known when building")
@@ -128,6 +144,13 @@ def norm(x: Value, order: Scalar, axes: Sequence[int]) -> Value:
 @aten("linalg_vector_norm")
 def vector_norm(x: Value, order: Scalar, axes: Axes, keep: bool, *, result: DType) -> Value:
     return _kept(norm(widen(cast(x, result)), order, axes_in(x, axes)), axes_in(x, axes), keep)
+
+
+@aten("embedding_renorm")
+def embedding_renorm(table: Value, indices: Value, most: float, order: float) -> Value:
+    rows = gather(table, 0, indices)
+    length = norm(widen(rows), order, [-1])
+    return Scatter(0)(table, rows * cast(where(length > most, most / (length + 1e-7), 1), table.dtype), indices)
 
 
 @aten("_cdist_forward")
@@ -190,6 +213,32 @@ def median(x: Value, axis: int, keep: bool) -> list[Value]:
     if x.dtype in FLOATS:
         at = where(reduce("max", is_nan(x), [axis]), position_of("max", x, axis), at)
     return [_kept(y, [axis], keep) for y in (gather_elements(x, at, axis=axis), at)]
+
+
+@aten("nanmedian.dim")
+def nanmedian(x: Value, axis: int, keep: bool) -> list[Value]:
+    x = lifted(x)
+    _require_elements(x, [axis])
+    middle = apply("max", reduce("add", cast(~is_nan(x), I64), [axis]) - 1, 0) / 2  # NaN is sorted last
+    return [_kept(gather_elements(y, middle, axis=axis), [axis], keep) for y in sort(x, axis)]
+
+
+@aten("nanmedian")
+def nanmedian_of_all(x: Value) -> Value:
+    if x.type.size == 0:
+        raise UnsupportedError("it has no elements")
+    return nanmedian(reshape(x, [x.type.size]), 0, False)[0]
+
+
+@aten("mode")
+def mode(x: Value, axis: int, keep: bool) -> list[Value]:
+    """The end of the first of the longest runs, once sorted."""
+    x = lifted(x)
+    _require_elements(x, [axis := axis_of(axis, x.rank)])
+    ordered, at = sort(x, axis), positions(x, axis)
+    continues = apply("eq", ordered[0], gather(ordered[0], axis, iota(x.shape[axis]) - 1, clamps=True))
+    end = position_of("max", at - Scan("max", axis)(where(continues, 0, at)), axis)
+    return [_kept(gather_elements(y, end, axis=axis), [axis], keep) for y in ordered]
 
 
 @aten("median")
