@@ -255,13 +255,13 @@ def test_every_tactic_of_attention():
     check(function, *types, sizes=sizes, every_tactic=True)
 
 
-@pytest.mark.parametrize(("fill", "zeroes_nan"), [(-np.inf, False), (-np.inf, True), (-3e38, False)])
-def test_rows_with_masked_keys(fill, zeroes_nan):
+@pytest.mark.parametrize("rule", [{}, {"zeroes_nan": True}, {"zeroes_masked": True}, {"fill": -3e38}])
+def test_rows_with_masked_keys(rule):
     keep = random((9, 40), BOOL)
     keep[0], keep[1, :33] = False, False
 
     def function(q, k, v, keep):
-        return Attention(1.0, fill, zeroes_nan)(q, k, v, constant(0, F32), keep)
+        return Attention(1.0, **rule)(q, k, v, constant(0, F32), keep)
 
     feed = [random((1, 9, 1, 8)), random((1, 40, 1, 8)), random((1, 40, 1, 8), seed=1), keep]
     check(function, *(tensor(*x.shape, dtype=x.dtype) for x in feed), feeds=[feed])

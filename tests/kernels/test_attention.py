@@ -85,3 +85,16 @@ def test_keys_are_left_out_only_where_they_cannot_count(low):
     bias[0, 0, 9], bias[0, 0, 30, 69], bias[0, 0, 50, 60] = low, 0, np.nan
     types = [tensor(*x.shape) for x in (q, k, v, bias)]
     check(lambda *x: Attention(0.5)(*x, constant(True)), *types, feeds=[[q, k, v, bias]], tolerance=1e-3)
+
+
+def test_zeroing_masked_rows_hides_no_nan():
+    q, keep = random((1, 3, 1, 4)), np.array([[0, 0], [1, 1], [1, 0]], bool)
+    q[0, 1, 0, 0] = np.nan
+
+    def function(q, keep):
+        return Attention(1.0, zeroes_masked=True)(q, weights(1, 2, 1, 4), weights(1, 2, 1, 4), constant(0, F32), keep)
+
+    y = check(function, tensor(1, 3, 1, 4), tensor(3, 2, dtype=BOOL), feeds=[[q, keep]]).run({"x0": q, "x1": keep})[
+        "y0"
+    ]
+    assert not y[0, 0].any() and np.isnan(y[0, 1]).all() and y[0, 2].all()

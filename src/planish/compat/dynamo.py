@@ -99,6 +99,7 @@ class _Piece:
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._views = _split_off_views(module)
         self._results = module.graph.output_node().args[0]
+        self._traced = [node.meta["val"] for node in self._results]
         self._orders = [_permutation(node) for node in self._results]
         self._built: tuple[Engine | None, dict[int, _Watched], list[int]] | None = None
         self._rebuilds, self._lock = 0, threading.Lock()
@@ -114,7 +115,7 @@ class _Piece:
             engine, _, inputs = self._built
         if engine is None:
             return self._views(args, self._module(*args))
-        return self._views(args, list(map(_as_traced, engine(*(args[i] for i in inputs)), self._orders)))
+        return self._views(args, list(map(_as_traced, engine(*(args[i] for i in inputs)), self._traced, self._orders)))
 
     def _build(self, args: Sequence[Any]) -> tuple[Engine | None, dict[int, _Watched], list[int]]:
         traced = [node.meta.get("val") for node in self._placeholders]
@@ -140,7 +141,9 @@ class _Piece:
         if self._options.get("fallback", True) and (reason := _beyond_engines(program)):
             warnings.warn(f"a piece of the model is left to PyTorch: {reason}", stacklevel=1)
             return None, {}, []
-        engine = compile(program, samples=[tuple(args[i] for i in inputs)], **self._options)
+        gpus = [str(x.device) for x in (*args, *self._traced) if isinstance(x, torch.Tensor) and x.is_cuda]
+        options = {"device": next(iter(gpus), "cpu"), **self._options}
+        engine = compile(program, samples=[tuple(args[i] for i in inputs)], **options)
         return engine, {i: _Watched(args[i]) for i in weights}, inputs
 
 
@@ -192,8 +195,10 @@ def _permutation(node: Any) -> list[int] | None:
     return None if long == sorted(long) else order
 
 
-def _as_traced(result: Any, order: list[int] | None) -> Any:
-    """What follows may take views that only the traced layout allows."""
+def _as_traced(result: Any, traced: Any, order: list[int] | None) -> Any:
+    """What follows may take views that only the traced layout allows. An engine's outputs are all on one device."""
+    if isinstance(traced, torch.Tensor) and result.device != traced.device:
+        result = result.to(traced.device)
     if order is None:
         return result
     return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)

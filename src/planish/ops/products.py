@@ -92,11 +92,13 @@ class Attention(Op):
     `bias` and `keep` broadcast to [batch, heads, queries, keys]; a scalar 0 and a scalar True stand for none.
     Several heads of q may share a head of k and v: head h reads h // (q's heads / k's heads).
     A row of scores that is all minus infinity has NaN for its weights, unless `zeroes_nan` puts 0 for every NaN weight.
+    `zeroes_masked` puts 0 only for such a row's, and so lets a NaN in the scores through.
     """
 
     scale: float
     fill: float = -np.inf
     zeroes_nan: bool = False
+    zeroes_masked: bool = False
 
     def infer(self, q: TensorType, k: TensorType, v: TensorType, bias: TensorType, keep: TensorType) -> TensorType:
         expect_dtype(FLOATS, q, k, v, bias)
@@ -116,7 +118,10 @@ class Attention(Op):
         scores = widened(q).transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1)
         # Rounded as in the model, where a huge finite bias swallows the score that it is added to.
         scores = widened((scores * self.scale + widened(bias)).astype(q.dtype))
-        weights = softmax(np.where(keep, scores, widened(np.array(self.fill, q.dtype))), -1)
+        scores = np.where(keep, scores, widened(np.array(self.fill, q.dtype)))
+        weights = softmax(scores, -1)
+        if self.zeroes_masked:
+            weights = np.where(np.isneginf(scores).all(-1, keepdims=True), 0, weights)
         if self.zeroes_nan:
             weights = np.where(np.isnan(weights), 0, weights)
         return np.asarray(weights @ v.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3).astype(q.dtype)

@@ -263,6 +263,8 @@ class _Head:
         """Turn a row into weights, and give the factor that makes them add up to one."""
         k, width = self.k, self.step
         total = k.variable(0, self.tile.dtype, width)
+        if self.op.zeroes_masked:
+            peak = select(peak > -math.inf, peak, 0)
         for at in k.loop(keys, step=width):
             scores[Lanes(at, width)] = weight = exp_of_negative(scores[Lanes(at, width)] - peak)
             total.value = total.value + weight

@@ -108,6 +108,8 @@ class _Sweep:
             self.arithmetic.multiply(k, convert(k, weights, sums, factors), values, mixed)
         # The total is at least 1, unless there is no key, every score is minus infinity, or one is NaN.
         is_zero = f"~({total} > {zero})" if self.op.zeroes_nan else f"{count} == 0"
+        if self.op.zeroes_masked and not self.op.zeroes_nan:
+            is_zero = f"{total} == {zero}"
         return k.let(f"tl.where({is_zero}, {zero}, {mixed} / {total})")
 
     def queries(self, start: str) -> str:
@@ -145,7 +147,8 @@ def _tactics(op: Attention, node: Node, longest: Dim | None = None) -> Tactics:
     own, *others = (Choice(AttentionKernel(arithmetic, tile, op, longest), needs, arithmetic.sums) for tile in tiles)
     tactics: Tactics = {0: own}
     # PyTorch has a rule of its own for masked rows, and its float32 kernel is built on TF32.
-    if longest is None and dtype in HALVES and _is_all(bias, 0) and _is_all(keep, True) and not op.zeroes_nan:
+    is_plain = _is_all(bias, 0) and _is_all(keep, True) and not (op.zeroes_nan or op.zeroes_masked)
+    if longest is None and dtype in HALVES and is_plain:
         tactics[Tactic.LIBRARY] = Choice(AttentionKernel(arithmetic, None, op), needs, dtype)
     return tactics | dict(enumerate(others, 1))
 

@@ -3,8 +3,7 @@
 from typing import Any
 
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import clip, expect_floats, widen
-from planish.frontends.shared.basics import gelu as gelu
+from planish.frontends.shared.basics import clip, expect_floats, gelu, widen
 from planish.ir.graph import Value
 from planish.ops.build import apply, cast, where
 from planish.ops.checks import require_stretchable

@@ -1,14 +1,10 @@
 """Reading operands and attributes, and small phrases that several families use."""
 
 from planish.errors import UnsupportedError
-from planish.frontends.shared.basics import Ints as Ints
-from planish.frontends.shared.basics import along as along
-from planish.frontends.shared.basics import expect_choice as expect_choice
-from planish.frontends.shared.basics import expect_floats as expect_floats
-from planish.frontends.shared.basics import expect_rank as expect_rank
-from planish.frontends.shared.basics import is_nan as is_nan
-from planish.frontends.shared.basics import scalar as scalar
-from planish.frontends.shared.basics import widen as widen
+from planish.frontends.shared.basics import (
+    Ints,
+    scalar,
+)
 from planish.ir.graph import Value
 from planish.ir.types import INTEGERS
 from planish.ops.build import axis_of, known_dims

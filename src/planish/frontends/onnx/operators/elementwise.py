@@ -9,8 +9,7 @@ from collections.abc import Callable
 from planish.frontends.onnx.operators.narrow_types import convert
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import clip as clip
-from planish.frontends.shared.basics import expect_choice, expect_floats, is_nan, modulo, scalar, widen
+from planish.frontends.shared.basics import clip, expect_choice, expect_floats, is_nan, modulo, scalar, widen
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F32, F64, FLOATS, INTEGERS
 from planish.ops import Bitcast

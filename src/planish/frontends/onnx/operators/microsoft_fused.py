@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 
 from planish.errors import ModelError, UnsupportedError
 from planish.frontends.onnx.operators import activations
-from planish.frontends.onnx.operators.common import MICROSOFT, Ints, expect_floats, widen
-from planish.frontends.onnx.operators.convolution import conv
+from planish.frontends.onnx.operators.common import MICROSOFT
 from planish.frontends.onnx.operators.elementwise import clip_6
 from planish.frontends.onnx.operators.norms import layer_normalization, rms_normalization
-from planish.frontends.onnx.operators.products import gemm, mat_mul
-from planish.frontends.onnx.operators.reductions import mean
+from planish.frontends.onnx.operators.products import gemm
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import Ints, expect_floats, mat_mul, widen
+from planish.frontends.shared.convolution import conv
+from planish.frontends.shared.statistics import mean
 from planish.ir.graph import Value
 from planish.ir.types import F32, I32
 from planish.ops.build import apply, axis_of, broadcast, cast, gather, move_axis, narrow, reduce

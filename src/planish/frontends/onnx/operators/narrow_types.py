@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from planish.frontends.onnx.operators.common import expect_choice, is_nan
+from planish.frontends.shared.basics import expect_choice, is_nan
 from planish.ir.graph import Value
 from planish.ir.types import (
     F32,

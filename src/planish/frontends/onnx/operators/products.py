@@ -1,7 +1,7 @@
 """Matrix products."""
 
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import mat_mul as mat_mul
+from planish.frontends.shared.basics import mat_mul
 from planish.ir.graph import Value
 from planish.ir.types import F64, FLOATS
 from planish.ops.build import cast, move_axis

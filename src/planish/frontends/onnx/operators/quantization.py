@@ -4,13 +4,12 @@ import ml_dtypes
 import numpy as np
 
 from planish.errors import UnsupportedError
-from planish.frontends.onnx.operators.common import MICROSOFT, Ints, along, expect_rank, scalar, widen
-from planish.frontends.onnx.operators.convolution import conv
-from planish.frontends.onnx.operators.elementwise import clip
+from planish.frontends.onnx.operators.common import MICROSOFT
 from planish.frontends.onnx.operators.narrow_types import convert, decoded
-from planish.frontends.onnx.operators.products import mat_mul
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared.basics import Ints, along, clip, expect_rank, mat_mul, scalar, widen
+from planish.frontends.shared.convolution import conv
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import F32, F64, FLOATS, I8, I16, I32, NARROW_FLOATS, NARROW_INTEGERS, U8, U16, DType

@@ -7,8 +7,7 @@ from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, flip, positions, scalar, size_list, widen, without_axes
 from planish.frontends.shared.cutting import pad_with
 from planish.frontends.shared.picking import position_of, top
-from planish.frontends.shared.statistics import log_softmax, log_sum_exp, real
-from planish.frontends.shared.statistics import mean as mean
+from planish.frontends.shared.statistics import log_softmax, log_sum_exp, mean, real
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ops import Scan, Softmax

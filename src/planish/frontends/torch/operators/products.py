@@ -106,7 +106,7 @@ def attention(
     if not isinstance(scale, int | float):
         factor = 1 / apply("sqrt", converted(q.shape[-1], widen(q).dtype)) if scale is None else scale
         q, scale = q * converted(factor, q.dtype), 1
-    attend = Attention(float(scale), zeroes_nan=mask is not None)
+    attend = Attention(float(scale), zeroes_masked=mask is not None)
     y = transpose(attend(operand(q, heads), operand(k, shared), operand(v, shared), bias, keep), (0, 2, 1, 3))
     return reshape(y, (*outer, *[heads] * has_heads, *y.shape[2:]))
 
