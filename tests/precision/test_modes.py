@@ -60,7 +60,7 @@ def test_each_row_has_its_own_scale_and_its_own_faults(mode):
     x[5, 3], x[6, 69] = np.nan, -np.inf
     got, wanted = results(dense(random((70, 20))), mode, x)
     assert max(relative_error(got[row], wanted[row]) for row in (0, 1, 2, 3, 4, 7)) < ERRORS[mode]
-    assert not np.isfinite(got[5:7]).any()
+    assert np.isnan(got[5:7]).all()
 
 
 @pytest.mark.parametrize("mode", ["int16", "int8"])

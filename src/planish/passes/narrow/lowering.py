@@ -176,7 +176,8 @@ def _in_bytes(op: Product, weights: Array, byte_rows: DType) -> _Multiply:
 
     def multiply(op: Product, x: Value) -> Value:
         peak = reduce("max", apply("abs", x), range(1, x.rank) if isinstance(op, Conv) else [-1])
-        step = apply("max", peak / 127, _LEAST_STEP)
+        # An infinite step would make infinities of whatever sign the meaningless codes give.
+        step = where(peak < math.inf, apply("max", peak / 127, _LEAST_STEP), math.nan)
         sums = integer_product(op, _rounded(x * (1 / step), byte_rows, zero), constant(zero, I32), codes, byte_rows)
         return cast(sums, F32) * per_output(op, scales) * step
 
