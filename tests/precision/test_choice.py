@@ -118,13 +118,53 @@ def test_samples_of_zeros_prove_nothing():
     assert types_of(compiled(precision="auto", samples=[zeros] * 2)) == ["float32"] * 2
 
 
-def test_labels_are_held_by_the_scores_behind_them():
-    model = model_of("s = MatMul(x, u)  y = ArgMax <axis = 1> (s)", u=1)
+@pytest.mark.parametrize(
+    ("body", "other"),
+    [
+        ('["idle"] b = MatMul(z, v)  y = Concat <axis = 0> (a, b)', np.ones((0, WIDTH), "f")),
+        ('["idle"] b = MatMul(z, u)  y = Add(a, b)', np.zeros((40, WIDTH), "f")),
+        ('["idle"] b = MatMul(a, v)  g = Mul(b, z)  y = Add(a, g)', np.zeros((40, WIDTH), "f")),
+    ],
+)
+def test_a_layer_that_the_samples_do_not_test_stays_float32_beside_one_that_they_do(body, other):
+    model = model_of(f'["busy"] a = MatMul(x, u)  {body}', inputs=f", float[m, {WIDTH}] z", u=1, v=1)
+    engine = compiled(model, precision="auto", samples=feeds(2, z=other), tolerance=0.1)
+    types = {step.nodes: step.dtype.name for step in engine.steps if step.name == "matmul"}
+    assert {"idle" in nodes: name for nodes, name in types.items()} == {False: "int8", True: "float32"}
+
+
+def test_a_convolution_is_not_fitted_to_the_first_state():
+    torch = pytest.importorskip("torch")
+
+    class Accumulating(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = torch.nn.Conv1d(8, 8, 3, bias=False)
+            self.register_buffer("total", torch.zeros(1, 8, 20))
+
+        def forward(self, x):
+            return self.conv(self.total.add_(x))
+
+    torch.manual_seed(0)
+    module, x = Accumulating().eval(), torch.randn(1, 8, 20)
+    engine = compiled(module, precision="int8", samples=[(x,)])
+    for _ in range(4):
+        assert relative_error(engine(x).numpy(), module(x).detach().numpy()) < 0.02
+
+
+LABELS_IN_A_BRANCH = """top = ReduceMax <keepdims = 0> (x)  low = ReduceMin <keepdims = 0> (x)  flag = Less(low, top)
+    y = If (flag) <then_branch = most () => (a) { a = ArgMax <axis = 1> (s) },
+        else_branch = least () => (b) { b = ArgMin <axis = 1> (s) }>"""
+
+
+@pytest.mark.parametrize("labels", ["y = ArgMax <axis = 1> (s)", LABELS_IN_A_BRANCH])
+def test_labels_are_held_by_the_scores_behind_them(labels):
+    model = model_of(f"s = MatMul(x, u)  {labels}", u=1)
     samples = feeds(2)
     for sample in samples:  # no rounding could change these labels
         sample["x"] += 20 * numpy_helper.to_array(model.graph.initializer[0]).T[:40]
     engine = compiled(model, precision="auto", samples=samples, tolerance=2e-3)
-    assert types_of(engine) != ["int8"]
+    assert types_of(engine) not in (["int8"], ["float32"])
     assert engine.accuracy == {"y": 0}
 
 

@@ -135,9 +135,8 @@ def _fastest_within(graph: Graph, workshop: Workshop, modes: dict[Node, list[Mod
     searched = count - math.ceil(count / 4) or 1
     baseline = Baseline(graph, measuring, list(modes), searched)
     lowering = Lowering(workshop.device.products, baseline.ranges)
-    # Samples that feed a layer only zeros say nothing about it.
-    silent = {node for node, seen in baseline.ranges.items() if not seen.lows.any() and not seen.highs.any()}
-    speeds = Speeds(graph, workshop, lowering, {node: own for node, own in modes.items() if node not in silent})
+    tested = {node: own for node, own in modes.items() if node not in baseline.silent}
+    speeds = Speeds(graph, workshop, lowering, tested)
     if speeds.gains:
         _log.info("Searching for the fastest mix within the tolerance")
         board = Switchboard(graph, measuring, lowering, {node: list(own) for node, own in speeds.gains.items()})

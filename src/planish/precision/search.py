@@ -61,11 +61,16 @@ class Search:
         self.samples = range(0, samples, math.ceil(samples / _MOST_SAMPLES))
         self.runs = max(int(_WORK_FOR_SHARES / speeds.work), _FEWEST_RUNS)
         self.coarsest: dict[Node, Mode] = {node: list(own)[-1] for node, own in self.gains.items()}
-        self.shares: dict[Node, float] = {}
         for region in (region for node in graph.walk() for region in node.regions):
             inside = {node: self.coarsest[node] for node in region.nodes if node in self.coarsest}
             if inside and not board.error(inside, self.samples):  # no sample went this way
                 self.coarsest = {node: mode for node, mode in self.coarsest.items() if node not in inside}
+        self.shares: dict[Node, float] = {}
+        for number in self.samples:
+            if untested := {node: mode for node, mode in self.coarsest.items() if not self.shares.get(node)}:
+                self.shares |= error_shares(board, untested, [number], self.runs)
+        # A layer that changed nothing was not put to the test, and stays as it is.
+        self.coarsest = {node: mode for node, mode in self.coarsest.items() if self.shares[node]}
 
     def fastest_within(self, target: float) -> tuple[Mix, float]:
         """With the error that it has on the samples, hazards included."""
@@ -74,7 +79,6 @@ class Search:
         error = self.board.error(self.coarsest, self.samples) * max(self.hazards[node] for node in self.coarsest)
         if 0 < error <= target:
             return self.coarsest, error
-        self.shares = self.shares or error_shares(self.board, self.coarsest, self.samples[:1], self.runs)
         best: tuple[Mix, float] = {}, 0
         budget = target**2
         for _ in range(_MOST_PROPOSALS):
@@ -97,9 +101,9 @@ class Search:
         return min(self.shares[node], 1) * (self.hazards[node] * _NOISE[mode] / _NOISE[self.coarsest[node]]) ** 2
 
     def _proposal(self, budget: float) -> Mix:
-        """Greedily, by gain for error. A layer that changed nothing was not put to the test, and stays as it is."""
+        """Greedily, by gain for error."""
         moves = []
-        for node in filter(self.shares.get, self.coarsest):
+        for node in self.coarsest:
             gain = share = 0.0
             for mode, own in self.gains[node].items():
                 moves.append(((own - gain) / (self._share(node, mode) - share), node, mode))

@@ -26,17 +26,16 @@ _SWITCHES = "#switches"
 
 
 class Baseline:
-    """The results of the graph in float32, and what the first `calibrating` samples feed to some of its layers."""
+    """The results of the graph in float32, and what the first `calibrating` samples feed to some of its layers.
+
+    `silent` has the layers that get only zeros or no rows, and `ranges` those that may be fitted to what they get.
+    """
 
     def __init__(self, graph: Graph, workshop: Workshop, layers: Iterable[Node], calibrating: int) -> None:
         self.workshop = workshop
         users = graph.users()
-        # An output cannot come from inside a region, and weights that several layers share must not be fitted to one.
-        watched = [
-            node
-            for node in layers
-            if node.output in users and weights_of(node) is not None and len(users[node.inputs[1]]) == 1
-        ]
+        # An output cannot come from inside a region.
+        watched = [node for node in layers if node.output in users and weights_of(node) is not None]
         into = GraphBuilder()
         into.graph = replace(graph, nodes=[*graph.nodes])
         with into as extended:
@@ -48,12 +47,20 @@ class Baseline:
         self.results = [_run(trial, feed, number) for number, feed in enumerate(workshop.feeds)]
         self.output_names = [name for name in self.results[0] if name not in probes]
         self.ranges: dict[Node, Ranges] = {}
+        self.silent = set(watched)
+        after_state = _after_state(graph)
         for node, name in zip(watched, probes):
             seen = [array for results in self.results[:calibrating] for array in pieces(results[name])]
             if not seen:  # ragged batches without rows
                 continue
             lows, highs, sums, counts = np.concatenate([x.reshape(-1, *x.shape[-2:]) for x in seen]).swapaxes(0, 1)
-            if (rows := int(counts[:, 0].sum())) and np.isfinite(sums).all():
+            if (lows >= 0).all() and (highs <= 0).all():
+                continue
+            self.silent.remove(node)
+            # Shared weights must not be fitted to one layer, nor fixed steps to a state that may go on to grow.
+            may_fit = len(users[node.inputs[1]]) == 1 and not (isinstance(node.op, Conv) and node.output in after_state)
+            if may_fit and np.isfinite(sums).all():
+                rows = int(counts[:, 0].sum())
                 self.ranges[node] = Ranges(lows.min(axis=0), highs.max(axis=0), (sums / rows).sum(axis=0), rows)
 
     def errors_of(self, graph: Graph) -> list[dict[str, float]]:
@@ -135,6 +142,16 @@ def _errors(trial: Runnable, feed: Mapping[str, Any], wanted: Mapping[str, Any])
     return {name: relative_error(got[name], result) for name, result in wanted.items()}
 
 
+def _after_state(graph: Graph) -> set[Value]:
+    """The values that depend on what earlier runs have left."""
+    names = {state.input for state in graph.convention.state} if graph.convention else set()
+    found = {x for name, x in zip(graph.input_names, graph.inputs) if name in names}
+    for node in graph.nodes:
+        if not found.isdisjoint(node.reads()):
+            found.update(node.outputs)
+    return found
+
+
 def _statistics(layer: Node) -> Value:
     """Four rows with a figure for each channel: the least, the greatest, the sum and the count."""
     x = cast(layer.inputs[0], F32)
@@ -153,8 +170,9 @@ def _deciding_floats(graph: Graph) -> list[Value]:
     while pending:
         value = pending.pop()
         if value.dtype not in FLOATS:
-            pending += [operand for operand in dict.fromkeys(value.operands) if operand not in seen]
-            seen.update(value.operands)
+            read = dict.fromkeys(value.node.reads() if value.node else ())  # by its regions too
+            pending += [operand for operand in read if operand not in seen]
+            seen.update(read)
         elif value.operands:
             found.append(value)
     return found
