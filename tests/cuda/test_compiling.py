@@ -111,3 +111,13 @@ def test_every_function(dtype, capability):
         return cast(cast(b, F16), I32)
 
     assert "st.global" in compiled(capability, function, *[tensor(8, dtype=dtype)] * 2)["loop"]
+
+
+def test_each_lane_of_a_signed_range_gets_its_own_quotient(capability):
+    """Triton takes a range that is divided to be positive, and shares one quotient among neighbours."""
+    from planish.backends.cuda.compiling import compile_kernel
+
+    graph = graph_of(lambda x: x + apply("div", iota(4096) - 16, 4), tensor(4096, dtype=I64))
+    (source,) = sources_of(executable_of(graph, CudaDevice(capability, None)))
+    code = compile_kernel(source, False, capability, 1 << 30).asm["ttir"]
+    assert "arith.divui" in code and not re.search(r"arith\.divsi.*xi64", code)

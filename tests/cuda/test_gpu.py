@@ -30,9 +30,6 @@ def fake(monkeypatch):
         def __init__(self, device, name="side"):
             self.cuda_stream = name
 
-        def wait_stream(self, other):
-            log.append(f"{self.cuda_stream} waits for {other.cuda_stream}")
-
     class Graph:
         def capture_begin(self, pool, capture_error_mode):
             self._pool = pool or f"pool {len(log)}"
@@ -60,18 +57,28 @@ def fake(monkeypatch):
     facts = SimpleNamespace(name="A100", major=8, minor=0, **memory)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda number: facts)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current[-1])
-    for name, stand_in in {"Stream": Stream, "CUDAGraph": Graph, "stream": on}.items():
+    for name, stand_in in {"CUDAGraph": Graph, "stream": on}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr("planish.backends.cuda.gpu._private_stream", Stream)
     return Gpu(0), log
 
 
-def test_a_job_runs_once_between_the_streams_waits_and_is_then_captured(fake):
+def test_a_job_runs_once_on_the_caller_s_stream_and_is_then_captured(fake):
     gpu, log = fake
     record = gpu.recorder()
     for _ in range(2):
         record(lambda: log.append(f"job on {gpu.stream()}"))()
-    real = ["side waits for main", "job on side", "main waits for side"]
-    assert log == [*real, "begin on side in pool 3", "job on side", "end", "replay on main"] * 2
+    assert log == ["job on main", "begin on side in pool 1", "job on side", "end", "replay on main"] * 2
+
+
+def test_a_job_that_runs_out_of_memory_in_its_capture_goes_on_without_one(fake):
+    gpu, log = fake
+
+    def job():
+        if gpu.stream() == "side":
+            raise torch.OutOfMemoryError
+
+    assert gpu.recorder()(job) is job and log[-1] == "end"
 
 
 def test_a_capture_that_fails_is_ended(fake):

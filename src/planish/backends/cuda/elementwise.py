@@ -96,8 +96,9 @@ def _of_integers(k: Kernel, function: str, dtype: DType, a: str, b: str) -> str:
         case "div" | "rem":  # LLVM leaves these two divisors undefined
             flips = k.let(f"{b} == {ones}" if signed else literal(0, BOOL))
             safe = k.let(f"tl.where(({b} == {zero}) | {flips}, {one}, {b})")
-            quotient = f"tl.where({b} == {zero}, {zero}, tl.where({flips}, {zero} - {a}, {a} // {safe}))"
-            return quotient if function == "div" else f"{a} % {safe}"
+            whole = _quotient(k, a, safe, dtype) if signed else k.let(f"{a} // {safe}")
+            quotient = f"tl.where({b} == {zero}, {zero}, tl.where({flips}, {zero} - {a}, {whole}))"
+            return quotient if function == "div" else f"{a} - {whole} * {safe}"
         case "shl" | "shr":
             valid = k.let(f"({b} >= {zero}) & ({b} <= {top})")
             shifted = f"{a} {'<<' if function == 'shl' else '>>'} tl.where({valid}, {b}, {top})"
@@ -110,3 +111,10 @@ def _of_integers(k: Kernel, function: str, dtype: DType, a: str, b: str) -> str:
         result = k.let(f"tl.where((({b} >> {literal(bit, dtype)}) & {one}) != {zero}, {result} * {square}, {result})")
         square = k.let(f"{square} * {square}")
     return result
+
+
+def _quotient(k: Kernel, a: str, b: str, dtype: DType) -> str:
+    """Of the magnitudes. Triton takes a range that is divided to be positive, and gives its neighbours one quotient."""
+    x, y = (f"tl.abs({operand}).to(tl.u{dtype.name}, bitcast=True)" for operand in (a, b))
+    size, zero = k.let(f"({x} // {y}).to({type_name(dtype)}, bitcast=True)"), literal(0, dtype)
+    return k.let(f"tl.where(({a} ^ {b}) < {zero}, {zero} - {size}, {size})")

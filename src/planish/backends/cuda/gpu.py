@@ -1,10 +1,12 @@
 """A real GPU: the only code here that Triton's interpreter does not run."""
 
+import ctypes
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from subprocess import CalledProcessError
 
 import torch
 import triton
@@ -17,8 +19,21 @@ from planish.ir.types import Array
 
 # A generous bound on what the host spends on one timed launch, in the GPU's cycles.
 _CYCLES_PER_LAUNCH = 200_000
-# PyTorch hands out the same few streams again and again, so two threads might otherwise capture on one.
+# PyTorch supports one capture at a time.
 _CAPTURING = threading.Lock()
+_NON_BLOCKING = 1
+
+
+def _private_stream(device: torch.device) -> torch.cuda.Stream:
+    """`torch.cuda.Stream` hands out the same 32 in turn, so another thread might be working on any of them.
+
+    It is never destroyed, since PyTorch knows cuBLAS's workspaces by its address.
+    """
+    handle = ctypes.c_void_p()
+    torch.cuda.current_stream(device).query()  # makes the device's context current in a new thread
+    if code := ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
+        raise UnsupportedError(f"NVIDIA's driver cannot make a stream on {device}: error {code}.")
+    return torch.cuda.ExternalStream(handle.value, device)
 
 
 @cache
@@ -58,13 +73,16 @@ class Gpu:
             kernel = compile_kernel(source, wide, self.capability, self._shared_bytes)
             try:
                 kernel[1, 1, 1]  # loads the code now, since that cannot happen inside a capture
-            except (RuntimeError, OSError) as error:
+            except (RuntimeError, OSError, AssertionError, CalledProcessError) as error:
                 raise UnsupportedError(
                     f"Triton cannot load a kernel on {self.device}: {error}",
                     hint="It needs NVIDIA's driver, a C compiler such as gcc, and Python's header files.",
                 ) from error
             # Triton's launcher takes a place holder for each constexpr.
-            self._loaded[source, wide] = lambda grid, frame, integers: kernel[(*grid, 1, 1)[:3]](frame, *integers, 0)
+            # The first thread's kernel stays: Triton unloads one that is dropped, and a capture may hold it by now.
+            self._loaded.setdefault(
+                (source, wide), lambda grid, frame, integers: kernel[(*grid, 1, 1)[:3]](frame, *integers, 0)
+            )
         return self._loaded[source, wide]
 
     def upload(self, place: TorchTensor, array: Array) -> None:
@@ -78,25 +96,25 @@ class Gpu:
 
     def recorder(self) -> Callable[[Job], Job]:
         """The default stream cannot be captured. `torch.cuda.graph` would also stop the GPU and empty its caches."""
-        side = torch.cuda.Stream(self.device)
+        side = cache(lambda: _private_stream(self.device))
         latest = None  # its pool of memory serves the next graph too, and lasts only as long as one of its graphs
 
         def record(job: Job) -> Job:
             nonlocal latest
-            current, graph = torch.cuda.current_stream(self.device), torch.cuda.CUDAGraph()
-            with _CAPTURING, torch.cuda.stream(side):
-                side.wait_stream(current)
-                try:
-                    job()  # for real, which also lets the libraries set up their workspaces for this stream
-                finally:
-                    current.wait_stream(side)
+            # For real, on the caller's stream. Nothing ever runs on the other, so cuBLAS's workspace for that one comes
+            # from the graphs' own pool, and stays theirs when PyTorch drops it, as it does whenever a graph is freed.
+            job()
+            graph = torch.cuda.CUDAGraph()
+            with _CAPTURING, torch.cuda.stream(side()):
                 # The job only launches. What else happens meanwhile, such as a garbage collection, is no error.
                 graph.capture_begin(pool=latest.pool() if latest else None, capture_error_mode="relaxed")
                 try:
                     job()
-                except BaseException:
+                except BaseException as error:
                     with suppress(RuntimeError):
                         graph.capture_end()
+                    if isinstance(error, torch.OutOfMemoryError):  # PyTorch frees no cached memory during a capture
+                        return job
                     raise
                 graph.capture_end()
             latest = graph

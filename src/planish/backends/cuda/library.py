@@ -24,14 +24,30 @@ def _float32_sums() -> Iterator[None]:
     switches = torch.backends.cuda.matmul
     with _SWITCHING:
         on = [name for name in _NARROW_SUMS if getattr(switches, name)]
-        on += ["allow_tf32"] * (switches.fp32_precision == "tf32")
+        # Of PyTorch's two switches for TF32, `allow_tf32` also rewrites `get_float32_matmul_precision`.
+        overall = _overall_precision() if switches.fp32_precision == "tf32" else None
+        cuda, cpu = switches.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision
         for name in on:
             setattr(switches, name, False)
+        if overall:
+            torch.set_float32_matmul_precision("highest")
         try:
             yield
         finally:
             for name in on:
                 setattr(switches, name, True)
+            if overall:
+                torch.set_float32_matmul_precision(overall)
+                inherited = torch.backends.fp32_precision
+                for backend, value in (switches, cuda), (torch.backends.mkldnn.matmul, cpu):
+                    backend.fp32_precision = "none" if value == inherited and overall == "highest" else value
+
+
+def _overall_precision() -> str:
+    try:
+        return str(torch.get_float32_matmul_precision())
+    except RuntimeError:  # only the newer switch was used
+        return "highest"
 
 
 def _matmul(settings: Sequence[Any], a: TorchTensor, b: TorchTensor) -> TorchTensor:
@@ -48,15 +64,15 @@ def _conv(settings: Sequence[Any], x: TorchTensor, weights: TorchTensor) -> Torc
         return x.new_zeros((x.shape[0], *sizes, weights.shape[0]))
     plain = {"transposed": False, "output_padding": [0] * len(strides), "groups": groups}
     cudnn = {"benchmark": False, "deterministic": True, "cudnn_enabled": True, "allow_tf32": False}
-    return torch._convolution(x, weights, None, strides, padding, dilations, **plain, **cudnn).permute(
-        channels_last(x.ndim)
-    )
+    with _float32_sums():  # for the matmul that PyTorch falls back on
+        y = torch._convolution(x, weights, None, strides, padding, dilations, **plain, **cudnn)
+    return y.permute(channels_last(x.ndim))
 
 
 def _attention(settings: Sequence[Any], q: TorchTensor, k: TorchTensor, v: TorchTensor) -> TorchTensor:
     if k.shape[1] == 0:
         return q.new_zeros((*q.shape[:3], v.shape[3]))
-    by_head = [x.transpose(1, 2) for x in (q, k, v)]
+    by_head = [(x.clone() if x.data_ptr() % 16 else x).transpose(1, 2) for x in (q, k, v)]  # its kernels want that
     attend = torch.nn.functional.scaled_dot_product_attention
     return attend(*by_head, scale=settings[0], enable_gqa=q.shape[2] != k.shape[2]).transpose(1, 2)
 

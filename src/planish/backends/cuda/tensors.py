@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -88,9 +89,19 @@ def _gpu_tensor(machine: Machine, name: str, given: Any) -> TorchTensor | None:
     if isinstance(given, torch.Tensor):
         return given.detach() if given.device.type != "cpu" or given.device == machine.device else None
     try:
+        interface = None
+        with suppress(BufferError, RuntimeError, TypeError):  # it lacks some of DLPack's types
+            interface = getattr(given, "__cuda_array_interface__", None)
+        if interface and min(interface.get("strides") or [0]) < 0:  # PyTorch would abort the process
+            raise ValueError("it has a negative stride, so pass a contiguous copy.")
         if hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] in _ON_A_GPU:
             return torch.from_dlpack(given)
-        return torch.as_tensor(given) if hasattr(given, "__cuda_array_interface__") else None
+        if interface is None:
+            return None
+        tensor = torch.as_tensor(given)
+        if writer := interface.get("stream"):  # which PyTorch ignores
+            torch.cuda.current_stream(tensor.device).wait_stream(torch.cuda.ExternalStream(writer, tensor.device))
+        return tensor
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"input {name!r} cannot be shared with PyTorch: {error}") from None
 

@@ -137,7 +137,7 @@ class Kernel:
         name = f"i{next(self._serial)}"
         self.do(f"for {name} in range(0, {stop}, {step}):")
         self._depth += 1
-        yield name
+        yield self.let(f"tl.cast({name}, INDEX)")  # under a fixed bound it would count in 32 bits
         self._depth -= 1
 
     def number(self, size: Dim) -> str:

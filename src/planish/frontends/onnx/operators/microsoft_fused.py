@@ -10,6 +10,7 @@ from planish.frontends.onnx.operators.norms import layer_normalization, rms_norm
 from planish.frontends.onnx.operators.products import gemm
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.shared import basics
 from planish.frontends.shared.basics import Ints, expect_floats, mat_mul, widen
 from planish.frontends.shared.convolution import conv
 from planish.frontends.shared.statistics import mean
@@ -30,17 +31,17 @@ def _plus(x: Value, *terms: Value | None) -> Value:
 
 @onnx_op("Gelu", domain=MICROSOFT)
 def gelu(x: Value) -> Value:
-    return activations.gelu(x)
+    return basics.gelu(x)
 
 
 @onnx_op("BiasGelu", domain=MICROSOFT)
 def bias_gelu(x: Value, bias: Value) -> Value:
-    return activations.gelu(_plus(x, bias))
+    return basics.gelu(_plus(x, bias))
 
 
 @onnx_op("FastGelu", domain=MICROSOFT)
 def fast_gelu(x: Value, bias: Value | None = None) -> Value:
-    return activations.gelu(_plus(x, bias), approximate="tanh")
+    return basics.gelu(_plus(x, bias), approximate="tanh")
 
 
 @onnx_op("QuickGelu", domain=MICROSOFT)
