@@ -73,8 +73,8 @@ class _Watched:
     def __init__(self, tensor: Any) -> None:
         self._tensor, self._mark = tensor.detach(), self._mark_of(tensor)  # held, so that its address is not reused
         self._elements = None
-        if tensor.is_cpu and tensor.is_contiguous() and tensor.numel():
-            raw = self._tensor.reshape(-1).view(torch.uint8).numpy().reshape(tensor.numel(), -1)
+        if tensor.is_cpu and tensor.numel() and (order := dense_order(tensor)) is not None:
+            raw = self._tensor.permute(order).reshape(-1).view(torch.uint8).numpy().reshape(tensor.numel(), -1)
             self._elements = raw[:: -(-len(raw) // _WATCHED_ELEMENTS)]
         self._seen = self._sample()
 
@@ -120,7 +120,8 @@ class _Piece:
     def _build(self, args: Sequence[Any]) -> tuple[Engine | None, dict[int, _Watched], list[int]]:
         traced = [node.meta.get("val") for node in self._placeholders]
         varying = torch.Tensor | torch.SymInt | torch.SymFloat
-        weights = {i for i in self._weights if isinstance(args[i], torch.Tensor)}
+        # A tensor that was made in inference mode does not count its changes, so a copy of it could go stale.
+        weights = {i for i in self._weights if isinstance(args[i], torch.Tensor) and not args[i].is_inference()}
         weights = {i for i in weights if all(isinstance(size, int) for size in traced[i].shape)}
         inputs = [i for i, like in enumerate(traced) if i not in weights and isinstance(like, varying)]
         names = [node.name for node in self._placeholders]

@@ -33,8 +33,10 @@ class Problem:
     @property
     def text(self) -> str:
         """Equal for nodes that would take equally long."""
-        operands = [(str(x.type), isinstance(x.op, ops.Constant)) for x in self.node.inputs]
-        return f"{type(self.node.op).__name__} {_spelled(self.node.op)} {operands}"
+        op, operands = self.node.op, [(str(x.type), type(x.op).__name__) for x in self.node.inputs]
+        # Dilation and padding only change which addresses are read.
+        settings = (op.groups, op.sums, *(slide.stride for slide in op.window)) if isinstance(op, ops.Conv) else op
+        return f"{type(op).__name__} {_spelled(settings)} {operands}"
 
     @property
     def operations(self) -> int:
@@ -78,13 +80,18 @@ def problem_of(node: Node, sizes: Mapping[Symbol, int], most_operations: int) ->
 
 def _problem(original: Node, op: Op, types: Sequence[TensorType]) -> Problem:
     """Only a built-in operator's constants stay so: a plugin's could be folded, and its kernels do not care."""
+
+    def operand(number: int, x: Value, type: TensorType) -> Value:
+        if isinstance(x.op, ops.Constant) and not isinstance(op, Configurable) and number:
+            array = x.op.payload.array
+            return constant(array if x.type == type else array[tuple(map(slice, fixed(type.shape)))])
+        if isinstance(op, ops.Conv) and x.node and not number:  # which an earlier step leaves with its channels last
+            batch, channels, *others = type.shape
+            return move_axis(graph.add_input(str(number), type.with_shape(batch, *others, channels)), -1, 1)
+        return graph.add_input(str(number), type)
+
     with (building := GraphBuilder()) as graph:
-        operands = [
-            constant(x.op.payload.array[tuple(map(slice, fixed(type.shape)))] if x.type != type else x.op.payload.array)
-            if isinstance(x.op, ops.Constant) and not isinstance(op, Configurable) and number
-            else graph.add_input(str(number), type)
-            for number, (x, type) in enumerate(zip(original.inputs, types))
-        ]
+        operands = list(map(operand, range(len(types)), original.inputs, types))
         if isinstance(op, ops.Attention):  # masks cost every tactic the same
             operands[3:] = constant(0, types[0].dtype), constant(True, BOOL)
         results = building.add(op, operands)

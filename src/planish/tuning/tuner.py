@@ -142,7 +142,7 @@ class Tuner:
             with suppress(PlanishError):  # the sizes may be guesses, which need not suit it
                 problem = problem_of(node, probe.sizes, self._effort.most_operations)
             if problem:
-                subject = f"{self._level} {problem.text} times {problem.scale} as {', '.join(map(str, listed))}"
+                subject = f"{self._level} {problem.text} times {problem.scale:.2g} as {', '.join(map(str, listed))}"
                 # A plugin's check is only as good as its data.
                 subject += f" on {probe.digest}" if isinstance(node.op, Configurable) else ""
                 contests.setdefault(subject, _Contest(problem, listed)).nodes.append(node)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from planish.errors import InputError, ModelError
+from planish.errors import InputError, ModelError, UnsupportedError
 from planish.frontends.input_shapes import ShapesOption, Size, chosen_shapes
 from planish.frontends.torch.program import WRAPPED, Names, Program, as_constant, program_of, tracing
 from planish.frontends.torch.trees import Path, tree_of
@@ -39,7 +39,30 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         rest = iter(inputs)
         leaves = [next(rest) if isinstance(leaf, Leaf) else leaf for leaf in self.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self.spec)
-        return self.get_submodule(WRAPPED)(*args, **kwargs)
+        buffers = _buffers(self)
+        return _with_assignments_in_place(self, buffers, self.get_submodule(WRAPPED)(*args, **kwargs), inputs)
+
+
+def _buffers(module: Any) -> dict[str, Any]:
+    return {f"{path}.{name}": x for path, part in module.named_modules() for name, x in part._buffers.items()}
+
+
+def _with_assignments_in_place(module: Any, before: Mapping[str, Any], result: Any, inputs: Sequence[Any]) -> Any:
+    """Export drops `self.buffer = x` in every module but the outermost, so it becomes a write to the old buffer."""
+    assigned = {name: x for name, x in _buffers(module).items() if x is not before.get(name)}
+    if not assigned:
+        return result
+    for name, new in assigned.items():
+        if (old := before.get(name)) is None or new is None or (old.shape, old.dtype) != (new.shape, new.dtype):
+            shown = name.removeprefix(f"{WRAPPED}.")
+            raise UnsupportedError(f"the buffer {shown!r} is given another shape or type, but state must keep both")
+    # Results and new values may be views of the old buffers.
+    copies = {id(x): x.clone() for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)}
+    copies |= {id(x): x for x in inputs}
+    for name, new in {name: new.clone() for name, new in assigned.items()}.items():
+        path, _, key = name.rpartition(".")
+        module.get_submodule(path)._buffers[key] = before[name].copy_(new)
+    return pytree.tree_map_only(torch.Tensor, lambda x: copies[id(x)], result)
 
 
 def export(module: Any, samples: Sequence[Any], shapes: ShapesOption | None) -> Program:

@@ -103,7 +103,20 @@ def _lowered(exported: Any) -> Any:
             return exported.run_decompositions({})
 
 
+def _expect_distinct_inputs(exported: Any) -> None:
+    """Export reads only one of the inputs that had the same example, and keeps no guard."""
+    seen: dict[int, Any] = {}
+    specs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs)
+    nodes = [node for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+    for node, x in zip(nodes, torch.utils._pytree.tree_leaves(exported.example_inputs)):
+        if isinstance(x, torch.Tensor):
+            if (first := seen.setdefault(id(x), node)) is not node and bool(first.users) != bool(node.users):
+                message = f"inputs {first.name!r} and {node.name!r} were exported with one tensor, so only one is read"
+                raise ModelError(message, "Export with a tensor for each, or pass the module itself.")
+
+
 def program_of(exported: Any, input_names: Sequence[str] = ()) -> Program:
+    _expect_distinct_inputs(exported)
     lowered, names = _lowered(exported), Names()
     held = {**lowered.state_dict, **lowered.constants}
     specs = lowered.graph_signature.input_specs

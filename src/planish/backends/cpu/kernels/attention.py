@@ -83,19 +83,18 @@ class AttentionKernel:
         most_cuts = queries // (_LEAST_STRIPS * self.tile.rows)
         cuts = larger(smaller(ceil_div(self.plan.tasks_per_thread * k.threads, larger(batch, 1) * heads), most_cuts), 1)
         cycles = (queries // cuts + 8) * tokens * (depth + value_width + 32) // (2 * self.tile.lanes)
-        # Sequences differ in length and heads do not, so packed ones are shared out by head.
-        tasks = [heads, batch, cuts] if boundaries else [batch, heads, cuts]
+        tasks = [batch, heads, cuts]
         for start, stop in k.parallel(times(tasks), cycles + 200):
             with quickly(k, result):
-                for (outer, inner), first, last in k.runs(tasks, start, stop):
+                for (row, number), first, last in k.runs(tasks, start, stop):
                     if not boundaries:
-                        head.emit(_Task(outer, inner, 0, queries, tokens), first, last, cuts)
+                        head.emit(_Task(row, number, 0, queries, tokens), first, last, cuts)
                         continue
-                    ends = k.start_of(boundaries[0]) + inner
+                    ends = k.start_of(boundaries[0]) + row
                     begin = smaller(larger(ends[0], 0), all_tokens)
                     length = smaller(smaller(ends[1], all_tokens) - begin, most_tokens)
                     with k.when(length > 0):
-                        head.emit(_Task(0, outer, begin, length, length), first, last, cuts)
+                        head.emit(_Task(0, number, begin, length, length), first, last, cuts)
 
 
 @dataclass(frozen=True)

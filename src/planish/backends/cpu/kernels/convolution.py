@@ -71,7 +71,8 @@ def _offers(op: Conv, node: Node, target: Target) -> Sequence[AutoTuneCombinatio
     usual, other = f"{last}, LINEAR, {last}", f"LINEAR, LINEAR, {last}"
     if _stays_in_place(node, target):
         return [*tactic_offers((), direct, other)[::2], *tactic_offers((), direct, usual)[::2]]
-    offers = tactic_offers(transformed[:2], [*transformed, *direct], usual)
+    # On one axis the most points nearly always win. On two, a small picture may want fewer.
+    offers = tactic_offers(transformed[: min(len(taps), 2)], [*transformed, *direct], usual)
     return [*offers, AutoTuneCombination(None, other)] if x.node is None and not dot.reads_words else offers
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from planish.backends.cpu.kernels.dots import Dot
 from planish.backends.cpu.language import (
@@ -21,7 +21,9 @@ from planish.backends.cpu.language import (
     Val,
     Variable,
     ceil_div,
+    larger,
     round_up,
+    select,
     smaller,
 )
 from planish.backends.cpu.targets import Target
@@ -103,9 +105,40 @@ class Tile:
         # What is known to be trivial is built into the routine, and so is a depth too short for a loop.
         limits = _Call(*[1] * len(call))._replace(steps=2 * _UNROLL - 1)
         known = tuple(x if isinstance(x, int) and 0 <= x <= limit else None for x, limit in zip(call, limits))
-        tail = depth % self.dot.group if isinstance(depth, int) else 0
-        routine = k.library.shared((self, known, tail), lambda: self._routine(k.library, known, tail))
+        # So is what is left after the unrolled rounds, in elements.
+        rest = depth % (_UNROLL * self.dot.group) if isinstance(depth, int) else None
+        routine = k.library.shared((self, known, rest), lambda: self._routine(k.library, known, rest))
         k.call(routine, *(x for x, fixed in zip(call, known) if fixed is None))
+
+    def multiply_strips(
+        self,
+        k: Kernel,
+        rows: Int,
+        row_stride: Int,
+        *,
+        out: Pointer,
+        left_offset: Int = 0,
+        upcoming: Pointer | None = None,
+        **rest: Any,
+    ) -> None:
+        """Any number of evenly spaced rows by one panel, into dense rows. The table has the first strip's addresses."""
+        strips = Strips.of(larger(rows, 1), self.rows)
+        for shorter in k.loop(2):
+            first, height = shorter * strips.longer, strips.least + 1 - shorter
+            count = select(k.value(shorter).equals(0), strips.longer, strips.count - strips.longer)
+            with k.when((count > 0) & (k.value(rows) > 0)):
+                top = strips.start(first)
+                self.multiply(
+                    k,
+                    rows=height,
+                    left_offset=left_offset + top * row_stride,
+                    out=out + top * self.width,
+                    out_stride=self.width,
+                    repeats=Repeats(count, height * row_stride, 0, height * self.width),
+                    upcoming=upcoming and upcoming + first * (rest["depth"] * self.width // strips.count),
+                    upcoming_share=strips.count,
+                    **rest,
+                )
 
     @property
     def _bytes_per_round(self) -> int:
@@ -120,7 +153,7 @@ class Tile:
     def _bytes_per_prefetch(self) -> int:
         return self._bytes_per_round // self._prefetches
 
-    def _routine(self, library: Library, known: Sequence[int | None], tail: int) -> Function:
+    def _routine(self, library: Library, known: Sequence[int | None], rest: int | None) -> Function:
         f = Function(library, "tile", known.count(None))
         given = iter(f.parameters)
         call = _Call(*(next(given) if x is None else x for x in known))
@@ -142,7 +175,7 @@ class Tile:
                 for tap in f.loop(call.taps):
                     addresses, offset = table + tap * call.table_stride, call.left_offset + turn * call.left_step
                     left = [Pointer.at(addresses[r], self.dot.left) + offset for r in range(rows)]
-                    self._sweep(f, call, sums, left, right, ahead, tail)
+                    self._sweep(f, call, sums, left, right, ahead, rest)
                 for place, total in cells:
                     out[place] = total.value
         f.finish()
@@ -156,7 +189,7 @@ class Tile:
         left: list[Pointer],
         right: Variable,
         ahead: Variable,
-        tail: int,
+        rest: int | None,
     ) -> None:
         """The depth of one tap. `right` is the address in the panel, and `ahead` the one to prefetch; both move on."""
         group = self.dot.group
@@ -170,19 +203,26 @@ class Tile:
                     f.keep_order()
             right.value = (panel + steps * self.width * group).address
 
+        def prefetch(count: int) -> None:
+            for _ in range(count if isinstance(call.upcoming, Val) else 0):
+                Pointer.at(ahead.value, U8).prefetch()
+                ahead.value = ahead.value + call.upcoming_step
+
         if isinstance(call.steps, int):
             accumulate(0, call.steps)
+        elif len(sums) < self.rows - 1:  # only a product of very few rows gets here, and memory sets its pace
+            for d in f.loop(call.steps):
+                prefetch(-(-self._prefetches // _UNROLL))
+                accumulate(d, 1)
         else:
             unrolled = call.steps & -_UNROLL
             for d in f.loop(unrolled, step=_UNROLL):
-                for _ in range(self._prefetches if isinstance(call.upcoming, Val) else 0):
-                    Pointer.at(ahead.value, U8).prefetch()
-                    ahead.value = ahead.value + call.upcoming_step
+                prefetch(self._prefetches)
                 accumulate(d, _UNROLL)
-            for d in f.loop(call.steps, unrolled):
+            for d in f.loop(call.steps, unrolled) if rest is None or rest >= group else ():
                 accumulate(d, 1)
-        if tail:
-            accumulate(call.steps, 1, tail)
+        if rest and rest % group:
+            accumulate(call.steps, 1, rest % group)
 
     def panel_size(self, depth: Int) -> Int:
         """The room that `pack` needs, which may be a little more than the panel."""

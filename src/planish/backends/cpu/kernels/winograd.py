@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from planish.backends.cpu.kernels.contraction import quickly
 from planish.backends.cpu.kernels.cook_toom import Transform
 from planish.backends.cpu.kernels.dots import Dot
-from planish.backends.cpu.kernels.tile import Repeats, Strips, Tile
+from planish.backends.cpu.kernels.tile import Strips, Tile
 from planish.backends.cpu.language import (
     Int,
     Kernel,
@@ -101,7 +101,7 @@ class _Patches:
             k.scratch(F32, points * self.product_stride),
         )
         self.zeros, self.table = k.scratch(F32, self.row), k.scratch(I64, tile.rows)
-        self.origins = k.scratch(I64, most_rows * len(self.patches))
+        self.origins = k.scratch(I64, 2 * most_rows * len(self.patches))
 
         total, panels = times(self.patches), ceil_div(self.columns, tile.width)
         strips = Strips.of(total, tile.rows)
@@ -117,26 +117,32 @@ class _Patches:
             with quickly(k, self.result):
                 for (block,), first_cut, last_cut in k.runs([blocks.count, cuts], start, stop):
                     first, last = (strips.start(blocks.start(block + side)) for side in (0, 1))
-                    self.transform_inputs(first, last)
+                    ahead = smaller(total - last, most_rows)
+                    self.locate(first, last + ahead)
+                    self.transform_inputs(last - first)
                     for panel in k.loop(last_cut * panels // cuts, first_cut * panels // cuts):
-                        self.multiply(panel, last - first)
+                        self.multiply(panel, last - first, ahead)
                         for number in k.loop(last - first):
                             self.finish_patch(number, panel)
 
-    def transform_inputs(self, first: Int, last: Int) -> None:
-        k, rank, number = self.k, len(self.patches), self.k.variable(0)
-        for batch, *patch in k.walk(self.patches, first, last):
+    def locate(self, first: Int, last: Int) -> None:
+        place = self.k.variable(0)
+        for batch, *patch in self.k.walk(self.patches, first, last):
             origin = [
                 index // slide.dilation * (slide.dilation * transform.outputs) + index % slide.dilation
                 for index, slide, transform in zip(patch, self.window, self.transforms)
             ]
-            for axis, index in enumerate([batch, *origin]):
-                self.origins[number.value * rank + axis] = index
+            for index in batch, *origin:
+                self.origins[place.value], place.value = index, place.value + 1
+
+    def transform_inputs(self, count: Int) -> None:
+        k = self.k
+        for number in k.loop(count):
+            batch, *origin = self.origin(number)
             for piece in k.loop(self.pieces):
                 corner = [index - k.dim(slide.before) for index, slide in zip(origin, self.window)]
                 corner[0] += piece * (self.transforms[0].taps * self.window[0].dilation)
-                self.transform_patch(batch, corner, self.inputs + (number.value * self.row + piece * self.channels))
-            number.value = number.value + 1
+                self.transform_patch(batch, corner, self.inputs + (number * self.row + piece * self.channels))
 
     def transform_patch(self, batch: Int, corner: list[Int], place: Pointer) -> None:
         """The last axis is transformed on the way in, and the others where they then lie."""
@@ -175,37 +181,48 @@ class _Patches:
                 for point, value in enumerate(change([line[Lanes(at + i * step, lanes)] for i in range(shape[axis])])):
                     line[Lanes(at + point * step, lanes)] = value
 
-    def multiply(self, panel: Int, rows: Int) -> None:
-        k, tile, size = self.k, self.tile, self.depth * self.tile.width
-        strips = Strips.of(rows, tile.rows)
-        for point in k.loop(math.prod(self.points)):
-            weights = k.start_of(self.weights) + (panel * math.prod(self.points) + point) * size
-            for shorter in k.loop(2):
-                first = shorter * strips.longer
-                top, height = strips.start(first), strips.least + 1 - shorter
-                count = select(k.value(shorter).equals(0), strips.longer, strips.count - strips.longer)
-                with k.when(count > 0):
-                    tile.multiply(
-                        k,
-                        rows=height,
-                        table=self.table,
-                        left_offset=point * self.input_stride + top * self.row,
-                        depth=self.depth,
-                        panels=weights,
-                        out=self.products + (point * self.product_stride + top * tile.width),
-                        out_stride=tile.width,
-                        repeats=Repeats(count, height * self.row, 0, height * tile.width),
-                        upcoming=weights + (2 * size + first * (size // strips.count)),
-                        upcoming_share=strips.count,
-                    )
+    def multiply(self, panel: Int, rows: Int, ahead: Int) -> None:
+        """Meanwhile, what the next block's `ahead` patches need for this panel is fetched, a share at each point."""
+        k, size, points = self.k, self.depth * self.tile.width, math.prod(self.points)
+        for point in k.loop(points):
+            for number in k.loop((point + 1) * ahead // points, point * ahead // points):
+                self.prefetch_patch(rows + number, panel)
+            weights = k.start_of(self.weights) + (panel * points + point) * size
+            self.tile.multiply_strips(
+                k,
+                rows,
+                self.row,
+                table=self.table,
+                left_offset=point * self.input_stride,
+                depth=self.depth,
+                panels=weights,
+                out=self.products + point * self.product_stride,
+                upcoming=weights + 2 * size,
+            )
+
+    def origin(self, number: Int) -> list[Int]:
+        """The index of a patch's first output."""
+        return [self.origins[number * len(self.patches) + axis] for axis in range(len(self.patches))]
+
+    def prefetch_patch(self, number: Int, panel: Int) -> None:
+        """Of its inputs, only the last ones, which no earlier patch has."""
+        k, width, (batch, *origin) = self.k, self.tile.width, self.origin(number)
+        reach = [(slide.taps - 1) * slide.dilation - k.dim(slide.before) for slide in self.window]
+        share = round_up(ceil_div(self.channels * width, self.columns), _LINE)
+        for index in k.grid([transform.outputs for transform in self.transforms]):
+            pixel = [start + i * slide.dilation for start, i, slide in zip(origin, index, self.window)]
+            for column in range(0, width, _LINE):
+                prefetch(k, self.result, [batch, *pixel, panel * width + column])
+            for channel in k.loop(smaller((panel + 1) * share, self.channels), panel * share, _LINE):
+                prefetch(k, self.x, [batch, *(i + far for i, far in zip(pixel, reach)), channel])
 
     def finish_patch(self, number: Int, panel: Int) -> None:
-        k, width, rank = self.k, self.tile.width, len(self.patches)
+        k, width = self.k, self.tile.width
         place, shape = self.products + number * width, list(self.points)
         for axis, transform in enumerate(self.transforms):
             self.in_place(place, self.product_stride, width, shape, axis, transform.inverse)
             shape[axis] = transform.outputs
-        batch, *origin = (self.origins[number * rank + axis] for axis in range(rank))
+        batch, *origin = self.origin(number)
         dilations = [slide.dilation for slide in self.window]
         inside = [
             smaller(ceil_div(larger(extent - start, 0), dilation), outputs)
@@ -216,8 +233,6 @@ class _Patches:
             core = (place + dot(index, self.point_strides) * self.product_stride)[Lanes(0, width)]
             for lanes in k.vectors_between(panel, panel + 1, width, self.columns):
                 Point(k, pixel, lanes).write(self.result, core)
-            for column in range(0, width, _LINE):
-                prefetch(k, self.result, [*pixel, (panel + 1) * width + column])
 
 
 def _transforms(window: Sequence[Slide], points: int) -> tuple[Transform, ...]:
@@ -247,7 +262,9 @@ def winograd_tactics(op: Conv, node: Node) -> list[int]:
     order = {1: (8, 6, 4), 2: (6, 4)}.get(wide_axes, (4,))
     saving = [points for points in order if _saving(op.window, _transforms(op.window, points)) >= _LEAST_SAVING]
     tactics = [tactic for tactic, scheme in SCHEMES.items() if scheme.points in saving]
-    return sorted(tactics, key=lambda tactic: (tactic // 100, saving.index(SCHEMES[tactic].points)))
+    # Along one axis there is little arithmetic to hide a large block's fetching, unless the weights are large.
+    usual = 4 if wide_axes > 1 else 8 if math.prod(fixed(weights.shape[:2])) > 128 * 128 else 2
+    return sorted(tactics, key=lambda tactic: (SCHEMES[tactic].strips != usual, saving.index(SCHEMES[tactic].points)))
 
 
 def choose_winograd(op: Conv, node: Node, target: Target, scheme: Scheme) -> Choice:
