@@ -23,7 +23,12 @@ demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/semantic_search.py
 
 bench: $(VENV)/bench.stamp
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/speed.py --chart docs/speed.svg
+	$(BIN)/python benchmarks/tuning.py
+	$(BIN)/python benchmarks/precision.py
+	$(BIN)/python benchmarks/pytorch.py
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/padding.py
 	$(BIN)/python benchmarks/overheads.py
 

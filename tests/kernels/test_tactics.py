@@ -2,14 +2,17 @@ import ctypes
 
 import numpy as np
 import pytest
-from engines import SCHEDULES, check_variants, engine_of, tensor, weights
+from engines import HOST, SCHEDULES, check_variants, engine_of, feed_of, graph_of, tensor, weights
 
+from planish.backends.cpu import CpuDevice
 from planish.backends.cpu.kernels.contraction import PLANS
 from planish.backends.cpu.kernels.winograd import SCHEMES
-from planish.ir.types import I8, I32, U8
+from planish.ir.types import F32, I8, I32, U8
+from planish.ir.variants import Variant
 from planish.ops import Conv, MatMul, Slide
 from planish.ops.build import apply, matmul, reshape
 from planish.ops.folding import constant
+from planish.workshop import Workshop
 
 
 def test_every_plan_of_a_matmul_gives_the_same_bits():
@@ -71,6 +74,16 @@ def test_every_variant_of_a_convolution(schedule):
     outputs = check_variants(function, tensor(2, 20, 41, 38), target=schedule)
     assert {variant.layouts[0] for variant in outputs} == {"HWC", "LINEAR"}
     assert len({variant.tactic for variant in outputs} & set(SCHEMES)) == 8
+
+
+def test_no_result_depends_on_the_threads():
+    graph = graph_of(convolution(16, 200, (3, 3), (1, 1), (1, 1)), tensor(1, 16, 21, 19))
+    (node,) = (node for node in graph.nodes if isinstance(node.op, Conv))
+    arrays = list(feed_of(graph, {}).values())
+    for tactic in (0, 106):
+        chosen = {node: Variant((F32,) * 3, ("HWC", "LINEAR", "HWC"), tactic)}
+        alone, shared = (Workshop(CpuDevice(HOST, n), {}).start(graph, chosen).run(arrays)[0] for n in (1, 64))
+        np.testing.assert_array_equal(alone, shared)
 
 
 def test_a_filter_of_few_channels_stays_exact():

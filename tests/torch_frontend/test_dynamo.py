@@ -61,3 +61,13 @@ def test_gradients_are_left_to_pytorch(engines):
             compiled(module)(rand(rows, 3)).sum().backward()
     assert sum("gradients" in str(warning.message) for warning in caught) == 1
     assert module.bias.grad.tolist() == [6, 6] and not engines
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_changes_that_pytorch_does_not_count_are_noticed(engines, mode):
+    with mode():
+        module, x = torch.nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last), rand(1, 3, 4, 4)
+        fast = compiled(module)
+        fast(x)
+        (module.weight.data if mode is torch.no_grad else module.weight[3, 1]).mul_(2)
+        assert_same(fast(x), module(x))

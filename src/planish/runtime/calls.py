@@ -56,7 +56,7 @@ class _Kinds:
     def __init__(self) -> None:
         self.torch: bool | None = None
         self.device: Any = None
-        self.layout: Any = None
+        self.nested: Any = None
 
     def inward(self, item: Any) -> Any:
         if isinstance(item, np.ndarray | Ragged):
@@ -64,7 +64,7 @@ class _Kinds:
         elif is_tensor(item):
             self.torch = True
             if item.is_nested:
-                self.layout = item.layout
+                self.nested = item
                 return Ragged.from_torch(item)
             if not item.is_cpu:
                 self.device = item.device
@@ -76,14 +76,26 @@ class _Kinds:
 
     def outward(self, item: Any) -> Any:
         if isinstance(item, Ragged):
-            jagged = self.layout == sys.modules["torch"].jagged
-            return item.to_torch(layout=None if jagged and item.shape.count(None) > 1 else self.layout)
+            return self._as_nested(item)
         if isinstance(item, list):
             return list(map(self.outward, item))
         if isinstance(item, np.ndarray) and item.dtype != object:
             tensor = _bridge().tensor_of_array(item)
             return tensor if self.device is None else tensor.to(self.device)
         return item
+
+    def _as_nested(self, batch: Ragged) -> Any:
+        """Jagged tensors can be combined only if they share their offsets, so a result takes the input's if it can."""
+        torch, given = sys.modules["torch"], self.nested
+        if given is None or given.layout != torch.jagged:
+            return batch.to_torch(layout=None if given is None else given.layout)
+        result = batch.to_torch(layout=None if batch.shape.count(None) > 1 else torch.jagged)
+        is_alike = result.layout == torch.jagged and result.lengths() is given.lengths() is None
+        if not is_alike or result.offsets().tolist() != given.offsets().tolist() or not given.is_cpu:
+            return result
+        axis, lengths = [isinstance(size, int) for size in result.shape].index(False), given.offsets().diff().tolist()
+        extremes = min(lengths, default=0), max(lengths, default=0)
+        return torch.nested.nested_tensor_from_jagged(result.values(), given.offsets(), None, axis, *extremes)
 
 
 def is_tensor(item: Any) -> bool:
@@ -108,6 +120,12 @@ def _check_writable(name: str, given: Feed, feed: Feed) -> None:
     target = feed[name]
     if not is_tensor(target) and not (isinstance(target, np.ndarray) and target.flags.writeable):
         raise InputError(f"the model changes input {name!r} in place, so it must be a plain tensor or writable array.")
+    if is_tensor(own := given[name]):
+        is_expanded = any(stride == 0 and size > 1 for size, stride in zip(own.shape, own.stride()))
+        if is_expanded or (own.is_inference() and not sys.modules["torch"].is_inference_mode_enabled()):
+            raise InputError(
+                f"the model changes input {name!r} in place, which PyTorch does not allow for this tensor."
+            )
     for other, item in feed.items():
         if other != name and _overlap(target, item):
             raise InputError(f"the model changes input {name!r} in place, but it shares memory with input {other!r}.")

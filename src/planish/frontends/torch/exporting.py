@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from planish.errors import InputError, ModelError, UnsupportedError
+from planish.errors import InputError, UnsupportedError
 from planish.frontends.input_shapes import ShapesOption, Size, chosen_shapes
+from planish.frontends.torch.comparing import missing_guards
 from planish.frontends.torch.program import WRAPPED, Names, Program, as_constant, program_of, tracing
 from planish.frontends.torch.trees import Path, tree_of
 from planish.ir.convention import Leaf, Signature, Tree
@@ -19,7 +20,6 @@ from planish.ops.arguments import Arguments, arguments_in, given_inputs
 from planish.ops.torch_tensors import tensor_of_array
 
 _KINDS = inspect.Parameter
-_SAME_WITHIN = 1e-2  # a size of 1 may take another kernel, in any precision
 _EXPORT_HINT = (
     "The module must be one that torch.export.export takes. It must return tensors in tuples, lists, dicts or "
     "registered containers, so a transformers model needs use_cache=False among the sample's keywords. "
@@ -39,8 +39,18 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         rest = iter(inputs)
         leaves = [next(rest) if isinstance(leaf, Leaf) else leaf for leaf in self.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self.spec)
-        buffers = _buffers(self)
-        return _with_assignments_in_place(self, buffers, self.get_submodule(WRAPPED)(*args, **kwargs), inputs)
+        buffers, numbers = _buffers(self), _numbers(self)
+        result = self.get_submodule(WRAPPED)(*args, **kwargs)
+        if changed := [name for name, x in _numbers(self).items() if numbers.get(name, x) != x]:
+            message = f"the module changes its attribute {changed[0]!r}, but each run of the engine starts from"
+            warnings.warn(f"{message} {numbers[changed[0]]!r}. Keep state in a buffer.", stacklevel=1)
+        return _with_assignments_in_place(self, buffers, result, inputs)
+
+
+def _numbers(flat: Any) -> dict[str, float]:
+    parts = flat.get_submodule(WRAPPED).named_modules()
+    found = {f"{path}.{name}".lstrip("."): x for path, part in parts for name, x in vars(part).items()}
+    return {name: x for name, x in found.items() if type(x) in (int, float) and x == x}
 
 
 def _buffers(module: Any) -> dict[str, Any]:
@@ -91,33 +101,12 @@ def export(module: Any, samples: Sequence[Any], shapes: ShapesOption | None) -> 
     finally:
         torch.backends.mha.set_fastpath_enabled(fused_attention)
     program = program_of(exported, names)
-    for number, feed in enumerate(feeds):
-        inputs = [_as_tensor(feed[name]) for name in names]
-        if not program.state and _has_dynamic_one(inputs, dynamic) and not _agree(flat, exported, inputs):
-            hint = "Build one engine from such samples alone and another from the rest, or use torch.compile."
-            raise ModelError(f"the module treats the size of 1 in samples[{number}] differently from larger ones", hint)
+    guards = list(program.guards)
+    # Trying it would change the caller's weights.
+    if not any(isinstance(program.fixed[key], torch.nn.Parameter) for key in program.state):
+        guards += missing_guards(flat, exported, names, [[_as_tensor(feed[name]) for name in names] for feed in feeds])
     called = replace(signature, result=program.signature.result, writes=program.signature.writes)
-    return replace(program, signature=called)
-
-
-def _has_dynamic_one(inputs: Sequence[Any], dynamic: Sequence[Any]) -> bool:
-    tensors = [(x, axes) for x, axes in zip(inputs, dynamic) if isinstance(axes, dict)]
-    return not any(x.is_nested for x, _ in tensors) and any(x.shape[i] == 1 for x, axes in tensors for i in axes)
-
-
-def _agree(module: Any, exported: Any, inputs: list[Any]) -> bool:
-    """Export answers `size == 1` with no, and keeps no guard. Only running both shows whether that mattered."""
-    results = []
-    for model in (module, exported.module(check_guards=False)):
-        try:
-            with torch.no_grad(), torch.random.fork_rng([]):
-                results.append(pytree.tree_leaves(model(pytree.tree_map_only(torch.Tensor, torch.clone, inputs))))
-        except (RuntimeError, IndexError, ValueError):  # then the engine refuses this size too
-            return True
-    pairs = [[torch.as_tensor(x) for x in pair] for pair in zip(*results) if not isinstance(pair[0], str | None)]
-    return len(results[0]) == len(results[1]) and all(
-        a.shape == b.shape and not (a.double() - b.double()).norm() > _SAME_WITHIN * a.double().norm() for a, b in pairs
-    )
+    return replace(program, signature=called, guards=guards)
 
 
 def _warn_if_training(module: Any) -> None:

@@ -109,10 +109,10 @@ def _expect_distinct_inputs(exported: Any) -> None:
     specs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs)
     nodes = [node for node, spec in specs if spec.kind == InputKind.USER_INPUT]
     for node, x in zip(nodes, torch.utils._pytree.tree_leaves(exported.example_inputs)):
-        if isinstance(x, torch.Tensor):
-            if (first := seen.setdefault(id(x), node)) is not node and bool(first.users) != bool(node.users):
-                message = f"inputs {first.name!r} and {node.name!r} were exported with one tensor, so only one is read"
-                raise ModelError(message, "Export with a tensor for each, or pass the module itself.")
+        first = seen.setdefault(id(x), node) if isinstance(x, torch.Tensor) else node
+        if bool(first.users) != bool(node.users):
+            message = f"inputs {first.name!r} and {node.name!r} were exported with one tensor, so only one is read"
+            raise ModelError(message, "Export with a tensor for each, or pass the module itself.")
 
 
 def program_of(exported: Any, input_names: Sequence[str] = ()) -> Program:
