@@ -2,12 +2,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python -m pip install --no-compile --quiet --disable-pip-version-check
+# Modules are compiled when they are first imported, since most of PyTorch's never are.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint format demo bench clean
 
+# The tests fill the cores already, so the oracles' threads would only spin.
 test: lint
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

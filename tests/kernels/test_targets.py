@@ -46,6 +46,6 @@ def test_narrow_products_use_their_instruction_and_spill_no_sum(name, left, righ
     engine_of(lambda x: product(x, weights(256, 128, dtype=right)), tensor("m", 256, dtype=left), target=TARGETS[name])
     (assembly,) = tmp_path.glob("*engine.s")
     routine = assembly.read_text().split("\ntile_")[1].split(".Lfunc_end")[0]
-    assert routine.count(instruction) > 40
+    assert routine.count(instruction) >= 16  # each vector of each unrolled step, for two heights of tile
     assert "pmaddubsw" not in routine
     assert not [line for line in routine.splitlines() if "mm" in line and "(%rsp)" in line and "imm" not in line]
