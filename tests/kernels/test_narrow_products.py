@@ -27,6 +27,19 @@ def test_every_pair_of_types_with_a_depth_that_ends_inside_a_group(any_target):
     check(function, *(tensor("m", 39, dtype=left) for left, _ in pairs), sizes=ROWS, target=any_target)
 
 
+@pytest.mark.parametrize("pair", [(64, 64), (65, 64), (-64, -64), (-128, -1), (127, -128)])
+def test_weights_at_the_edge_of_saturating(pair):
+    def function(rows, picture):
+        right = np.tile(np.array(pair, I8), 5)[:9, None].repeat(3, 1)
+        window = (Slide(2, 1, 1, 0, 1),)
+        return MatMul(I32)(rows, constant(right)), Conv(window, 1, I32)(
+            picture, constant(right.T[..., None] * np.array([1, 0], I8))
+        )
+
+    feed = np.array([[255] * 9, [255, 0] * 4 + [255], [0, 255] * 4 + [0]])
+    check(function, tensor(3, 9, dtype=U8), tensor(3, 9, 2, dtype=U8), feeds=[[feed, feed[..., None].repeat(2, 2)]])
+
+
 @pytest.mark.parametrize(("left", "extremes"), [(U8, (255,)), (I8, (-128, 127))])
 def test_extreme_bytes_do_not_saturate(left, extremes, any_target):
     columns = np.array([127, -128], I8).repeat(8)

@@ -1,12 +1,13 @@
 """Code for other processors is generated everywhere, even where it cannot run."""
 
 import pytest
-from engines import engine_of, tensor, weights
+from engines import engine_of, random, tensor, weights
 
 from planish.backends.cpu.targets import TARGETS
 from planish.ir.types import BF16, F16, F32, I8, I16, I32, U8
 from planish.ops import MatMul, Softmax
 from planish.ops.build import apply, matmul
+from planish.ops.folding import constant
 
 MULTIPLY_ADD = {"x86-64-v4": ("vfmadd", "zmm"), "x86-64-v3": ("vfmadd", "ymm"), "x86-64": ("mulps", "xmm")}
 
@@ -35,6 +36,8 @@ def test_kernels_use_the_whole_vector_and_call_nothing(name, tmp_path, monkeypat
         ("x86-64-v3-vnni", U8, I8, "vpdpbusd"),
         ("x86-64-v4", U8, I8, "vpmaddwd"),
         ("x86-64-v3", U8, I8, "vpmaddwd"),
+        ("x86-64-v3", U8, I8, "vpmaddubsw"),
+        ("x86-64-v4", U8, I8, "vpmaddubsw"),
         ("x86-64-v3", F32, F16, "vcvtph2ps"),
         ("x86-64", I16, I16, "pmaddwd"),
         ("aarch64-dotprod", I8, I8, "sdot"),
@@ -43,9 +46,10 @@ def test_kernels_use_the_whole_vector_and_call_nothing(name, tmp_path, monkeypat
 def test_narrow_products_use_their_instruction_and_spill_no_sum(name, left, right, instruction, tmp_path, monkeypatch):
     monkeypatch.setenv("PLANISH_DUMP", str(tmp_path))
     product = MatMul(I32 if right.kind == "i" else F32)
-    engine_of(lambda x: product(x, weights(256, 128, dtype=right)), tensor("m", 256, dtype=left), target=TARGETS[name])
+    values = (random((256, 128), I8) * (1 if instruction == "vpmaddubsw" else 14)).astype(right)
+    engine_of(lambda x: product(x, constant(values)), tensor("m", 256, dtype=left), target=TARGETS[name])
     (assembly,) = tmp_path.glob("*engine.s")
     routine = assembly.read_text().split("\ntile_")[1].split(".Lfunc_end")[0]
     assert routine.count(instruction) >= 16  # each vector of each unrolled step, for two heights of tile
-    assert "pmaddubsw" not in routine
+    assert ("pmaddubsw" in routine) == (instruction == "vpmaddubsw")
     assert not [line for line in routine.splitlines() if "mm" in line and "(%rsp)" in line and "imm" not in line]

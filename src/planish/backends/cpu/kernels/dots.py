@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from planish.backends.cpu.halves import widen
 from planish.backends.cpu.kernels.registry import working_dtype
 from planish.backends.cpu.language import Int, Lanes, Pointer, Val, Variable, fma
-from planish.backends.cpu.language.special import dot_bfloats, dot_pairs, dot_quads, half_of_pairs
+from planish.backends.cpu.language.special import dot_bfloats, dot_pairs, dot_quads, dot_small_quads, half_of_pairs
 from planish.backends.cpu.targets import Target
-from planish.ir.types import BF16, F16, F32, I8, I16, I32, INTEGERS, U8, U32, DType
+from planish.ir.types import BF16, F16, F32, I8, I16, I32, INTEGERS, U8, U32, Array, DType
 from planish.ops.products import FastProducts
 
 _FOR_WORDS: dict[DType, Callable[[Val, Val, Val], Val]] = {
@@ -27,6 +29,7 @@ class Dot:
     right: DType
     sums: DType
     group: int = 1
+    has_small_pairs: bool = False  # and so takes an instruction that other weights would saturate
 
     @staticmethod
     def plain(dtype: DType) -> "Dot":
@@ -34,15 +37,15 @@ class Dot:
         return Dot(wide, wide, wide)
 
     @staticmethod
-    def for_weights(target: Target, left: DType, right: DType, sums: DType) -> "Dot":
-        """For a constant right operand, which stays narrow.
-
-        Where there is no dot product of bytes they are widened to 16 bits. `vpmaddubsw` would saturate.
-        """
+    def for_weights(target: Target, left: DType, weights: Array, depth_axis: int, sums: DType) -> "Dot":
+        """For a constant right operand, which stays narrow. Without a dot product of bytes, they are widened."""
+        right = weights.dtype
         if sums == I32:
             quads = U8 if "vnni" in target.dots else I8 if "sdot" in target.dots else None
             if right == I8 and quads is not None and left == quads:
                 return Dot(left, I8, I32, 4)
+            if (left, right) == (U8, I8) and target.vector_bytes >= 32 and _has_small_pairs(weights, depth_axis):
+                return Dot(U8, I8, I32, 4, has_small_pairs=True)
             return Dot(I16, right, I32, 2) if left in (I8, U8, I16) and right in (I8, U8, I16) else Dot.plain(I32)
         if sums == F32 and right == BF16:
             return Dot(BF16 if left == BF16 and "bf16" in target.dots else F32, BF16, F32, 2)
@@ -56,11 +59,12 @@ class Dot:
         size = lanes * self.group
         stored = [panel[Lanes(v * size, size)] for v in range(len(sums[0]))]
         if self.left in _FOR_WORDS:
+            multiply = dot_small_quads if self.has_small_pairs else _FOR_WORDS[self.left]
             columns = [column.to(self.left) if self.left == I16 else column for column in stored]
             for row, totals in zip(rows, sums):
                 factor = self._word(row, count).spread(lanes).bits_as(self.left)
                 for column, total in zip(columns, totals):
-                    total.value = _FOR_WORDS[self.left](total.value, factor, column)
+                    total.value = multiply(total.value, factor, column)
             return
         for turn in range(count):
             columns = [half_of_pairs(x, turn == 1) if self.group == 2 else widen(x).to(self.sums) for x in stored]
@@ -80,6 +84,13 @@ class Dot:
             return row[Lanes(0, self.group)].bits_as(U32)
         first, *others = (row.viewed_as(U8)[i].to(U32) << 8 * i for i in range(count * self.left.itemsize))
         return sum(others, first)
+
+
+def _has_small_pairs(weights: Array, axis: int) -> bool:
+    """Whether no bytes can drive the products with two neighbours beyond 16 bits, as with weights of 7 bits."""
+    rows = np.moveaxis(weights, axis, 0)
+    pairs = rows[0 : len(rows) - 1 : 2].astype(I16) + rows[1::2]  # of opposite signs, neither alone is too large
+    return bool(255 * int(np.abs(pairs).max(initial=0)) <= np.iinfo(I16).max)
 
 
 def fast_products(target: Target) -> FastProducts:

@@ -64,7 +64,10 @@ class BlockMatMulKernel:
 def dot_for(node: Node, target: Target) -> Dot:
     left, right = node.inputs
     if isinstance(right.op, Constant):
-        return Dot.for_weights(target, left.dtype, right.dtype, Dot.plain(node.output.dtype).sums)
+        depth_axis = -2 if isinstance(node.op, MatMul) else 1
+        return Dot.for_weights(
+            target, left.dtype, right.op.payload.array, depth_axis, Dot.plain(node.output.dtype).sums
+        )
     return Dot.plain(node.output.dtype)
 
 

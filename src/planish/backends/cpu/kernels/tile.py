@@ -61,7 +61,7 @@ class Tile:
             if isinstance(columns, int):
                 vectors = min(vectors, 1 << (max(columns - 1, 0) // lanes).bit_length())
         # Without a fused instruction, each product needs a register on its way to the sum.
-        spare = vectors if dot.left == I16 and "vnni" not in target.dots else 0
+        spare = vectors if dot.has_small_pairs or (dot.left == I16 and "vnni" not in target.dots) else 0
         rows = (target.tile_rows * target.tile_vectors - spare) // vectors
         return Tile(dot, min(rows, _MOST_ROWS), vectors, lanes)
 

@@ -1,6 +1,6 @@
 """Instructions that only some processors have. Each dot product has a portable twin, so any schedule runs anywhere."""
 
-from planish.backends.cpu.language.values import Val, fma, type_suffix, type_text
+from planish.backends.cpu.language.values import Val, constant, fma, type_suffix, type_text
 from planish.ir.types import BF16, F16, F32, I8, I16, I32, U8, U16, U32
 
 
@@ -48,7 +48,7 @@ def dot_pairs(total: Val, a: Val, b: Val) -> Val:
 
 
 def _kept_apart(x: Val) -> Val:
-    """LLVM would regroup a chain of integer sums, and then lack the registers for it."""
+    """LLVM would regroup and reorder a chain of integer operations, and then lack the registers for it."""
     return x.derived(f'call {x.type} asm sideeffect "", "=v,0"({x})')
 
 
@@ -60,6 +60,16 @@ def dot_quads(total: Val, a: Val, b: Val) -> Val:
     if a.dtype == I8 and _has(total, "dotprod"):
         return _call(f"llvm.aarch64.neon.sdot.{type_suffix(I32, 4)}.{type_suffix(I8, 16)}", total, total, a, b)
     return _twin(total, a, b)
+
+
+def dot_small_quads(total: Val, a: Val, b: Val) -> Val:
+    """`dot_quads` without VNNI. It saturates unless the products of each pair add up to an int16."""
+    assert (a.dtype, b.dtype) == (U8, I8)
+    feature, name = {256: ("avx2", "avx2.pmadd.ub.sw"), 512: ("avx512bw", "avx512.pmaddubs.w.512")}[_bits(total)]
+    if not _has(total, feature):
+        return _twin(total, a, b)
+    ones = constant(total.body, 1, I16, 2 * total.width)
+    return dot_pairs(total, _kept_apart(_call(f"llvm.x86.{name}", ones, a, b)), ones)
 
 
 def dot_bfloats(total: Val, a: Val, b: Val) -> Val:
