@@ -12,13 +12,16 @@ from dataclasses import replace
 from typing import Any
 
 from planish import options
-from planish.backends.choosing import device_for_stored, find_device
+from planish.backends.choosing import device_for_stored, find_devices
+from planish.backends.device import Device
 from planish.errors import PlanishError
 from planish.ir.dumps import dump, dumping
 from planish.ir.graph import Graph
 from planish.ir.text import format_graph
 from planish.runtime.engine import Engine
 from planish.runtime.engine_file import EngineFile, release
+from planish.runtime.executable import Executable
+from planish.runtime.runner import Runner
 from planish.workshop import Workshop
 
 # Each stage announces itself at the level INFO. The command shows that as its progress.
@@ -38,7 +41,7 @@ def compile(
     tolerance: float | None = None,
     keep_f32: Sequence[str] = (),
     device: str = "cpu",
-    target: str | None = None,
+    target: str | Sequence[str] | None = None,
     threads: int | None = None,
     tune: str = "quick",
     timing_cache: str | os.PathLike[str] | None = None,
@@ -55,7 +58,7 @@ def compile(
     tolerance: the relative L2 error that each output may have on the samples. For "auto" it is 1e-2 by default.
     keep_f32: patterns for the names of nodes whose precision is never lowered.
     device: "cpu", "cuda" or, say, "cuda:1".
-    target: a kind of processor other than this one.
+    target: a kind of processor other than this one, or a list of kinds, of which `load` takes the best that fits.
     threads: by default, as many as the affinity mask and the control group's quota allow.
     tune: "off" goes by rules, "quick" measures for some seconds, and "full" tries everything.
     timing_cache: the file that keeps the measurements, in place of the one in the cache folder.
@@ -63,40 +66,60 @@ def compile(
     """
     # Loading and running an engine must not pay for these imports.
     from planish.frontends.models import import_model
-    from planish.passes import optimize
-    from planish.passes.padding import would_gain
-    from planish.passes.picks import move_picks
-    from planish.passes.plugins import restrict_plugins
-    from planish.passes.ragged_ports import with_ragged_ports
     from planish.precision import choose_precision
 
     options.check_choices(precision=precision, tune=tune)
     if not isinstance(timing_cache, str | os.PathLike | None):
         raise PlanishError(f"timing_cache must be a path, not {timing_cache!r}.")
-    machine = find_device(device, target, options.thread_count(threads), precision)
+    first, *others = find_devices(device, target, options.thread_count(threads))
     _log.info("Reading the model")
     graph, feeds = import_model(model, samples, shapes, dims, fallback)
-    workshop = Workshop(machine, options.usual_sizes(graph, feeds, dims), feeds, tune, timing_cache)
+    usual_sizes = options.usual_sizes(graph, feeds, dims)
     _dump_graph("imported", graph)
+    optimized = {}
+    for kind in dict.fromkeys(machine.kind for machine in (first, *others)):
+        optimized[kind] = _optimized(graph, kind, precision, ragged)
+    del graph  # with the weights that the passes have replaced
+
+    def prepare(machine: Device) -> tuple[Graph, Workshop]:
+        workshop = Workshop(machine, usual_sizes, feeds, tune, timing_cache)
+        return choose_precision(optimized[machine.kind], workshop, precision, tolerance, keep_f32), workshop
+
+    # Each target gets the code that it would get alone. The one that stays to run is built last, to save memory.
+    further = [_finish(*prepare(machine))[1] for machine in others]
+    return build(*prepare(first), further)
+
+
+def _optimized(graph: Graph, kind: str, precision: str, ragged: str | None) -> Graph:
+    from planish.passes import optimize
+    from planish.passes.padding import would_gain
+    from planish.passes.picks import move_picks
+    from planish.passes.plugins import restrict_plugins
+    from planish.passes.ragged_ports import with_ragged_ports
+
     _log.info("Optimising the graph")
-    graph = optimize(restrict_plugins(graph, precision, machine.kind), _dump_graph)
+    graph = optimize(restrict_plugins(graph, precision, kind), _dump_graph)
     if ragged is not None:
         _log.info("Removing the padding")
         graph, shortfall = with_ragged_ports(graph, ragged)
         if shortfall:
-            warnings.warn(shortfall, stacklevel=2)
+            warnings.warn(shortfall, stacklevel=3)
         graph = optimize(graph, _dump_graph)
     elif (hints := mask_hints.get()) is not None:
         hints += filter(None, [would_gain(graph)])
-    graph = move_picks(graph)  # only now, since removing the padding expects every layer to have all tokens
-    return build(choose_precision(graph, workshop, precision, tolerance, keep_f32), workshop)
+    return move_picks(graph)  # only now, since removing the padding expects every layer to have all tokens
 
 
-def build(graph: Graph, workshop: Workshop) -> Engine:
+def build(graph: Graph, workshop: Workshop, further: Sequence[Executable] = ()) -> Engine:
+    """The code for `further` targets is only stored."""
+    graph, executable, runner = _finish(graph, workshop)
+    return Engine(executable, runner, EngineFile.create(graph, workshop.usual_sizes, [executable, *further]), _unpickle)
+
+
+def _finish(graph: Graph, workshop: Workshop) -> tuple[Graph, Executable, Runner | None]:
     _log.info("Generating code")
     graph, executable, runner = workshop.finish(graph)
-    executable = replace(executable, accuracy=graph.accuracy)
-    return Engine(executable, runner, EngineFile.create(graph, workshop.usual_sizes, executable), _unpickle)
+    return graph, replace(executable, accuracy=graph.accuracy), runner
 
 
 def load(

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from planish.backends.device import Device
 from planish.ir import records
@@ -21,6 +21,9 @@ from planish.runtime.runner import Runner
 from planish.tuning.combinations import AutoTuneCombination
 from planish.tuning.settling import narrowed, settle
 
+if TYPE_CHECKING:
+    from planish.tuning.tuner import Tuner
+
 
 class Workshop:
     def __init__(
@@ -31,14 +34,16 @@ class Workshop:
         tune: str = "off",
         timing_cache: str | os.PathLike[str] | None = None,
     ) -> None:
-        from planish.tuning.cache import TimingCache  # loading an engine must not pay for these
-        from planish.tuning.tuner import Tuner
-
         self.device, self.usual_sizes, self.feeds, self._tune = device, usual_sizes, feeds, tune
+        # Whether the tuner may take tactics that round float32 factors. Only whoever measures the error may set it.
+        self.allows_tf32 = False
         self._built: dict[Graph, tuple[Executable, Runner | None]] = {}
         self._tuner: Tuner | None = None
         if tune != "off" and device.identity:
-            self._tuner = Tuner(self, tune, TimingCache(timing_cache, f"{device.identity}, release {release()}"))
+            from planish.tuning import cache, tuner  # only a build that measures pays for these
+
+            timings = cache.TimingCache(timing_cache, f"{device.identity}, release {release()}")
+            self._tuner = tuner.Tuner(self, tune, timings)
 
     def build(self, graph: Graph) -> tuple[Executable, Runner | None]:
         """Tuned. Asking for the same graph again at once costs nothing."""
@@ -95,7 +100,7 @@ class Workshop:
     # What the tuner asks for.
 
     def offers(self, node: Node) -> Sequence[AutoTuneCombination]:
-        return self.device.offers(node)
+        return self.device.offers(node, self.allows_tf32)
 
     def start(self, graph: Graph, variants: Mapping[Node, Variant]) -> "_Trial":
         executable = self.generate(graph, variants)

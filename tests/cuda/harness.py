@@ -13,18 +13,18 @@ from planish.tuning.combinations import variants_of
 from planish.workshop import Workshop
 
 
-def executable_of(graph, device, tactic=0):
+def executable_of(graph, device, tactic=0, tf32=False):
     """Each node that has the tactic takes it."""
     variants = {}
     for node in graph.walk():
         types = tuple(x.dtype for x in (*node.inputs, *node.outputs))
-        if tactic in tactics_of(node, device):
+        if tactic in tactics_of(node, device, tf32):
             variants[node] = Variant(types, (Layout.LINEAR,) * len(types), tactic)
     return Workshop(device, {}).generate(graph, variants)
 
 
-def tactics_of(node, device):
-    offers = device.offers(node)
+def tactics_of(node, device, tf32=False):
+    offers = device.offers(node, tf32)
     return [v.tactic for v in variants_of(offers, [x.type for x in (*node.inputs, *node.outputs)])] if offers else []
 
 
@@ -37,9 +37,9 @@ def sources_of(executable):
 
 
 class Built(Runnable):
-    def __init__(self, graph, tactic=0, precision="f32"):
-        device = find_device("cuda", None, 1, precision)
-        self.graph, self.executable = graph, executable_of(graph, device, tactic)
+    def __init__(self, graph, tactic=0, tf32=False):
+        device = find_device("cuda", None, 1)
+        self.graph, self.executable = graph, executable_of(graph, device, tactic, tf32)
         self.runner, self.steps = device.start(self.executable), self.executable.steps
         super().__init__(self.executable, self.runner)
 

@@ -25,7 +25,7 @@ def compiled(capability, function, *types, tactic=0, wide=False):
     """By name. No pipeline is shortened to fit."""
     from planish.backends.cuda.compiling import compile_kernel
 
-    executable = executable_of(graph_of(function, *types), CudaDevice(capability, None, tf32=True), tactic)
+    executable = executable_of(graph_of(function, *types), CudaDevice(capability, None), tactic, tf32=True)
     kernels = {source.name: compile_kernel(source, wide, capability, 1 << 30) for source in sources_of(executable)}
     assert all(kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES for kernel in kernels.values())
     return {name: kernel.asm["ptx"] for name, kernel in kernels.items()}

@@ -197,8 +197,8 @@ def test_matmul_by_blocks_of_codes(bits):
 
 def test_tf32_is_a_tactic_only_of_a_search_that_measures_its_error():
     feed = {"x0": np.full((16, 32), 1 + 2**-15, F32), "x1": np.ones((32, 16), F32)}
-    for precision, rounds in [("f32", False), ("f16", False), ("auto", True)]:
-        engine = built(matmul, tensor(16, 32), tensor(32, 16), tactic=Tactic.TF32, precision=precision)
+    for rounds in (False, True):
+        engine = built(matmul, tensor(16, 32), tensor(32, 16), tactic=Tactic.TF32, tf32=rounds)
         assert engine.run(feed)["y0"][0, 0] == (32 if rounds else 32 + 2**-10)
 
 

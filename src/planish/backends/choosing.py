@@ -1,6 +1,7 @@
 """Finding the back end for a device and a target. Nothing of the GPU's is imported unless one is asked for."""
 
 import re
+from collections.abc import Sequence
 
 from planish.backends.cpu import CpuDevice
 from planish.backends.cpu.targets import TARGETS, find_target
@@ -9,7 +10,18 @@ from planish.errors import UnsupportedError
 from planish.runtime.system import this_processor
 
 
-def find_device(device: str, target: str | None, threads: int, precision: str = "f32") -> Device:
+def find_devices(device: str, target: str | Sequence[str] | None, threads: int) -> list[Device]:
+    """One for each target. The first is the best of those that run here, and if none does, the first that was named."""
+    if not isinstance(target, list | tuple):
+        return [find_device(device, target, threads)]  # type: ignore[arg-type]
+    if not target or not all(isinstance(name, str) for name in target):
+        raise UnsupportedError(f"target must be a name or a list of names, not {target!r}.")
+    found = {name: find_device(device, name, threads) for name in target}
+    best = next((name for name in [*TARGETS, *found] if name in found and found[name].runs_here), target[0])
+    return [found.pop(best), *found.values()]
+
+
+def find_device(device: str, target: str | None, threads: int) -> Device:
     """A GPU's target needs no `device`, and no GPU: the engine can then only be saved."""
     if device == "cpu" and _capability(target) is None:
         return CpuDevice(find_target(target), threads)
@@ -18,19 +30,17 @@ def find_device(device: str, target: str | None, threads: int, precision: str = 
     from planish.backends.cuda import CudaDevice
     from planish.backends.cuda.finding import LEAST_CAPABILITY, find_machine
 
-    # Only a search that measures its error may take TF32.
-    tf32 = precision == "auto"
     if target is None:
         machine = find_machine(number)
-        return CudaDevice(machine.capability, machine, tf32)
+        return CudaDevice(machine.capability, machine)
     if wanted is None or wanted < LEAST_CAPABILITY:
         hint = f"A GPU's targets are 'sm_{LEAST_CAPABILITY}' and later ones, such as 'sm_90'."
         raise UnsupportedError(f"target={target!r} is not supported on a GPU.", hint)
     try:
         machine = find_machine(number, wanted)
     except UnsupportedError:
-        return CudaDevice(wanted, None, tf32)
-    return CudaDevice(wanted, machine if machine.capability == wanted else None, tf32)
+        return CudaDevice(wanted, None)
+    return CudaDevice(wanted, machine if machine.capability == wanted else None)
 
 
 def device_for_stored(targets: list[str], device: str | None, threads: int) -> tuple[Device, str | None]:
@@ -38,12 +48,14 @@ def device_for_stored(targets: list[str], device: str | None, threads: int) -> t
 
     Without a `device`, it stays on the kind that it was built for.
     """
-    gpus = [target for target in targets if _capability(target) is not None]
+    gpus = {capability: target for target in targets if (capability := _capability(target)) is not None}
     if device is None:
-        device = "cuda" if gpus and gpus == list(targets) else "cpu"
+        device = "cuda" if gpus and all(map(_capability, targets)) else "cpu"
     here = find_device(device, None, threads)
     if here.kind == "cuda":  # Triton compiles the stored kernels for whichever GPU it finds
-        return here, next(iter(gpus), None)
+        own: int = here.capability  # type: ignore[attr-defined]
+        nearest = min(gpus, key=lambda capability: (capability > own, abs(capability - own)), default=0)
+        return here, gpus.get(nearest)
     usable = (name for name, kind in TARGETS.items() if name in targets and this_processor().runs(kind.processor))
     return here, next(usable, None)
 

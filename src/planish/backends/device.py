@@ -28,10 +28,11 @@ class Device(Backend, Protocol):
     @property
     def products(self) -> FastProducts: ...
 
-    def offers(self, node: Node) -> Sequence[AutoTuneCombination]:
+    def offers(self, node: Node, tf32: bool = False) -> Sequence[AutoTuneCombination]:
         """The ways to run a node, if it has several. The rule's own comes first.
 
         A quick build tries only that and the second offer, which should have what is most promising.
+        Only with `tf32` may a way round the factors of a float32 product.
         """
 
     def generate(self, graph: Graph, program: Program) -> Executable: ...

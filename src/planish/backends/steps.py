@@ -1,19 +1,48 @@
-"""What users are told about a program's steps."""
+"""What every back end puts beside its code: ports, weights, and what users are told about the steps."""
+
+from collections.abc import Sequence
 
 from planish import ops
 from planish.ir import dims, records
 from planish.ir.dims import Dim
-from planish.ir.program import CallHost, Launch, Program, Work, work_of
-from planish.ir.tensors import Buffer, Load, Tensor
+from planish.ir.graph import Graph
+from planish.ir.program import CallHost, DrawNumber, Launch, Program, Require, Work, walk, work_of
+from planish.ir.tensors import Buffer, IndexFault, Load, Tensor
 from planish.ops.operations import operations
 from planish.ops.variants import Configured
-from planish.runtime.executable import Cost, Step
+from planish.runtime.executable import Cost, Executable, HostCall, Step
+from planish.runtime.frame import FrameLayout
+from planish.runtime.system import Processor
 
 
-def describe(program: Program, where: str) -> tuple[tuple[Step, ...], tuple[Cost, ...]]:
-    """`where` is for the kernels."""
+def executable_of(
+    graph: Graph,
+    program: Program,
+    target: str,
+    processor: Processor,
+    code: bytes,
+    checks: Sequence[Require],
+    faults: Sequence[IndexFault],
+    host_calls: Sequence[HostCall],
+) -> Executable:
+    """The last three are in the order in which the code numbers them."""
     weights, work = set(program.weights.values()), work_of(program)
-    return tuple(_step(step, where) for step in work), tuple(_cost(step, weights) for step in work)
+    return Executable(
+        target=target,
+        processor=processor,
+        code=code,
+        layout=FrameLayout.of(graph, program),
+        inputs=tuple(zip(graph.input_names, (value.type for value in graph.inputs))),
+        outputs=tuple(zip(graph.output_names, (value.type for value in graph.outputs))),
+        convention=graph.convention,
+        weights=tuple(program.weights),
+        checks=tuple(checks),
+        faults=tuple(faults),
+        host_calls=tuple(host_calls),
+        draws=any(isinstance(step, DrawNumber) for step in walk(program.body)),
+        steps=tuple(_step(step, "gpu" if processor.architecture == "cuda" else "native") for step in work),
+        costs=tuple(_cost(step, weights) for step in work),
+    )
 
 
 def _step(step: Work, where: str) -> Step:

@@ -6,7 +6,6 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
 
 from planish.backends.choosing import find_device
 from planish.errors import AccuracyError, InputError, ModelError, PlanishError
@@ -45,8 +44,7 @@ def choose_precision(
         free = (node for node in graph.walk() if not any(_matches(node, pattern) for pattern in patterns))
         modes = {node: own for node in free if (own := modes_for(node, device.products, device.kind == "cuda"))}
         if precision == "auto":
-            if patterns:  # a tactic knows nothing of them
-                _forbid_tf32(workshop)
+            workshop.allows_tf32 = not patterns  # a tactic knows nothing of them
             graph = _fastest_within(graph, workshop, modes, _USUAL_TOLERANCE if tolerance is None else tolerance)
         else:
             mix = {node: mode for node, own in modes.items() for mode in own if mode == precision}
@@ -151,15 +149,8 @@ def _fastest_within(graph: Graph, workshop: Workshop, modes: dict[Node, list[Mod
             if (error := max(error for _, error in lowered.accuracy)) <= _IN_LAST_CHECK * tolerance:
                 return lowered
             target = expected * max(_IN_SEARCH * tolerance / error, 0.1)
-    _forbid_tf32(workshop)
+    workshop.allows_tf32 = False  # the error of what follows is not measured
     return replace(graph, accuracy=tuple((name, 0.0) for name in baseline.output_names))
-
-
-def _forbid_tf32(workshop: Workshop) -> None:
-    """With "auto", a GPU's tuner may round the factors of the layers that are left in float32."""
-    device: Any = workshop.device
-    if device.kind == "cuda":
-        workshop.device = replace(device, tf32=False)
 
 
 def _worst(errors: Sequence[dict[str, float]]) -> tuple[tuple[str, float], ...]:

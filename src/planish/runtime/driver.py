@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -86,12 +87,16 @@ class Driver:
 
     def least_seconds(self, operations: int, weight_bytes: int, other_bytes: int) -> float:
         """Weights come from as far away as all of them together do; the rest was written just before."""
-        machine = self.pool, min(self.threads, system.usable_cores())
+        machine = self.pool, self._cores
         return max(
             operations / limits.operations_per_second(*machine),
             weight_bytes / limits.bytes_per_second(*machine, self._weight_bytes),
             other_bytes / limits.bytes_per_second(*machine, other_bytes),
         )
+
+    @cached_property
+    def _cores(self) -> int:
+        return min(self.threads, system.usable_cores())
 
     def _run(self, arrays: list[Array], strings: StringTable, watch: _Stopwatch | None) -> list[Array]:
         shapes = tuple([array.shape for array in arrays])

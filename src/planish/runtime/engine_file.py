@@ -10,11 +10,12 @@ import hashlib
 import io
 import json
 import os
+import stat
 import tempfile
-import weakref
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -29,6 +30,7 @@ from planish.ir.graph import Graph
 from planish.ir.payload import Payload
 from planish.ir.types import U8, Array, DType
 from planish.ir.verify import verify
+from planish.runtime.archive import Archive, new_member
 from planish.runtime.atomic import replacing
 from planish.runtime.codec import Decoder, Encoder
 from planish.runtime.executable import Executable
@@ -52,12 +54,12 @@ def release() -> str:
 class EngineFile:
     def __init__(self, stream: IO[bytes], name: str) -> None:
         self._name = name
-        weakref.finalize(self, stream.close)
         with self._reading("is not an engine file, or was cut short"):
-            self._zip = zipfile.ZipFile(stream)
-            self._unread = set(self._zip.namelist())
-            manifest = json.loads(self._read("manifest.json"))
-            version, self.release, self.targets = manifest["planish"], manifest["release"], manifest["targets"]
+            self._archive = Archive(stream)
+            self._unread = set(self._archive.names)
+            manifest = json.loads(self._read("manifest.json").tobytes())
+            version, self.release = manifest["planish"], str(manifest["release"])
+            self.targets = [str(target) for target in manifest["targets"]]
             if version > FORMAT:
                 raise EngineFileError(
                     f"{name} has format {version}, and this release of planish reads formats up to {FORMAT}.",
@@ -68,18 +70,20 @@ class EngineFile:
     def open(path: str | os.PathLike[str]) -> EngineFile:
         name = _quoted(path)
         try:
+            if stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):  # a pipe would block
+                raise EngineFileError(f"cannot open {name}: Not a regular file.")
             return EngineFile(open(path, "rb"), name)
         except OSError as error:
             raise EngineFileError(f"cannot open {name}: {error.strerror}.") from None
 
     @staticmethod
-    def create(graph: Graph, usual_sizes: Mapping[Symbol, int], executable: Executable) -> EngineFile:
-        stream: IO[bytes] = tempfile.SpooledTemporaryFile(_SPILLED_BYTES)  # noqa: SIM115
-        try:
-            _write(stream, graph, usual_sizes, executable)
-        except OSError:  # with no room for temporary files, an engine only takes more memory
-            _write(stream := io.BytesIO(), graph, usual_sizes, executable)
-        return EngineFile(stream, "the engine's temporary file")
+    def create(graph: Graph, usual_sizes: Mapping[Symbol, int], executables: Sequence[Executable]) -> EngineFile:
+        documents, arrays = _contents(graph, usual_sizes, executables)
+        name = "the engine's temporary file"
+        if sum(array.nbytes for array in arrays.values()) >= _SPILLED_BYTES:
+            with suppress(OSError):  # with no room for temporary files, an engine only takes more memory
+                return EngineFile(_written(tempfile.TemporaryFile(), documents, arrays), name)
+        return EngineFile(_written(io.BytesIO(), documents, arrays), name)
 
     def graph(self) -> tuple[Graph, dict[Symbol, int]]:
         """With the usual values of its inputs' symbols."""
@@ -97,8 +101,8 @@ class EngineFile:
 
     def _as_saved(self, convention: Convention | None) -> Convention | None:
         """With the state that the engine had when it was saved."""
-        if convention is None or f"{_STATE}0" not in self._zip.namelist():
-            return convention
+        if convention is None:
+            return None
         saved = []
         for number, state in enumerate(convention.state):
             first = state.initial.array
@@ -106,17 +110,18 @@ class EngineFile:
         return replace(convention, state=tuple(saved))
 
     def check_unread(self) -> None:
-        with self._reading("is damaged"):
-            for name in list(self._unread):
-                self._read(name)
+        """Damage is best found at once, even where it does no harm until the engine is saved or rebuilt."""
+        for name in list(self._unread):
+            for _ in self._pieces(name, "is damaged"):
+                pass
 
     def copy_to(self, stream: IO[bytes], state: Sequence[Array] = ()) -> None:
         with zipfile.ZipFile(stream, "w") as copy:
-            for name in self._zip.namelist():
+            for name in self._archive.names:
                 if not name.startswith(_STATE):
-                    with _member(copy, name) as member:
-                        for piece in self._pieces(name):
-                            member.write(piece)
+                    with new_member(copy, name) as member:
+                        for piece in self._pieces(name, "has been overwritten since this engine was loaded from it"):
+                            member.write(piece.data)
             for number, array in enumerate(state):
                 _write_array(copy, f"{_STATE}{number}", array)
 
@@ -128,21 +133,20 @@ class EngineFile:
         except OSError as error:
             raise EngineFileError(f"cannot write {name}: {error.strerror}.") from None
 
-    def _pieces(self, name: str) -> Iterator[bytes]:
-        with self._reading("has been overwritten since this engine was loaded from it"), self._zip.open(name) as member:
-            yield from iter(lambda: member.read(_COPIED_BYTES), b"")
+    def _pieces(self, name: str, problem: str) -> Iterator[Array]:
+        with self._reading(problem):
+            yield from self._archive.pieces(name, _COPIED_BYTES)
 
-    def _read(self, name: str) -> bytes:
-        """The zip's checksum is verified on the way."""
+    def _read(self, name: str) -> Array:
         self._unread.discard(name)
-        return self._zip.read(name)
+        return self._archive.read(name)
 
     def _array(self, name: str, dtype: DType, shape: tuple[int, ...]) -> Array:
         with self._reading("is damaged"):
-            return np.frombuffer(self._read(name), dtype).reshape(shape)
+            return np.frombuffer(self._read(name).data.toreadonly(), dtype).reshape(shape)
 
     def _decode(self, name: str, fetch: Any) -> Any:
-        return Decoder(fetch).decode(json.loads(self._read(name)))
+        return Decoder(fetch).decode(json.loads(self._read(name).tobytes()))
 
     @contextmanager
     def _reading(self, problem: str) -> Iterator[None]:
@@ -171,27 +175,53 @@ def _quoted(path: object) -> str:
     return repr(os.fspath(path))
 
 
-def _member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
-    """Without a date, so that equal engines are equal files."""
-    return archive.open(zipfile.ZipInfo(name), "w", force_zip64=True)
-
-
-def _write(stream: IO[bytes], graph: Graph, usual_sizes: Mapping[Symbol, int], executable: Executable) -> None:
+def _contents(
+    graph: Graph, usual_sizes: Mapping[Symbol, int], executables: Sequence[Executable]
+) -> tuple[dict[str, Any], dict[str, Array]]:
     names: dict[Payload, str] = {}
-    encoder = Encoder(lambda payload: names.setdefault(payload, f"weights/{len(names)}"))
+    arrays: dict[str, Array] = {}
+    alike: dict[object, list[str]] = {}
+
+    def store(payload: Payload) -> str:
+        """Each target converts weights for itself, often to the same numbers."""
+        if payload not in names:
+            array = payload.array
+            key = (array.dtype, array.shape, zlib.crc32(_raw(array).data)) if len(executables) > 1 else payload
+            twins = (name for name in alike.setdefault(key, []) if np.array_equal(_raw(arrays[name]), _raw(array)))
+            name = names[payload] = next(twins, f"weights/{len(arrays)}")
+            arrays.setdefault(name, array)
+            alike[key].append(name)
+        return names[payload]
+
+    encoder = Encoder(store)
     documents = {
-        "manifest.json": {"planish": FORMAT, "release": release(), "targets": [executable.target]},
+        "manifest.json": {"planish": FORMAT, "release": release(), "targets": [each.target for each in executables]},
         "graph.json": encoder.encode((graph, tuple(usual_sizes.items()))),
-        f"code/{executable.target}.json": encoder.encode(executable),
+        **{f"code/{each.target}.json": encoder.encode(each) for each in executables},
     }
-    with zipfile.ZipFile(stream, "w") as archive:
-        for name, document in documents.items():
-            with _member(archive, name) as member:
-                member.write(json.dumps(document, separators=(",", ":")).encode())
-        for payload, name in names.items():
-            _write_array(archive, name, payload.array)
+    state = graph.convention.state if graph.convention else ()
+    return documents, arrays | {f"{_STATE}{number}": each.initial.array for number, each in enumerate(state)}
+
+
+def _written(stream: IO[bytes], documents: Mapping[str, Any], arrays: Mapping[str, Array]) -> IO[bytes]:
+    try:
+        with zipfile.ZipFile(stream, "w") as archive:
+            for name, document in documents.items():
+                with new_member(archive, name) as member:
+                    member.write(json.dumps(document, separators=(",", ":")).encode())
+            for name, array in arrays.items():
+                _write_array(archive, name, array)
+        stream.flush()
+    except BaseException:
+        stream.close()
+        raise
+    return stream
 
 
 def _write_array(archive: zipfile.ZipFile, name: str, array: Array) -> None:
-    with _member(archive, name) as member:
-        member.write(np.ascontiguousarray(array).reshape(-1).view(U8).data)
+    with new_member(archive, name) as member:
+        member.write(_raw(array).data)
+
+
+def _raw(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(U8)

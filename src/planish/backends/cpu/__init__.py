@@ -14,9 +14,9 @@ from planish.backends.cpu.limits import emit_limits
 from planish.backends.cpu.machine_code import object_code
 from planish.backends.cpu.pool import emit_pool
 from planish.backends.cpu.targets import Target, find_target
-from planish.backends.steps import describe
+from planish.backends.steps import executable_of
 from planish.ir.graph import Graph, Node
-from planish.ir.program import DrawNumber, Program, walk
+from planish.ir.program import Program
 from planish.ir.variants import Variant
 from planish.lowering.backend import Choice, Whole
 from planish.ops.products import FastProducts
@@ -50,7 +50,7 @@ class CpuDevice:
     def products(self) -> FastProducts:
         return fast_products(self.target)
 
-    def offers(self, node: Node) -> Sequence[AutoTuneCombination]:
+    def offers(self, node: Node, tf32: bool = False) -> Sequence[AutoTuneCombination]:
         kind = type(node.op)
         return OFFERS[kind](node.op, node, self.target) if kind in OFFERS else ()
 
@@ -63,24 +63,11 @@ class CpuDevice:
         return Driver(executable, weights, shared_pool(pool_code), self.threads)
 
     def generate(self, graph: Graph, program: Program) -> Executable:
-        library, layout = Library(self.target), FrameLayout.of(graph, program)
-        entry = Entry(library, program, layout)
-        steps, costs = describe(program, "native")
-        return Executable(
-            target=self.target.name,
-            processor=self.target.processor,
-            code=object_code(library, "engine"),
-            layout=layout,
-            inputs=tuple(zip(graph.input_names, (value.type for value in graph.inputs))),
-            outputs=tuple(zip(graph.output_names, (value.type for value in graph.outputs))),
-            convention=graph.convention,
-            weights=tuple(program.weights),
-            checks=tuple(entry.checks),
-            faults=tuple(entry.faults),
-            host_calls=tuple(entry.host_calls),
-            draws=any(isinstance(step, DrawNumber) for step in walk(program.body)),
-            steps=steps,
-            costs=costs,
+        library = Library(self.target)
+        entry = Entry(library, program, FrameLayout.of(graph, program))
+        target, code = self.target, object_code(library, "engine")
+        return executable_of(
+            graph, program, target.name, target.processor, code, entry.checks, entry.faults, entry.host_calls
         )
 
 

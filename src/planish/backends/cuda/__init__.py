@@ -9,17 +9,16 @@ from planish.backends.cuda.kernels.registry import CHOOSERS, Tactic
 from planish.backends.cuda.kernels.scatter import OrderedLoop
 from planish.backends.cuda.machine import Machine
 from planish.backends.cuda.planning import Planner
-from planish.backends.steps import describe
+from planish.backends.steps import executable_of
 from planish.ir import dims
 from planish.ir.dumps import dump, dumping
 from planish.ir.graph import Graph, Node
-from planish.ir.program import DrawNumber, Program, walk
+from planish.ir.program import Program
 from planish.ir.types import HALVES, I8
 from planish.ir.variants import Variant
 from planish.lowering.backend import Choice, Whole
 from planish.ops.products import FastProducts
 from planish.runtime.executable import Executable
-from planish.runtime.frame import FrameLayout
 from planish.runtime.runner import Runner
 from planish.runtime.system import Processor
 from planish.tuning.combinations import AutoTuneCombination
@@ -32,7 +31,6 @@ _PROMISING = 2
 class CudaDevice:
     capability: int  # 90 for sm_90
     machine: Machine | None  # None if there is no such GPU here
-    tf32: bool = False
 
     kind = "cuda"
     loop = Loop()
@@ -50,10 +48,10 @@ class CudaDevice:
     def products(self) -> FastProducts:
         return FastProducts(halves=HALVES, byte_rows=I8)
 
-    def offers(self, node: Node) -> Sequence[AutoTuneCombination]:
+    def offers(self, node: Node, tf32: bool = False) -> Sequence[AutoTuneCombination]:
         if type(node.op) not in CHOOSERS:
             return ()
-        left_out = {0} if self.tf32 else {0, Tactic.TF32}
+        left_out = {0} if tf32 else {0, Tactic.TF32}
         # A capture holds a library's exact sizes, and those that come from data, such as a token count, seldom recur.
         if any("#" in symbol.name for x in node.inputs for symbol in dims.symbols(*x.shape)):
             left_out.add(Tactic.LIBRARY)
@@ -70,22 +68,9 @@ class CudaDevice:
         planner, target = Planner(program), f"sm_{self.capability}"
         if dumping():
             dump("kernels.py", "\n\n".join(source.text for source in planner.plan.sources))
-        steps, costs = describe(program, "gpu")
-        return Executable(
-            target=target,
-            processor=Processor("cuda", (target,)),
-            code=planner.plan.to_bytes(),
-            layout=FrameLayout.of(graph, program),
-            inputs=tuple(zip(graph.input_names, (value.type for value in graph.inputs))),
-            outputs=tuple(zip(graph.output_names, (value.type for value in graph.outputs))),
-            convention=graph.convention,
-            weights=tuple(program.weights),
-            checks=tuple(planner.checks),
-            faults=tuple(planner.index_faults),
-            host_calls=tuple(planner.host_calls),
-            draws=any(isinstance(step, DrawNumber) for step in walk(program.body)),
-            steps=steps,
-            costs=costs,
+        processor, code = Processor("cuda", (target,)), planner.plan.to_bytes()
+        return executable_of(
+            graph, program, target, processor, code, planner.checks, planner.index_faults, planner.host_calls
         )
 
     def start(self, executable: Executable) -> Runner:

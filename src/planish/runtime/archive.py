@@ -1,0 +1,73 @@
+"""An uncompressed zip, whose members any number of threads and forked processes may read at once."""
+
+import os
+import struct
+import weakref
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+
+from planish.ir.types import U8, Array
+
+# Of a member's own header, only the lengths of the name and of the extra fields that follow it.
+_HEADER = struct.Struct("<26xHH")
+
+
+class Archive:
+    """Damage raises ValueError or BadZipFile. No member is larger than the file, whatever the zip says of it."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        """It closes the stream in the end. A stream without a descriptor is kept as bytes."""
+        weakref.finalize(self, stream.close)
+        with zipfile.ZipFile(stream) as directory:
+            self._members = {member.filename: member for member in directory.infolist()}
+        if any(member.compress_type != zipfile.ZIP_STORED for member in self._members.values()):
+            raise ValueError("it is compressed")
+        if sum(member.file_size for member in self._members.values()) > stream.seek(0, os.SEEK_END):
+            raise ValueError("its members are larger than the file")
+        self._source: int | bytes
+        try:
+            self._source = stream.fileno()
+        except OSError:
+            stream.seek(0)
+            self._source = stream.read()
+            stream.close()
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._members)
+
+    def read(self, name: str) -> Array:
+        (whole,) = self.pieces(name, self._members[name].file_size + 1)
+        return whole
+
+    def pieces(self, name: str, size: int) -> Iterator[Array]:
+        """At least one. The checksum is verified after the last."""
+        member, checksum = self._members[name], 0
+        start = member.header_offset + _HEADER.size
+        start += sum(_HEADER.unpack(self._bytes(member.header_offset, _HEADER.size).data))
+        for offset in range(0, member.file_size or 1, size):
+            piece = self._bytes(start + offset, min(size, member.file_size - offset))
+            checksum = zlib.crc32(piece.data, checksum)
+            yield piece
+        if checksum != member.CRC:
+            raise ValueError(f"the CRC-32 of {name!r} is wrong")
+
+    def _bytes(self, start: int, count: int) -> Array:
+        """A file's position is never used, since a fork shares it."""
+        if isinstance(self._source, bytes):
+            return np.frombuffer(self._source, U8, count, start).copy()
+        result, done = np.empty(count, U8), 0
+        while done < count:
+            if not (more := os.preadv(self._source, [result[done:].data], start + done)):
+                raise ValueError("it ends too early")
+            done += more
+        return result
+
+
+def new_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    """Without a date, so that equal contents make equal files."""
+    return archive.open(zipfile.ZipInfo(name), "w", force_zip64=True)
