@@ -1,4 +1,4 @@
-"""All that is particular to Linux: processors, memory and native threads."""
+"""All that is particular to Linux: processors, memory, native threads and unnamed files."""
 
 import ctypes
 import math
@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import IO
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -19,6 +20,7 @@ from planish.ir.types import U8, Array
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+_DESCRIPTORS = Path("/proc/self/fd")
 
 _libc = ctypes.CDLL(None)
 
@@ -105,3 +107,19 @@ def start_thread(function: int, argument: int, semaphore: int) -> bool:
     _libc.sem_init(ctypes.c_void_p(semaphore), 0, 0)
     handle = ctypes.c_void_p()
     return not _libc.pthread_create(ctypes.byref(handle), None, ctypes.c_void_p(function), ctypes.c_void_p(argument))
+
+
+def unnamed_file(folder: Path) -> IO[bytes] | None:
+    """None where the file system has no such thing, or where it could not be given a name."""
+    try:
+        return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb") if _DESCRIPTORS.is_dir() else None
+    except OSError:
+        return None
+
+
+def give_name(unnamed: IO[bytes], path: Path) -> None:
+    folder = os.open(_DESCRIPTORS, os.O_RDONLY)
+    try:  # only with a folder's descriptor does Python follow the link
+        os.link(str(unnamed.fileno()), path, src_dir_fd=folder)
+    finally:
+        os.close(folder)
