@@ -1,0 +1,342 @@
+"""The reference interpreter, with a bound on how far rounding may move each element.
+
+Every value is a ball: the reference's array, and a radius for each element. An operator widens the balls of its
+operands by what it makes of their radii, and by its own rounding in any order of summation. So a well-conditioned
+element is held to a few units in the last place however badly conditioned its neighbours are. A radius of 0 asks for
+the very same number, with the sign of a zero; an infinite one asks for nothing, as after a comparison that may flip.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+
+from planish import ops
+from planish.errors import InputError
+from planish.ir import dims, records
+from planish.ir.types import BOOL, F32, F64, FLOATS, HALVES
+from planish.ops.elementwise import FUNCTIONS
+from planish.ops.interpreter import _Interpreter
+
+_NEVER_ROUNDED = ("neg", "abs", "min", "max", "floor", "ceil", "round", "rem")
+_CORRECTLY_ROUNDED = ("add", "sub", "mul", "div", "sqrt")
+_STEEPEST = {"sin": 1, "cos": 1, "gelu": 1.2}
+# In units of the last place. tests/kernels/test_approximations.py holds each function to less.
+_APPROXIMATED = 8
+# Winograd's transforms spread an error of this many units of the largest input over every output.
+_TRANSFORMED = 256
+
+
+class Undecided(Exception):
+    """Rounding may change a branch or a size."""
+
+
+class FailedCheck(Exception):
+    """Unlike a bad index, which an engine need not look at if nothing depends on it, this must be refused."""
+
+
+@dataclass(frozen=True)
+class Ball:
+    value: np.ndarray
+    radius: np.ndarray
+
+    @staticmethod
+    def exactly(value, dtype=None):
+        value = np.asarray(value, dtype)
+        return Ball(value, np.zeros(value.shape))
+
+    dtype = property(lambda self: self.value.dtype)
+    shape = property(lambda self: self.value.shape)
+    wide = property(lambda self: self.value.astype(F64))
+    is_exact = property(lambda self: not self.radius.any())
+    may_be_zero = property(lambda self: (self.radius > 0) & (np.abs(self.wide) <= self.radius))
+
+    def __bool__(self):
+        if not self.is_exact:
+            raise Undecided
+        return bool(self.value)
+
+    def misses(self, got):
+        """Where an array lies outside."""
+        if self.dtype not in FLOATS:
+            return (got != self.value) & ((self.radius == 0) | (np.abs(got.astype(F64) - self.wide) > self.radius))
+        with np.errstate(all="ignore"):
+            got, want = got.astype(F64), self.wide
+            wrong_zero = (self.radius == 0) & (want == 0) & (np.signbit(got) != np.signbit(want))
+            return (_distance(got, want) > self.radius) | wrong_zero
+
+
+def enclose(graph, arrays, has_winograd=False):
+    """A ball for each output."""
+    with np.errstate(all="ignore"):
+        return _Encloser(has_winograd).run(graph, [Ball.exactly(array) for array in arrays])
+
+
+class _Encloser(_Interpreter):
+    def __init__(self, has_winograd):
+        super().__init__()
+        self.has_winograd = has_winograd
+
+    def results(self, node):
+        if isinstance(node.op, ops.If | ops.While):
+            return super().results(node)
+        op = records.replace(node.op, dims.Polynomial, lambda dim: dims.evaluate(dim, self.sizes))
+        operands = [self.arrays[value] for value in node.inputs]
+        if isinstance(op, ops.Check):
+            try:
+                return op.reference()
+            except InputError as error:
+                raise FailedCheck(error.message) from None
+        if isinstance(op, ops.Bind):
+            if not operands[0].is_exact:
+                raise Undecided
+            self.sizes.update(op.reference(operands[0].value))
+            return ()
+        result = _step(op, *operands)
+        if self.has_winograd and isinstance(op, ops.Conv) and result.dtype in FLOATS:
+            x, weights = (np.abs(x.wide) + x.radius for x in operands)
+            reach = x.max(initial=0) * weights.sum(tuple(range(1, x.ndim))).reshape(-1, *[1] * len(op.window))
+            result = _ball(result.value, result.radius + _TRANSFORMED * _epsilon(F32) * reach)
+        return [result]
+
+
+def _step(op, *operands):
+    value = np.asarray(op.reference(*(x.value for x in operands)))
+    is_exact = all(x.is_exact for x in operands)
+    if not operands or not value.size or (is_exact and value.dtype not in FLOATS and not isinstance(op, ops.Bitcast)):
+        return Ball.exactly(value)
+    return _ball(value, _radius(op, value, *operands))
+
+
+def _ball(value, radius):
+    """Nothing is known of a number that may or may not overflow, or wrap around."""
+    radius, wide = np.broadcast_to(radius, value.shape), value.astype(F64)
+    low, high = _limits(value.dtype)
+    inside = (wide - radius >= low) & (wide + radius <= high)
+    return Ball(value, np.where((radius == 0) | inside, radius, np.inf))
+
+
+def _radius(op, value, *operands):
+    x, *others = operands
+    match op:
+        case ops.Reshape() | ops.Transpose() | ops.Broadcast() | ops.Slice() | ops.Concat():
+            return op.reference(*(each.radius for each in operands))
+        case ops.Gather():
+            indices = [index.value for index in others]
+            doubt = sum(index.radius for index in others)
+            doubt = np.reshape(doubt, (*np.shape(doubt), *[1] * (x.value.ndim - op.axis - len(others))))
+            return np.where(doubt > 0, np.inf, op.reference(x.radius, *indices))
+        case ops.Scatter():
+            return _of_scatter(op, value, *operands)
+        case ops.Elementwise("where"):
+            return np.where(x.radius > 0, np.inf, np.where(x.value, others[0].radius, others[1].radius))
+        case ops.Elementwise(function):
+            return _of_function(function, value, operands)
+        case ops.Cast():
+            return _of_cast(op, value, x)
+        case ops.Bitcast():
+            return np.where((x.radius > 0) | np.isnan(x.wide), np.inf, 0)
+        case ops.Reduce() | ops.Scan() | ops.Pool():
+            return _of_combination(op, value, x)
+        case ops.ArgSort(axis):
+            order = np.argsort(x.wide, axis)
+            sorted_x, radii = (np.moveaxis(np.take_along_axis(a, order, axis), axis, 0) for a in (x.wide, x.radius))
+            reach = radii[1:] + radii[:-1]
+            may_swap = (reach > 0) & ~(np.diff(sorted_x, axis=0) > reach)
+            return np.where(np.expand_dims(may_swap.any(0), axis), np.inf, 0)
+        case ops.MatMul() | ops.Conv():
+            return _of_product(replace(op, sums=None), value, *operands)
+        case ops.Softmax(axis):
+            return _of_softmax(axis, value, x)
+        case ops.Normalize():
+            return _around(value, _normalized(op, _working(x)))
+        case ops.Attention():
+            return _around(value, _attended(op, *operands))
+    raise NotImplementedError(op)
+
+
+@cache
+def _limits(dtype):
+    if dtype == BOOL:
+        return 0, 0  # so any doubt is complete
+    info = ml_dtypes.finfo(dtype) if dtype in FLOATS else np.iinfo(dtype)
+    return float(info.min), float(info.max)
+
+
+@cache
+def _epsilon(dtype):
+    return float(ml_dtypes.finfo(dtype).eps) if dtype in FLOATS else 0
+
+
+@cache
+def _least(dtype):
+    """Products flush the denormals of float32, and halves round to theirs."""
+    if dtype not in FLOATS:
+        return 0
+    info = ml_dtypes.finfo(dtype)
+    return max(float(info.smallest_subnormal), float(np.finfo(F64 if dtype == F64 else F32).tiny))
+
+
+def _rounding(dtype, units, magnitude):
+    """Halves are worked on in float32, and then rounded once."""
+    relative = units * _epsilon(F32) + 2 * _epsilon(dtype) if dtype in HALVES else units * _epsilon(dtype)
+    return relative * np.abs(magnitude) + _least(dtype)
+
+
+def _distance(a, b):
+    apart = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b))
+    return np.where(np.isnan(apart), np.inf, apart)
+
+
+def _spread(function, operands):
+    """The value in float64, and how far it is from that at the corners: enough for what is monotonic."""
+    centre = function(*(x.wide for x in operands))
+    ends = [[x.wide] if x.is_exact else [x.wide - x.radius, x.wide + x.radius] for x in operands]
+    spread = np.zeros(np.shape(centre))
+    for corner in itertools.product(*ends) if any(len(pair) > 1 for pair in ends) else ():
+        spread = np.maximum(spread, _distance(np.asarray(function(*corner), F64), np.asarray(centre, F64)))
+    return centre, spread
+
+
+def _unless_wrapped(value, centre, radius):
+    return radius if value.dtype in FLOATS else np.where((radius > 0) & (centre != value), np.inf, radius)
+
+
+def _of_function(function, value, operands):
+    a, b, dtype = operands[0], operands[-1], value.dtype
+    doubt = sum(x.radius for x in operands)
+    if function == "eq":
+        may_flip = False if a is b else (doubt > 0) & (np.abs(a.wide - b.wide) <= doubt)
+        return np.where(may_flip | np.isinf(doubt), np.inf, 0)
+    if function == "rem" or (a.dtype not in FLOATS and function not in ("add", "sub", "mul", "min", "max")):
+        return np.where(doubt > 0, np.inf, 0)
+    centre, radius = _spread(FUNCTIONS[function].meaning, operands)
+    if dtype in FLOATS:
+        if function in _STEEPEST:
+            radius = a.radius * _STEEPEST[function]
+        if function in ("div", "pow"):
+            has_pole = b.may_be_zero if function == "div" else a.may_be_zero & (b.wide < b.radius)
+            radius = np.where(has_pole, np.inf, radius)
+        if function not in _NEVER_ROUNDED:
+            is_basic = function in _CORRECTLY_ROUNDED
+            error = _rounding(dtype, 2 if is_basic else _APPROXIMATED, a.wide if function == "gelu" else centre)
+            is_settled = ~np.isfinite(centre) | (is_basic & (doubt == 0) & (centre == value))
+            radius = radius + np.where(is_settled, 0, error)
+        either_zero = a.may_be_zero | b.may_be_zero | ((function in ("min", "max")) & (a.wide == b.wide))
+        radius = radius + _least(dtype) * ((centre == 0) & either_zero)
+    return np.where(np.isinf(doubt), np.inf, _unless_wrapped(value, centre, radius))
+
+
+def _of_cast(op, value, x):
+    if op.dtype == BOOL:
+        return np.where(x.may_be_zero | np.isinf(x.radius), np.inf, 0)
+    if op.dtype not in FLOATS and x.dtype not in FLOATS:
+        return _unless_wrapped(value, x.wide, x.radius)
+    _, radius = _spread(lambda wide: op.reference(np.asarray(wide)), [x])
+    if op.dtype in HALVES:  # by way of float32, which may round too
+        radius = radius + np.where(
+            _distance(x.value.astype(F32).astype(F64), x.wide), _rounding(op.dtype, 0, x.wide), 0
+        )
+    return np.where(np.isinf(x.radius), np.inf, radius + _least(op.dtype) * x.may_be_zero)
+
+
+def _of_combination(op, value, x):
+    adding, size = replace(op, combiner="add").reference, np.abs(x.wide)
+    count, doubt = adding(np.ones(x.shape)), adding(x.radius)
+    centre = op.reference(x.wide)
+    if op.combiner in ("min", "max"):
+        radius = _spread(lambda wide: op.reference(np.asarray(wide)), [x])[1] + _least(x.dtype) * (centre == 0)
+    elif op.combiner == "add":
+        total = adding(np.where(np.isfinite(size), size, 0))
+        radius = np.where(np.isfinite(centre), doubt + _rounding(x.dtype, count / 2 + 2, total), 0)
+        doubt = np.where((total > _limits(x.dtype)[1]) & (x.dtype in FLOATS), np.inf, doubt)
+    else:
+        radius = op.reference(size + x.radius) - op.reference(size) + _rounding(x.dtype, count + 2, centre)
+        if x.dtype in FLOATS:  # some order of the factors may leave the range on the way
+            most, least = op.reference(np.maximum(size, 1)), op.reference(np.minimum(size + (size == 0), 1))
+            doubt = np.where((most < 1e30) & (least > 1e-30), doubt, np.inf)
+    return np.where(np.isinf(doubt), np.inf, _unless_wrapped(value, centre, radius))
+
+
+def _of_scatter(op, value, x, updates, *indices):
+    if not all(index.is_exact for index in indices):
+        return np.inf
+    at = [index.value for index in indices]
+    if not op.combine:
+        return op.reference(x.radius, updates.radius, *at)
+    adding = replace(op, combine="add").reference
+    doubt = adding(x.radius, updates.radius, *at)
+    if x.dtype not in FLOATS or op.combine == "mul":
+        return np.where((doubt > 0) | (x.dtype in FLOATS), np.inf, 0)
+    if op.combine != "add":
+        return doubt + _least(x.dtype) * (value == 0)
+    count, total = adding(np.zeros(x.shape), np.ones(()), *at), adding(np.abs(x.wide), np.abs(updates.wide), *at)
+    return doubt + np.where(count, count * _rounding(x.dtype, 1, total), 0)
+
+
+def _of_product(op, value, a, b):
+    """Only a NaN in a row of a matrix is sure to come through: a kernel may skip what a mask or padding hides."""
+    dtype, (left, right) = value.dtype, (np.abs(x.wide) for x in (a, b))
+    depth = a.shape[-1] if isinstance(op, ops.MatMul) else math.prod(b.shape[1:])
+    relative = _rounding(dtype, depth / 2 + 8, 1)
+    radius = op.reference(a.radius + _least(dtype) + relative * left, right + b.radius)
+    radius = radius + op.reference(left, b.radius + _least(dtype)) + (depth + 1) * _least(dtype)
+    if dtype not in FLOATS:
+        return _unless_wrapped(value, op.reference(a.wide, b.wide), radius)
+    if isinstance(op, ops.MatMul):
+        return np.where((np.isnan(left) & (a.radius == 0)).any(-1, keepdims=True), 0, radius)
+    return radius
+
+
+def _of_softmax(axis, value, x):
+    def log_total(scores):
+        return np.logaddexp.reduce(scores, axis, keepdims=True)
+
+    scores = x.wide - x.wide.max(axis, keepdims=True)
+    reach = x.radius + np.where(np.isfinite(scores), np.abs(scores), 0) * _epsilon(_working(x).dtype)
+    weights = np.exp(scores - log_total(scores))
+    most = np.minimum(np.exp(scores + reach - log_total(scores - reach)), 1)
+    least = np.exp(scores - reach - log_total(scores + reach))
+    radius = np.maximum(most - weights, weights - least) + _rounding(x.dtype, x.shape[axis] + 2 * _APPROXIMATED, most)
+    return np.where(np.isinf(x.radius).any(axis, keepdims=True), np.inf, np.where(np.isnan(weights), 0, radius))
+
+
+def _working(x):
+    return _step(ops.Cast(F32), x) if x.dtype in HALVES else x
+
+
+def _around(value, spelled):
+    """The radius for an operator, from that of the same thing spelled out."""
+    wide = value.astype(F64)
+    radius = spelled.radius + _distance(spelled.wide, wide)
+    return radius + np.where(np.isfinite(wide), _rounding(value.dtype, 4, wide), 0)
+
+
+def _apply(function, *operands):
+    dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Ball))
+    return _step(ops.Elementwise(function), *(x if isinstance(x, Ball) else Ball.exactly(x, dtype) for x in operands))
+
+
+def _normalized(op, x):
+    def mean(y):
+        total = _step(ops.Reduce("add", tuple(range(op.axis, len(y.shape)))), y)
+        return _apply("div", total, math.prod(y.shape[op.axis :]))
+
+    x = _apply("sub", x, mean(x)) if op.centres else x
+    return _apply("div", x, _apply("sqrt", _apply("add", mean(_apply("mul", x, x)), op.epsilon)))
+
+
+def _attended(op, q, k, v, bias, keep):
+    shared = Ball.exactly(np.arange(q.shape[2]) // (q.shape[2] // k.shape[2]))
+    k, v = (_step(ops.Gather(2), x, shared) for x in (k, v))
+    by_head = ops.Transpose((0, 2, 1, 3))
+    scores = _step(ops.MatMul(), _step(by_head, q), _step(ops.Transpose((0, 2, 3, 1)), k))
+    scores = _apply("where", keep, _apply("add", _apply("mul", scores, op.scale), bias), op.fill)
+    weights = _step(ops.Softmax(3), scores)
+    zeroed = np.isnan(weights.wide) & op.zeroes_nan
+    zeroed |= np.isneginf(scores.wide).all(-1, keepdims=True) & op.zeroes_masked
+    weights = Ball(np.where(zeroed, 0, weights.value).astype(q.dtype), weights.radius)
+    return _step(by_head, _step(ops.MatMul(), weights, _step(by_head, v)))

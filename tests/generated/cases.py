@@ -1,0 +1,207 @@
+"""From a recipe to a graph, an engine and a verdict."""
+
+import hashlib
+import traceback
+from dataclasses import dataclass
+from random import Random
+
+import numpy as np
+from engines import ALL_SCHEDULES
+from generated import patterns  # noqa: F401  (its moves, and those that it imports)
+from generated.bounds import FailedCheck, Undecided, enclose
+from generated.draft import MOVES, Draft, numbers
+from generated.guards import Guards
+
+from planish.backends.cpu import CpuDevice
+from planish.backends.cpu.kernels.winograd import SCHEMES
+from planish.backends.cpu.targets import TARGETS
+from planish.errors import InputError, ModelError
+from planish.ir import dims, records
+from planish.ir.rewrite import drop_dead_nodes
+from planish.ir.text import format_graph
+from planish.ir.types import BOOL, HALVES, TensorType
+from planish.ir.verify import verify
+from planish.ops.build import GraphBuilder
+from planish.passes import optimize
+from planish.passes.narrow.stored import use_stored_types
+from planish.passes.picks import move_picks
+from planish.runtime.system import this_processor
+from planish.tuning.combinations import variants_of
+from planish.workshop import Workshop
+
+# Each schedule in this processor's instructions, and each target that runs here in its own.
+_TARGETS = {f"the schedules of {name}": target for name, target in zip(TARGETS, ALL_SCHEDULES)}
+_TARGETS |= {name: target for name, target in TARGETS.items() if this_processor().runs(target.processor)}
+_MOST_OUTPUTS = 4
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Each move has a seed of its own, so that one can be left out while the others stay much as they are."""
+
+    seed: int
+    moves: tuple[int, ...]
+
+    @staticmethod
+    def drawn(rng):
+        count = rng.choice([1, 2, 2, 3, 3, 4, 4, 5, 6, 9])
+        return Recipe(rng.getrandbits(32), tuple(rng.getrandbits(24) for _ in range(count)))
+
+    @staticmethod
+    def parse(text):
+        seed, *moves = (int(part, 16) for part in text.split("-"))
+        return Recipe(seed, tuple(moves))
+
+    def __str__(self):
+        return "-".join(f"{number:x}" for number in (self.seed, *self.moves))
+
+    def shorter(self):
+        return [Recipe(self.seed, self.moves[:i] + self.moves[i + 1 :]) for i in reversed(range(len(self.moves)))]
+
+
+@dataclass
+class Verdict:
+    fault: str = ""
+    digest: str = ""  # of the graph
+    elements: int = 0  # that were compared
+    sharp: int = 0  # of those, with a bound far below the output's usual magnitude
+
+
+class _Unfolding(GraphBuilder):
+    """Leaves constants and shape computations to the passes, so that the reference checks their folding too."""
+
+    def simplify(self, node):
+        return None
+
+
+class Case:
+    def __init__(self, recipe):
+        rng = Random(recipe.seed)
+        self.target, self.threads = rng.choice(list(_TARGETS)), rng.choice([1, 2, 3, 5])
+        self.has_passes, self.shares_slots, self.guards = rng.random() < 0.8, rng.random() < 0.6, rng.random() < 0.3
+        self.guards, self._seed, self._is_wild = Guards(in_front=self.guards), recipe.seed, rng.random() < 0.3
+        with _Unfolding() if self.has_passes and rng.random() < 0.3 else GraphBuilder() as graph:
+            draft = Draft(rng)
+            for seed in recipe.moves:
+                draft.rng = Random(recipe.seed << 32 | seed)
+                draft.play(draft.rng.choice(MOVES))
+            values = draft.values or [draft.pick()]
+        read = {x for node in graph.walk() for x in node.inputs}
+        outputs = [x for x in dict.fromkeys(values) if x not in read or x is values[-1]][-_MOST_OUTPUTS:]
+        for y in outputs + rng.choices(values, k=rng.choice([0, 0, 0, 1, 2])):
+            graph.add_output(f"y{len(graph.outputs)}", y)
+        self.graph, self.runs = _without_idle_inputs(drop_dead_nodes(graph)), draft.runs
+
+    def feeds(self):
+        for number, sizes in enumerate(self.runs if dims.symbols(*_sizes(self.graph.inputs)) else self.runs[:2]):
+            rng, is_wild = Random(self._seed + number), self._is_wild and number % 2
+            shapes = [tuple(dims.evaluate(size, sizes) for size in x.shape) for x in self.graph.inputs]
+            yield [numbers(rng, shape, x.dtype, is_wild) for x, shape in zip(self.graph.inputs, shapes)]
+
+    def compiled(self):
+        """The graph as it is lowered, and a tactic for each node that has several."""
+        graph, rng = self.graph, Random(self._seed)
+        self.workshop = Workshop(CpuDevice(_TARGETS[self.target], self.threads), rng.choice([{}, *self.runs]))
+        verify(graph)
+        if self.has_passes:
+            graph = use_stored_types(move_picks(optimize(graph)), self.workshop.device.products)
+            verify(graph)
+        variants = {}
+        for node in graph.walk():
+            if (offers := self.workshop.offers(node)) and rng.random() < 0.75:
+                variants[node] = rng.choice(variants_of(offers, [x.type for x in (*node.inputs, node.output)]))
+        return graph, variants
+
+    def __str__(self):
+        slots = "shared slots" if self.shares_slots else "a slot for each buffer"
+        guards = "in front" if self.guards.in_front else "behind"
+        lines = [f"On {self.target}, with {self.threads} thread(s), {slots} and guards {guards}:"]
+        lines.append(format_graph(self.graph))
+        try:
+            graph, variants = self.compiled()
+        except Exception:  # the verdict tells of it
+            return "\n".join(lines)
+        lines += ["After the passes:", format_graph(graph)] if self.has_passes else ["Without the passes."]
+        return "\n".join(lines + [f"{node.output} has {variant}" for node, variant in variants.items()])
+
+
+def _sizes(values):
+    return [size for value in values for size in value.shape]
+
+
+def _without_idle_inputs(graph):
+    """A move draws more than it uses. A symbol whose input is gone gets one of its own."""
+    read = {*graph.outputs, *(x for node in graph.nodes for x in node.reads())}
+    inputs, graph.inputs = graph.inputs, [x for x in graph.inputs if x in read]
+    graph.input_names = [f"x{inputs.index(x)}" for x in graph.inputs]
+    nodes = list(graph.walk())
+    used = records.symbols_in(tuple((node.op, *(y.type for y in node.outputs)) for node in nodes))
+    bound = {*dims.symbols(*_sizes(graph.inputs)), *(symbol for node in nodes for symbol in node.op.binds)}
+    for symbol in sorted(used - bound, key=str):
+        graph.add_input(f"has_{symbol}", TensorType(BOOL, (symbol.dim,)))
+    return graph
+
+
+def judge(recipe):
+    verdict = Verdict()
+    try:
+        case = Case(recipe)
+        verdict.digest = hashlib.sha256(format_graph(case.graph).encode()).hexdigest()[:16]
+        with case.guards.everywhere(case.shares_slots):
+            _compare(case, verdict)
+    except Exception:
+        verdict.fault = traceback.format_exc(limit=-6)
+    return verdict
+
+
+def _compare(case, verdict):
+    try:
+        graph, variants = case.compiled()
+        engine = case.workshop.start(graph, variants)
+    except ModelError as error:  # right only if no run can succeed
+        variants, engine = {}, _Refusing(error.message)
+    has_winograd = any(variant.tactic in SCHEMES for variant in variants.values())
+    for arrays in case.feeds():
+        try:
+            got = engine.run(arrays)
+        except InputError as error:
+            got = error
+        where = f"for inputs of the shapes {', '.join(str(x.shape) for x in arrays)}"
+        try:
+            wanted = enclose(case.graph, arrays, has_winograd)
+        except FailedCheck as error:
+            if isinstance(got, InputError):
+                continue
+            verdict.fault = f"The engine answers {where}, but {error}."
+            return
+        except (InputError, Undecided):
+            continue
+        if isinstance(got, InputError):
+            verdict.fault = f"The engine refuses {where}: {got}"
+            return
+        for name, array, ball in zip(case.graph.output_names, got, wanted, strict=True):
+            if difference := _difference(array, ball):
+                verdict.fault = f"{name} is wrong {where}: {difference}"
+                return
+            magnitudes = np.abs(ball.wide[np.isfinite(ball.wide)])
+            tight = magnitudes.sum() / max(magnitudes.size, 1) * (0.2 if ball.dtype in HALVES else 0.01)
+            verdict.elements += int(np.isfinite(ball.radius).sum())
+            verdict.sharp += int((ball.radius <= tight).sum())
+
+
+@dataclass(frozen=True)
+class _Refusing:
+    message: str
+
+    def run(self, arrays):
+        raise InputError(self.message)
+
+
+def _difference(got, ball):
+    if (got.dtype, got.shape) != (ball.dtype, ball.shape):
+        return f"it is {got.dtype}{got.shape}, not {ball.dtype}{ball.shape}."
+    if not (misses := ball.misses(got)).any():
+        return None
+    places = [tuple(place.tolist()) for place in np.argwhere(misses)[:3]]
+    shown = "; ".join(f"{at} is {got[at]}, not {ball.value[at]} give or take {ball.radius[at]:.2g}" for at in places)
+    return f"{misses.sum()} of {got.size} elements. {shown}."
