@@ -39,6 +39,7 @@ def test_kernels_use_the_whole_vector_and_call_nothing(name, tmp_path, monkeypat
         ("x86-64-v3", U8, I8, "vpmaddubsw"),
         ("x86-64-v4", U8, I8, "vpmaddubsw"),
         ("x86-64-v3", F32, F16, "vcvtph2ps"),
+        ("x86-64-v3", F32, BF16, "vpmovzxwd"),
         ("x86-64", I16, I16, "pmaddwd"),
         ("aarch64-dotprod", I8, I8, "sdot"),
     ],

@@ -7,8 +7,8 @@ import numpy as np
 
 from planish.backends.cpu.halves import widen
 from planish.backends.cpu.kernels.registry import working_dtype
-from planish.backends.cpu.language import Int, Lanes, Pointer, Val, Variable, fma
-from planish.backends.cpu.language.special import dot_bfloats, dot_pairs, dot_quads, dot_small_quads, half_of_pairs
+from planish.backends.cpu.language import Lanes, Pointer, Val, Variable, fma
+from planish.backends.cpu.language.special import dot_bfloats, dot_pairs, dot_quads, dot_small_quads
 from planish.backends.cpu.targets import Target
 from planish.ir.types import BF16, F16, F32, I8, I16, I32, INTEGERS, U8, U32, Array, DType
 from planish.ops.products import FastProducts
@@ -47,18 +47,16 @@ class Dot:
             if (left, right) == (U8, I8) and target.vector_bytes >= 32 and _has_small_pairs(weights, depth_axis):
                 return Dot(U8, I8, I32, 4, has_small_pairs=True)
             return Dot(I16, right, I32, 2) if left in (I8, U8, I16) and right in (I8, U8, I16) else Dot.plain(I32)
-        if sums == F32 and right == BF16:
-            return Dot(BF16 if left == BF16 and "bf16" in target.dots else F32, BF16, F32, 2)
-        return Dot(F32, right, F32) if sums == F32 and right in (F16, I8, U8, I16) else Dot.plain(sums)
+        if sums == F32 and left == right == BF16 and "bf16" in target.dots:
+            return Dot(BF16, BF16, F32, 2)
+        return Dot(F32, right, F32) if sums == F32 and right in (F16, BF16, I8, U8, I16) else Dot.plain(sums)
 
-    def step(
-        self, sums: Sequence[Sequence[Variable]], rows: Sequence[Pointer], stride: Int, panel: Pointer, count: int
-    ) -> None:
+    def step(self, sums: Sequence[Sequence[Variable]], rows: Sequence[Pointer], panel: Pointer, count: int) -> None:
         """`rows` and `panel` point at this step, which has `count` elements of each row: all of a group, or a tail."""
         lanes = sums[0][0].value.width
         size = lanes * self.group
         stored = [panel[Lanes(v * size, size)] for v in range(len(sums[0]))]
-        if self.left in _FOR_WORDS:
+        if self.reads_words:
             multiply = dot_small_quads if self.has_small_pairs else _FOR_WORDS[self.left]
             columns = [column.to(self.left) if self.left == I16 else column for column in stored]
             for row, totals in zip(rows, sums):
@@ -66,12 +64,11 @@ class Dot:
                 for column, total in zip(columns, totals):
                     total.value = multiply(total.value, factor, column)
             return
-        for turn in range(count):
-            columns = [half_of_pairs(x, turn == 1) if self.group == 2 else widen(x).to(self.sums) for x in stored]
-            for row, totals in zip(rows, sums):
-                factor = row[turn * stride].spread(lanes)
-                for column, total in zip(columns, totals):
-                    total.value = fma(factor, column, total.value)
+        columns = [widen(column).to(self.sums) for column in stored]
+        for row, totals in zip(rows, sums):
+            factor = row[0].spread(lanes)
+            for column, total in zip(columns, totals):
+                total.value = fma(factor, column, total.value)
 
     @property
     def reads_words(self) -> bool:

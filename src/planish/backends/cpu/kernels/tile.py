@@ -145,6 +145,10 @@ class Tile:
         return _UNROLL * self.width * self.dot.group * self.dot.right.itemsize
 
     @property
+    def _steps_per_line(self) -> int:
+        return min(1 << max(_UNROLL * CACHE_LINE // self._bytes_per_round, 1).bit_length() - 1, _UNROLL)
+
+    @property
     def _prefetches(self) -> int:
         """Per unrolled round: half as many as the lines of the panel that it reads."""
         return max(self._bytes_per_round // CACHE_LINE // 2, 1)
@@ -198,7 +202,7 @@ class Tile:
             panel = Pointer.at(right.value, self.dot.right)
             for d in range(steps):
                 rows = [row + (start + d) * group * call.depth_stride for row in left]
-                self.dot.step(sums, rows, call.depth_stride, panel + d * self.width * group, count)
+                self.dot.step(sums, rows, panel + d * self.width * group, count)
                 if self.dot.right != self.dtype:  # LLVM would widen for several steps at once, and spill the sums
                     f.keep_order()
             right.value = (panel + steps * self.width * group).address
@@ -210,16 +214,15 @@ class Tile:
 
         if isinstance(call.steps, int):
             accumulate(0, call.steps)
-        elif len(sums) < self.rows - 1:  # only a product of very few rows gets here, and memory sets its pace
-            for d in f.loop(call.steps):
-                prefetch(-(-self._prefetches // _UNROLL))
-                accumulate(d, 1)
         else:
-            unrolled = call.steps & -_UNROLL
-            for d in f.loop(unrolled, step=_UNROLL):
-                prefetch(self._prefetches)
-                accumulate(d, _UNROLL)
-            for d in f.loop(call.steps, unrolled) if rest is None or rest >= group else ():
+            # Only a product of very few rows has short tiles. Memory sets its pace, so a line at a time will do.
+            unroll = _UNROLL if len(sums) >= self.rows - 1 else self._steps_per_line
+            unrolled = call.steps & -unroll
+            for d in f.loop(unrolled, step=unroll):
+                prefetch(-(-self._prefetches * unroll // _UNROLL))
+                accumulate(d, unroll)
+            has_tail = unroll > 1 if rest is None else rest // group % unroll
+            for d in f.loop(call.steps, unrolled) if has_tail else ():
                 accumulate(d, 1)
         if rest and rest % group:
             accumulate(call.steps, 1, rest % group)

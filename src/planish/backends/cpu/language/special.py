@@ -80,11 +80,11 @@ def dot_bfloats(total: Val, a: Val, b: Val) -> Val:
         pairs = [f"{kind} " + x.body.compute(f"bitcast {x} to {kind}") for x in (a, b)]
         return _call(f"llvm.x86.avx512bf16.dpbf16ps.{_bits(total)}", total, total, *pairs)
     for upper in (True, False):
-        total = fma(half_of_pairs(a, upper), half_of_pairs(b, upper), total)
+        total = fma(_half_of_pairs(a, upper), _half_of_pairs(b, upper), total)
     return total
 
 
-def half_of_pairs(x: Val, upper: bool) -> Val:
+def _half_of_pairs(x: Val, upper: bool) -> Val:
     """Every other bfloat16 as a float32, in one instruction."""
     words = x.bits_as(U32)
     return (words & 0xFFFF0000 if upper else words << 16).bits_as(F32)
