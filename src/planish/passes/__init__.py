@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from planish.ir.graph import Graph
-from planish.passes import arithmetic, attention, broadcasts, functions, gathers, scales, views
+from planish.passes import arithmetic, attention, broadcasts, functions, gathers, scales, upsampling, views
 from planish.passes.rules import apply_rules
 from planish.passes.siblings import merge_siblings
 
@@ -17,6 +17,7 @@ _PASSES: dict[str, Callable[[Graph], Graph]] = {
     "simplify": partial(apply_rules, rules=_SIMPLIFY),
     "recognise": partial(apply_rules, rules=(*_SIMPLIFY, *functions.RULES, *attention.RULES)),
     "fold_scales": partial(apply_rules, rules=(*_SIMPLIFY, *scales.RULES)),
+    "move_upsampling": partial(apply_rules, rules=upsampling.RULES),
     "merge_siblings": merge_siblings,
 }
 

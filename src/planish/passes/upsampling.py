@@ -1,0 +1,107 @@
+"""A convolution that only mixes channels moves before an upsampling, which only mixes pixels."""
+
+from functools import cache
+
+from planish.ir import dims
+from planish.ir.dims import Shape
+from planish.ir.graph import Value
+from planish.ir.types import F32, F64, Array
+from planish.ops import Concat, Conv, Elementwise, Gather, Slide
+from planish.ops.build import concat, narrow
+from planish.ops.folding import array_of, constant
+from planish.passes.broadcasts import aligned
+from planish.passes.rules import Declined, Outcome, readers, rewrite
+
+# With fewer channels, the products that are saved do not pay for another step.
+_FEWEST_CHANNELS = 16
+# Stands in for a size that is not known yet. It only decides whether a resize counts as growing.
+_GUESSED_SIZE = 960
+# The sum of a filter's weighted taps is no deeper than this.
+_DEEPEST = 8
+
+
+@rewrite(lambda conv, x, weights: conv(x, weights))
+def convolve_before_upsampling(conv: Conv, x: Value, weights: Value, result: Value) -> Outcome:
+    """conv(concat(up(a), b)) -> up(conv(a)) + conv(b), in a decoder or a feature pyramid."""
+    array = array_of(weights)
+    if array is None or conv != _pointwise(x) or x.dtype not in (F32, F64):
+        return None
+    pieces = list(x.operands) if x.op == Concat(1) else [x]
+    start = 0
+    for number, piece in enumerate(pieces):
+        if not isinstance(channels := piece.shape[1], int):
+            return None
+        small = _before_upsampling(piece)
+        if small is not piece and channels >= _FEWEST_CHANNELS:
+            if readers(weights) > 1:
+                return Declined("the weights have another reader, and would be stored twice")
+            own = range(start, start + channels)
+            total = _spelled(_upsampled(piece, small, _mixed(small, array[:, own])), result.shape)
+            if others := pieces[:number] + pieces[number + 1 :]:
+                rest = array[:, [channel for channel in range(array.shape[1]) if channel not in own]]
+                total += _spelled(_mixed(concat(others, 1), rest), result.shape)
+            return total
+        start += channels
+    return None
+
+
+def _pointwise(x: Value) -> Conv:
+    return Conv(tuple(Slide(1, 1, 1, 0, size) for size in x.shape[2:]))
+
+
+def _mixed(x: Value, weights: Array) -> Value:
+    return _pointwise(x)(x, constant(weights))
+
+
+def _spelled(x: Value, shape: Shape) -> Value:
+    """The pieces of a concat may each have their own formula for a size, which its checks make equal."""
+    for axis, size in enumerate(shape):
+        x = x if x.shape[axis] == size else narrow(x, axis, 0, size)
+    return x
+
+
+def _before_upsampling(y: Value) -> Value:
+    """The value itself, unless resizing has at least doubled its pixels."""
+    x = y
+    while (source := _resized_from(x, _DEEPEST)) is not None and _pixels(source) < _pixels(x):
+        x = source
+    return x if 2 * _pixels(x) <= _pixels(y) else y
+
+
+def _pixels(x: Value) -> int:
+    count = dims.product(x.shape[2:])
+    return dims.evaluate(count, {s: min(max(_GUESSED_SIZE, s.low), s.high) for s in dims.symbols(count)})
+
+
+def _resized_from(y: Value, depth: int) -> Value | None:
+    """The one value of whose pixels this is a weighted sum, with the same weights in every channel."""
+    if isinstance(y.op, Gather):
+        return y.operands[0] if y.op.clamps and y.op.axis >= 2 and y.operands[0].rank == y.rank else None
+    sources = {_resized_from(term, depth - 1) for term in _terms(y)} if depth else set()
+    return sources.pop() if len(sources) == 1 else None
+
+
+def _terms(y: Value) -> list[Value]:
+    """The operands that have channels, if the value is linear in them."""
+    function = y.op.function if isinstance(y.op, Elementwise) else None
+    places = [place for place, x in enumerate(y.operands) if function and aligned(x.shape, y.rank)[1] != 1]
+    is_linear = (function, places) in [("add", [0, 1]), ("mul", [0]), ("mul", [1]), ("where", [1, 2])]
+    terms = [y.operands[place] for place in places]
+    return terms if is_linear and all(term.shape[:2] == y.shape[:2] and term.rank == y.rank for term in terms) else []
+
+
+def _upsampled(large: Value, small: Value, instead: Value) -> Value:
+    """What made `large` of `small`, done to another value."""
+
+    @cache
+    def again(y: Value) -> Value:
+        if y is small:
+            return instead
+        assert y.node
+        terms = y.operands[:1] if isinstance(y.op, Gather) else _terms(y)
+        return y.node.op(*(again(x) if x in terms else x for x in y.operands))
+
+    return again(large)
+
+
+RULES = (convolve_before_upsampling,)
