@@ -12,8 +12,8 @@ from planish.ir.types import F32, I32
 # ln 2 in two parts. The first has so few bits that a multiple of it is exact, even without a fused multiply-add.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
-# Adding this rounds to an integer, and leaves that integer in the lowest bits.
-_ROUNDER = 1.5 * 2**23
+# Adding this rounds to an integer, and leaves that integer in the lowest bits, biased as an exponent is.
+_ROUNDER = 1.5 * 2**23 + 127
 
 _EXP = (1, 1, 0.49999997, 0.166665062, 0.0416671373, 0.00836906862, 0.00138888729)
 _ERF_TOP = (1.12837911, 0.190405831, 0.0527486354, 0.00376558932, 0.000284882059, 2.0500911e-06)
@@ -36,23 +36,28 @@ def _clamp(x: Val, low: float, high: float) -> Val:
     return smaller(larger(x, low), high)
 
 
-def _exp_parts(x: Val) -> tuple[Val, Val]:
-    """exp(r), and the float whose lowest bits are n, where x = n ln 2 + r."""
-    rounded = fma(x, 1 / math.log(2), _ROUNDER)
+def _reduced(x: Val, sign: int = 1) -> tuple[Val, Val]:
+    """r, and the float whose lowest bits are n + 127, where x = sign n ln 2 + r."""
+    rounded = fma(x, sign / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
-    return _polynomial(fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)), _EXP), rounded
+    return fma(n, -sign * _LN2_LOW, fma(n, -sign * _LN2_HIGH, x)), rounded
 
 
-def _power_of_two(n: Val) -> Val:
-    return ((n + 127) << 23).bits_as(F32)
+def _exp_parts(x: Val) -> tuple[Val, Val]:
+    r, rounded = _reduced(x)
+    return _polynomial(r, _EXP), rounded
+
+
+def _power_of_two(biased: Val) -> Val:
+    return (biased << 23).bits_as(F32)
 
 
 def exp(x: Val) -> Val:
     """Within 2 units in the last place."""
     fraction, rounded = _exp_parts(_clamp(x, -104, 89))
-    n = (rounded.bits_as(I32) << 16) >> 16
+    both = ((rounded.bits_as(I32) << 16) >> 16) + 127
     # Scaling in two steps reaches infinity and the denormals.
-    return fraction * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
+    return fraction * _power_of_two(both >> 1) * _power_of_two(both - (both >> 1))
 
 
 def exp_of_negative(x: Val) -> Val:
@@ -64,8 +69,11 @@ def exp_of_negative(x: Val) -> Val:
 def sigmoid(x: Val) -> Val:
     """Within 3 units in the last place, down to 2**-126."""
     # At the ends of this range the power of two is 0 or infinite.
-    fraction, rounded = _exp_parts(_clamp(-x, -88, 89))
-    return 1 / fma(fraction, _power_of_two(rounded.bits_as(I32)), 1)
+    r, rounded = _reduced(_clamp(x, -89, 88), -1)
+    # Pade's exp(r) = (even + r odd) / (even - r odd) shares its division with the sigmoid's own.
+    even, odd = fma(r * r, 1 / 10, 1), fma(r * r, 1 / 120, 1 / 2)
+    top, bottom = fma(r, odd, even), fma(-r, odd, even)
+    return top / fma(bottom, _power_of_two(rounded.bits_as(I32)), top)
 
 
 def _odd_rational(x: Val, saturates: float, top: Sequence[float], bottom: Sequence[float]) -> Val:
