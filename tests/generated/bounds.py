@@ -31,7 +31,7 @@ _TRANSFORMED = 256
 
 
 class Undecided(Exception):
-    """Rounding may change a branch or a size."""
+    """Rounding may change a branch or a size, or there is a NaN where none is allowed."""
 
 
 class FailedCheck(Exception):
@@ -69,16 +69,17 @@ class Ball:
             return (_distance(got, want) > self.radius) | wrong_zero
 
 
-def enclose(graph, arrays, has_winograd=False):
+def enclose(graph, arrays, has_winograd=False, allows_nan=True):
     """A ball for each output."""
     with np.errstate(all="ignore"):
-        return _Encloser(has_winograd).run(graph, [Ball.exactly(array) for array in arrays])
+        return _Encloser(has_winograd, allows_nan).run(graph, [Ball.exactly(array) for array in arrays])
 
 
 class _Encloser(_Interpreter):
-    def __init__(self, has_winograd):
+    def __init__(self, has_winograd, allows_nan):
         super().__init__()
-        self.has_winograd = has_winograd
+        self.has_winograd, self.allows_nan = has_winograd, allows_nan
+        self.foldable = set()
 
     def results(self, node):
         if isinstance(node.op, ops.If | ops.While):
@@ -100,6 +101,13 @@ class _Encloser(_Interpreter):
             x, weights = (np.abs(x.wide) + x.radius for x in operands)
             reach = x.max(initial=0) * weights.sum(tuple(range(1, x.ndim))).reshape(-1, *[1] * len(op.window))
             result = _ball(result.value, result.radius + _TRANSFORMED * _epsilon(F32) * reach)
+        if isinstance(op, ops.Constant | ops.Sizes) or (node.inputs and self.foldable.issuperset(node.inputs)):
+            self.foldable.add(node.output)
+            if op in (ops.Elementwise("div"), ops.Elementwise("rem")) and result.dtype not in FLOATS:
+                # A size that is divided by zero may be any number.
+                result = Ball(result.value, np.where(operands[1].value == 0, np.inf, result.radius))
+        if not self.allows_nan and np.isnan(result.wide).any():
+            raise Undecided
         return [result]
 
 

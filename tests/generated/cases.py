@@ -2,28 +2,34 @@
 
 import hashlib
 import traceback
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partialmethod
 from random import Random
+from unittest.mock import patch
 
+import llvmlite.binding as llvm
 import numpy as np
 from engines import ALL_SCHEDULES
 from generated import patterns  # noqa: F401  (its moves, and those that it imports)
-from generated.bounds import FailedCheck, Undecided, enclose
+from generated.bounds import Ball, FailedCheck, Undecided, enclose
 from generated.draft import MOVES, Draft, numbers
 from generated.guards import Guards
+from generated.tokens import TOKEN_MOVES, embedding
 
-from planish.backends.cpu import CpuDevice
+from planish.backends.cpu import CpuDevice, machine_code
 from planish.backends.cpu.kernels.winograd import SCHEMES
 from planish.backends.cpu.targets import TARGETS
 from planish.errors import InputError, ModelError
 from planish.ir import dims, records
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ir.text import format_graph
-from planish.ir.types import BOOL, HALVES, TensorType
+from planish.ir.types import BOOL, FLOATS, HALVES, TensorType
 from planish.ir.verify import verify
 from planish.ops.build import GraphBuilder
 from planish.passes import optimize
 from planish.passes.narrow.stored import use_stored_types
+from planish.passes.padding import remove_padding
 from planish.passes.picks import move_picks
 from planish.runtime.system import this_processor
 from planish.tuning.combinations import variants_of
@@ -33,6 +39,9 @@ from planish.workshop import Workshop
 _TARGETS = {f"the schedules of {name}": target for name, target in zip(TARGETS, ALL_SCHEDULES)}
 _TARGETS |= {name: target for name, target in TARGETS.items() if this_processor().runs(target.processor)}
 _MOST_OUTPUTS = 4
+# LLVM's optimiser takes most of a build's time, so only these few graphs go through it.
+_UNHURRIED_ONE_IN = 10
+_RAGGED_ONE_IN = 7
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class Recipe:
 
     @staticmethod
     def drawn(rng):
-        count = rng.choice([1, 2, 2, 3, 3, 4, 4, 5, 6, 9])
+        count = rng.choice([1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 8])
         return Recipe(rng.getrandbits(32), tuple(rng.getrandbits(24) for _ in range(count)))
 
     @staticmethod
@@ -78,25 +87,41 @@ class Case:
     def __init__(self, recipe):
         rng = Random(recipe.seed)
         self.target, self.threads = rng.choice(list(_TARGETS)), rng.choice([1, 2, 3, 5])
-        self.has_passes, self.shares_slots, self.guards = rng.random() < 0.8, rng.random() < 0.6, rng.random() < 0.3
-        self.guards, self._seed, self._is_wild = Guards(in_front=self.guards), recipe.seed, rng.random() < 0.3
+        self.has_passes, self.shares_slots = rng.random() < 0.8, rng.random() < 0.6
+        self.guards = Guards(in_front=rng.random() < 0.3)
+        self._seed, self._is_wild = recipe.seed, rng.random() < 0.3
+        self.is_hasty = recipe.seed % _UNHURRIED_ONE_IN != 1
+        self.is_ragged = self.has_passes and recipe.seed % _RAGGED_ONE_IN == 0
+        self.token_outputs = []
         with _Unfolding() if self.has_passes and rng.random() < 0.3 else GraphBuilder() as graph:
             draft = Draft(rng)
+            if self.is_ragged:
+                draft.play(embedding)
             for seed in recipe.moves:
                 draft.rng = Random(recipe.seed << 32 | seed)
-                draft.play(draft.rng.choice(MOVES))
+                draft.play(draft.rng.choice(TOKEN_MOVES if self.is_ragged and draft.chance(0.7) else MOVES))
             values = draft.values or [draft.pick()]
         read = {x for node in graph.walk() for x in node.inputs}
         outputs = [x for x in dict.fromkeys(values) if x not in read or x is values[-1]][-_MOST_OUTPUTS:]
         for y in outputs + rng.choices(values, k=rng.choice([0, 0, 0, 1, 2])):
             graph.add_output(f"y{len(graph.outputs)}", y)
-        self.graph, self.runs = _without_idle_inputs(drop_dead_nodes(graph)), draft.runs
+        self.graph, self.runs = _without_idle_inputs(drop_dead_nodes(graph), self.is_ragged), draft.runs
 
     def feeds(self):
         for number, sizes in enumerate(self.runs if dims.symbols(*_sizes(self.graph.inputs)) else self.runs[:2]):
-            rng, is_wild = Random(self._seed + number), self._is_wild and number % 2
+            rng, is_wild = Random(self._seed + number), self._is_wild and number % 2 and not self.is_ragged
             shapes = [tuple(dims.evaluate(size, sizes) for size in x.shape) for x in self.graph.inputs]
-            yield [numbers(rng, shape, x.dtype, is_wild) for x, shape in zip(self.graph.inputs, shapes)]
+            arrays = [numbers(rng, shape, x.dtype, is_wild) for x, shape in zip(self.graph.inputs, shapes)]
+            yield [_mask(rng, arrays[0]), *arrays[1:]] if self.is_ragged else arrays
+
+    def wanted(self, arrays, has_winograd):
+        """Removing the padding makes token outputs 0 there. It promises nothing of NaN, or of a zero's sign."""
+        balls = enclose(self.graph, arrays, has_winograd, allows_nan=not self.is_ragged)
+        for name, ball in zip(self.graph.output_names, balls):
+            if name in self.token_outputs:
+                real = arrays[0].astype(BOOL).reshape(*arrays[0].shape, *[1] * (len(ball.shape) - 2))
+                ball = Ball(np.where(real, ball.value, np.zeros((), ball.dtype)), np.where(real, ball.radius, 0))
+            yield Ball(ball.value, ball.radius + 1e-300) if self.is_ragged and ball.dtype in FLOATS else ball
 
     def compiled(self):
         """The graph as it is lowered, and a tactic for each node that has several."""
@@ -104,7 +129,11 @@ class Case:
         self.workshop = Workshop(CpuDevice(_TARGETS[self.target], self.threads), rng.choice([{}, *self.runs]))
         verify(graph)
         if self.has_passes:
-            graph = use_stored_types(move_picks(optimize(graph)), self.workshop.device.products)
+            graph = optimize(graph)
+            if self.is_ragged:
+                unpadded = remove_padding(graph, graph.input_names[0])
+                graph, self.token_outputs = optimize(unpadded.graph), list(unpadded.token_outputs)
+            graph = use_stored_types(move_picks(graph), self.workshop.device.products)
             verify(graph)
         variants = {}
         for node in graph.walk():
@@ -116,7 +145,7 @@ class Case:
         slots = "shared slots" if self.shares_slots else "a slot for each buffer"
         guards = "in front" if self.guards.in_front else "behind"
         lines = [f"On {self.target}, with {self.threads} thread(s), {slots} and guards {guards}:"]
-        lines.append(format_graph(self.graph))
+        lines += [format_graph(self.graph), f"LLVM {'does not optimise' if self.is_hasty else 'optimises'}."]
         try:
             graph, variants = self.compiled()
         except Exception:  # the verdict tells of it
@@ -125,13 +154,21 @@ class Case:
         return "\n".join(lines + [f"{node.output} has {variant}" for node, variant in variants.items()])
 
 
+def _mask(rng, like):
+    """Padding on the right, on the left or anywhere. Now and then a real token is marked with another number."""
+    batch, length = like.shape
+    real = np.arange(length) < np.array([rng.randint(0, length) for _ in range(batch)]).reshape(batch, 1)
+    real = rng.choice([real, real, real[:, ::-1], numbers(rng, like.shape, BOOL)])
+    return (real * (like if rng.random() < 0.15 else 1)).astype(like.dtype)
+
+
 def _sizes(values):
     return [size for value in values for size in value.shape]
 
 
-def _without_idle_inputs(graph):
+def _without_idle_inputs(graph, keeps_first):
     """A move draws more than it uses. A symbol whose input is gone gets one of its own."""
-    read = {*graph.outputs, *(x for node in graph.nodes for x in node.reads())}
+    read = {*graph.inputs[:keeps_first], *graph.outputs, *(x for node in graph.nodes for x in node.reads())}
     inputs, graph.inputs = graph.inputs, [x for x in graph.inputs if x in read]
     graph.input_names = [f"x{inputs.index(x)}" for x in graph.inputs]
     nodes = list(graph.walk())
@@ -147,11 +184,18 @@ def judge(recipe):
     try:
         case = Case(recipe)
         verdict.digest = hashlib.sha256(format_graph(case.graph).encode()).hexdigest()[:16]
-        with case.guards.everywhere(case.shares_slots):
+        with case.guards.everywhere(case.shares_slots), _hasty_llvm() if case.is_hasty else nullcontext():
             _compare(case, verdict)
     except Exception:
         verdict.fault = traceback.format_exc(limit=-6)
     return verdict
+
+
+@contextmanager
+def _hasty_llvm():
+    unoptimising = partialmethod(llvm.Target.create_target_machine, opt=0)
+    with patch.object(llvm.Target, "create_target_machine", unoptimising), patch.object(machine_code, "_optimize"):
+        yield
 
 
 def _compare(case, verdict):
@@ -159,16 +203,18 @@ def _compare(case, verdict):
         graph, variants = case.compiled()
         engine = case.workshop.start(graph, variants)
     except ModelError as error:  # right only if no run can succeed
-        variants, engine = {}, _Refusing(error.message)
+        graph, variants, engine = case.graph, {}, _Refusing(error.message)
     has_winograd = any(variant.tactic in SCHEMES for variant in variants.values())
     for arrays in case.feeds():
         try:
             got = engine.run(arrays)
         except InputError as error:
+            if _sizes(graph.inputs) != _sizes(case.graph.inputs):  # they were tied to the mask's
+                continue
             got = error
         where = f"for inputs of the shapes {', '.join(str(x.shape) for x in arrays)}"
         try:
-            wanted = enclose(case.graph, arrays, has_winograd)
+            wanted = list(case.wanted(arrays, has_winograd))
         except FailedCheck as error:
             if isinstance(got, InputError):
                 continue

@@ -50,6 +50,17 @@ def arithmetic(d):
     return x
 
 
+@move(1)
+def long_chain(d):
+    """Its expression outgrows what one kernel takes."""
+    x = y = d.pick([I32, I64, F32], _WITH_AXES)
+    for _ in range(d.either(6, 9)):
+        y = apply(
+            d.either("max", "min", "sub"), y, narrow(y, 0, y.shape[0] - 1, y.shape[0], -1) if d.chance(0.3) else -y + x
+        )
+    return y
+
+
 @move(2)
 def conversion(d):
     x = d.pick()

@@ -9,7 +9,7 @@ from generated.products import masks, queries
 
 from planish.ir import dims
 from planish.ir.types import BOOL, F16, F32, F64, FLOATS, HALVES, I32, I64
-from planish.ops import Normalize, Softmax
+from planish.ops import Conv, Normalize, Slide, Softmax
 from planish.ops.build import (
     apply,
     as_value,
@@ -175,6 +175,23 @@ def spelled_gelu(d):
         return d.either(y * _filled(d, y, 0.5, 0.25), y / d.nearly(2, 0.5, 2.001))
 
     return d.either(half(x * (one + erf)), half(x) * (erf + one), x * half(one + erf), x * (one / 2 + half(erf)))
+
+
+@move(1)
+def upsampled_channels(d):
+    """A convolution that only mixes channels moves before a resize that only mixes pixels."""
+    extents = [d.size(1, 2, 3, 5) for _ in range(d.either(1, 2))]
+    y = d.like((d.either(1, 2, d.a), d.nearly(d.either(16, 19), 8), *extents), d.nearly(F32, F64, F16), 0)
+    for axis in range(2, y.rank):
+        places, trailing = iota(2 * y.shape[axis]), y.rank - 1 - axis
+        low, high = (gather(d.nearly(y, -y), axis, (places + n) / 2, clamps=True) for n in (0, 1))
+        share = d.nearly(cast(reshape(places & 1, (*places.shape, *[1] * trailing)), y.dtype) / 4, d.beside(low))
+        blend = low * d.nearly(1 - share, high) + d.nearly(high * share, share)
+        y = d.shared(d.either(low, blend, blend, where(share > 0, low, d.nearly(high, 1))))
+    others = [d.like(resized(y.shape, 1, d.either(1, 4, 16)), y.dtype) for _ in range(d.either(0, 1, 2))]
+    y = concat(d.shuffled([y, *others]), 1)
+    window = tuple(Slide(1, d.nearly(1, 2), 1, d.nearly(0, 1), size) for size in y.shape[2:])
+    return Conv(window)(y, d.shared(d.constant((d.either(1, 5, 16), y.shape[1], *[1] * len(window)), y.dtype)))
 
 
 @move(5)

@@ -23,11 +23,11 @@ def _has_fixed(axis):
 
 
 def rows(d, dtypes=_SUMMED):
-    """With a fixed last axis. A few are deep enough to be summed in parts."""
+    """With a fixed last axis."""
     x = d.pick(dtypes, range(2, 5), _has_fixed(-1)) if d.chance(0.7) else None
     if x is not None:
         return x
-    depth = d.either(400, 770, 1540) if d.chance(0.1) else d.either(1, 2, 3, 4, 7, 8, 16, 18, 32, 37, 64, 128)
+    depth = d.either(1, 2, 3, 4, 7, 8, 16, 18, 32, 37, 64, 128, 400, 1540)
     outer = [d.size(1, 2, 3) for _ in range(d.either(0, 0, 1))]
     return d.like((*outer, d.size(1, 2, 5, 6, 7, 13, 30), depth), d.rng.choice(dtypes), constants=0.05)
 
@@ -65,7 +65,9 @@ def finished(d, y, axis):
 def projection(d):
     x = rows(d)
     weights = d.shared(matrix(d, x))
-    if d.chance(0.25):  # as Gemm needs it
+    if d.chance(0.1):
+        d.values.append(matmul(d.like(x.shape, x.dtype), weights))
+    if d.chance(0.3):  # as Gemm needs it
         flat = matmul(reshape(x, (dims.product(x.shape[:-1]), x.shape[-1])), weights)
         flat = d.shared(flat) + d.like(d.nearly(flat.shape[1:], flat.shape, (flat.shape[0], 1), ()), x.dtype)
         shape = (*x.shape[:-1], weights.shape[1])
@@ -130,6 +132,7 @@ def _window(d, x, is_plain=False):
     window = []
     for size in x.shape[2:]:
         taps = d.either(1, 2, 3, 3, *[5] * (x.rank < 5), *[7, 11] * (x.rank < 4))
+        taps = max(taps, 3) if is_plain else taps
         stride, dilation = (1, d.either(1, 1, 1, 2)) if is_plain else (d.either(1, 1, 2, 3), d.either(1, 1, 1, 2, 3))
         span = (taps - 1) * dilation + 1
         before, after = (d.either(0, span // 2, span // 2, span - 1, 1, span) for _ in range(2))
@@ -143,12 +146,11 @@ def _window(d, x, is_plain=False):
     return tuple(window)
 
 
-def _convolution(d, x):
-    """The operator, and the shape of its weights. A plain one suits Winograd's algorithm."""
+def _convolution(d, x, is_plain=False):
+    """The operator, and the shape of its weights."""
     channels = x.shape[1]
-    is_plain = channels >= 16 and d.chance(0.5)
     groups = 1 if is_plain else d.either(1, 1, channels, *(n for n in (2, 3) if channels % n == 0))
-    outputs = d.either(1, 1, 1, 2) if groups > 3 else d.either(16, 17, 33, 70, *[1, 2, 3, 5, 8] * (not is_plain))
+    outputs = d.either(1, 1, 1, 2) if groups > 3 else d.either(16, 17, 33, 48, 70, *[1, 2, 3, 5, 8] * (not is_plain))
     window = _window(d, x, is_plain)
     return Conv(window, groups), (groups * outputs, channels // groups, *(slide.taps for slide in window))
 
@@ -157,14 +159,28 @@ def _convolution(d, x):
 def convolution(d):
     x = pictures(d)
     if d.chance(0.2):
-        filler = constant(d.nearly(0, 1), x.dtype)
-        x = d.shared(
-            pad_with(filler, x, d.nearly(d.rng.randrange(2, x.rank), 0, 1), d.either(0, 1, d.b), d.either(0, 2))
-        )
+        filler, axis = constant(d.nearly(0, 1), x.dtype), d.nearly(d.rng.randrange(2, x.rank), 0, 1)
+        x = d.shared(pad_with(filler, x, axis, d.either(0, 1, *[d.b] * (axis != 1)), d.either(0, 2)))
     op, shape = _convolution(d, x)
     if d.chance(0.15):
         return op(x, d.like(shape, x.dtype, constants=0))
     return finished(d, op(x, d.shared(d.constant(shape, x.dtype, 1 / math.sqrt(math.prod(shape[1:]))))), 1)
+
+
+@move(2)
+def wide_convolution(d):
+    """It has the channels and the window that Winograd's algorithm asks for."""
+    extents = [d.size(1, 3, 6, 7, 13) for _ in range(d.either(1, 2, 2))]
+    x = d.like((d.either(1, 1, 2, d.a), d.either(16, 17, 24, 40), *extents), F32, constants=0)
+    op, shape = _convolution(d, x, is_plain=True)
+    return finished(d, op(x, d.constant(shape, F32, 1 / math.sqrt(math.prod(shape[1:])))), 1)
+
+
+@move(1)
+def deep_product(d):
+    """It may be summed in parts, and in tiles of three vectors."""
+    x = d.like((d.size(1, 5, 13, 30), d.either(768, 772, 800, 1540)), F32, constants=0)
+    return finished(d, matmul(x, matrix(d, x, d.either(12, 24, 36, *[48, 72] * (x.shape[1] < 1000)))), -1)
 
 
 @move(1)
@@ -263,20 +279,27 @@ def quantised_product(d):
             codes = cast(apply("round", codes * 20) + 100, U8)
         per_row = () if is_conv else (*codes.shape[:-1], 1)
         x = _dequantised(d, codes, d.nearly(d.either((), (), per_row), codes.shape[-1:]), dtype)
-        x = transpose(x, (1, 0, 2)) if x.rank == 3 and not is_conv and d.chance(0.3) else x
+        x = transpose(x, (1, 0, 2)) if x.rank == 3 and not is_conv and d.chance(0.6) else x
     if 0 in x.shape:
         return x
     if is_conv:
         op, shape = _convolution(d, x)
         return finished(d, op(x, _stored_weights(d, shape, 0, dtype)), 1)
-    if d.chance(0.7):
-        return finished(d, matmul(x, _stored_weights(d, (x.shape[-1], _columns(d, x.shape[-1])), 1, dtype)), -1)
-    # Siblings merge only if they are rescaled alike, so the same draws mostly make each of them.
-    state, results = d.rng.getstate(), []
-    for columns in d.shuffled([4, 6, 16, 1])[:2]:
-        if d.chance(0.8):
-            d.rng.setstate(state)
-        y = matmul(x, _stored_weights(d, (x.shape[-1], columns), 1, dtype)) + d.constant([columns], dtype)
+    return finished(d, matmul(x, _stored_weights(d, (x.shape[-1], _columns(d, x.shape[-1])), 1, dtype)), -1)
+
+
+@move(1)
+def quantised_siblings(d):
+    """They merge only if they are rescaled alike."""
+    codes = rows(d, [U8, I8])
+    x = d.like(codes.shape, F32) if d.chance(0.4) else (cast(codes, F32) - d.either(0, 7)) * d.like((), F32)
+    dtype, shift, has_zeros, results = d.either(I8, U8), d.either(0, 4), d.chance(0.4), []
+    for columns in d.shuffled([4, 6, 16, 1])[: d.either(2, 2, 3)]:
+        weights = cast(constant(numbers(d.rng, (x.shape[-1], columns), dtype) >> d.nearly(shift, 1)), F32)
+        if d.nearly(has_zeros, not has_zeros):
+            weights -= constant(numbers(d.rng, (columns,), dtype) >> shift, F32)
+        y = d.shared(matmul(x, weights * d.constant(d.either((), (columns,)), F32, 0.01)))
+        y = apply(d.nearly("add", "sub"), y, d.nearly(d.constant([columns]), d.constant([]), d.beside(y)))
         results.append(transpose(y, range(y.rank)[::-1]))
     return results
 

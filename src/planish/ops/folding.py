@@ -97,6 +97,8 @@ def _fold_constants(node: Node) -> Value | None:
 
 
 def _truncating_divide(a: Dim, b: Dim) -> Dim:
+    """No format says what a divisor of 0 gives. Here it is any harmless number, so that n * k / n is plainly k."""
+
     def sign(dim: Dim) -> Dim:
         return dims.select(dim, 1, -1)
 
