@@ -4,12 +4,10 @@ import ast
 import io
 import re
 import shlex
-import sys
 import tokenize
 import tomllib
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
 from typing import NamedTuple
 
 import pytest
@@ -35,20 +33,17 @@ def blocks_of(page):
 
 def run_page(page, names, leave_out=lambda block: False):
     """The blocks share a namespace, which starts with `names`. Gives it back."""
-    module = ModuleType(MODULE)
-    vars(module).update(names)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, MODULE, module)
-        for block in blocks_of(page):
-            if block.language in NOT_CODE or leave_out(block):
-                continue
-            if block.language == "python":
-                run_python(block.text, str(ROOT / page), vars(module))
-            else:
-                assert block.language == "sh", f"{page} has a block in {block.language!r}, which nothing runs"
-                for line in block.text.replace("\\\n", " ").splitlines():
-                    run_command(shlex.split(line, comments=True))
-    return vars(module)
+    names = {"__name__": MODULE, **names}
+    for block in blocks_of(page):
+        if block.language in NOT_CODE or leave_out(block):
+            continue
+        if block.language == "python":
+            run_python(block.text, str(ROOT / page), names)
+        else:
+            assert block.language == "sh", f"{page} has a block in {block.language!r}, which nothing runs"
+            for line in block.text.replace("\\\n", " ").splitlines():
+                run_command(shlex.split(line, comments=True))
+    return names
 
 
 def run_python(text, path, names):

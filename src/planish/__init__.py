@@ -17,7 +17,7 @@ from planish.runtime.engine import Engine
 from planish.runtime.ragged import Ragged
 
 if TYPE_CHECKING:
-    from planish import backend, plugin
+    from planish import backend, plugin, ray
     from planish.compat.session import (
         ExecutionMode,
         GraphOptimizationLevel,
@@ -45,6 +45,7 @@ __all__ = [
     "get_available_providers",
     "load",
     "plugin",
+    "ray",
 ]
 
 
@@ -54,7 +55,7 @@ def __dir__() -> list[str]:
 
 def __getattr__(name: str) -> object:
     """Loading and running an engine must not pay for importing the other doors, some of which import onnx."""
-    if name in ("backend", "plugin"):
+    if name in ("backend", "plugin", "ray"):
         return importlib.import_module(f"planish.{name}")
     if name in __all__:
         return getattr(importlib.import_module("planish.compat.session"), name)

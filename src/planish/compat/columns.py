@@ -1,0 +1,217 @@
+"""An engine as a function from columns to columns, in which no row's result depends on the batch that it came in."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from planish.errors import InputError, UnsupportedError
+from planish.ir.types import (
+    BF16,
+    F32,
+    F64,
+    FLOATS,
+    I8,
+    I64,
+    INTEGERS,
+    NARROW_FLOATS,
+    NARROW_INTEGERS,
+    STRING,
+    Array,
+    DType,
+)
+from planish.runtime.engine import Engine, Port
+from planish.runtime.ragged import Ragged
+
+# One array if the rows have one shape, and else a list of them.
+Rows: TypeAlias = Array | list[Array]
+
+# For the types that Arrow lacks, one that holds all of their values.
+_WIDER = {BF16: F32, **dict.fromkeys(NARROW_FLOATS, F32), **dict.fromkeys(NARROW_INTEGERS, I8)}
+
+
+class Columns:
+    def __init__(self, engine: Engine) -> None:
+        if engine._state:
+            raise UnsupportedError(
+                "this engine keeps state between runs, so its results would depend on which worker gets which rows."
+            )
+        for port in [*engine.outputs, *(port for port in engine.inputs if not port.optional)]:
+            _expect_tensor(port, may_be_absent=False)
+        self.engine, self._unpadding = engine, engine._convention.unpadding
+
+    def run(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The columns that are no inputs, and then one for each output."""
+        if not isinstance(batch, Mapping):
+            hint = 'Leave batch_format at "numpy".'
+            raise InputError(f"a batch is a dict from names to columns, not a {type(batch).__name__}.", hint)
+        if not batch:  # what is left of a block that has lost all of its rows
+            return {}
+        ports = self._fed(batch)
+        others = {name: column for name, column in batch.items() if all(port.name != name for port in ports)}
+        for port in self.engine.outputs:
+            if port.name in others:
+                raise InputError(f"the output {port.name!r} would replace a column.", "Rename or drop that column.")
+        counts = {name: _length(name, column) for name, column in batch.items()}
+        if len(set(counts.values())) > 1:
+            raise InputError(f"the columns differ in their numbers of rows: {counts}.")
+        if not (count := max(counts.values())):
+            return others | {port.name: _column(_no_rows(port)) for port in self.engine.outputs}
+        results = self._results({port.name: _rows(port, batch[port.name]) for port in ports}, ports, count)
+        return others | {name: _column(rows) for name, rows in results.items()}
+
+    def _results(self, columns: Mapping[str, Rows], ports: Sequence[Port], count: int) -> Mapping[str, Rows | Ragged]:
+        # A row lacks its input's batch axis, unless the input has none.
+        stacked = [port for port in ports if np.ndim(columns[port.name][0]) == len(port.shape) - 1]
+        batch_sizes = {port.shape[0] for port in stacked}
+        at_once = (
+            0 < len(stacked) == len(ports)
+            and all(isinstance(size, str) for size in batch_sizes)
+            and all(_has_batch_axis(port, batch_sizes) for port in self.engine.outputs)
+        )
+        if at_once and (feed := self._one_feed(columns)):
+            return self.engine.run(feed)
+        return self._row_by_row(columns, count, stacked, batch_sizes)
+
+    def _fed(self, batch: Mapping[str, Any]) -> list[Port]:
+        """The inputs that have a column."""
+        mask = self._unpadding.mask if self._unpadding and self._unpadding.inputs else None
+        for port in self.engine.inputs:
+            if port.name in batch:
+                _expect_tensor(port, may_be_absent=True)
+            elif not port.optional and port.name != mask:
+                hint = f"The columns are: {', '.join(map(repr, batch))}."
+                raise InputError(f"there is no column for the input {port.name!r}.", hint)
+        return [port for port in self.engine.inputs if port.name in batch]
+
+    def _one_feed(self, columns: Mapping[str, Rows]) -> dict[str, Any] | None:
+        """None if the rows are uneven in a way that one run cannot take."""
+        feed: dict[str, Any] = dict(columns)
+        if self._unpadding and (tokens := self._unpadding.inputs):
+            mask = feed.get(self._unpadding.mask)
+            lengths = [len(row) for row in feed[tokens[0]]]
+            has_no_padding = mask is None or (
+                [len(row) for row in mask] == lengths and all((row == 1).all() for row in mask)
+            )
+            if has_no_padding:
+                feed.pop(self._unpadding.mask, None)
+                feed.update({name: Ragged(feed[name]) for name in tokens})
+        is_uneven = (isinstance(x, list) or (isinstance(x, Ragged) and None in x.shape[2:]) for x in feed.values())
+        return None if any(is_uneven) else feed
+
+    def _row_by_row(
+        self, columns: Mapping[str, Rows], count: int, stacked: Sequence[Port], batch_sizes: set[int | str]
+    ) -> dict[str, Rows]:
+        results: dict[str, list[Array]] = {port.name: [] for port in self.engine.outputs}
+        is_batched = {port.name: _has_batch_axis(port, batch_sizes) for port in self.engine.outputs}
+        for i in range(count):
+            feed = {name: rows[i] if isinstance(rows, list) else rows[i, ...] for name, rows in columns.items()}
+            feed.update({port.name: feed[port.name][None] for port in stacked})
+            if self._unpadding and self._unpadding.mask not in feed:
+                mask = next(port for port in self.engine.inputs if port.name == self._unpadding.mask)
+                feed[mask.name] = np.ones(feed[self._unpadding.inputs[0]].shape[:2], mask.dtype)
+            try:
+                outputs = self.engine.run(feed)
+            except InputError as error:
+                raise InputError(f"in row {i} of the batch, {error.message}", error.hint) from None
+            for name, output in outputs.items():
+                results[name].append(output.reshape(output.shape[1:]) if is_batched[name] else output)
+        return dict(results)
+
+
+def _expect_tensor(port: Port, may_be_absent: bool) -> None:
+    if port.kind != "tensor" or port.shape == ("...",) or (port.optional and not may_be_absent):
+        raise UnsupportedError(f"{port.name!r} is a sequence or an optional, which has no form as a column.")
+
+
+def _has_batch_axis(port: Port, batch_sizes: set[int | str]) -> bool:
+    """Whether its first size, and no other, is the batch's. Where inputs name that differently, it is a broadcast."""
+
+    def names(size: int | str) -> set[int | str]:
+        return (
+            {size} if isinstance(size, int) or size in batch_sizes else {*re.split(r"broadcast\(|, |\)", size)} - {""}
+        )
+
+    later = (names(size) for size in port.shape[1:] if isinstance(size, str))
+    return bool(port.shape) and names(port.shape[0]) <= batch_sizes and all(map(batch_sizes.isdisjoint, later))
+
+
+def _length(name: str, column: Any) -> int:
+    if not isinstance(column, list | tuple | Ragged) and not (isinstance(column, np.ndarray) and column.ndim):
+        raise InputError(f"column {name!r} is a {type(column).__name__}, not an array or a list of rows.")
+    return len(column)
+
+
+def _rows(port: Port, column: Any) -> Rows:
+    """A column with at least one row, in the input's own type."""
+    if isinstance(column, np.ndarray) and column.dtype != object:
+        return _converted(port, column)
+    rows = []
+    for i, row in enumerate(column):
+        try:
+            rows.append(_converted(port, _dense(port, row)))
+        except InputError as error:
+            raise InputError(f"in row {i} of the batch, {error.message}", error.hint) from None
+    if len(ranks := {row.ndim for row in rows}) > 1:
+        raise InputError(f"the rows of column {port.name!r} differ in their numbers of axes: {sorted(ranks)}.")
+    return _stacked(rows)
+
+
+def _dense(port: Port, row: Any) -> Array:
+    """Arrow's lists of lists come as arrays of arrays."""
+
+    def nested(item: Any) -> Any:
+        if item is None:
+            raise InputError(f"column {port.name!r} has a null.", "Filter such rows out, or fill them.")
+        is_nest = isinstance(item, list | tuple) or (isinstance(item, np.ndarray) and item.dtype == object)
+        return [nested(part) for part in item] if is_nest and np.iterable(item) else item
+
+    try:
+        array = np.asarray(nested(row), STRING if port.dtype == STRING else None)
+    except ValueError:
+        raise InputError(f"column {port.name!r} holds lists of unequal lengths, which are no tensor.") from None
+    if array.size:  # as in a feed, Python's own integers may stand for floats
+        is_plain = isinstance(row, list | tuple | int) and array.dtype == I64
+        return array.astype(F64) if is_plain and port.dtype in FLOATS else array
+    # An empty list tells neither its type nor the sizes within it.
+    inner = (size if isinstance(size, int) else 0 for size in port.shape[array.ndim + 1 :])
+    return np.empty((*array.shape, *inner), port.dtype)
+
+
+def _converted(port: Port, array: Array) -> Array:
+    """A column's width is seldom anyone's choice, as Python's numbers become 64 bits. So only its kind must fit."""
+    wanted: DType = port.dtype
+    if array.dtype == wanted or (wanted == STRING and array.dtype.kind == "U"):
+        return array.astype(wanted, copy=False)
+    are_integers = wanted in INTEGERS and array.dtype.kind in "iu"
+    if not are_integers and not (wanted in FLOATS and array.dtype in FLOATS):
+        hint = "Convert it first, if that is what you mean."
+        if wanted in INTEGERS and array.dtype == F64 and np.isnan(array).any():
+            hint = "Integers with nulls among them arrive as floats. Filter such rows out, or fill them."
+        raise InputError(f"column {port.name!r} holds {array.dtype}, but the model takes {wanted}.", hint)
+    with np.errstate(all="ignore"):
+        converted = array.astype(wanted)
+    if (lost := converted != array if are_integers else np.isinf(converted) & ~np.isinf(array)).any():
+        raise InputError(f"column {port.name!r} holds {array[lost][0]}, which is outside {wanted}.")
+    return converted
+
+
+def _stacked(rows: list[Array]) -> Rows:
+    return np.stack(rows) if len({row.shape for row in rows}) == 1 else rows
+
+
+def _no_rows(port: Port) -> Array:
+    return np.empty((0, *(size if isinstance(size, int) else 0 for size in port.shape[1:])), port.dtype)
+
+
+def _column(given: Rows | Ragged) -> Array | list[Any]:
+    """Uneven rows become an array of arrays, which Ray stores as tensors of variable shape."""
+    rows = given if isinstance(given, np.ndarray) else _stacked(list(given))
+    dtype = rows.dtype if isinstance(rows, np.ndarray) else rows[0].dtype
+    if dtype == STRING and len(rows) and np.ndim(rows[0]):  # Ray would pickle a tensor of texts
+        return [row.tolist() for row in rows]
+    dtype = _WIDER.get(dtype, dtype)
+    if isinstance(rows, np.ndarray):
+        return rows.astype(dtype, copy=False)
+    return np.fromiter((row.astype(dtype, copy=False) for row in rows), object, len(rows))
