@@ -1,49 +1,161 @@
-"""Named arrays in .npz files.
+"""Feeds and results in files: .npz, .npy and JSON.
 
 `numpy.savez` takes names as keyword arguments, so it cannot write one called "file"; hence the zip is handled here.
 """
 
+import io
+import json
+import os
+import re
+import sys
 import zipfile
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
+from planish.cli.models import declared_shapes
+from planish.cli.ports import AnyPort, value_text
 from planish.errors import InputError, PlanishError
-from planish.ir.types import BF16, F32, Array
+from planish.ir.types import BF16, F32, STRING, Array
 from planish.runtime.atomic import replacing
+from planish.runtime.feeds import as_array
+
+Feed: TypeAlias = Mapping[str, Any]
 
 # The format has no bfloat16, so NumPy writes that as two anonymous bytes.
 _STORED_BF16 = np.dtype("V2")
+_FORMS = 'Write numpy.savez(path, name=array, ...), numpy.save(path, array), or JSON such as {"name": [[1, 2]]}.'
+_JSON_TEXT = re.compile(r"[{\[].*|[-+.0-9eE]+|true|false|null", re.DOTALL)
+USE_JSON = "Use a .json file."
 
 
-def read_arrays(path: Path) -> dict[str, Array]:
-    arrays = {}
+def read_feed(sources: Sequence[str], model: Path) -> dict[str, Any]:
+    """A source is a file, "-" or JSON text, perhaps after NAME=. A later one overrides an earlier one.
+
+    A lone array without a name is for the only input of the model.
+    """
+    feed: dict[str, Any] = {}
+    for source in sources:
+        name, place = _split(source)
+        contents = _read(place)
+        if name is None and isinstance(contents, dict):
+            feed |= contents
+            continue
+        if isinstance(contents, dict):
+            raise InputError(f"{place!r} holds arrays by name, so it cannot be the input {name!r}.")
+        if name is None:
+            if len(names := list(declared_shapes(model))) != 1:
+                hint = "Say which it is, as in --input NAME=FILE.npy, once for each."
+                raise InputError(f"{place!r} holds one array without a name, but the inputs are {names}.", hint)
+            (name,) = names
+        feed[name] = contents
+    return feed
+
+
+def files_of(*options: Sequence[str] | None) -> list[Path]:
+    """Those that `read_feed` reads."""
+    places = (_split(source)[1] for sources in options for source in sources or ())
+    return [Path(place) for place in places if os.path.exists(place)]
+
+
+def typed_feed(inputs: Sequence[AnyPort], feed: Feed) -> dict[str, Any]:
+    """A feed that an engine has accepted, in the very types that other runtimes insist on."""
+
+    def typed(port: AnyPort, given: Any) -> Any:
+        if given is None:
+            return None
+        if port.kind == "sequence":
+            return [as_array(port.name, port.dtype, piece) for piece in given]
+        return as_array(port.name, port.dtype, given)
+
+    return {port.name: typed(port, feed.get(port.name)) for port in inputs}
+
+
+def _split(source: str) -> tuple[str | None, str]:
+    if os.path.exists(source) or source.lstrip().startswith(("{", "[")) or "=" not in source:
+        return None, source
+    name, _, place = source.partition("=")
+    return name, place
+
+
+def _read(place: str) -> Any:
+    """The format is told by the contents."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            for name in archive.namelist():
-                with archive.open(name) as member:
-                    array = np.lib.format.read_array(member, allow_pickle=False)
-                arrays[name.removesuffix(".npy")] = array.view(BF16) if array.dtype == _STORED_BF16 else array
+        data = _contents(place)
+        if data.startswith(b"PK"):
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                return {name.removesuffix(".npy"): _read_array(archive.open(name)) for name in archive.namelist()}
+        if data.startswith(np.lib.format.MAGIC_PREFIX):
+            return _read_array(io.BytesIO(data))
+        return json.loads(data, object_pairs_hook=_without_twins)
     except OSError as error:
-        raise InputError(f"cannot read {str(path)!r}: {error.strerror or error}.") from None
+        raise InputError(f"cannot read {place!r}: {error.strerror or error}.") from None
     except Exception as error:  # arbitrary bytes fail in arbitrary ways
-        hint = "Write it with numpy.savez(path, name=array, ...), an array of numbers for each input."
-        raise InputError(f"cannot read {str(path)!r} as an .npz file: {error}", hint) from None
-    return arrays
+        raise InputError(f"cannot read {place!r} as an .npz, .npy or JSON file: {error}", _FORMS) from None
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """A file that is there already is replaced only by a whole new one. bfloat16 is widened, which loses nothing."""
-    for name in arrays:
+def _contents(place: str) -> bytes:
+    if place == "-":
+        return sys.stdin.buffer.read()
+    is_text = not os.path.exists(place) and _JSON_TEXT.fullmatch(place.strip())
+    return place.encode() if is_text else Path(place).read_bytes()
+
+
+def _read_array(stream: IO[bytes]) -> Array:
+    array: Array = np.lib.format.read_array(stream, allow_pickle=False)
+    return array.view(BF16) if array.dtype == _STORED_BF16 else array
+
+
+def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if twins := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+        raise ValueError(f"it names {twins[0]!r} twice")
+    return dict(pairs)
+
+
+def holds_everything(path: Path) -> bool:
+    """Whether a file of this name can hold sequences, strings and absent optionals."""
+    return path.suffix.lower() == ".json"
+
+
+def write_feed(path: Path, values: Feed, role: str = "output") -> None:
+    """As JSON or as one array if the name ends in .json or .npy, and else as an .npz file."""
+    if holds_everything(path):
+        with writing(path) as stream:
+            stream.write(json.dumps(values, default=np.ndarray.tolist).encode() + b"\n")
+        return
+    for name, value in values.items():
+        if not isinstance(value, np.ndarray) or value.dtype == STRING:
+            raise PlanishError(f"NumPy's files cannot hold {role} {name!r} ({value_text(value)}).", USE_JSON)
+    if path.suffix.lower() == ".npy":
+        if len(values) != 1:
+            raise PlanishError(f"an .npy file holds one array, but there are {list(values)}.", "Use an .npz file.")
+        with writing(path) as stream:
+            _write_array(stream, *values.values())
+        return
+    for name in values:
         # A zip ends a name at NUL, and numpy.load answers "y.npy" with the array "y".
-        if "\0" in name or (name.endswith(".npy") and name.removesuffix(".npy") in arrays):
-            raise PlanishError(f"an .npz file cannot keep the name of output {name!r}.", "Rename it in the model.")
+        if "\0" in name or (name.endswith(".npy") and name.removesuffix(".npy") in values):
+            raise PlanishError(f"an .npz file cannot keep the name of {role} {name!r}.", USE_JSON)
+    with writing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        for name, array in values.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                _write_array(member, array)
+
+
+def _write_array(stream: IO[bytes], array: Array) -> None:
+    """bfloat16 is widened, which loses nothing."""
+    np.lib.format.write_array(stream, array.astype(F32) if array.dtype == BF16 else array, allow_pickle=False)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that is there already is replaced only by a whole new one."""
     try:
-        with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    stored = array.astype(F32) if array.dtype == BF16 else array
-                    np.lib.format.write_array(member, stored, allow_pickle=False)
+        with replacing(path) as stream:
+            yield stream
     except OSError as error:
         raise PlanishError(f"cannot write {str(path)!r}: {error.strerror}.") from None

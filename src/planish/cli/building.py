@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,21 +12,25 @@ from typing import Annotated, Any
 from typer import Option
 
 from planish import compiler
-from planish.cli.arrays import read_arrays
-from planish.cli.models import is_engine
-from planish.cli.syntax import parse_dims, parse_shapes
+from planish.cli.arrays import Feed, read_feed
+from planish.cli.models import declared_shapes, is_engine
+from planish.cli.syntax import parse_dims, parse_profile, parse_shapes
 from planish.cli.terminal import be_verbose, log
-from planish.cli.timing import Arrays
-from planish.errors import InputError, PlanishError, PluginError
+from planish.errors import InputError, ModelError, PlanishError, PluginError
 from planish.runtime.engine import Engine
 
 Verbose = Annotated[
     bool, Option("--verbose", "-v", callback=be_verbose, help="List the stages, and give errors their traceback.")
 ]
+_PASSED_ON = ("ragged", "tolerance", "keep_f32", "device", "threads", "tune", "timing_cache", "fallback")
 
 
 def _option(metavar: str, help: str) -> Any:
     return Option(metavar=metavar, help=help)
+
+
+def _trtexec_shapes(flag: str, which: str) -> Any:
+    return Option(flag, metavar="INPUT:AxB,...", help=f"The {which} shapes of inputs, as for trtexec.")
 
 
 @dataclass(frozen=True)
@@ -39,17 +43,25 @@ class Building:
         list[str] | None,
         _option("NAME:A:B:C,...", "The least, usual and greatest size of dimensions, as in batch:1:8:64."),
     ] = None
+    min_shapes: Annotated[list[str] | None, _trtexec_shapes("--minShapes", "least")] = None
+    opt_shapes: Annotated[list[str] | None, _trtexec_shapes("--optShapes", "usual")] = None
+    max_shapes: Annotated[list[str] | None, _trtexec_shapes("--maxShapes", "greatest")] = None
     samples: Annotated[
-        list[Path] | None, _option("FILE.npz", "Real inputs, of the usual sizes. Repeat it for several feeds.")
+        list[str] | None, _option("FILE", "Real inputs, of the usual sizes. Repeat it for several feeds.")
     ] = None
     ragged: Annotated[
         str | None, _option("INPUT", "The padding mask. Nothing is computed for padding; outputs are 0 there.")
     ] = None
     precision: Annotated[str | None, _option("NAME", "f32 (the default), bf16, f16, int8 or auto.")] = None
-    tolerance: Annotated[float | None, _option("ERROR", "The relative error that outputs may have on samples.")] = None
+    fp16: Annotated[bool, Option("--fp16", help="The same as --precision f16.")] = False
+    bf16: Annotated[bool, Option("--bf16", help="The same as --precision bf16.")] = False
+    int8: Annotated[bool, Option("--int8", help="The same as --precision int8.")] = False
+    tolerance: Annotated[float | None, _option("ERROR", "The relative error that outputs may have.")] = None
     keep_f32: Annotated[list[str] | None, _option("PATTERN", "Nodes whose precision is never lowered.")] = None
     device: Annotated[str | None, _option("NAME", "cpu (the default), cuda or, say, cuda:1.")] = None
-    target: Annotated[str | None, _option("NAME", "Another kind of processor, such as x86-64-v3 or aarch64.")] = None
+    target: Annotated[
+        list[str] | None, _option("NAME", "A kind of processor, such as x86-64-v3 or aarch64. Repeat it for several.")
+    ] = None
     threads: Annotated[int | None, _option("N", "By default, as many as this process may use.")] = None
     tune: Annotated[str | None, _option("LEVEL", "off, quick (the default) or full.")] = None
     timing_cache: Annotated[Path | None, _option("FILE", "Where measurements are kept between builds.")] = None
@@ -59,32 +71,85 @@ class Building:
     ] = None
     verbose: Verbose = False
 
-    def options(self) -> dict[str, Any]:
-        """For `compile`. Only those that were given, so that it alone knows the defaults."""
-        given = {name: value for name, value in vars(self).items() if value is not None and value != []}
-        readers: dict[str, Callable[[Any], Any]] = {
-            "shapes": parse_shapes,
-            "dims": parse_dims,
-            "samples": lambda paths: list(map(read_arrays, paths)),
-        }
-        wanted = (name for name in given if name not in ("plugin", "verbose"))
-        return {name: readers[name](given[name]) if name in readers else given[name] for name in wanted}
-
-    def engine(self, path: Path, options: dict[str, Any], feed: Arrays | None = None) -> Engine:
-        """A model is built for the sizes of the feed that it is about to run, unless there are samples."""
+    def options(self, path: Path) -> dict[str, Any]:
+        """For `compile`. Only those that were given, so that it alone knows the defaults. Imports the plugins."""
         import_plugins(self.plugin or ())
-        if is_engine(path):
-            if flags := [f"--{name.replace('_', '-')}" for name in options if name not in ("threads", "device")]:
-                message = f"{str(path)!r} is built already, so {', '.join(flags)} cannot change it."
-                raise PlanishError(message, "Build from its model.")
-            log.info("Loading the engine")
-            return compiler.load(path, **options)
-        if feed is None or "samples" in options:
-            return compiler.compile(path, **options)
-        try:
-            return compiler.compile(path, samples=[feed], **options)
-        except InputError as error:  # the user gave an input, and knows of no sample
-            raise InputError(error.message.removeprefix("in samples[0], "), error.hint) from error
+        shapes, dims = self.sizes()
+        if self.min_shapes or self.opt_shapes or self.max_shapes:
+            profile = parse_profile(self.min_shapes or (), self.opt_shapes or (), self.max_shapes or ())
+            if is_engine(path):
+                raise _built_already(path, ["--optShapes"])
+            named, ranges = _named_ranges(profile, declared_shapes(path))
+            shapes, dims = shapes | named, ranges | dims
+        targets = list(dict.fromkeys(name.strip() for text in self.target or () for name in text.split(",")))
+        given = {name: getattr(self, name) for name in _PASSED_ON} | {
+            "shapes": shapes or None,
+            "dims": dims or None,
+            "samples": [read_feed([sample], path) for sample in self.samples or ()],
+            "precision": self._precision(),
+            "target": targets[0] if len(targets) == 1 else targets,
+        }
+        return {name: value for name, value in given.items() if value is not None and value != []}
+
+    def sizes(self) -> tuple[dict[str, tuple[int | str, ...]], dict[str, tuple[int, int, int]]]:
+        """--shapes and --dims."""
+        return parse_shapes(self.shapes or ()), parse_dims(self.dims or ())
+
+    def _precision(self) -> str | None:
+        """trtexec's users add --fp16 or --bf16 to --int8 out of habit, and mean int8."""
+        flags = {"int8": self.int8, "f16": self.fp16 and not self.int8, "bf16": self.bf16 and not self.int8}
+        asked = list(dict.fromkeys(filter(None, [self.precision, *(name for name, on in flags.items() if on)])))
+        if len(asked) > 1:
+            raise PlanishError(f"the precisions {' and '.join(asked)} exclude each other.", "Give one, or auto.")
+        return asked[0] if asked else self.precision
+
+
+def open_engine(path: Path, options: Mapping[str, Any], feed: Feed | None = None) -> Engine:
+    """A model is built for the sizes of the feed that it is about to run, unless there are samples."""
+    if is_engine(path):
+        expect_built(path, options, "threads", "device")
+        log.info("Loading the engine")
+        return compiler.load(path, **options)
+    if feed is None or "samples" in options:
+        return compiler.compile(path, **options)
+    try:
+        return compiler.compile(path, samples=[feed], **options)
+    except InputError as error:  # the user gave an input, and knows of no sample
+        raise InputError(error.message.removeprefix("in samples[0], "), error.hint) from error
+
+
+def expect_built(engine: Path, options: Iterable[str], *allowed: str) -> None:
+    if flags := [f"--{name.replace('_', '-')}" for name in options if name not in allowed]:
+        raise _built_already(engine, flags)
+
+
+def without(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
+
+
+def _built_already(engine: Path, flags: Sequence[str]) -> PlanishError:
+    message = f"{str(engine)!r} is built already, so {', '.join(flags)} cannot change it."
+    return PlanishError(message, "Build from its model.")
+
+
+def _named_ranges(
+    profile: Mapping[str, Sequence[tuple[int, int, int]]], declared: Mapping[str, Sequence[int | str | None] | None]
+) -> tuple[dict[str, tuple[int | str, ...]], dict[str, tuple[int, int, int]]]:
+    """As `shapes` and `dims`. An axis keeps the model's name for it, and so stays tied to others of that name."""
+    if unknown := [name for name in profile if name not in declared]:
+        raise ModelError(f"--optShapes mentions {unknown}, but the model's inputs are {list(declared)}.")
+    ranges: dict[str, tuple[int, int, int]] = {}
+
+    def size(input: str, axis: int, sizes: tuple[int, int, int]) -> int | str:
+        if sizes[0] == sizes[2]:
+            return sizes[0]
+        own = dict(enumerate(declared[input] or ())).get(axis)
+        name = own if isinstance(own, str) else f"{input}_{axis}"
+        while ranges.setdefault(name, sizes) != sizes:  # sizes with different ranges are not meant to be equal
+            name += "_"
+        return name
+
+    return {name: tuple(size(name, *each) for each in enumerate(axes)) for name, axes in profile.items()}, ranges
 
 
 def with_building(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,67 +1,127 @@
-"""Inputs for timing an engine when the user gives none."""
+"""Valid inputs for an engine when the user gives none."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from planish import ops
+from planish.cli.padding import unpadding_of, unused_mask
+from planish.cli.ports import is_numeric_tensor, refuse, users_ports
 from planish.errors import InputError
 from planish.frontends.input_shapes import DimsOption, ShapesOption
+from planish.ir import dims as algebra
 from planish.ir.dims import Dim, Symbol, as_atom
-from planish.ir.types import BOOL, FLOATS, Array, DType
-from planish.runtime.engine_file import EngineFile
+from planish.ir.graph import Graph, Value
+from planish.ir.types import BOOL, FLOATS, INTEGERS, Array, DType
 
 _CHANNELS, _PICTURE_SIDE, _TEXT_LENGTH = 3, 224, 128
+# The shortest row of a mask has this share of the longest.
+_SHORTEST = 0.25
+_KEEP_VALUES = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.Concat, ops.Cast)
+MISFIT_HINT = "Give other sizes with --shapes, or real inputs with --input."
 
 
-def make_feed(engine: Path, shapes: ShapesOption, dims: DimsOption) -> dict[str, Array]:
-    """A size is the first of these: what `shapes` says, what `dims` says, the engine's usual one, a common one."""
-    graph, usual = EngineFile.open(engine).graph()
-    types = {name: value.type for name, value in zip(graph.input_names, graph.inputs)}
-    if graph.convention:
-        types = {parcel.name: types[parcel.name] for parcel in graph.convention.inputs}
-    symbols = {dim: atom for type in types.values() for dim in type.shape if isinstance(atom := as_atom(dim), Symbol)}
-    _expect_known("--shapes", shapes, "inputs", types)
-    _expect_known("--dims", dims, "named dimensions", {symbol.name: dim for dim, symbol in symbols.items()})
-
-    sizes: dict[Dim, int] = {dim: usual[symbol] for dim, symbol in symbols.items() if symbol in usual}
-    sizes |= {dim: dims[symbol.name][1] for dim, symbol in symbols.items() if symbol.name in dims}
-    for name, shape in shapes.items():
-        if len(shape) != types[name].rank:
-            raise InputError(f"--shapes gives {name!r} {len(shape)} axes, but it is {types[name]}.")
-        sizes |= {dim: size for dim, size in zip(types[name].shape, shape) if isinstance(size, int)}
-
-    def size_of(name: str, axis: int, dim: Dim) -> int:
+def make_feed(
+    graph: Graph, usual: Mapping[Symbol, int], shapes: ShapesOption, dims: DimsOption, varied: bool = False
+) -> dict[str, Array]:
+    """Floats are positive, so that they have a logarithm. `varied` gives them both signs, and a free batch two rows."""
+    ports = users_ports(graph)[0]
+    refuse("cannot make up", [port for port in ports if not is_numeric_tensor(port)], [], "Give it with --input.")
+    sizes = made_sizes(graph, usual, shapes, dims, 2 if varied else 1)
+    inputs, limits, masks = dict(zip(graph.input_names, graph.inputs)), _index_limits(graph), _masks(graph)
+    random, feed = np.random.default_rng(0), {}
+    for name, x in ((port.name, inputs[port.name]) for port in ports):
         # A size that was asked for is kept even if it cannot fit, so that the engine says why.
-        if name in shapes and isinstance(asked := shapes[name][axis], int):
-            return asked
-        if isinstance(dim, int):
-            return dim
-        common = _common_size(axis, types[name].rank)
-        return sizes.setdefault(dim, int(min(max(common, symbols[dim].low), symbols[dim].high)))
+        asked = shapes.get(name, x.shape)
+        shape = [size if isinstance(size, int) else algebra.evaluate(dim, sizes) for size, dim in zip(asked, x.shape)]
+        if name in masks:
+            feed[name] = _mask(shape).astype(x.dtype)
+        elif x.dtype in FLOATS:
+            values = random.standard_normal(shape) if varied else random.uniform(0.01, 1, shape)
+            feed[name] = np.asarray(values).astype(x.dtype)
+        else:
+            known = [algebra.evaluate(size, sizes) for size in limits[x] if algebra.symbols(size) <= sizes.keys()]
+            feed[name] = _integers(x.dtype, shape, min(known, default=None), random)
+    return feed
 
-    random = np.random.default_rng(0)
-    return {
-        name: _values(name, type.dtype, [size_of(name, axis, dim) for axis, dim in enumerate(type.shape)], random)
+
+def made_sizes(
+    graph: Graph, usual: Mapping[Symbol, int], shapes: ShapesOption, dims: DimsOption, batch: int = 1
+) -> dict[Symbol, int]:
+    """A size is the first of these: what `shapes` says, what `dims` says, the engine's usual one, a common one."""
+    types = {name: value.type for name, value in zip(graph.input_names, graph.inputs)}
+    axes = [
+        (name, axis, symbol)
         for name, type in types.items()
-    }
+        for axis, dim in enumerate(type.shape)
+        if isinstance(symbol := as_atom(dim), Symbol)
+    ]
+    _expect_known("--shapes", shapes, "inputs", [port.name for port in users_ports(graph)[0]])
+    _expect_known("--dims", dims, "named dimensions", list({symbol.name: 0 for _, _, symbol in axes}))
+    for name, shape in shapes.items():
+        if name in types and len(shape) != types[name].rank:
+            raise InputError(f"--shapes gives {name!r} {len(shape)} axes, but it is {types[name]}.")
+    sizes = dict(usual) | {symbol: dims[symbol.name][1] for _, _, symbol in axes if symbol.name in dims}
+    for name, axis, symbol in axes:
+        if name in shapes and isinstance(asked := shapes[name][axis], int):
+            sizes[symbol] = asked
+    for name, axis, symbol in axes:
+        common = _common_size(axis, types[name].rank) if axis else batch
+        sizes.setdefault(symbol, min(max(common, symbol.low), symbol.high))
+    return sizes
 
 
-def _expect_known(option: str, given: Mapping[str, object], what: str, known: Mapping[str, object]) -> None:
+def _expect_known(option: str, given: Mapping[str, object], what: str, known: list[str]) -> None:
     if unknown := [name for name in given if name not in known]:
-        raise InputError(f"{option} mentions {unknown}, but the engine's {what} are {list(known)}.")
+        raise InputError(f"{option} mentions {unknown}, but the engine's {what} are {known}.")
 
 
 def _common_size(axis: int, rank: int) -> int:
-    if axis == 0:
-        return 1
     if rank == 4:
         return _CHANNELS if axis == 1 else _PICTURE_SIDE
     return _TEXT_LENGTH if rank < 4 else _CHANNELS if axis == 1 else 16
 
 
-def _values(name: str, dtype: DType, shape: list[int], random: np.random.Generator) -> Array:
-    """Masks hide nothing, lengths and counts are 1, ids fit any table of two rows, and floats have a logarithm."""
-    if dtype == BOOL or "mask" in name.lower() or (dtype not in FLOATS and len(shape) < 2):
+def _masks(graph: Graph) -> set[str]:
+    found = unpadding.mask if (unpadding := unpadding_of(graph)) else unused_mask(graph)
+    return {
+        name
+        for name, x in zip(graph.input_names, graph.inputs)
+        if name == found or x.dtype == BOOL or "mask" in name.lower()
+    }
+
+
+def _mask(shape: Sequence[int]) -> Array:
+    """Rows of tokens have lengths from all of them downwards. Other masks hide nothing."""
+    if len(shape) != 2:
+        return np.ones(shape, BOOL)
+    lengths = np.ceil(np.linspace(1, _SHORTEST, shape[0]) * shape[1])
+    return np.arange(shape[1]) < lengths[:, None]
+
+
+def _index_limits(graph: Graph) -> dict[Value, list[Dim]]:
+    """For each input, the sizes of the tables in which its elements are looked up as they are."""
+    limits: dict[Value, list[Dim]] = {x: [] for x in graph.inputs}
+    carried: dict[Value, set[Value]] = {x: {x} for x in graph.inputs}
+    for node in graph.walk():
+        if isinstance(node.op, _KEEP_VALUES):
+            carried[node.output] = set().union(*(carried.get(x, ()) for x in node.inputs))
+        elif isinstance(node.op, ops.Gather | ops.Scatter):
+            table, *others = node.inputs
+            if isinstance(node.op, ops.Gather):  # removing the padding gathers the ids themselves
+                carried[node.output] = carried.get(table, set())
+            for index, size in zip(others[isinstance(node.op, ops.Scatter) :], table.shape[node.op.axis :]):
+                for x in carried.get(index, ()):
+                    limits[x].append(size)
+    return limits
+
+
+def _integers(dtype: DType, shape: Sequence[int], limit: int | None, random: np.random.Generator) -> Array:
+    """Ids span their table, and bytes their range. Other lengths and counts are 1, and other arrays hold 0 and 1."""
+    if limit is not None and dtype in INTEGERS:
+        end = min(max(limit, 1), int(np.iinfo(dtype).max))
+    elif len(shape) < 2:
         return np.ones(shape, dtype)
-    return np.asarray(random.uniform(0.01, 1, shape) if dtype in FLOATS else random.integers(0, 2, shape)).astype(dtype)
+    else:
+        end = int(np.iinfo(dtype).max) if dtype in INTEGERS and dtype.itemsize == 1 else 2
+    return np.asarray(random.integers(0, end, shape)).astype(dtype)

@@ -2,14 +2,16 @@
 
 import posixpath
 import re
+import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
 
+from planish.cli.ports import users_ports
 from planish.cli.terminal import is_verbose, log
 from planish.errors import ModelError, PlanishError
+from planish.runtime.engine_file import EngineFile, release
 
 _HUB_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.*[^/])")
 # No protobuf message of ONNX begins as a zip does.
@@ -38,6 +40,28 @@ def is_engine(path: Path) -> bool:
         raise ModelError(f"cannot open {str(path)!r}: {error.strerror}.") from None
 
 
+def is_pytorch(path: Path) -> bool:
+    return path.suffix.lower() == ".pt2"
+
+
+def declared_shapes(path: Path) -> dict[str, Sequence[int | str | None] | None]:
+    """Of the inputs of a model or an engine, without a build. None stands for a size or a rank that is not stated."""
+    if is_engine(path):
+        file = EngineFile.open(path)
+        owner = file.executable(file.targets[0]) if file.release == release() else file.graph()[0]
+        return {parcel.name: parcel.shape for parcel in users_ports(owner)[0]}
+    if is_pytorch(path):
+        from planish.frontends.models import import_model
+
+        with warnings.catch_warnings(action="ignore"):  # the build repeats them
+            return {each.name: each.shape for each in users_ports(import_model(path, None, None, None, True)[0])[0]}
+    from planish.frontends.onnx.declarations import declared
+    from planish.frontends.onnx.reading import ModelFile
+    from planish.frontends.onnx.scope import inputs_of
+
+    return {value.name: declared(value.type).shape for value in inputs_of(ModelFile(path).model.graph)}
+
+
 def check_destination(output: Path, model: Path, other_sources: Iterable[Path]) -> None:
     """Before any long work: `output` can be a file, and is none of those that are read."""
     if not output.resolve().parent.is_dir():
@@ -49,7 +73,7 @@ def check_destination(output: Path, model: Path, other_sources: Iterable[Path]) 
     for source in [model, *other_sources, *(model.parent / name for name in _external_files(model))]:
         if source.exists() and output.samefile(source):
             raise PlanishError(
-                f"writing {str(output)!r} would destroy a file that is being read.", "Choose another -o."
+                f"writing {str(output)!r} would destroy a file that is being read.", "Choose another name."
             )
 
 
@@ -58,21 +82,11 @@ def _external_files(path: Path) -> list[str]:
     if not path.is_file() or is_engine(path) or zipfile.is_zipfile(path):
         return []
     # Running an engine must not import onnx.
-    from onnx import TensorProto
-
+    from planish.cli.onnx_files import external_tensors
     from planish.frontends.onnx.reading import ModelFile
 
-    def locations(message: Any) -> Iterator[str]:
-        if isinstance(message, TensorProto):
-            if message.data_location == TensorProto.EXTERNAL:
-                yield from (entry.value for entry in message.external_data if entry.key == "location")
-            return
-        for field, value in message.ListFields():
-            if field.message_type:
-                for part in [value] if hasattr(value, "ListFields") else value:
-                    yield from locations(part)
-
-    names = {posixpath.normpath(location) for location in locations(ModelFile(path).model)}
+    entries = (entry for tensor in external_tensors(ModelFile(path).model) for entry in tensor.external_data)
+    names = {posixpath.normpath(entry.value) for entry in entries if entry.key == "location"}
     return sorted(name for name in names if name.split("/")[0] not in ("", ".", ".."))
 
 

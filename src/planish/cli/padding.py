@@ -1,32 +1,32 @@
 """What the command says and does about padding."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from planish.cli.timing import Arrays
-from planish.compiler import mask_hints
-from planish.runtime.engine_file import EngineFile
+from planish.ir.convention import Unpadding
+from planish.ir.graph import Graph
 
 
-@contextmanager
-def unused_masks() -> Iterator[list[str]]:
-    """Collects the input with which --ragged would have saved work in a build meanwhile."""
-    masks: list[str] = []
-    listening = mask_hints.set(masks)
-    try:
-        yield masks
-    finally:
-        mask_hints.reset(listening)
+def unpadding_of(graph: Graph) -> Unpadding | None:
+    return graph.convention.unpadding if graph.convention else None
 
 
-def zero_padding(engine: Path, feed: Arrays, results: Sequence[list[Arrays]]) -> None:
-    """Make other runtimes' outputs comparable with those of an engine that gives zeros for padding."""
-    file = EngineFile.open(engine)
-    convention = file.executable(file.targets[0]).convention
-    if convention and (unpadding := convention.unpadding):
-        for outputs in (outputs for runs in results for outputs in runs):
-            for name in outputs.keys() & unpadding.outputs:
-                np.asarray(outputs[name])[feed[unpadding.mask] == 0] = 0
+def unused_mask(graph: Graph) -> str | None:
+    """The input with which --ragged would have saved work."""
+    from planish.passes.padding import would_gain  # running an engine must not pay for the passes
+
+    return None if unpadding_of(graph) else would_gain(graph)
+
+
+def without_padding(outputs: Mapping[str, Any], unpadding: Unpadding | None, feed: Mapping[str, Any]) -> dict[str, Any]:
+    """With zeros at the padding, where an engine that was built with --ragged owes no result."""
+    cleared = dict(outputs)
+    if unpadding:
+        padding = np.asarray(feed[unpadding.mask]) == 0
+        for name in outputs.keys() & unpadding.outputs:
+            if np.shape(outputs[name])[:2] == padding.shape:
+                cleared[name] = np.array(outputs[name])
+                cleared[name][padding] = 0
+    return cleared

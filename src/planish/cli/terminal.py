@@ -1,11 +1,13 @@
 """All that the command prints: results on stdout; progress, warnings and errors on stderr."""
 
+import json
 import logging
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -24,11 +26,19 @@ def say(line: str) -> None:
     print(printable(line))
 
 
-def say_table(rows: Sequence[Sequence[str]]) -> None:
-    """The first column is set left and the others right. Nothing is cut to fit, so a pipe gets it all."""
-    first, *others = (max(map(len, column)) for column in zip(*rows))
-    for label, *cells in rows:
-        say("   ".join([label.ljust(first), *map(str.rjust, cells, others)]).rstrip())
+def say_table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> None:
+    """Columns are set right, except those numbered in `left`. Nothing is cut to fit, so a pipe gets it all."""
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in rows:
+        cells = (cell.ljust(widths[i]) if i in left else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        say("   ".join(cells).rstrip())
+
+
+def say_json(report: Any) -> None:
+    """Plain ASCII, with null for the numbers that JSON does not have."""
+    finite = json.loads(json.dumps(report), parse_constant=lambda _: None)
+    print(json.dumps(finite, indent=2))
 
 
 def be_verbose(wanted: bool) -> None:

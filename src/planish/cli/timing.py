@@ -4,16 +4,21 @@ Each lives in a process of its own, and hands over only once its threads have st
 short rounds, so that a change in the machine's load falls on all alike.
 """
 
+import importlib
+import itertools
 import math
+import mmap
 import multiprocessing
 import signal
 import statistics
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,14 +35,29 @@ _GLANCE_SECONDS = 0.02
 _MOST_GLANCES = 100
 
 
+class _Round(NamedTuple):
+    latencies: list[float]
+    memory: int
+
+
 @dataclass
 class Timing:
     outputs: list[Arrays]  # for each feed
     rounds: list[float] = field(default_factory=list)  # seconds per run
+    latencies: list[float] = field(default_factory=list)  # the seconds of every run
+    memory: int = 0  # the most resident bytes that the process had gained when a round began
 
     @property
     def seconds(self) -> float:
         return statistics.median(self.rounds)
+
+    @property
+    def runs_per_second(self) -> float:
+        return 1 / statistics.fmean(self.latencies)
+
+    def percentile(self, percent: float) -> float:
+        """The time of a run that took place, and that so many percent of the runs did not exceed."""
+        return float(np.percentile(self.latencies, percent, method="inverted_cdf"))
 
     def ratio_to(self, other: "Timing") -> float:
         """How many times as long this takes. Rounds are paired, which cancels slow drifts."""
@@ -52,28 +72,33 @@ class Timing:
         )
 
 
-def relative_error(got: Array, want: Array) -> float:
-    """Infinite, and never NaN, where the shapes or the values that are not finite differ."""
-    got, want = np.asarray(got, F64), np.asarray(want, F64)
-    finite = np.isfinite(want)
-    if got.shape != want.shape or not np.array_equal(got[~finite], want[~finite], equal_nan=True):
-        return math.inf
-    distance, size = float(np.linalg.norm(got[finite] - want[finite])), float(np.linalg.norm(want[finite]))
-    return 0.0 if distance == 0 else distance / size if size and math.isfinite(distance) else math.inf
+def relative_error(got: Any, want: Any) -> float:
+    """The L2 distance over the size of `want`, for numbers of any type."""
+    from planish.precision import comparing  # running an engine must not pay for the passes
+
+    return comparing.relative_error(np.asarray(got, F64), np.asarray(want, F64))
 
 
-def race(starters: Mapping[str, Callable[[], Runner]], feeds: Sequence[Arrays], rounds: int) -> dict[str, Timing]:
-    """Each starter is called in a new process, so it must pickle."""
+def race(
+    starters: Mapping[str, Callable[[], Runner]], feeds: Sequence[Arrays], rounds: int, packages: Collection[str] = ()
+) -> dict[str, Timing]:
+    """Each starter is called in a new process, so it must pickle.
+
+    One whose name is among `packages` has that imported first, so that its memory is only what the model takes.
+    """
     with ExitStack() as stack:
         ask, timings = {}, {}
         for name, start in starters.items():
             log.info("Starting %s", name)
             ask[name] = stack.enter_context(_worker(name))
-            timings[name] = Timing(ask[name]((start, feeds)))
+            timings[name] = Timing(ask[name]((start, feeds, name if name in packages else None)))
         for number in range(rounds):
             log.info("Timing round %d of %d", number + 1, rounds)
             for name, timing in timings.items():
-                timing.rounds.append(ask[name](_ROUND_SECONDS))
+                latencies, memory = ask[name](_ROUND_SECONDS)
+                timing.rounds.append(statistics.fmean(latencies))
+                timing.latencies += latencies
+                timing.memory = max(timing.memory, memory)
         return timings
 
 
@@ -107,8 +132,11 @@ def _worker(name: str) -> Iterator[Callable[[Any], Any]]:
 def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends this process
     with suppress(EOFError, ConnectionError):  # the parent is gone
-        start, feeds = pipe.recv()
+        start, feeds, package = pipe.recv()
         try:
+            if package:
+                import_quietly(package)
+            before = _resident_bytes()
             run = start()
             # Copies, since a runtime may write its next results over these.
             answer: Any = [{name: np.array(array) for name, array in run(feed).items()} for feed in feeds]
@@ -116,20 +144,31 @@ def _serve(pipe: Connection) -> None:
                 _wait_until_idle()
                 pipe.send(answer)
                 seconds = pipe.recv()
-                _seconds_per_run(run, feeds[:1], _WARM_UP_SECONDS)
-                answer = _seconds_per_run(run, feeds, seconds)
+                del answer
+                _latencies(run, feeds[:1], _WARM_UP_SECONDS)
+                memory = max(_resident_bytes() - before, 0)
+                answer = _Round(_latencies(run, feeds, seconds), memory)
         except Exception as error:
             pipe.send(error if isinstance(error, PlanishError) else PlanishError(" ".join(str(error).split())))
 
 
-def _seconds_per_run(run: Runner, feeds: Sequence[Arrays], at_least: float) -> float:
-    runs, start = 0, time.perf_counter()
-    while True:
+def import_quietly(package: str) -> Any:
+    """Without the converter of OpenVINO, which reports its import to a server."""
+    sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+    return importlib.import_module(package)
+
+
+def _latencies(run: Runner, feeds: Sequence[Arrays], at_least: float) -> list[float]:
+    moments = [time.perf_counter()]
+    while moments[-1] - moments[0] < at_least:
         for feed in feeds:
             run(feed)
-        runs += len(feeds)
-        if (spent := time.perf_counter() - start) >= at_least:
-            return spent / runs
+            moments.append(time.perf_counter())
+    return [end - start for start, end in itertools.pairwise(moments)]
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def _wait_until_idle() -> None:

@@ -1,0 +1,185 @@
+"""One engine set against one oracle."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from planish import ops
+from planish.backends.choosing import find_device
+from planish.cli.arrays import Feed, typed_feed
+from planish.cli.building import Building, without
+from planish.cli.checking import oracles
+from planish.cli.checking.bisection import Divergence
+from planish.cli.checking.graph_search import search_graph
+from planish.cli.checking.judging import Standard, Verdict, judge
+from planish.cli.contenders import find_rivals, result_names, start_torch
+from planish.cli.models import is_engine, is_pytorch
+from planish.cli.opening import Opened
+from planish.cli.padding import unpadding_of, without_padding
+from planish.cli.ports import convention_of, value_text
+from planish.cli.terminal import log
+from planish.errors import PlanishError
+from planish.frontends.models import import_model
+from planish.ir.graph import Graph
+from planish.ir.types import BF16, F16, I8, U8
+from planish.options import thread_count
+from planish.precision.comparing import is_real, pieces
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from planish.cli.checking.onnx_search import OnnxSearch
+
+_ORACLES = ("reference", "onnxruntime", "torch")
+_TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 5e-2, "int8": 5e-2, "auto": 1e-2}
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    feed: Feed
+    verdicts: dict[str, Verdict]  # by output
+    types: dict[str, str]
+
+
+class Comparison:
+    def __init__(
+        self, subject: Opened, origin: Path, against: str, building: Building, options: Mapping[str, Any], saved: bool
+    ) -> None:
+        """`origin` is the model, or else the engine's own file. `saved` is whether the engine was built before."""
+        if against not in _ORACLES:
+            raise PlanishError(f"cannot verify against {against!r}.", f"The choices are: {', '.join(_ORACLES)}.")
+        if draws := [node for node in subject.graph.walk() if isinstance(node.op, ops.Draw)]:
+            names = ", ".join(repr(name) for node in draws for name in node.sources)
+            raise PlanishError(f"the model draws random numbers, in {names}, so no two runs of it can be compared.")
+        self._subject, self._origin, self._building, self._saved = subject, origin, building, saved
+        self._threads, self.against, self._options = thread_count(building.threads), against, dict(options)
+        self._unpadding, convention = unpadding_of(subject.graph), convention_of(subject.graph)
+        # With the state among the inputs, every run of either side begins in the same one.
+        self._state = {each.input: each.initial.array for each in convention.state}
+        if saved:
+            self._options = without(options, "dims") | _options_of(subject)
+        if against == "reference":
+            self._oracle = oracles.reference(subject.graph if is_engine(origin) else self._imported)
+        elif (model := find_rivals([against], [origin])[against]) and against == "onnxruntime":
+            self._oracle = oracles.onnxruntime(model, self._threads)
+        else:  # a module keeps its state, so each feed gets a new one
+            start = partial(start_torch, model, self._threads, result_names(convention))
+            self._oracle = lambda feed: oracles.guarded("torch", start)(_copied(without(feed, *self._state)))
+        self._unjudged = {output for _, output in convention.signature.writes} if convention.signature else set()
+        self._unjudged = self._unjudged if against == "torch" else set()
+        self.oracle_text = {"reference": "the reference" + " on the engine's own graph" * is_engine(origin)}.get(
+            against, against
+        )
+        precisions = [options.get("precision", "f32"), *_narrow_types(subject)]
+        tolerance = building.tolerance
+        if tolerance is None:
+            tolerance = _TOLERANCES["auto"] if "auto" in precisions else max(map(_TOLERANCES.__getitem__, precisions))
+        self.standard = Standard(tolerance, precisions[0] != "f32" or bool(subject.engine.accuracy))
+
+    @cached_property
+    def _imported(self) -> Graph:
+        """The model as it was read, before any pass, and for the shapes that the engine takes."""
+        log.info("Reading the model")
+        shapes = {x.name: x.shape for x in self._subject.engine.inputs if x.kind == "tensor" and not x.optional}
+        with warnings.catch_warnings(action="ignore"):  # the build has given them
+            return import_model(self._origin, None, None if is_pytorch(self._origin) else shapes, None, True)[0]
+
+    def outcomes(self, feeds: Sequence[Feed]) -> list[Outcome]:
+        """Without feeds, for one that is made."""
+        if not feeds:
+            with suppress(PlanishError):  # negative numbers or a second row need not suit the model
+                feed = self._subject.made_feed(self._building, varied=True)
+                got, wanted = self._run(feed)
+                if all(np.isfinite(y).all() for y in pieces(list(wanted.values())) if is_real(y)):
+                    return [self._outcome(feed, got, wanted)]
+        given: Sequence[Feed | None] = [*feeds] or [None]
+        tried = (self._subject.tried_feed(self._building, feed, self._state) for feed in given)
+        return [self._outcome(feed, *self._run(feed)) for feed in tried]
+
+    def _run(self, feed: Feed) -> tuple[Feed, Feed]:
+        log.info("Running the engine")
+        got = self._subject.engine.run({**self._state, **feed})
+        log.info("Running %s", self.oracle_text)
+        wanted = self._oracle({**self._state, **typed_feed(self._subject.engine.inputs, feed)})
+        return without_padding(got, self._unpadding, feed), without_padding(wanted, self._unpadding, feed)
+
+    def _outcome(self, feed: Feed, got: Feed, wanted: Feed) -> Outcome:
+        states = {each.output for each in convention_of(self._subject.graph).state}
+        got, wanted = without(got, *self._unjudged), without(wanted, *states)
+        if set(got) != set(wanted):
+            raise PlanishError(f"the engine's outputs are {list(got)}, but those of {self.against} are {list(wanted)}.")
+        for name, result in wanted.items():
+            if (arrays := [y for y in pieces(result) if y.size]) and all(
+                is_real(y) and np.isnan(y).all() for y in arrays
+            ):
+                warnings.warn(f"output {name!r} is NaN throughout on these inputs, which proves little.", stacklevel=1)
+        verdicts = {name: judge(got[name], wanted[name], self.standard) for name in got}
+        return Outcome(feed, verdicts, {name: value_text(y) for name, y in got.items()})
+
+    def investigate(self, outcome: Outcome) -> tuple[Divergence | None, "OnnxSearch | None"]:
+        """The search comes along if it can cut a smaller model."""
+        subject, origin, options = self._subject, self._origin, self._options
+        if not is_engine(origin) and not is_pytorch(origin):
+            from planish.cli.checking.onnx_search import OnnxSearch  # an engine alone needs no onnx
+
+            search = OnnxSearch(origin, subject.engine.inputs, outcome.feed, options, self._for_part, self.standard)
+            output = next(name for name, verdict in outcome.verdicts.items() if verdict.differs)
+            if found := search.find(output, list(outcome.verdicts)):
+                return found, search
+        target = options["target"] if isinstance(options.get("target"), str) else None
+        device = find_device(options.get("device", "cpu"), target, self._threads)
+        attempts: list[tuple[Graph, str, str | None]] = [(subject.graph, "off", None)]
+        if is_pytorch(origin):
+            precision = options.get("precision", "f32")
+            attempts.append((self._imported, "off", "f32" if precision == "auto" else precision))
+        if subject.graph.is_tuned:
+            attempts.append((subject.graph, options.get("tune", "quick"), None))
+        feed = {**self._state, **outcome.feed}
+        for graph, tune, precision in attempts:
+            if found := search_graph(graph, feed, self.standard, device, subject.usual_sizes, tune, precision):
+                return found, None
+        return None, None
+
+    def unexplained(self) -> str:
+        """For when `investigate` finds nothing."""
+        if self._saved:
+            return "No fresh build shows this. The engine may come from another model or other options; build it again."
+        if self.against != "reference":
+            return f"No node differs from the reference, so planish and {self.against} read the model differently."
+        return "No part of the model shows this alone, so no node can be named."
+
+    def _for_part(self, model: "ModelProto") -> oracles.Oracle:
+        if self.against == "onnxruntime":
+            return oracles.onnxruntime(model.SerializeToString(), self._threads)
+        return oracles.reference(import_model(model, None, None, None, True)[0])
+
+
+def _copied(feed: Feed) -> Feed:
+    """PyTorch may change its inputs in place."""
+    return {name: np.array(x) for name, x in feed.items()}
+
+
+def _narrow_types(subject: Opened) -> list[str]:
+    """Those that the engine rounds to, whether its model or its options asked for them."""
+    nodes = list(subject.graph.walk())
+    dtypes = {y.dtype for node in nodes for y in node.outputs} | {step.dtype for step in subject.engine.steps}
+    factors = {x.dtype for node in nodes if getattr(node.op, "sums", None) for x in node.inputs[:2]}
+    return ["int8"] * bool(factors & {I8, U8}) + ["bf16"] * (BF16 in dtypes) + ["f16"] * (F16 in dtypes)
+
+
+def _options_of(subject: Opened) -> dict[str, Any]:
+    """What a saved engine tells of how it was built."""
+    unpadding, on_gpu = unpadding_of(subject.graph), any(step.where == "gpu" for step in subject.engine.steps)
+    told = {
+        "ragged": unpadding and unpadding.mask,
+        "precision": next(iter(_narrow_types(subject)), None),
+        "tune": None if subject.graph.is_tuned else "off",
+        "device": "cuda" if on_gpu else None,
+    }
+    return {name: value for name, value in told.items() if value}

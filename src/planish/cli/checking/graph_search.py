@@ -1,0 +1,70 @@
+"""The search for a fault in planish's own graph, for PyTorch's models and for engines that come without a model."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from planish import ops
+from planish.backends.device import Device
+from planish.cli.arrays import Feed
+from planish.cli.checking.bisection import Divergence, first_divergence
+from planish.cli.checking.judging import Standard, Verdict, judge
+from planish.cli.checking.oracles import interpretable, tensors_for
+from planish.cli.terminal import log
+from planish.errors import PlanishError
+from planish.ir.dims import Symbol
+from planish.ir.graph import Graph, Value
+from planish.ir.rewrite import drop_dead_nodes
+from planish.ops.interpreter import interpret
+from planish.passes import optimize
+from planish.passes.picks import move_picks
+from planish.passes.plugins import restrict_plugins
+from planish.precision import choose_precision
+from planish.workshop import Workshop
+
+
+def search_graph(
+    graph: Graph,
+    feed: Feed,
+    standard: Standard,
+    device: Device,
+    usual_sizes: Mapping[Symbol, int],
+    tune: str,
+    precision: str | None = None,
+) -> Divergence | None:
+    """With a `precision`, the graph is as it was imported, and each part goes through the passes too."""
+    tensors = tensors_for(graph, feed)
+
+    def verdicts(values: Sequence[Value]) -> list[Verdict]:
+        names = list(map(str, range(len(values))))
+        part = drop_dead_nodes(Graph(graph.inputs, list(graph.nodes), list(values), graph.input_names, names))
+        wanted, workshop = interpret(interpretable(part), tensors), Workshop(device, usual_sizes, [tensors], tune)
+        if precision:
+            part = choose_precision(
+                move_picks(optimize(restrict_plugins(part, precision, device.kind))), workshop, precision, None, ()
+            )
+        got = workshop.trial(part, tuned=True).run(tensors)
+        return [judge(got[name], wanted[name], standard) for name in names]
+
+    wrong = [y for y, verdict in zip(graph.outputs, verdicts(graph.outputs)) if verdict.differs and y.node]
+    if not wrong:
+        return None
+    # Some faults need a second reader of a value, and so another output.
+    beside = [] if verdicts(wrong[:1])[0].differs else [y for y in graph.outputs if y is not wrong[0]]
+    return _bisect(graph, wrong[0], lambda values: verdicts([*values, *beside])[: len(values)])
+
+
+def _bisect(graph: Graph, wrong: Value, verdicts: Callable[[Sequence[Value]], list[Verdict]]) -> Divergence | None:
+    numbers = {y: number for number, node in enumerate(graph.nodes) for y in node.outputs}
+    needs = [{numbers[x] for x in node.reads() if x in numbers} for node in graph.nodes]
+    variable = [number for number, node in enumerate(graph.nodes) if not isinstance(node.op, ops.Constant | ops.Sizes)]
+
+    def trial(number: int) -> Verdict | None:
+        log.info("Trying the graph up to %s", ", ".join(map(repr, graph.nodes[number].sources)))
+        try:
+            return max(verdicts(graph.nodes[number].outputs))
+        except PlanishError:
+            return None
+
+    number, verdict = first_divergence(needs, variable, numbers[wrong], trial)
+    node = graph.nodes[number]
+    operator = node.op.function if isinstance(node.op, ops.Elementwise) else type(node.op).__name__
+    return Divergence(node.sources, operator, verdict) if verdict and verdict.differs else None

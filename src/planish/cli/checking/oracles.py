@@ -1,0 +1,89 @@
+"""What says how a model's results should be."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from planish.cli.arrays import Feed
+from planish.cli.contenders import start_onnxruntime
+from planish.cli.ports import convention_of
+from planish.errors import PlanishError, PluginError
+from planish.ir.graph import Graph, Node, Value
+from planish.ir.rewrite import rebuild
+from planish.ir.types import BOOL, Array
+from planish.ops.build import GraphBuilder
+from planish.ops.interpreter import interpret
+from planish.ops.plugins import Plugin
+from planish.runtime.feeds import as_array
+from planish.runtime.parcels import pack_feed, run_parcels
+
+Oracle: TypeAlias = Callable[[Feed], Feed]
+
+
+def tensors_for(graph: Graph, feed: Feed) -> dict[str, Array]:
+    """A user's feed as the graph's own inputs."""
+    arrays = pack_feed(convention_of(graph).inputs, feed)
+    asks_for_padded_outputs = np.empty((0, 0), BOOL)  # see `Unpadding`
+    return dict(zip(graph.input_names, [*arrays, asks_for_padded_outputs]))
+
+
+class _Interpreting:
+    """Enough of a runner for sequences and optionals to be packed and unpacked around it."""
+
+    accept = staticmethod(as_array)
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def run(self, arrays: list[Array]) -> list[Array]:
+        return list(interpret(self._graph, dict(zip(self._graph.input_names, arrays))).values())
+
+
+def interpretable(graph: Graph) -> Graph:
+    """With each plugin as its Python function."""
+    if not any(isinstance(node.op, Plugin) for node in graph.walk()):
+        return graph
+
+    def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
+        if not isinstance(plugin := node.op, Plugin):
+            return None
+        if not plugin.use.definition.runs_in_python:
+            raise PluginError(f"the plugin {plugin.label!r} has no @impl, which the reference needs.")
+        return replace(plugin, native=False).configured(plugin.variants[0], *inputs)
+
+    return rebuild(graph, GraphBuilder(), visit)
+
+
+def reference(graph: Graph) -> Oracle:
+    runner: Any = _Interpreting(interpretable(graph))
+    return guarded("the reference", lambda: lambda feed: run_parcels(runner, convention_of(graph), feed)[0])
+
+
+def onnxruntime(model: Path | bytes, threads: int) -> Oracle:
+    """Without its own rewriting of the graph, so that it computes what the file says."""
+    return guarded("onnxruntime", lambda: start_onnxruntime(model, threads, optimizes=False))
+
+
+def guarded(name: str, start: Callable[[], Oracle]) -> Oracle:
+    with _blaming(name):
+        run = start()
+
+    def oracle(feed: Feed) -> Feed:
+        with _blaming(name):
+            return run(feed)
+
+    return oracle
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # other runtimes have errors of their own
+        raise PlanishError(f"{name} failed: {' '.join(str(error).split())}") from error

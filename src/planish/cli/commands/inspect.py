@@ -1,0 +1,104 @@
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from planish.cli.arrays import Feed, files_of, read_feed, writing
+from planish.cli.building import Building, expect_built, without
+from planish.cli.commands.arguments import Inputs, Json, Model
+from planish.cli.inspecting.report import Build, Report, Survey
+from planish.cli.inspecting.summary import record, say_report
+from planish.cli.models import check_destination, is_engine, is_pytorch, local_path
+from planish.cli.opening import Opened, opened
+from planish.cli.terminal import log, progress, say, say_json
+from planish.errors import InputError, ModelError, PluginError, UnsupportedError
+
+
+def inspect(
+    model: Model,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write a page with the fused graph and the time per step.")
+    ] = None,
+    input: Inputs = None,
+    json: Json = False,
+    *,
+    building: Building,
+) -> None:
+    """Describe an engine, or what a model would become.
+
+    For a model, all that is unsupported or would run in Python is listed. An engine is neither run nor rebuilt, except
+    that --html times it if it runs here as it is. Of its targets, --target picks the one to describe.
+    """
+    with progress():
+        path = local_path(model)
+        options = building.options(path)
+        if html:
+            check_destination(html, path, files_of(input, building.samples))
+        feed = read_feed(input, path) if input else options.get("samples", [None])[0]
+        if is_engine(path):
+            report = Report(model, "engine", {}, _engine(path, building, options, feed, bool(html)))
+        else:
+            operators, found = _model(path, building, options, feed, bool(html))
+            report = Report(model, "model", operators, found)
+        if html:
+            from planish.cli.inspecting.page import page
+
+            with writing(html) as stream:
+                stream.write(page(report))
+    if json:
+        say_json(record(report))
+    else:
+        say_report(report)
+        if html:
+            say("")
+            say(f"Wrote {html}")
+
+
+def _engine(path: Path, building: Building, options: Mapping[str, Any], feed: Feed | None, timed: bool) -> Build:
+    from planish.cli.inspecting.describing import describe
+
+    target = options.get("target")
+    expect_built(path, options, "threads", "device", "shapes", "dims", "samples", *["target"] * isinstance(target, str))
+    build = describe(path, building, target, feed, is_new=False)
+    if timed and build.runs_here:
+        with opened(path, without(options, "target", "shapes", "dims"), feed) as subject:
+            _time(build, subject, building, feed)
+    return build
+
+
+def _model(
+    path: Path, building: Building, options: Mapping[str, Any], feed: Feed | None, timed: bool
+) -> tuple[dict[str, int], Build | Survey]:
+    from planish.cli.inspecting.describing import describe
+    from planish.cli.inspecting.survey import count_operators, survey
+
+    operators = {} if is_pytorch(path) else count_operators(path)
+    with ExitStack() as stack:
+        try:
+            subject = stack.enter_context(opened(path, options, feed))
+        except (UnsupportedError, ModelError, PluginError):
+            log.info("Looking at every node")
+            # PyTorch runs what has no converter, and where that is forbidden, the error lists it all.
+            found = None if is_pytorch(path) else survey(path, options.get("shapes"), options.get("dims"))
+            if not found or not found.refusals:
+                raise
+            return operators, found
+        build = describe(subject.file, building, None, feed, is_new=True)
+        if timed and build.runs_here:
+            _time(build, subject, building, feed)
+        return operators, build
+
+
+def _time(build: Build, subject: Opened, building: Building, given: Feed | None) -> None:
+    try:
+        feed = subject.tried_feed(building, given)
+    except InputError as error:
+        if given is not None:
+            raise
+        warnings.warn(f"the steps are not timed: {error}", stacklevel=1)
+    else:
+        log.info("Timing the steps")
+        build.profile = subject.engine.profile(feed)

@@ -1,0 +1,72 @@
+"""Reading an engine file without running or rebuilding any of it."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from planish.backends.choosing import device_for_stored, find_device
+from planish.cli.arrays import Feed
+from planish.cli.building import Building
+from planish.cli.inspecting import flow
+from planish.cli.inspecting.report import Build, Vertex
+from planish.cli.made_inputs import made_sizes
+from planish.cli.padding import unpadding_of
+from planish.cli.ports import convention_of, users_ports
+from planish.errors import PlanishError, PluginError, UnsupportedError
+from planish.frontends.input_shapes import ShapesOption
+from planish.ir import dims
+from planish.ir.dims import Symbol
+from planish.ir.graph import Graph
+from planish.runtime.engine_file import EngineFile, release
+
+
+def describe(path: Path, building: Building, target: str | None, feed: Feed | None, is_new: bool) -> Build:
+    """Without a `target`, the code that would run here, or else the first. `is_new` if the options went into it."""
+    file = EngineFile.open(path)
+    try:
+        usable = device_for_stored(file.targets, building.device, 1)[1]
+    except UnsupportedError:  # it is for a GPU, and there is none
+        usable = None
+    if target is not None and target not in file.targets:
+        raise PlanishError(f"the engine has no code for {target!r}.", f"Its targets are: {', '.join(file.targets)}.")
+    executable = file.executable(target or usable or file.targets[0])
+    convention = convention_of(executable)
+    packings = (weight.packing for weight in executable.weights)
+    build = Build(
+        *users_ports(executable),
+        targets=file.targets,
+        target=executable.target,
+        runs_here=executable.target == usable and file.release == release(),
+        is_current=file.release == release(),
+        steps=executable.steps,
+        accuracy=dict(executable.accuracy),
+        mask=convention.unpadding.mask if convention.unpadding else None,
+        file_bytes=path.stat().st_size,
+        code_bytes=len(executable.code),
+        weight_bytes=sum(math.prod(packing.packed_shape) * packing.dtype.itemsize for packing in packings),
+        vertices=[Vertex("step", step.name, step=number) for number, step in enumerate(executable.steps)],
+    )
+    try:
+        graph, usual = file.graph()
+    except PluginError:  # a native plugin's code is stored, and runs without its module
+        return build
+    shapes: ShapesOption
+    shapes, named = ({}, {}) if is_new and feed else building.sizes()
+    if feed:
+        shapes = {x.name: np.shape(feed[x.name]) for x in build.inputs if x.is_plain and x.name in feed}
+    sizes = made_sizes(graph, usual, shapes, named)
+    program = flow.plan(graph, find_device("cpu", executable.target, 1), usual)
+    build.sizes = {symbol.name: size for symbol, size in sizes.items() if not symbol.name.startswith("#")}
+    build.buffer_bytes, build.has_further_buffers = flow.buffer_bytes(program, sizes | _token_counts(graph, sizes))
+    build.vertices = flow.vertices(graph, program, executable.steps)
+    return build
+
+
+def _token_counts(graph: Graph, sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
+    """Removing the padding makes sizes depend on the mask. They are greatest where it hides nothing."""
+    if not (unpadding := unpadding_of(graph)):
+        return {}
+    tokens = dims.evaluate(graph.inputs[graph.input_names.index(unpadding.mask)].type.size, sizes)
+    return {symbol: min(tokens, symbol.high) for node in graph.nodes for symbol in node.op.binds}

@@ -1,0 +1,77 @@
+"""What there is to say, before it becomes text, JSON or a page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from planish.ir.convention import Parcel
+from planish.runtime.executable import Step
+from planish.runtime.profile import StepProfile
+
+
+@dataclass(frozen=True)
+class Refusal:
+    node: str
+    operator: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class HostWork:
+    name: str
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Of a model that cannot be built."""
+
+    refusals: list[Refusal]
+    host: list[HostWork]
+    unchecked: list[str]  # the nodes whose operators exist, but whose operands' types are not known
+
+
+@dataclass(frozen=True)
+class Vertex:
+    """An input, a step or an output, in the order in which they are drawn."""
+
+    role: str
+    name: str
+    type: str = ""
+    step: int | None = None
+    reads: tuple[int, ...] = ()  # earlier vertices
+    within: tuple[str, ...] = ()  # "loop", "then" or "else", from the outermost
+
+
+@dataclass
+class Build:
+    """The code for one target."""
+
+    inputs: Sequence[Parcel]
+    outputs: Sequence[Parcel]
+    targets: Sequence[str]
+    target: str
+    runs_here: bool  # without a rebuild
+    is_current: bool  # whether this release made it
+    steps: Sequence[Step]
+    accuracy: dict[str, float]
+    mask: str | None
+    file_bytes: int
+    code_bytes: int
+    weight_bytes: int
+    buffer_bytes: int | None = None
+    has_further_buffers: bool = False  # whose sizes depend on data
+    sizes: dict[str, int] = field(default_factory=dict)  # for which the buffers are counted and the steps timed
+    vertices: Sequence[Vertex] = ()
+    profile: Sequence[StepProfile] | None = None
+
+    @property
+    def host(self) -> list[HostWork]:
+        return [HostWork(step.name, step.nodes) for step in self.steps if step.where == "host"]
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    kind: str  # "model" or "engine"
+    operators: dict[str, int]  # of an ONNX model
+    found: Build | Survey

@@ -1,0 +1,104 @@
+"""Walking through an ONNX file, and cutting parts out of it."""
+
+import graphlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+
+from planish.frontends.onnx.library import name_of
+from planish.frontends.onnx.reading import ModelFile
+from planish.frontends.onnx.scope import initializers_of, inputs_of
+from planish.ir.types import Array, DType
+
+
+def external_tensors(message: Any) -> Iterator[TensorProto]:
+    if isinstance(message, TensorProto):
+        yield from [message] * (message.data_location == TensorProto.EXTERNAL)
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from external_tensors(part)
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [graph for each in node.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
+
+
+def reads(node: NodeProto) -> list[str]:
+    """With the names that its subgraphs use, of which only some are from outside."""
+    inner = [name for graph in subgraphs(node) for each in graph.node for name in reads(each)]
+    inner += [output.name for graph in subgraphs(node) for output in graph.output]
+    return list(dict.fromkeys(filter(None, [*node.input, *inner])))
+
+
+def tensor_type(dtype: DType, shape: Sequence[int | str] | None) -> TypeProto:
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
+class OnnxFile:
+    """Its nodes are numbered in an order in which they can run, and all have names."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = ModelFile(path)
+        graph = self._file.model.graph
+        for position, node in enumerate(graph.node):
+            node.name = name_of(node, position)
+        self.nodes = _in_order(graph.node)
+        self.makers = {name: number for number, node in enumerate(self.nodes) for name in node.output if name}
+        self.inputs = {value.name: value.type for value in inputs_of(graph)}
+
+    def cut(
+        self,
+        numbers: Collection[int],
+        inputs: Mapping[str, TypeProto],
+        outputs: Iterable[str],
+        constants: Mapping[str, Array],
+    ) -> ModelProto:
+        """A model of those nodes that needs no other file."""
+        whole, nodes = self._file.model, [self.nodes[number] for number in sorted(numbers)]
+        part = ModelProto(
+            ir_version=max(whole.ir_version, 4),  # before that, initializers had to be inputs
+            opset_import=whole.opset_import,
+            functions=whole.functions,
+            producer_name=whole.producer_name,  # what some nodes mean depends on it
+        )
+        graph = part.graph
+        graph.name = "part"
+        graph.node.extend(nodes)
+        graph.input.extend(helper.make_value_info(name, type) for name, type in inputs.items())
+        graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
+        needed = {*(name for node in nodes for name in reads(node)), *(output.name for output in graph.output)}
+        for name, tensor in initializers_of(whole.graph).items():
+            if name in needed:
+                holder: Any = graph.initializer if isinstance(tensor, TensorProto) else graph.sparse_initializer
+                holder.append(tensor)
+        graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in constants.items())
+        for tensor in list(external_tensors(part)):
+            tensor.CopyFrom(numpy_helper.from_array(self._file.array(tensor), tensor.name))
+        return part
+
+
+def declare_outputs(model: onnx.ModelProto, results: Mapping[str, Any]) -> None:
+    """ONNX's checker wants their types."""
+    for output in model.graph.output:
+        match results[output.name]:
+            case [first, *_]:
+                output.type.CopyFrom(helper.make_sequence_type_proto(tensor_type(first.dtype, None)))
+            case None | []:
+                pass
+            case array:
+                sizes = [f"{output.name}_{axis}" for axis in range(array.ndim)]
+                output.type.CopyFrom(tensor_type(array.dtype, sizes))
+
+
+def _in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
+    """The file's own order, if that will do."""
+    makers = {name: position for position, node in enumerate(nodes) for name in node.output}
+    needs = {position: [makers[name] for name in reads(node) if name in makers] for position, node in enumerate(nodes)}
+    if all(maker < position for position, own in needs.items() for maker in own):
+        return list(nodes)
+    return [nodes[position] for position in graphlib.TopologicalSorter(needs).static_order()]

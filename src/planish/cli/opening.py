@@ -1,0 +1,73 @@
+"""An engine to examine: with its file, its graph, and inputs that it takes."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from planish.cli.arrays import Feed, typed_feed
+from planish.cli.building import Building, open_engine, without
+from planish.cli.made_inputs import MISFIT_HINT, make_feed
+from planish.cli.models import is_engine
+from planish.cli.ports import convention_of
+from planish.cli.terminal import log
+from planish.errors import InputError
+from planish.ir.convention import Convention
+from planish.ir.dims import Symbol
+from planish.ir.graph import Graph
+from planish.runtime.engine import Engine
+from planish.runtime.engine_file import EngineFile
+
+
+@dataclass(frozen=True)
+class Opened:
+    engine: Engine
+    file: Path  # where it is saved, as it was before any run
+
+    @cached_property
+    def convention(self) -> Convention:
+        """Not from the graph, which may need the module of a plugin that the code can do without."""
+        file = EngineFile.open(self.file)
+        return convention_of(file.executable(file.targets[0]))
+
+    @cached_property
+    def _stored(self) -> tuple[Graph, dict[Symbol, int]]:
+        return EngineFile.open(self.file).graph()
+
+    @property
+    def graph(self) -> Graph:
+        return self._stored[0]
+
+    @property
+    def usual_sizes(self) -> Mapping[Symbol, int]:
+        return self._stored[1]
+
+    def made_feed(self, building: Building, varied: bool = False) -> Feed:
+        shapes, dims = building.sizes()
+        return make_feed(self.graph, self.usual_sizes, shapes, dims, varied)
+
+    def tried_feed(self, building: Building, given: Feed | None, state: Feed | None = None) -> Feed:
+        """One that the engine has taken, and that has exactly its types."""
+        log.info("Trying the inputs")
+        feed = self.made_feed(building) if given is None else given
+        try:
+            self.engine.run({**(state or {}), **feed})
+        except InputError as error:
+            if given is not None:
+                raise
+            raise InputError(f"the inputs that were made do not fit: {error.message}", MISFIT_HINT) from error
+        return typed_feed(self.engine.inputs, feed)
+
+
+@contextmanager
+def opened(path: Path, options: Mapping[str, Any], feed: Feed | None) -> Iterator[Opened]:
+    """Without a feed, --shapes and --dims are allowed for an engine, since they size the inputs that are made."""
+    if feed is None and is_engine(path):
+        options = without(options, "shapes", "dims")
+    engine = open_engine(path, without(options, "samples") if is_engine(path) else options, feed)
+    with tempfile.TemporaryDirectory(prefix="planish-") as folder:
+        engine.save(file := Path(folder, "engine"))
+        yield Opened(engine, file)
