@@ -11,11 +11,13 @@ import huggingface_hub
 import numpy as np
 import onnx
 import pytest
+import typer
 from snippets import MODULE, ROOT, blocks_of, run_command, run_page, run_python
 from stand_ins import classifier, pictures, text_encoder, texts
 
 import planish
 from planish.backends.cpu.kernels.registry import CHOOSERS
+from planish.cli.commands import app
 from planish.frontends.onnx.registry import CONVERTERS
 from planish.ir.graph import OPERATORS
 from planish.ops.plugins import PLUGINS
@@ -44,20 +46,21 @@ def _with_texts():
     return {"padded_feed": texts()}
 
 
-def _with_pytorch():
+def _with_a_module():
     import torch
+
+    tensors = {"small": torch.rand(2, 4), "large": torch.rand(5, 4), "x": torch.rand(3, 4)}
+    return {"torch": torch, "module": torch.nn.Linear(4, 3), **tensors}
+
+
+def _with_transformers():
     import transformers
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
     transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained("bert")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "hello", "world"]
-    return {
-        "torch": torch,
+    return _with_a_module() | {
         "transformers": transformers,
-        "module": torch.nn.Linear(4, 3),
-        "small": torch.rand(2, 4),
-        "large": torch.rand(5, 4),
-        "x": torch.rand(3, 4),
         "name": "bert",
         "tokenizer": transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}),
         "texts": ["hello", "hello world world"],
@@ -65,7 +68,12 @@ def _with_pytorch():
 
 
 # What a page takes for granted beyond that.
-FURTHER = {"docs/tuning.md": _with_an_engine, "docs/ragged.md": _with_texts, "docs/pytorch.md": _with_pytorch}
+FURTHER = {
+    "docs/migrating.md": _with_a_module,
+    "docs/pytorch.md": _with_transformers,
+    "docs/ragged.md": _with_texts,
+    "docs/tuning.md": _with_an_engine,
+}
 
 
 @pytest.fixture
@@ -106,6 +114,13 @@ def test_a_pages_links_lead_somewhere(page):
         if section:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
             assert section in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+def test_the_flags_that_trtexecs_become_exist():
+    commands = typer.main.get_command(app).commands.values()
+    flags = {flag for command in commands for parameter in command.params for flag in parameter.opts}
+    ours = re.findall(r"(?m)^\| `--.* \| (.*) \|$", (ROOT / "docs/migrating.md").read_text())
+    assert set() < set(re.findall(r"--[\w-]+", " ".join(ours))) <= flags
 
 
 @pytest.mark.parametrize("snippet", ["1 + 1  # 3", "print((1, 2))  # (1, 3)"])
