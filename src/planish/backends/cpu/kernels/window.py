@@ -4,7 +4,21 @@ from dataclasses import dataclass
 
 from planish.backends.cpu.elementwise import apply
 from planish.backends.cpu.kernels.registry import tunes, working_dtype
-from planish.backends.cpu.language import Int, Kernel, Lanes, Variable, ceil_div, dot, fma, larger, smaller, times
+from planish.backends.cpu.language import (
+    Int,
+    Kernel,
+    Lanes,
+    Pointer,
+    Variable,
+    ceil_div,
+    dot,
+    fma,
+    larger,
+    round_up,
+    select,
+    smaller,
+    times,
+)
 from planish.backends.cpu.points import Point
 from planish.backends.cpu.targets import Target
 from planish.ir.dims import Dim
@@ -46,59 +60,72 @@ class _Sweep:
         self.width = k.target.lanes(F32) * (2 if result.shape[-1] % (2 * k.target.lanes(F32)) == 0 else 1)
 
     def emit(self) -> None:
-        k, slide = self.k, self.window[-1]
-        before, extent = k.dim(slide.before), k.dim(self.x.shape[-2])
-        # Along the last axis, these are the outputs whose windows meet no padding.
-        inner_start = ceil_div(larger(before, 0), slide.stride)
-        inner_stop = larger(extent + before - (slide.taps - 1) * slide.dilation + slide.stride - 1, 0) // slide.stride
-        cycles = (times([s.taps for s in self.window]) + 8) * ceil_div(self.channels, k.target.lanes(F32))
-        for start, stop in k.parallel(times(self.pixels), cycles):
-            for row, first, last in k.runs(self.pixels, start, stop):
-                column = k.variable(first)
-                with k.repeat() as go_on_while:
-                    at = column.value
-                    go_on_while(at < last)
-                    for inside in k.either((at >= inner_start) & (at + _PIXELS <= smaller(last, inner_stop))):
-                        count = _PIXELS if inside else 1
-                        for lanes in k.vectors(self.channels, self.width):
-                            self.emit_pixels([*row, at], count, lanes, inside)
-                        column.value = at + count
+        k, slide, dtype = self.k, self.window[-1], self.x.dtype
+        count = min(self.pixels[-1], _PIXELS) if isinstance(self.pixels[-1], int) else _PIXELS
+        line = round_up(self.channels, self.width)
+        totals, self.padding = k.scratch(dtype, count * line), k.scratch(dtype, line)
+        groups = [*self.pixels[:-1], ceil_div(self.pixels[-1], count)]
+        reach = (count - 1) * slide.stride + (slide.taps - 1) * slide.dilation
+        cycles = (times([s.taps for s in self.window]) + 8) * count * ceil_div(self.channels, k.target.lanes(F32))
+        for start, stop in k.parallel(times(groups), cycles):
+            for at in k.loop(line, step=self.width):
+                self.padding[Lanes(at, self.width)] = identity(self.combiner, dtype)
+            for batch, *place in k.walk(groups, start, stop):
+                place[-1] *= count
+                corner = [i * s.stride - k.dim(s.before) for i, s in zip(place, self.window)]
+                first = k.value(corner[-1])
+                for inside in k.either((first >= 0) & (first + reach < k.dim(self.x.shape[-2]))):
+                    for lanes in k.vectors(self.channels, self.width):
+                        for offset, total in enumerate(self.combined(batch, corner, count, lanes, inside)):
+                            totals[Lanes(offset * line + lanes.start, self.width)] = total.value
+                for offset in k.loop(smaller(self.pixels[-1] - place[-1], count)):
+                    for lanes in k.vectors(self.channels, self.width):
+                        core = totals[Lanes(offset * line + lanes.start, self.width)]
+                        Point(k, [batch, *place[:-1], place[-1] + offset], lanes).write(self.result, core)
 
-    def emit_pixels(self, pixel: list[Int], count: int, lanes: Lanes, inside: bool) -> None:
+    def combined(self, batch: Int, corner: list[Int], count: int, lanes: Lanes, inside: bool) -> list[Variable]:
+        """The windows of neighbouring pixels. If they are `inside`, they meet no padding along the last axis."""
         k, x = self.k, self.x
-        batch, *place = pixel
-        corner = [i * slide.stride - k.dim(slide.before) for i, slide in zip(place, self.window)]
         totals = [k.variable(identity(self.combiner, x.dtype), x.dtype, lanes.width) for _ in range(count)]
 
         def visit(tap: list[Int]) -> None:
             axis = len(tap)
             if axis == len(self.window):
-                return self.accumulate(totals, batch, corner, tap, lanes)
+                return self.accumulate(totals, batch, corner, tap, lanes, inside)
             slide = self.window[axis]
-            if inside and axis == len(self.window) - 1:
-                taps = range(slide.taps) if slide.taps <= _UNROLLED_TAPS else k.loop(slide.taps)
+            if axis < len(self.window) - 1:
+                taps = k.loop(*self.taps_inside(slide, corner[axis], corner[axis], x.shape[axis + 1]))
+            elif slide.taps > _UNROLLED_TAPS:
+                last_corner = corner[axis] + (count - 1) * slide.stride
+                taps = k.loop(*self.taps_inside(slide, corner[axis], last_corner, x.shape[axis + 1]))
             else:
-                first, last = self.taps_inside(slide, corner[axis], x.shape[axis + 1])
-                taps = k.loop(last, first)
+                taps = iter(range(slide.taps))
             for t in taps:
                 visit([*tap, t])
 
         visit([])
-        for offset, total in enumerate(totals):
-            Point(k, [*pixel[:-1], pixel[-1] + offset], lanes).write(self.result, total.value)
+        return totals
 
-    def taps_inside(self, slide: Slide, corner: Int, extent: Dim) -> tuple[Int, Int]:
-        first = ceil_div(larger(-corner, 0), slide.dilation)
-        return first, smaller(ceil_div(larger(self.k.dim(extent) - corner, 0), slide.dilation), slide.taps)
+    def taps_inside(self, slide: Slide, first_corner: Int, last_corner: Int, extent: Dim) -> tuple[Int, Int]:
+        """The stop and the start of the taps that are not padding for all of these windows."""
+        start = ceil_div(larger(-last_corner, 0), slide.dilation)
+        return smaller(ceil_div(larger(self.k.dim(extent) - first_corner, 0), slide.dilation), slide.taps), start
 
-    def accumulate(self, totals: list[Variable], batch: Int, corner: list[Int], tap: list[Int], lanes: Lanes) -> None:
-        k, weights = self.k, self.weights
-        index = [c + t * slide.dilation for c, t, slide in zip(corner, tap, self.window)]
-        strides = k.dims(self.x.strides[:-1])
-        first = k.start_of(self.x) + dot([batch, *index], strides)
+    def accumulate(
+        self, totals: list[Variable], batch: Int, corner: list[Int], tap: list[Int], lanes: Lanes, inside: bool
+    ) -> None:
+        k, weights, slide = self.k, self.weights, self.window[-1]
+        *outer, _ = (c + t * s.dilation for c, t, s in zip(corner, tap, self.window))
+        *strides, step = k.dims(self.x.strides[:-1])
+        row = k.start_of(self.x) + dot([batch, *outer], strides)
         weight = (k.start_of(weights) + dot(tap, k.dims(weights.strides[2:])))[lanes] if weights else None
         for offset, total in enumerate(totals):
-            seen = (first + offset * self.window[-1].stride * strides[-1])[lanes]
+            column = k.value(corner[-1] + (tap[-1] * slide.dilation + offset * slide.stride))
+            pixel = row + column * step
+            if not inside:
+                exists = (column >= 0) & (column < k.dim(self.x.shape[-2]))
+                pixel = Pointer.at(select(exists, pixel.address, self.padding.address), pixel.dtype)
+            seen = pixel[lanes]
             total.value = apply(self.combiner, total.value, seen) if weight is None else fma(seen, weight, total.value)
 
 
