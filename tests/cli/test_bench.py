@@ -1,3 +1,5 @@
+import importlib.util
+import json
 import math
 import multiprocessing
 import os
@@ -8,12 +10,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cli.harness import WEIGHTS, fail, planish, save_copies, save_matmul, save_model, succeed
+from cli.harness import WEIGHTS, X, fail, planish, save_copies, save_matmul, save_model, succeed
 from onnx import TensorProto, helper
 
 from planish import PlanishError
+from planish.cli.contenders import starter
 from planish.cli.made_inputs import make_feed
+from planish.cli.ports import convention_of
 from planish.cli.timing import Timing, race, relative_error
+from planish.frontends.onnx import import_onnx
+from planish.runtime.engine_file import EngineFile
 
 AGAINST = ["--against", "onnxruntime", "--rounds", "1", "--threads", "1"]
 
@@ -22,7 +28,11 @@ def row(text, name):
     return [float(cell) for cell in re.search(rf"^{name} (.*)", text, re.MULTILINE)[1].split() if cell != "ms"]
 
 
-def save_lookup(path, rows=2):
+def made(shapes=(), dims=(), **options):
+    return make_feed(*EngineFile.open("engine").graph(), dict(shapes), dict(dims), **options)
+
+
+def save_lookup(path, rows=3):
     nodes = [helper.make_node("Gather", ["table", "ids"], ["y"]), helper.make_node("Identity", ["pad_mask"], ["z"])]
     inputs = dict.fromkeys(["ids", "pad_mask"], (TensorProto.INT64, ["batch", "tokens"]))
     return save_model(path, nodes, inputs, ["y", "z"], {"table": WEIGHTS[:rows]})
@@ -47,8 +57,43 @@ def test_an_engine_is_compared_with_the_model_that_is_given():
 
 
 def test_alone():
-    out = succeed("bench", "model.onnx", "--rounds", "1", "--samples", "in.npz")
+    out = succeed("bench", "model.onnx", "--rounds", "1", "--samples", "in.npz", "--profile")
     assert "x: float32[2, 4]" in out and len(row(out, "planish")) == 1
+    assert row(out, "p50") <= row(out, "p99") and re.search(r"^ +0 +matmul .* MatMul_0$", out, re.MULTILINE)
+
+
+def test_json_has_percentiles_memory_and_steps():
+    report = json.loads(succeed("bench", "model.onnx", "-i", "in.npz", "--profile", "--json", *AGAINST))
+    assert report["inputs"] == [{"name": "x", "dtype": "float32", "shape": [2, 4]}] and report["threads"] == 1
+    for record in report["runtimes"].values():
+        latencies = list(record["latency_seconds"].values())
+        assert list(record["latency_seconds"]) == ["min", "p50", "p90", "p99", "max"] and latencies == sorted(latencies)
+        assert latencies[0] <= 1 / record["runs_per_second"] <= latencies[-1] and record["memory_bytes"] >= 0
+    assert report["runtimes"]["onnxruntime"]["agrees"] is True
+    assert [(step["name"], step["operations"]) for step in report["steps"]] == [("matmul", 2 * 2 * 4 * 3)]
+
+
+def test_percentiles_are_times_of_runs():
+    timing = Timing([], latencies=[float(n) for n in range(100, 0, -1)])
+    assert [timing.percentile(p) for p in (0, 50, 90, 99, 100)] == [1, 50, 90, 99, 100]
+
+
+def test_openvino():
+    if not importlib.util.find_spec("openvino"):
+        pytest.skip("OpenVINO is not installed")
+    assert row(succeed("bench", "model.onnx", "--against", "openvino", "--rounds", 1), "openvino")[2] < 1e-6
+
+
+def test_torch_runs_the_twin_of_an_onnx_file():
+    torch = pytest.importorskip("torch")
+    assert ".pt2" in fail("bench", "model.onnx", "--against", "torch")
+    linear = torch.nn.Linear(4, 3, bias=False)
+    linear.weight.data = torch.from_numpy(WEIGHTS.T.copy())
+    torch.export.save(torch.export.export(linear, (torch.from_numpy(X),)), "twin.pt2")
+    run = starter("torch", Path("twin.pt2"), 1, {"x": X}, convention_of(import_onnx("model.onnx")))
+    threads = torch.get_num_threads()
+    np.testing.assert_array_equal(run()({"x": X})["y"], X @ WEIGHTS)
+    torch.set_num_threads(threads)
 
 
 def test_rivals_that_cannot_run(monkeypatch):
@@ -65,7 +110,9 @@ def test_a_process_that_dies_is_reported():
 
 
 def test_made_inputs_that_do_not_fit_say_what_to_do():
-    assert "--input" in fail("bench", save_lookup("lookup.onnx", rows=1))
+    nodes = [helper.make_node("Reshape", ["x", "shape"], ["y"])]
+    save_model("odd.onnx", nodes, {"x": (TensorProto.FLOAT, ["n", 4])}, ["y"], {"shape": np.array([-1, 7])})
+    assert "--input" in fail("bench", "odd.onnx")
     succeed("build", "model.onnx", "-o", "engine")
     assert "axis 1 must be 4" in fail("bench", "engine", "--shapes", "x:1x5")
     assert "3 axes" in fail("bench", "engine", "--shapes", "x:1x4x1")
@@ -84,15 +131,29 @@ def test_made_inputs_that_do_not_fit_say_what_to_do():
 )
 def test_made_ids_and_masks(built, shapes, dims, shape):
     succeed("build", save_lookup("lookup.onnx"), "-o", "engine", *built)
-    feed = make_feed(Path("engine"), shapes, dims)
-    assert feed["ids"].shape == shape and set(feed["ids"].flat) == {0, 1}
-    np.testing.assert_array_equal(feed["pad_mask"], np.ones(shape, np.int64), strict=True)
+    ids, mask = made(shapes, dims).values()
+    assert ids.shape == mask.shape == shape and set(ids.flat) == {0, 1, 2}
+    lengths = mask.sum(1)
+    np.testing.assert_array_equal(mask, (np.arange(shape[1]) < lengths[:, None]).astype(np.int64), strict=True)
+    assert lengths[0] == shape[1] and lengths.min() > 0 and len(set(lengths)) == shape[0]
+
+
+def test_made_ids_fit_the_least_of_their_tables():
+    nodes = [
+        helper.make_node("Cast", ["ids"], ["wide"], to=TensorProto.INT64),
+        helper.make_node("Gather", ["big", "wide"], ["y"]),
+        helper.make_node("Gather", ["small", "ids"], ["z"], axis=1),
+    ]
+    tables = {"big": np.ones((900, 2), np.float32), "small": np.ones((2, 5), np.float32)}
+    save_model("two.onnx", nodes, {"ids": (TensorProto.INT32, [400])}, ["y", "z"], tables)
+    succeed("build", "two.onnx", "-o", "engine")
+    assert set(made()["ids"]) == set(range(5))
 
 
 @pytest.mark.parametrize(("declared", "shape"), [("nchw", (1, 3, 224, 224)), ("", ())])
 def test_made_floats(declared, shape):
     succeed("build", save_copies("copy.onnx", ["y"], shape=list(declared)), "-o", "engine")
-    x = make_feed(Path("engine"), {}, {})["x"]
+    x = made()["x"]
     assert (x.shape, x.dtype) == (shape, np.float32) and x.min() > 0
 
 

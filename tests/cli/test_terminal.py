@@ -38,7 +38,8 @@ def test_a_warning_is_one_line_and_build_renews_an_engine():
 def test_names_stay_text():
     name, shown = "[/bold]:smile:{0}%s\x1b[2J\r\x9b", r"[/bold]:smile:{0}%s\x1b[2J\r\x9b"
     model = save_copies("names.onnx", ["y"], input=name, shape=[name, 4])
-    for text in succeed("build", model, "-o", "engine"), fail("run", model, "-i", "in.npz", "-o", "out.npz"):
+    texts = [succeed("build", model, "-o", "engine"), succeed("inspect", "engine")]
+    for text in *texts, fail("run", model, "-i", "in.npz", "-o", "out.npz"):
         assert shown in text.partition("float32[")[2]
         assert text.replace("\n", "").isprintable()
 

@@ -13,11 +13,11 @@ from planish.backends.device import Device
 from planish.cli.inspecting.report import Vertex
 from planish.cli.ports import convention_of, port_text, type_text
 from planish.ir import dims, records
-from planish.ir.convention import shares, shown
-from planish.ir.dims import Symbol
+from planish.ir.convention import shares
+from planish.ir.dims import Dim, Symbol
 from planish.ir.graph import Graph
 from planish.ir.program import Allocate, Block, Branch, Launch, Program, Repeat, Swap, Work, walk, work_of
-from planish.ir.tensors import Buffer, Store
+from planish.ir.tensors import Buffer, Store, Tensor
 from planish.lowering import lower
 from planish.runtime.executable import Step
 from planish.tuning.settling import settle
@@ -53,18 +53,29 @@ class _Point:
     step: int | None = None
 
 
-def vertices(graph: Graph, program: Program, steps: Sequence[Step]) -> list[Vertex]:
+def vertices(graph: Graph, program: Program, steps: Sequence[Step], sizes: Mapping[Symbol, int]) -> list[Vertex]:
+    """The shapes of the steps' results are for those `sizes`."""
     writers: dict[Buffer, list[_Point]] = defaultdict(list)
     convention, inputs = convention_of(graph), []
     for parcel, buffers in shares(convention.inputs, program.inputs):
         inputs.append(_Point("input", parcel.name, port_text(parcel)))
         writers.update(dict.fromkeys(buffers, inputs[-1:]))
     planned = _trace(program.body, writers, (), [])
+    for point, step in zip(planned, work_of(program)):
+        point.type = ", ".join(type_text(y.dtype, [_size(dim, sizes) for dim in y.shape]) for y in _results(step))
     outputs = [
         _Point("output", parcel.name, port_text(parcel), [point for buffer in buffers for point in writers[buffer]])
         for parcel, buffers in shares(convention.outputs, program.outputs)
     ]
     return _numbered(inputs, _aligned(planned, work_of(program), steps), outputs)
+
+
+def _results(step: Work) -> tuple[Tensor, ...]:
+    return (step.result,) if isinstance(step, Launch) else step.results
+
+
+def _size(dim: Dim, sizes: Mapping[Symbol, int]) -> int | str:
+    return dims.evaluate(dim, sizes) if dims.symbols(dim) <= sizes.keys() else "?"
 
 
 def _trace(
@@ -78,11 +89,10 @@ def _trace(
     points: list[_Point] = []
     for step in block:
         if isinstance(step, Work):
-            results = (step.result,) if isinstance(step, Launch) else step.results
+            results = _results(step)
             stores = [(y.expr.value, y.expr.target.position) for y in results if isinstance(y.expr, Store)]
             reads = sources((step.operands, *stores)) + ([] if points else deciding)
-            text = ", ".join(type_text(y.dtype, list(map(shown, y.shape))) for y in results)
-            points.append(_Point("step", "", text, reads, within))
+            points.append(_Point("step", "", "", reads, within))
             for y in results:
                 writers[y.load.buffer] = [*writers[y.load.buffer], points[-1]]
         elif isinstance(step, Swap):
