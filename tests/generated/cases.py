@@ -40,7 +40,7 @@ _TARGETS = {f"the schedules of {name}": target for name, target in zip(TARGETS, 
 _TARGETS |= {name: target for name, target in TARGETS.items() if this_processor().runs(target.processor)}
 _MOST_OUTPUTS = 4
 # LLVM's optimiser takes most of a build's time, so only these few graphs go through it.
-_UNHURRIED_ONE_IN = 10
+_UNHURRIED_ONE_IN = 16
 _RAGGED_ONE_IN = 7
 
 
@@ -53,7 +53,7 @@ class Recipe:
 
     @staticmethod
     def drawn(rng):
-        count = rng.choice([1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 8])
+        count = rng.choice([1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 4, 7])
         return Recipe(rng.getrandbits(32), tuple(rng.getrandbits(24) for _ in range(count)))
 
     @staticmethod

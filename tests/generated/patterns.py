@@ -224,7 +224,7 @@ def spelled_attention(d):
         )
     if dtype in HALVES and d.chance(0.2):
         scores = cast(scores, F32)
-    fill = d.either(-math.inf, -1e4, -1e4 if dtype == F16 else -1e30, 0)
+    fill = d.either(-math.inf, -1e4, -1e4 if scores.dtype == F16 else -1e30, 0)
     steps = ["scale", "bias", *["bias"] * d.chance(0.3), "fill", *["fill"] * d.chance(0.3)]
     for step in d.nearly(steps, d.shuffled(steps)):
         bias, keep = masks(d, d.nearly(scores.shape, (2, *scores.shape)[-5:]), scores.dtype)

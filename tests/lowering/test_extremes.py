@@ -99,3 +99,11 @@ def test_a_broadcast_cannot_overflow_a_kernels_scratch():
     np.testing.assert_array_equal(engine.run({"x0": q, "x1": [4]})["y0"], q)
     with pytest.raises(InputError, match=r"values of input 'x1'.* is too large"):
         engine.run({"x0": q, "x1": [2**48]})
+
+
+def test_a_size_that_is_divided_by_zero_is_the_same_in_python_and_in_native_code():
+    def function(x):
+        quotient = 6 // x.shape[0]
+        return [sizes([quotient]), iota(quotient + 1)]
+
+    check(function, tensor("n"), sizes=[{"n": 4}, {"n": 0}])

@@ -46,8 +46,9 @@ def emit_dim(
                 chosen = select(a < 0, a - (b - 1), a) // b
             case "floordiv":
                 assert isinstance(b, Val)
-                # Dividing by 0, or the least integer by -1, would kill the process.
-                a, b = select(b < 0, -a, a), larger(abs(b), 1)
+                # Dividing by 0, or the least integer by -1, would kill the process. The former gives 0, as it does in
+                # `dims.floordiv`: Python allocates the outputs, and must come to the same sizes.
+                a, b = select(b < 0, -a, select(b > 0, a, 0)), larger(abs(b), 1)
                 chosen = select(a < 0, a - (b - 1), a) // b
         return chosen
 
