@@ -17,6 +17,7 @@ from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.types import Array
 from planish.ir.variants import Variant
+from planish.ops import Conv
 from planish.ops.variants import Configurable
 from planish.ops.views import fixed
 from planish.tuning.cache import TimingCache
@@ -31,6 +32,8 @@ _log = logging.getLogger("planish")
 
 # A conversion of more elements is timed on a part.
 _MOST_CONVERTED = 1 << 23
+# Where windows overlap, another algorithm can halve the time. Elsewhere another way to cut the work gains a few percent.
+_OVERLAP_PROMISE = 8
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,11 @@ class _Contest:
 
     @property
     def weight(self) -> float:
-        return math.inf if self.is_plugin else self.problem.operations * self.problem.scale * len(self.nodes)
+        if self.is_plugin:
+            return math.inf
+        op = self.problem.node.op
+        overlaps = isinstance(op, Conv) and any(slide.taps > slide.stride == 1 for slide in op.window)
+        return self.problem.operations * self.problem.scale * len(self.nodes) * (_OVERLAP_PROMISE if overlaps else 1)
 
     @property
     def label(self) -> str:
