@@ -32,7 +32,7 @@ _log = logging.getLogger("planish")
 
 # A conversion of more elements is timed on a part.
 _MOST_CONVERTED = 1 << 23
-# Where windows overlap, another algorithm can halve the time. Elsewhere another way to cut the work gains a few percent.
+# Where windows overlap, another algorithm can halve the time. Elsewhere a tactic gains a few percent.
 _OVERLAP_PROMISE = 8
 
 

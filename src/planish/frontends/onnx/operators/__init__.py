@@ -13,6 +13,7 @@ from planish.frontends.onnx.operators import (
     indexing,
     microsoft_attention,
     microsoft_fused,
+    microsoft_quantized,
     norms,
     pooling,
     products,
@@ -32,6 +33,7 @@ from planish.frontends.onnx.operators import (
 
 __all__ = [
     "activations", "attention", "boxes", "control", "convolution", "einsum", "elementwise", "features", "host",
-    "indexing", "microsoft_attention", "microsoft_fused", "norms", "pooling", "products", "quantization", "random",
-    "recurrent", "reductions", "resize", "sampling", "sequences", "shapes", "slicing", "sources", "spectra", "unique",
+    "indexing", "microsoft_attention", "microsoft_fused", "microsoft_quantized", "norms", "pooling", "products",
+    "quantization", "random", "recurrent", "reductions", "resize", "sampling", "sequences", "shapes", "slicing",
+    "sources", "spectra", "unique",
 ]  # fmt: skip
