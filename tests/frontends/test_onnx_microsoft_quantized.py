@@ -32,7 +32,6 @@ def model_of(node, shapes, dtype):
     ("node", "shapes"),
     [
         ("QLinearAdd(a, sa, za, b, sb, zb, sy, zy)", {"a": PICTURE, "b": (5, 1, 6)}),
-        ('QLinearLeakyRelu(a, sa, "", sy)', {"a": PICTURE}),
         ("QLinearMul(a, sa, za, b, sb, zb, sy, zy)", {"a": PICTURE, "b": (2, 5, 1, 1)}),
         ("QLinearSigmoid(a, sa, zb, small, zy)", {"a": PICTURE}),
         ("QLinearLeakyRelu <alpha = 0.2> (a, sa, zb, sy, zy)", {"a": PICTURE}),
@@ -59,6 +58,11 @@ def test_against_onnxruntime(node, shapes, dtype):
     got = planish.compile(model, tune="off").run(feed)["y"]
     np.testing.assert_allclose(got, want, 1e-6, int(want.dtype.kind != "f"), strict=True)
     assert np.isclose(got, want).mean() > 0.98
+
+
+def test_a_missing_zero_point_is_zero():
+    model = model_of('QLinearAdd(a, sa, "", b, sa, "", sa)', {"a": (2,), "b": (2,)}, "int8")
+    assert planish.compile(model).run({"a": [100, -3], "b": [100, 1]})["y"].tolist() == [127, -2]
 
 
 def test_a_missing_scale_is_named():
