@@ -40,8 +40,8 @@ def test_each_form_gives_the_same_feed(monkeypatch):
 
 
 def test_later_sources_add_and_override(pair):
-    feed = read_feed(['{"ids": [[1]], "mask": [[1]]}', "mask=[[0]]", "gain=0.5"], pair)
-    assert feed == {"ids": [[1]], "mask": [[0]], "gain": 0.5}
+    feed = read_feed(['{"ids": [[1]], "mask": [[1]]}', "mask=[[0.0]]", "gain=[0.5, -0.0, 1e30]"], pair)
+    assert repr(feed) == repr({"ids": [[1]], "mask": [[0]], "gain": [0.5, -0.0, 1e30]})
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ def text_model(folder):
 
 def test_only_a_model_that_would_gain_gets_the_hint():
     assert "Hint: --ragged mask would" in succeed("build", "text.onnx", "-o", "engine")
+    assert "Hint: --ragged mask would" in succeed("build", "text.onnx", "-o", "engine", "--int8", "--tune", "off")
     assert "Hint" not in succeed("build", "text.onnx", "-o", "engine", "--ragged", "mask")
     assert "Hint" not in succeed("build", "model.onnx", "-o", "engine")
 

@@ -30,6 +30,7 @@ Feed: TypeAlias = Mapping[str, Any]
 _STORED_BF16 = np.dtype("V2")
 _FORMS = 'Write numpy.savez(path, name=array, ...), numpy.save(path, array), or JSON such as {"name": [[1, 2]]}.'
 _JSON_TEXT = re.compile(r"[{\[].*|[-+.0-9eE]+|true|false|null", re.DOTALL)
+_LONGEST_QUOTE = 200
 USE_JSON = "Use a .json file."
 
 
@@ -46,11 +47,11 @@ def read_feed(sources: Sequence[str], model: Path) -> dict[str, Any]:
             feed |= contents
             continue
         if isinstance(contents, dict):
-            raise InputError(f"{place!r} holds arrays by name, so it cannot be the input {name!r}.")
+            raise InputError(f"{_quoted(place)} holds arrays by name, so it cannot be the input {name!r}.")
         if name is None:
             if len(names := list(declared_shapes(model))) != 1:
                 hint = "Say which it is, as in --input NAME=FILE.npy, once for each."
-                raise InputError(f"{place!r} holds one array without a name, but the inputs are {names}.", hint)
+                raise InputError(f"{_quoted(place)} holds one array without a name, but the inputs are {names}.", hint)
             (name,) = names
         feed[name] = contents
     return feed
@@ -82,6 +83,10 @@ def _split(source: str) -> tuple[str | None, str]:
     return name, place
 
 
+def _quoted(place: str) -> str:
+    return repr(place if len(place) <= _LONGEST_QUOTE else f"{place[:_LONGEST_QUOTE]}...")
+
+
 def _read(place: str) -> Any:
     """The format is told by the contents."""
     try:
@@ -91,11 +96,11 @@ def _read(place: str) -> Any:
                 return {name.removesuffix(".npy"): _read_array(archive.open(name)) for name in archive.namelist()}
         if data.startswith(np.lib.format.MAGIC_PREFIX):
             return _read_array(io.BytesIO(data))
-        return json.loads(data, object_pairs_hook=_without_twins)
+        return json.loads(data, object_pairs_hook=_without_twins, parse_float=_number)
     except OSError as error:
-        raise InputError(f"cannot read {place!r}: {error.strerror or error}.") from None
+        raise InputError(f"cannot read {_quoted(place)}: {error.strerror or error}.") from None
     except Exception as error:  # arbitrary bytes fail in arbitrary ways
-        raise InputError(f"cannot read {place!r} as an .npz, .npy or JSON file: {error}", _FORMS) from None
+        raise InputError(f"cannot read {_quoted(place)} as an .npz, .npy or JSON file: {error}", _FORMS) from None
 
 
 def _contents(place: str) -> bytes:
@@ -108,6 +113,12 @@ def _contents(place: str) -> bytes:
 def _read_array(stream: IO[bytes]) -> Array:
     array: Array = np.lib.format.read_array(stream, allow_pickle=False)
     return array.view(BF16) if array.dtype == _STORED_BF16 else array
+
+
+def _number(text: str) -> float:
+    """JSON has one kind of number, so 1.0 will do for an integer."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) <= 2**53 and repr(number) != "-0.0" else number
 
 
 def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

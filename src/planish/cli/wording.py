@@ -11,7 +11,9 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.{2 if seconds >= 1e-3 else 4}f} ms"
 
 
-def size_text(size: int) -> str:
+def size_text(size: int | None) -> str:
+    if size is None:
+        return "unknown"
     unit, scale = next((pair for pair in [("GB", 1e9), ("MB", 1e6), ("kB", 1e3)] if size >= pair[1]), ("", 0))
     return f"{size / scale:.1f} {unit}" if unit else f"{size} B"
 

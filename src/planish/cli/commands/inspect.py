@@ -14,7 +14,7 @@ from planish.cli.inspecting.summary import record, say_report
 from planish.cli.models import check_destination, is_engine, is_pytorch, local_path
 from planish.cli.opening import Opened, opened
 from planish.cli.terminal import log, progress, say, say_json
-from planish.errors import InputError, ModelError, PluginError, UnsupportedError
+from planish.errors import InputError, PluginError, UnsupportedError
 
 
 def inspect(
@@ -41,8 +41,10 @@ def inspect(
         if is_engine(path):
             report = Report(model, "engine", {}, _engine(path, building, options, feed, bool(html)))
         else:
-            operators, found = _model(path, building, options, feed, bool(html))
-            report = Report(model, "model", operators, found)
+            from planish.cli.inspecting.survey import count_operators  # an engine needs no onnx
+
+            found = _model(path, building, options, feed, bool(html))
+            report = Report(model, "model", {} if is_pytorch(path) else count_operators(path), found)
         if html:
             from planish.cli.inspecting.page import page
 
@@ -62,7 +64,7 @@ def _engine(path: Path, building: Building, options: Mapping[str, Any], feed: Fe
 
     target = options.get("target")
     expect_built(path, options, "threads", "device", "shapes", "dims", "samples", *["target"] * isinstance(target, str))
-    build = describe(path, building, target, feed, is_new=False)
+    build = describe(path, building, target, feed)
     if timed and build.runs_here:
         with opened(path, without(options, "target", "shapes", "dims"), feed) as subject:
             _time(build, subject, building, feed)
@@ -71,25 +73,24 @@ def _engine(path: Path, building: Building, options: Mapping[str, Any], feed: Fe
 
 def _model(
     path: Path, building: Building, options: Mapping[str, Any], feed: Feed | None, timed: bool
-) -> tuple[dict[str, int], Build | Survey]:
+) -> Build | Survey:
     from planish.cli.inspecting.describing import describe
-    from planish.cli.inspecting.survey import count_operators, survey
+    from planish.cli.inspecting.survey import survey
 
-    operators = {} if is_pytorch(path) else count_operators(path)
     with ExitStack() as stack:
         try:
             subject = stack.enter_context(opened(path, options, feed))
-        except (UnsupportedError, ModelError, PluginError):
+        except (UnsupportedError, PluginError):
             log.info("Looking at every node")
             # PyTorch runs what has no converter, and where that is forbidden, the error lists it all.
             found = None if is_pytorch(path) else survey(path, options.get("shapes"), options.get("dims"))
             if not found or not found.refusals:
                 raise
-            return operators, found
-        build = describe(subject.file, building, None, feed, is_new=True)
+            return found
+        build = describe(subject.file, building, None, feed)
         if timed and build.runs_here:
             _time(build, subject, building, feed)
-        return operators, build
+        return build
 
 
 def _time(build: Build, subject: Opened, building: Building, given: Feed | None) -> None:

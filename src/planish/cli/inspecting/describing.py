@@ -14,16 +14,15 @@ from planish.cli.inspecting.report import Build, Vertex
 from planish.cli.made_inputs import made_sizes
 from planish.cli.padding import unpadding_of
 from planish.cli.ports import convention_of, users_ports
-from planish.errors import PlanishError, PluginError, UnsupportedError
-from planish.frontends.input_shapes import ShapesOption
+from planish.errors import EngineFileError, PlanishError, PluginError, UnsupportedError
 from planish.ir import dims
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
 from planish.runtime.engine_file import EngineFile, release
 
 
-def describe(path: Path, building: Building, target: str | None, feed: Feed | None, is_new: bool) -> Build:
-    """Without a `target`, the code that would run here, or else the first. `is_new` if the options went into it."""
+def describe(path: Path, building: Building, target: str | None, feed: Feed | None) -> Build:
+    """Without a `target`, the code that would run here, or else the first."""
     file = EngineFile.open(path)
     try:
         usable = device_for_stored(file.targets, building.device, 1)[1]
@@ -31,7 +30,13 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
         usable = None
     if target is not None and target not in file.targets:
         raise PlanishError(f"the engine has no code for {target!r}.", f"Its targets are: {', '.join(file.targets)}.")
-    executable = file.executable(target or usable or file.targets[0])
+    target = target or usable or file.targets[0]
+    try:
+        executable = file.executable(target)
+    except EngineFileError:
+        if file.release == release():
+            raise
+        return _from_graph(file, target, path)
     convention = convention_of(executable)
     packings = (weight.packing for weight in executable.weights)
     build = Build(
@@ -52,8 +57,7 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
         graph, usual = file.graph()
     except PluginError:  # a native plugin's code is stored, and runs without its module
         return build
-    shapes: ShapesOption
-    shapes, named = ({}, {}) if is_new and feed else building.sizes()
+    shapes, named = building.sizes()
     if feed:
         shapes = {x.name: np.shape(feed[x.name]) for x in build.inputs if x.is_plain and x.name in feed}
     sizes = made_sizes(graph, usual, shapes, named)
@@ -62,6 +66,22 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
     build.buffer_bytes, build.has_further_buffers = flow.buffer_bytes(program, sizes | _token_counts(graph, sizes))
     build.vertices = flow.vertices(graph, program, executable.steps, sizes)
     return build
+
+
+def _from_graph(file: EngineFile, target: str, path: Path) -> Build:
+    """Only the release that made the code need be able to read it."""
+    graph, _ = file.graph()
+    unpadding = unpadding_of(graph)
+    return Build(
+        *users_ports(graph),
+        targets=file.targets,
+        target=target,
+        runs_here=False,
+        is_current=False,
+        accuracy=dict(graph.accuracy),
+        mask=unpadding.mask if unpadding else None,
+        file_bytes=path.stat().st_size,
+    )
 
 
 def _token_counts(graph: Graph, sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:

@@ -72,7 +72,7 @@ def _build(build: Build) -> Iterator[Element]:
     yield tag("p", f"{status_text(build)} {sizes_text(build)}", cls="status")
     figures = {
         "time of the steps": duration(sum(seconds)) if seconds else "not timed",
-        "steps": f"{len(build.steps):,}",
+        "steps": "unknown" if build.code_bytes is None else f"{len(build.steps):,}",
         "weights": size_text(build.weight_bytes),
         "buffers": buffers_text(build),
         "file": size_text(build.file_bytes),
@@ -103,7 +103,8 @@ def _build(build: Build) -> Iterator[Element]:
         panels.append(_section("Slowest steps", _table(slowest, "tally")))
     yield tag("div", *panels, cls="panels")
     yield from _host(build.host)
-    yield _graph(build, [colours[each.name] if each.role == "step" else "port" for each in build.vertices])
+    if build.vertices:
+        yield _graph(build, [colours[each.name] if each.role == "step" else "port" for each in build.vertices])
 
 
 def _bar(share: float, colour: str, length: float | None = None) -> Element:

@@ -52,12 +52,12 @@ class Build:
     target: str
     runs_here: bool  # without a rebuild
     is_current: bool  # whether this release made it
-    steps: Sequence[Step]
     accuracy: dict[str, float]
     mask: str | None
     file_bytes: int
-    code_bytes: int
-    weight_bytes: int
+    steps: Sequence[Step] = ()
+    code_bytes: int | None = None  # None if this release cannot read the code, and so knows no steps
+    weight_bytes: int | None = None
     buffer_bytes: int | None = None
     has_further_buffers: bool = False  # whose sizes depend on data
     sizes: dict[str, int] = field(default_factory=dict)  # for which the buffers are counted and the steps timed

@@ -24,36 +24,39 @@ def record(report: Report) -> dict[str, Any]:
     }
     if isinstance(found, Survey):
         return head
-    return head | {
-        "inputs": list(map(port_record, found.inputs)),
-        "outputs": list(map(port_record, found.outputs)),
-        "targets": found.targets,
-        "target": found.target,
-        "runs_here": found.runs_here,
-        "ragged": found.mask,
-        "accuracy": found.accuracy,
-        "sizes": found.sizes,
-        "memory": {
-            "weight_bytes": found.weight_bytes,
-            "buffer_bytes": found.buffer_bytes,
-            "code_bytes": found.code_bytes,
-            "file_bytes": found.file_bytes,
-        },
-        "steps": list(map(profile_record, found.profile) if found.profile else map(step_record, found.steps)),
-    }
+    return (
+        head
+        | {
+            "inputs": list(map(port_record, found.inputs)),
+            "outputs": list(map(port_record, found.outputs)),
+            "targets": found.targets,
+            "target": found.target,
+            "runs_here": found.runs_here,
+            "ragged": found.mask,
+            "accuracy": found.accuracy,
+            "sizes": found.sizes,
+            "memory": {
+                "weight_bytes": found.weight_bytes,
+                "buffer_bytes": found.buffer_bytes,
+                "code_bytes": found.code_bytes,
+                "file_bytes": found.file_bytes,
+            },
+            "steps": list(map(profile_record, found.profile) if found.profile else map(step_record, found.steps)),
+        }
+        | dict.fromkeys(["steps", "host_steps"] * (found.code_bytes is None))
+    )
 
 
 def status_text(build: Build) -> str:
     others = [target for target in build.targets if target != build.target]
     text = f"The code is for {build.target}" + f", and also for {', '.join(others)}" * bool(others) + "."
     if not build.is_current:
-        return f"{text} Another release of planish made it, so loading rebuilds it."
+        remedy = " To see its steps, run: planish build OLD -o NEW" * (build.code_bytes is None)
+        return f"{text} Another release of planish made it, so loading rebuilds it.{remedy}"
     return text + " It is not what would run here." * (not build.runs_here)
 
 
 def buffers_text(build: Build) -> str:
-    if build.buffer_bytes is None:
-        return "unknown"
     return size_text(build.buffer_bytes) + " or more" * build.has_further_buffers
 
 
@@ -105,6 +108,8 @@ def _say_build(build: Build) -> None:
         say(f"  error of {name} on the samples: {error:.1e}")
     say("")
     say(status_text(build))
+    if build.code_bytes is None:
+        return
     say(f"  steps:  {_tally(Counter(step.name for step in build.steps))}")
     say(f"  types:  {_tally(Counter(dtype_name(step.dtype) for step in build.steps))}")
     memory = f"weights {size_text(build.weight_bytes)}, buffers {buffers_text(build)}"

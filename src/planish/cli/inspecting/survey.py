@@ -47,8 +47,10 @@ def survey(path: Path, shapes: ShapesOption | None, dims: DimsOption | None) -> 
     with GraphBuilder() as graph, np.errstate(all="ignore"):
         notes = _Notes(graph, {value.name: value.type for value in (*proto.value_info, *proto.output)})
         inputs: dict[str, Any] = dict.fromkeys((value.name for value in inputs_of(proto)), _UNKNOWN)
-        with suppress(PlanishError):  # the build has said why, and the operators can still be looked up
+        try:
             inputs = {parcel.name: item for parcel, item in _add_inputs(graph, inputs_of(proto), shapes or {}, dims)}
+        except PlanishError as error:  # the operators can still be looked up
+            notes.refusals.append(Refusal("the inputs", "", " ".join(str(error).split())))
         with suppress(PlanishError):
             _Surveying(file, library, opsets, notes=notes).run(proto, inputs)
     on_host = (node for node in graph.walk() if _runs_on_host(node.op))
