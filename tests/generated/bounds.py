@@ -232,6 +232,7 @@ def _of_function(function, value, operands):
             is_basic = function in _CORRECTLY_ROUNDED
             error = _rounding(dtype, 2 if is_basic else _APPROXIMATED, a.wide if function == "gelu" else centre)
             is_settled = ~np.isfinite(centre) | (is_basic & (doubt == 0) & (centre == value))
+            is_settled |= (function == "pow") & (doubt == 0) & (a.wide == 0)
             radius = radius + np.where(is_settled, 0, error)
         either_zero = a.may_be_zero | b.may_be_zero | ((function in ("min", "max")) & (a.wide == b.wide))
         radius = radius + _least(dtype) * ((centre == 0) & either_zero)

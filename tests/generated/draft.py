@@ -15,7 +15,6 @@ SOME_INTEGERS = [I64, I64, I64, I32, I32, I8, U8, I16, U16, U32, U64]
 SOME_TYPES = SOME_FLOATS * 2 + SOME_INTEGERS + [BOOL] * 3
 _FIXED_SIZES = [1, 1, 1, 2, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17, 24, 33, 64] * 3 + [0]
 _MOST_ELEMENTS = 60_000
-_RUNS = 4
 
 MOVES = []
 
@@ -59,13 +58,14 @@ class Draft:
         for name in "abcu":
             seen = [run[name] for run in runs]
             self.symbols[name] = Symbol(name, *rng.choice([(), (), (min(seen),), (min(seen), max(seen) + 1)]))
-        self.runs = [{self.symbols[name]: size for name, size in run.items()} for run in runs[:_RUNS]]
+        self.runs = [{self.symbols[name]: size for name, size in run.items()} for run in runs]
         self.a, self.b, self.c, self.u = (symbol.dim for symbol in self.symbols.values())
         self.dynamism = rng.choice([0, 0.3, 0.5, 0.8])
+        self._has_slipped = False
 
     def play(self, function):
         """A move that does not fit its operands, or makes too much, leaves nothing to choose from."""
-        nodes = builder().graph.nodes
+        nodes, self._has_slipped = builder().graph.nodes, False
         start, input_count = len(nodes), len(self.graph.inputs)
         try:
             made = function(self)
@@ -89,7 +89,10 @@ class Draft:
 
     def nearly(self, right, *wrong):
         """A pattern has several of these, so that it mostly matches or misses by one thing."""
-        return self.rng.choice(wrong) if self.chance(0.12) else right
+        if not self.chance(0.02 if self._has_slipped else 0.12):
+            return right
+        self._has_slipped = True
+        return self.rng.choice(wrong)
 
     def shuffled(self, items):
         return self.rng.sample(list(items), len(items))

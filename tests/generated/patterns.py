@@ -41,7 +41,7 @@ def _filled(d, x, number, other):
 def identity(d):
     x = d.pick(SOME_NUMBERS)
     is_float = x.dtype in FLOATS
-    match d.rng.randrange(7):
+    match d.rng.randrange(6):
         case 0:
             name = d.either("mul", "div", *["pow"] * is_float)
             return apply(name, *d.nearly([x, _filled(d, x, 1, 2)], [_filled(d, x, 1, 2), x]))
@@ -49,21 +49,27 @@ def identity(d):
             zero = _filled(d, x, d.either(0.0, -0.0), d.either(1, 0.0, -0.0))
             x = x * 0 if d.chance(0.3) else x
             return apply(d.either("add", "sub"), *d.nearly([x, zero], [zero, x]))
-        case 2 if is_float:
-            size = apply("abs", x)
-            base = d.either(x, x * x, size, -size, size + 1, size * -0.0, apply("exp", x), x * d.beside(x), size - 0.5)
-            return apply("pow", base, _filled(d, x, d.either(2, 3, 0.5, 0.5, -0.5, -2, 1.5), 1))
-        case 3:
+        case 2:
             flags = d.beside(x, BOOL)
             flags = d.either(~flags, ~~flags, flags & _filled(d, flags, True, False), flags | constant(True))
             return where(flags, x, d.beside(x))
-        case 4:
+        case 3:
             flags = _filled(d, cast(x, BOOL), chosen := d.chance(0.5), not chosen)
             return where(flags, *d.shuffled([x, d.beside(x)]))
-        case 5 if x.rank:
+        case 4 if x.rank:
             places = iota(x.shape[0], x.rank - 1)
             return where(apply(d.nearly("le", "lt"), d.nearly(0, 1), d.nearly(places, places - 1, -places)), x, 1)
     return x - x if is_float else ~~x & 1
+
+
+@move(1)
+def power(d):
+    """A root stands in for it only where the base is neither -0 nor minus infinity."""
+    x = d.floats()
+    size = apply("abs", x)
+    positive = d.either(x * x, size, size + 1, apply("exp", x), size / (size + 1))
+    base = d.either(x, x * 0, x / 0, positive, positive, positive * -0.0, positive - 0.5, x * d.beside(x))
+    return apply("pow", base, _filled(d, x, d.either(2, 3, 0.5, 0.5, -0.5, -0.5, -2, 1.5), 1))
 
 
 @move(2)
@@ -226,7 +232,7 @@ def spelled_attention(d):
         scores = cast(scores, F32)
     fill = d.either(-math.inf, -1e4, -1e4 if scores.dtype == F16 else -1e30, 0)
     steps = ["scale", "bias", *["bias"] * d.chance(0.3), "fill", *["fill"] * d.chance(0.3)]
-    for step in d.nearly(steps, d.shuffled(steps)):
+    for step in d.either(steps, steps, steps, d.shuffled(steps), [*steps[1:], "scale"]):
         bias, keep = masks(d, d.nearly(scores.shape, (2, *scores.shape)[-5:]), scores.dtype)
         if step == "scale":
             scores = scaled(scores)

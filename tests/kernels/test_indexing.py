@@ -47,3 +47,7 @@ def test_an_index_out_of_range_is_reported(bad, table, writes):
     with pytest.raises(InputError, match=f"index {bad}, from input 'x0', is outside an axis of size 10"):
         engine.run({"x0": np.append(good, bad)})
     np.testing.assert_array_equal(engine.run({"x0": good})["y0"], before)
+
+
+def test_an_index_is_clamped_even_where_there_is_nothing_to_pick():
+    check(lambda x, i: gather(x, 0, i, clamps=True), tensor("n", "n"), tensor(dtype=I64), sizes=SIZES)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from passes.harness import B, T, assert_becomes, assert_stays, numbers, tensor, weights
 
-from planish.ir.types import F32
-from planish.ops import Conv, Slide
-from planish.ops.build import apply, concat, matmul, narrow, reshape
+from planish.ir.types import F16, F32
+from planish.ops import Conv, MatMul, Slide
+from planish.ops.build import apply, concat, matmul, narrow, reshape, transpose
 from planish.ops.folding import constant
 
 IMAGE, ROWS = tensor(B, 4, 4), tensor(B, T, 4)
@@ -69,3 +69,10 @@ def test_siblings_keep_their_epilogues():
     assert_stays(lambda x: apply("sigmoid", project(x, 1)) * project(x, 2), ROWS)
     assert_stays(lambda x: [project(x, 1), project(x, 2)], ROWS)
     assert_stays(lambda x: [heads(project(x, 1)), heads(project(-x, 2))], ROWS)
+
+
+def test_narrow_siblings_keep_their_wide_sums():
+    def function(x):
+        return [transpose(MatMul(F32)(x, constant(numbers(3, n), F16)), (1, 0)) for n in (2, 4)]
+
+    assert_stays(function, tensor(5, 3))

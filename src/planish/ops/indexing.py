@@ -51,7 +51,11 @@ class Gather(Op):
         return x.with_shape(*indexed_shape(x, self.axis, indices))
 
     def reference(self, x: Array, *indices: Array) -> Any:
-        return x[_key(x, self.axis, indices, self.clamps)]
+        key = _key(x, self.axis, indices, self.clamps)
+        if not x.size:  # the result is empty too, but NumPy wants an element to clamp to
+            end = self.axis + len(indices)
+            x = np.empty([size or int(self.axis <= axis < end) for axis, size in enumerate(x.shape)], x.dtype)
+        return x[key]
 
 
 @dataclass(frozen=True)

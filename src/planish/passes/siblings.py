@@ -48,7 +48,7 @@ def _families(graph: Graph) -> Iterator[list[_Projection]]:
 
 
 def _projection(node: Node, users: dict[Value, list[Node | None]]) -> _Projection | None:
-    if not isinstance(node.op, MatMul):
+    if node.op != MatMul():
         return None
     weights = array_of(node.inputs[1])
     if weights is None or weights.ndim != 2 or len(users[node.inputs[1]]) > 1:

@@ -23,8 +23,8 @@ from passes.padding.harness import (
 
 from planish.errors import InputError, ModelError
 from planish.ir.graph import builder
-from planish.ir.types import BOOL, F32, I64, STRING
-from planish.ops import ArgSort, Bitcast, Normalize, Scan, Softmax
+from planish.ir.types import BOOL, F32, I8, I32, I64, STRING
+from planish.ops import ArgSort, Bitcast, MatMul, Normalize, Scan, Softmax
 from planish.ops.build import (
     apply,
     broadcast,
@@ -186,3 +186,12 @@ def test_bad_masks_are_refused():
     for name in graph.input_names:
         with pytest.raises(ModelError, match=r"must be \[batch, tokens\]"):
             remove_padding(graph, name)
+
+
+def test_narrow_products_keep_their_wide_sums():
+    def function(mask, ids):
+        x, product = cast(embed(ids) * 100, I8), MatMul(I32)
+        flags = cast(reshape(mask, (mask.shape[0], 1, mask.shape[1])), I8) * 100
+        return [product(x, cast(small(WIDTH, WIDTH) * 100, I8)), product(flags, cast(dense(embed(ids)) * 9, I8))]
+
+    assert check(function).packed

@@ -137,7 +137,7 @@ def find_reader(node: Node, tokens: Tokens) -> Reader | None:
                 if (fill := fill_of(node.inputs[0], axes)) is None:
                     raise Blocked("reduces over the tokens, and the mask does not provably take the padded ones out")
                 return Pooling(((node.inputs[0], axes),), fill)
-        case ops.MatMul() if node.output.rank == 3 and 1 in node.output.shape[1:]:
+        case ops.MatMul(None) if node.output.rank == 3 and 1 in node.output.shape[1:]:
             a, b = node.inputs
             if (a.shape[::2], b.shape[:2], a.rank, b.rank) == (tokens.mask.shape, tokens.mask.shape, 3, 3):
                 left = a, axes_of(a.shape, {0: Role.ROW, 2: Role.TOKEN})

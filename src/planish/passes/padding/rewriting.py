@@ -8,7 +8,7 @@ from planish.ir import records
 from planish.ir.dims import Shape, Symbol
 from planish.ir.graph import Graph, Node, Value, builder
 from planish.ir.rewrite import drop_dead_nodes
-from planish.ops.build import GraphBuilder, broadcast, matmul, move_axis, reshape, transpose
+from planish.ops.build import GraphBuilder, broadcast, move_axis, reshape, transpose
 from planish.passes.broadcasts import aligned
 from planish.passes.padding.axes import Axes, Role, picked_axes, remaining, remaining_shape, roles
 from planish.passes.padding.packing import Packing
@@ -137,13 +137,13 @@ class Rewriting:
     def _multiply(self, node: Node, axes: Axes, operands: list[Axes]) -> Value:
         a, b = map(self._take, node.inputs, operands)
         if not roles(operands[1]) and b.rank == 2:
-            return matmul(a, b)
+            return node.op(a, b)
         if not roles(operands[0]) and a.rank == 2 and len(axes) - 1 not in remaining(axes):
-            return matmul(b, transpose(a, (1, 0)))
+            return node.op(b, transpose(a, (1, 0)))
         # Each token has matrices of its own, though they may be single rows or columns.
         whole = (*axes[:-2], (), ())
         a, b = (self._take_for(x, own, whole, pairs=False) for x, own in zip(node.inputs, operands))
-        return matmul(a, b)
+        return node.op(a, b)
 
     def _attend(self, node: Node, op: ops.Attention, operands: list[Axes]) -> Value:
         tokens = self.packing.count
