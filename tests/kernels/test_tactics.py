@@ -68,6 +68,24 @@ def test_winograd(channels, outputs, taps, dilations, before, shapes):
     assert check_variants(function, tensor("n", channels, *names[1:]), sizes=sizes, wanted=is_usual_winograd)
 
 
+@pytest.mark.parametrize(
+    ("taps", "strides", "shapes"),
+    [
+        ((3, 3), (2, 2), [(1, 1, 2), (2, 13, 24)]),
+        ((4, 3), (2, 1), [(1, 15, 6)]),
+        ((5,), (2,), [(1, 3), (2, 61)]),
+    ],
+)
+def test_winograd_with_strides(taps, strides, shapes):
+    def function(x):
+        slides = (Slide(t, s, 1, t // 2, (size + s - 1) // s) for t, s, size in zip(taps, strides, x.shape[2:]))
+        return Conv(tuple(slides))(x, weights(21, 19, *taps))
+
+    names = "nab"[: len(taps) + 1]
+    sizes = [dict(zip(names, shape)) for shape in shapes]
+    assert check_variants(function, tensor("n", 19, *names[1:]), sizes=sizes, wanted=is_usual_winograd)
+
+
 @pytest.mark.parametrize("schedule", SCHEDULES[::2])
 def test_every_variant_of_a_convolution(schedule):
     function = convolution(20, 48, (3, 3), (1, 1), (1, 1))

@@ -65,7 +65,7 @@ class _Contest:
         if self.is_plugin:
             return math.inf
         op = self.problem.node.op
-        overlaps = isinstance(op, Conv) and any(slide.taps > slide.stride == 1 for slide in op.window)
+        overlaps = isinstance(op, Conv) and any(slide.taps > slide.stride for slide in op.window)
         return self.problem.operations * self.problem.scale * len(self.nodes) * (_OVERLAP_PROMISE if overlaps else 1)
 
     @property

@@ -67,6 +67,48 @@ class Transform:
         return results
 
 
+@dataclass(frozen=True)
+class Strided:
+    """A window with a stride is the sum of so many plain ones, each over its own phase of the inputs and taps.
+
+    Their points alternate as their inputs do.
+    """
+
+    phase: Transform  # of those with the most taps; any with a single tap take plain products
+    taps: int
+    stride: int
+
+    @property
+    def outputs(self) -> int:
+        return self.phase.outputs
+
+    @property
+    def points(self) -> int:
+        return sum(self.outputs if self._is_single(start) else self.phase.points for start in range(self.stride))
+
+    def _is_single(self, start: int) -> bool:
+        return start + self.stride >= self.taps
+
+    def weight_matrix(self) -> list[list[float]]:
+        matrix = np.zeros((self.points, self.taps))
+        for start in range(self.stride):
+            own = matrix[start :: self.stride, start :: self.stride]
+            own[...] = 1 if self._is_single(start) else np.array(self.phase.weight_matrix())[:, : own.shape[1]]
+        return [[float(factor) for factor in row] for row in matrix]
+
+    def forward(self, inputs: Sequence[Val]) -> list[Val]:
+        results = list(inputs)
+        for start in range(self.stride):
+            if not self._is_single(start):
+                results[start :: self.stride] = self.phase.forward(inputs[start :: self.stride])
+        return results
+
+    def inverse(self, products: Sequence[Val]) -> list[Val]:
+        phases = [products[start :: self.stride] for start in range(self.stride)]
+        parts = [own if self._is_single(start) else self.phase.inverse(own) for start, own in enumerate(phases)]
+        return [sum(others, first) for first, *others in zip(*parts)]
+
+
 def _combination(factors: Sequence[float], values: Sequence[Val]) -> Val:
     """A factor of 1 goes first, which saves a multiplication."""
     (factor, value), *others = sorted((term for term in zip(factors, values) if term[0]), key=lambda term: term[0] != 1)

@@ -1,15 +1,17 @@
 """Winograd's convolution: a patch of outputs takes one product per point, rather than one per output and tap.
 
 A block of patches is transformed, multiplied and transformed back while it is in the second-level cache. A dilated
-axis is so many interleaved plain ones. A long window on one axis is cut into pieces, which lengthen the depth.
+axis is so many interleaved plain ones, and a strided one their sum. A long window on one axis is cut into pieces, which
+lengthen the depth.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.contraction import quickly
-from planish.backends.cpu.kernels.cook_toom import Transform
+from planish.backends.cpu.kernels.cook_toom import Strided, Transform
 from planish.backends.cpu.kernels.dots import Dot
 from planish.backends.cpu.kernels.tile import Strips, Tile
 from planish.backends.cpu.language import (
@@ -41,6 +43,8 @@ from planish.runtime.system import CACHE_LINE
 # With fewer channels the transforms cost more than they save. Nor is a filter that counts pixels then made inexact.
 _LEAST_CHANNELS = 16
 _LEAST_SAVING = 1.3
+# Each phase of a stride has its own points, and a patch must stay small.
+_WIDEST_STRIDE = 2
 # Threads that share a block each transform its inputs again, which so many columns each make up for.
 _LEAST_COLUMNS = 64
 _LINE = CACHE_LINE // F32.itemsize
@@ -64,7 +68,7 @@ SCHEMES = {
 class WinogradKernel:
     tile: Tile
     window: tuple[Slide, ...]
-    transforms: tuple[Transform, ...]
+    transforms: tuple[Transform | Strided, ...]
     strips: int
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
@@ -140,7 +144,7 @@ class _Patches:
         for number in k.loop(count):
             batch, *origin = self.origin(number)
             for piece in k.loop(self.pieces):
-                corner = [index - k.dim(slide.before) for index, slide in zip(origin, self.window)]
+                corner = [index * slide.stride - k.dim(slide.before) for index, slide in zip(origin, self.window)]
                 corner[0] += piece * (self.transforms[0].taps * self.window[0].dilation)
                 self.transform_patch(batch, corner, self.inputs + (number * self.row + piece * self.channels))
 
@@ -214,7 +218,9 @@ class _Patches:
             for column in range(0, width, _LINE):
                 prefetch(k, self.result, [batch, *pixel, panel * width + column])
             for channel in k.loop(smaller((panel + 1) * share, self.channels), panel * share, _LINE):
-                prefetch(k, self.x, [batch, *(i + far for i, far in zip(pixel, reach)), channel])
+                for back in itertools.product(*(range(slide.stride) for slide in self.window)):
+                    place = (i * s.stride + (far - b) for i, s, far, b in zip(pixel, self.window, reach, back))
+                    prefetch(k, self.x, [batch, *place, channel])
 
     def finish_patch(self, number: Int, panel: Int) -> None:
         k, width = self.k, self.tile.width
@@ -235,17 +241,20 @@ class _Patches:
                 Point(k, pixel, lanes).write(self.result, core)
 
 
-def _transforms(window: Sequence[Slide], points: int) -> tuple[Transform, ...]:
+def _transforms(window: Sequence[Slide], points: int) -> tuple[Transform | Strided, ...]:
     """For a single axis, with the length of piece that takes the fewest products."""
-    if len(window) > 1:
-        return tuple(Transform(points if slide.taps > 1 else 1, slide.taps) for slide in window)
+    if len(window) > 1 or window[0].stride > 1:
+        phases = [Transform(points if slide.taps > 1 else 1, -(-slide.taps // slide.stride)) for slide in window]
+        return tuple(Strided(x, s.taps, s.stride) if s.stride > 1 else x for x, s in zip(phases, window))
     choices = [(Transform(points, taps),) for taps in range(2, min(window[0].taps, points - 1) + 1)]
     return max(choices, key=lambda transforms: _saving(window, transforms))
 
 
-def _saving(window: Sequence[Slide], transforms: Sequence[Transform]) -> float:
+def _saving(window: Sequence[Slide], transforms: Sequence[Transform | Strided]) -> float:
+    if any(transform.outputs < 1 for transform in transforms):
+        return 0
     pieces = -(-window[0].taps // transforms[0].taps)
-    return math.prod(slide.taps * max(t.outputs, 0) / t.points for slide, t in zip(window, transforms)) / pieces
+    return math.prod(slide.taps * t.outputs / t.points for slide, t in zip(window, transforms)) / pieces
 
 
 def winograd_tactics(op: Conv, node: Node) -> list[int]:
@@ -256,10 +265,11 @@ def winograd_tactics(op: Conv, node: Node) -> list[int]:
     if min(fixed(weights.shape[:2])) < _LEAST_CHANNELS or x.shape[1] != weights.shape[1]:
         return []
     wide_axes = sum(slide.taps > 1 for slide in op.window)
-    if not wide_axes or any(slide.stride != 1 for slide in op.window):
+    strided = [slide for slide in op.window if slide.stride > 1]
+    if not wide_axes or any(s.stride > _WIDEST_STRIDE or s.taps <= s.stride or s.dilation > 1 for s in strided):
         return []
-    # Rounding errors multiply from axis to axis.
-    order = {1: (8, 6, 4), 2: (6, 4)}.get(wide_axes, (4,))
+    # Rounding errors multiply from axis to axis, and with a stride so do the weights.
+    order = {1: (8, 6, 4), 2: (4, 6) if strided else (6, 4)}.get(wide_axes, (4,))
     saving = [points for points in order if _saving(op.window, _transforms(op.window, points)) >= _LEAST_SAVING]
     tactics = [tactic for tactic, scheme in SCHEMES.items() if scheme.points in saving]
     # Along one axis there is little arithmetic to hide a large block's fetching, unless the weights are large.
