@@ -4,12 +4,16 @@ import faulthandler
 import multiprocessing
 import signal
 import traceback
+from contextlib import suppress
+from random import Random
 
 import hypothesis
-from generated.cases import Case, Recipe, Verdict, judge
+from generated.cases import Case, Recipe
+from generated.verdicts import Verdict, judge
 from hypothesis import strategies as st
 
-RECIPES = st.randoms(use_true_random=True).map(Recipe.drawn)
+# Bytes, because Hypothesis favours small integers and those in the source: graphs would repeat, and change with it.
+RECIPES = st.binary(min_size=13, max_size=13).map(Random).map(Recipe.drawn)
 _PATIENCE_SECONDS = 300
 
 
@@ -29,17 +33,18 @@ def draw(count, seed):
     return recipes
 
 
-def _serve(connection, function):
+def _serve(connection):
     faulthandler.enable()
-    while (recipe := connection.recv()) is not None:
-        connection.send(function(recipe))
+    with suppress(EOFError):
+        while True:
+            connection.send(judge(connection.recv()))
 
 
 class Bench:
     """A context, with a worker that is started again whenever it dies."""
 
-    def __init__(self, function=judge):
-        self._function, self._process = function, None
+    def __init__(self):
+        self._process = None
 
     def __enter__(self):
         return self
@@ -55,7 +60,7 @@ class Bench:
         if not self._process:
             context = multiprocessing.get_context("spawn")
             self._connection, theirs = context.Pipe()
-            self._process = context.Process(target=_serve, args=(theirs, self._function), daemon=True)
+            self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
             self._process.start()
             theirs.close()
         try:

@@ -1,30 +1,22 @@
-"""From a recipe to a graph, an engine and a verdict."""
+"""From a recipe to a graph, its feeds, and the way in which it is compiled."""
 
-import hashlib
-import traceback
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partialmethod
 from random import Random
-from unittest.mock import patch
 
-import llvmlite.binding as llvm
 import numpy as np
 from engines import ALL_SCHEDULES
 from generated import patterns  # noqa: F401  (its moves, and those that it imports)
-from generated.bounds import Ball, FailedCheck, Undecided, enclose
+from generated.bounds import Ball, enclose
 from generated.draft import MOVES, Draft, numbers
 from generated.guards import Guards
 from generated.tokens import TOKEN_MOVES, embedding
 
-from planish.backends.cpu import CpuDevice, machine_code
-from planish.backends.cpu.kernels.winograd import SCHEMES
+from planish.backends.cpu import CpuDevice
 from planish.backends.cpu.targets import TARGETS
-from planish.errors import InputError, ModelError
 from planish.ir import dims, records
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ir.text import format_graph
-from planish.ir.types import BOOL, FLOATS, HALVES, TensorType
+from planish.ir.types import BOOL, FLOATS, TensorType
 from planish.ir.verify import verify
 from planish.ops.build import GraphBuilder
 from planish.passes import optimize
@@ -35,9 +27,6 @@ from planish.runtime.system import this_processor
 from planish.tuning.combinations import variants_of
 from planish.workshop import Workshop
 
-# Each schedule in this processor's instructions, and each target that runs here in its own.
-_TARGETS = {f"the schedules of {name}": target for name, target in zip(TARGETS, ALL_SCHEDULES)}
-_TARGETS |= {name: target for name, target in TARGETS.items() if this_processor().runs(target.processor)}
 _MOST_OUTPUTS = 4
 # LLVM's optimiser takes most of a build's time, so only these few graphs go through it.
 _UNHURRIED_ONE_IN = 16
@@ -68,14 +57,6 @@ class Recipe:
         return [Recipe(self.seed, self.moves[:i] + self.moves[i + 1 :]) for i in reversed(range(len(self.moves)))]
 
 
-@dataclass
-class Verdict:
-    fault: str = ""
-    digest: str = ""  # of the graph
-    elements: int = 0  # that were compared
-    sharp: int = 0  # of those, with a bound far below the output's usual magnitude
-
-
 class _Unfolding(GraphBuilder):
     """Leaves constants and shape computations to the passes, so that the reference checks their folding too."""
 
@@ -86,7 +67,10 @@ class _Unfolding(GraphBuilder):
 class Case:
     def __init__(self, recipe):
         rng = Random(recipe.seed)
-        self.target, self.threads = rng.choice(list(_TARGETS)), rng.choice([1, 2, 3, 5])
+        own, borrowed = rng.choice(list(zip(TARGETS.values(), ALL_SCHEDULES)))
+        # A target's schedules run in this processor's instructions, or in its own where they can.
+        self.target = own if rng.random() < 0.5 and this_processor().runs(own.processor) else borrowed
+        self.schedules, self.threads = own.name, rng.choice([1, 2, 3, 5])
         self.has_passes, self.shares_slots = rng.random() < 0.8, rng.random() < 0.6
         self.guards = Guards(in_front=rng.random() < 0.3)
         self._seed, self._is_wild = recipe.seed, rng.random() < 0.3
@@ -108,7 +92,7 @@ class Case:
         self.graph, self.runs = _without_idle_inputs(drop_dead_nodes(graph), self.is_ragged), draft.runs
 
     def feeds(self):
-        for number, sizes in enumerate(self.runs if dims.symbols(*_sizes(self.graph.inputs)) else self.runs[:2]):
+        for number, sizes in enumerate(self.runs if dims.symbols(*sizes_of(self.graph.inputs)) else self.runs[:2]):
             rng, is_wild = Random(self._seed + number), self._is_wild and number % 2 and not self.is_ragged
             shapes = [tuple(dims.evaluate(size, sizes) for size in x.shape) for x in self.graph.inputs]
             arrays = [numbers(rng, shape, x.dtype, is_wild) for x, shape in zip(self.graph.inputs, shapes)]
@@ -126,7 +110,7 @@ class Case:
     def compiled(self):
         """The graph as it is lowered, and a tactic for each node that has several."""
         graph, rng = self.graph, Random(self._seed)
-        self.workshop = Workshop(CpuDevice(_TARGETS[self.target], self.threads), rng.choice([{}, *self.runs]))
+        self.workshop = Workshop(CpuDevice(self.target, self.threads), rng.choice([{}, *self.runs]))
         verify(graph)
         if self.has_passes:
             graph = optimize(graph)
@@ -144,8 +128,9 @@ class Case:
     def __str__(self):
         slots = "shared slots" if self.shares_slots else "a slot for each buffer"
         guards = "in front" if self.guards.in_front else "behind"
-        lines = [f"On {self.target}, with {self.threads} thread(s), {slots} and guards {guards}:"]
-        lines += [format_graph(self.graph), f"LLVM {'does not optimise' if self.is_hasty else 'optimises'}."]
+        code = f"{'unoptimised' if self.is_hasty else 'optimised'} code for {self.target.name}"
+        lines = [f"The schedules of {self.schedules} in {code}; {self.threads} thread(s), {slots}, guards {guards}."]
+        lines.append(format_graph(self.graph))
         try:
             graph, variants = self.compiled()
         except Exception:  # the verdict tells of it
@@ -162,7 +147,7 @@ def _mask(rng, like):
     return (real * (like if rng.random() < 0.15 else 1)).astype(like.dtype)
 
 
-def _sizes(values):
+def sizes_of(values):
     return [size for value in values for size in value.shape]
 
 
@@ -173,81 +158,7 @@ def _without_idle_inputs(graph, keeps_first):
     graph.input_names = [f"x{inputs.index(x)}" for x in graph.inputs]
     nodes = list(graph.walk())
     used = records.symbols_in(tuple((node.op, *(y.type for y in node.outputs)) for node in nodes))
-    bound = {*dims.symbols(*_sizes(graph.inputs)), *(symbol for node in nodes for symbol in node.op.binds)}
+    bound = {*dims.symbols(*sizes_of(graph.inputs)), *(symbol for node in nodes for symbol in node.op.binds)}
     for symbol in sorted(used - bound, key=str):
         graph.add_input(f"has_{symbol}", TensorType(BOOL, (symbol.dim,)))
     return graph
-
-
-def judge(recipe):
-    verdict = Verdict()
-    try:
-        case = Case(recipe)
-        verdict.digest = hashlib.sha256(format_graph(case.graph).encode()).hexdigest()[:16]
-        with case.guards.everywhere(case.shares_slots), _hasty_llvm() if case.is_hasty else nullcontext():
-            _compare(case, verdict)
-    except Exception:
-        verdict.fault = traceback.format_exc(limit=-6)
-    return verdict
-
-
-@contextmanager
-def _hasty_llvm():
-    unoptimising = partialmethod(llvm.Target.create_target_machine, opt=0)
-    with patch.object(llvm.Target, "create_target_machine", unoptimising), patch.object(machine_code, "_optimize"):
-        yield
-
-
-def _compare(case, verdict):
-    try:
-        graph, variants = case.compiled()
-        engine = case.workshop.start(graph, variants)
-    except ModelError as error:  # right only if no run can succeed
-        graph, variants, engine = case.graph, {}, _Refusing(error.message)
-    has_winograd = any(variant.tactic in SCHEMES for variant in variants.values())
-    for arrays in case.feeds():
-        try:
-            got = engine.run(arrays)
-        except InputError as error:
-            if _sizes(graph.inputs) != _sizes(case.graph.inputs):  # they were tied to the mask's
-                continue
-            got = error
-        where = f"for inputs of the shapes {', '.join(str(x.shape) for x in arrays)}"
-        try:
-            wanted = list(case.wanted(arrays, has_winograd))
-        except FailedCheck as error:
-            if isinstance(got, InputError):
-                continue
-            verdict.fault = f"The engine answers {where}, but {error}."
-            return
-        except (InputError, Undecided):
-            continue
-        if isinstance(got, InputError):
-            verdict.fault = f"The engine refuses {where}: {got}"
-            return
-        for name, array, ball in zip(case.graph.output_names, got, wanted, strict=True):
-            if difference := _difference(array, ball):
-                verdict.fault = f"{name} is wrong {where}: {difference}"
-                return
-            magnitudes = np.abs(ball.wide[np.isfinite(ball.wide)])
-            tight = magnitudes.sum() / max(magnitudes.size, 1) * (0.2 if ball.dtype in HALVES else 0.01)
-            verdict.elements += int(np.isfinite(ball.radius).sum())
-            verdict.sharp += int((ball.radius <= tight).sum())
-
-
-@dataclass(frozen=True)
-class _Refusing:
-    message: str
-
-    def run(self, arrays):
-        raise InputError(self.message)
-
-
-def _difference(got, ball):
-    if (got.dtype, got.shape) != (ball.dtype, ball.shape):
-        return f"it is {got.dtype}{got.shape}, not {ball.dtype}{ball.shape}."
-    if not (misses := ball.misses(got)).any():
-        return None
-    places = [tuple(place.tolist()) for place in np.argwhere(misses)[:3]]
-    shown = "; ".join(f"{at} is {got[at]}, not {ball.value[at]} give or take {ball.radius[at]:.2g}" for at in places)
-    return f"{misses.sum()} of {got.size} elements. {shown}."

@@ -1,6 +1,7 @@
-"""The long form: PYTHONPATH=tests python -m generated --count 20000 --seed 1"""
+"""Hold the engines of many random graphs to the reference. See docs/testing.md."""
 
 import argparse
+import os
 import sys
 
 from generated.campaign import Bench, draw
@@ -8,12 +9,13 @@ from generated.cases import Recipe
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m generated", description="Hold random graphs to the reference.")
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--digests", type=argparse.FileType("a", 1), help="gets a line for each graph that agreed")
     parser.add_argument("recipes", nargs="*", type=Recipe.parse, help="from a report, to judge only these")
     options = parser.parse_args()
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the worker, whose small products NumPy need not share out
     recipes = options.recipes or draw(options.count, options.seed)
     compared, failures, elements, sharp = set(), 0, 0, 0
     with Bench() as bench:
