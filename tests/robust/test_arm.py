@@ -1,0 +1,107 @@
+"""Whole programs in NEON code, on three threads of the real pool, where qemu-user is installed."""
+
+import ctypes
+import shutil
+
+import numpy as np
+import pytest
+from engines import check, check_variants, random, tensor, weights
+from robust.arm_emulator import EmulatedDevice, Emulator
+
+from planish.backends.cpu.kernels.winograd import SCHEMES
+from planish.backends.cpu.targets import TARGETS
+from planish.errors import InputError
+from planish.ir.types import BF16, F16, F32, I8, I16, I32, I64, U8
+from planish.ops import Attention, Conv, MatMul, Normalize, Slide, Softmax
+from planish.ops.build import apply, cast, gather, iota, matmul, reduce
+from planish.runtime.pool import PoolWord
+
+QEMU = shutil.which("qemu-aarch64") or shutil.which("qemu-aarch64-static")
+pytestmark = pytest.mark.skipif(not QEMU, reason="needs qemu-user")
+# The first has only what every 64-bit Arm processor has.
+PROCESSORS = {"aarch64": "cortex-a53", "aarch64-dotprod": "max"}
+
+
+@pytest.fixture(scope="module")
+def emulator(request, tmp_path_factory):
+    target = TARGETS[getattr(request, "param", "aarch64")]
+    emulator = Emulator(QEMU, PROCESSORS[target.name], target, tmp_path_factory.mktemp("arm"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("engines.CpuDevice", lambda *_: EmulatedDevice(target, 3, emulator))
+        yield emulator
+    emulator.close()
+
+
+def convolution(x, kernel, groups=1, stride=1, sums=None):
+    window = tuple(Slide(3, stride, 1, 1, (size - 1) // stride + 1) for size in x.shape[2:])
+    return Conv(window, groups, sums)(x, kernel)
+
+
+def test_matrix_products_on_the_pool(emulator):
+    def function(x, y):
+        return apply("gelu", matmul(x, weights(70, 83)) + weights(83)), matmul(x, y)
+
+    check(function, tensor("m", 70), tensor(70, "n"), sizes=[{"m": m, "n": m + 2} for m in (0, 1, 7, 150)])
+    words = (ctypes.c_int64 * PoolWord.SEATS).from_address(emulator.pool.address)
+    assert words[PoolWord.WORKERS] == 2 and words[PoolWord.TEAM] > 1
+
+
+def test_convolutions(emulator):
+    def function(x):
+        y = apply("max", convolution(x, weights(18, 3, 3, 3), stride=2), 0)
+        return convolution(convolution(y, weights(18, 1, 3, 3), groups=18), weights(10, 9, 3, 3), groups=2)
+
+    check(function, tensor(2, 3, "h", 13), sizes=[{"h": 1}, {"h": 17}])
+
+
+def test_winograd(emulator):
+    def wanted(variant):
+        return variant.tactic in SCHEMES and SCHEMES[variant.tactic].strips == 4 and variant.layouts[0] == "HWC"
+
+    assert check_variants(lambda x: convolution(x, weights(21, 19, 3, 3)), tensor(2, 19, 9, 11), wanted=wanted)
+
+
+def test_attention(emulator):
+    def function(q, k, v, bias):
+        return Attention(0.3)(q, k, v, bias, iota(k.shape[1]) <= iota(q.shape[1], 1))
+
+    types = tensor(2, "q", 4, 18), tensor(2, "k", 2, 18), tensor(2, "k", 2, 21), tensor(2, 1, 1, "k")
+    check(function, *types, sizes=[{"q": 1, "k": 1}, {"q": 50, "k": 37}])
+
+
+def test_softmax_norms_and_reductions(emulator):
+    def function(x):
+        lines = Softmax(1)(x), Softmax(0)(x), Normalize(1, 1e-5)(x)
+        return *lines, reduce("add", x, [0]), reduce("max", x, [1])
+
+    check(function, tensor("m", "n"), sizes=[{"m": 1, "n": 1}, {"m": 61, "n": 135}])
+
+
+def test_functions_and_casts_at_the_edges(emulator):
+    def function(x):
+        functions = [apply(name, x) for name in ("exp", "log", "erf", "tanh", "sigmoid", "sqrt", "round", "floor")]
+        casts = [cast(x, dtype) for dtype in (F16, BF16, I8, U8, I32, I64)]
+        return *functions, apply("max", x, 0), *casts, cast(casts[0], F32), cast(casts[1], F16)
+
+    edges = [0, -0.0, 0.5, 1.5, 2.5, -2.5, 1e-7, 6e-5, 65504, 65520, 3e9, -3e9, np.inf, -np.inf, np.nan]
+    check(function, tensor("n"), feeds=[[random((103,)) * 4], *([[edge]] for edge in edges)])
+
+
+def test_a_bad_index_stops_the_run(emulator):
+    engine = check(lambda i: gather(weights(9, 5), 0, i), tensor("n", dtype=I64), feeds=[[[8, 0, -1]]])
+    with pytest.raises(InputError, match="index 9"):
+        engine.run({"x0": [1, 9]})
+
+
+@pytest.mark.parametrize("emulator", PROCESSORS, indirect=True)
+def test_narrow_products(emulator):
+    pairs = [(I8, I8), (U8, I8), (I16, I16), (BF16, BF16), (F32, F16), (F32, I8)]
+
+    def function(picture, *rows):
+        products = [
+            MatMul(I32 if a.kind in "iu" else F32)(x, weights(39, 21, dtype=b)) for x, (a, b) in zip(rows, pairs)
+        ]
+        return *products, convolution(picture, weights(12, 7, 3, 3, dtype=I8), groups=2, sums=I32)
+
+    types = tensor(2, 14, "m", 5, dtype=I8), *(tensor("m", 39, dtype=left) for left, _ in pairs)
+    check(function, *types, sizes=[{"m": 1}, {"m": 23}])
