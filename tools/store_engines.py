@@ -1,6 +1,7 @@
-"""Save small engines, with feeds and results, that every later release must open. Run it once per file format.
+"""Save small engines, with feeds and results, that every later release must open. Those that exist are left alone.
 
-Between them they hold every native operator, some host steps, and every kind of port.
+Between them they hold every native operator, host steps, plugins, each precision, and every kind of port.
+Add one whenever the format's vocabulary grows.
 """
 
 import sys
@@ -8,15 +9,17 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import torch
 
 import planish
 from planish.runtime.engine_file import FORMAT
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 sys.path.insert(0, str(TESTS))
+from runtime import stored_plugins  # noqa: E402
 from tiny_encoder import PACKABLE, encoder  # noqa: E402
 
-HEADER = '<ir_version: 10, opset_import: ["" : 26]>'
+HEADER = '<ir_version: 10, opset_import: ["" : 26, "stored" : 1]>'
 PICTURES = """
     pictures (float[n, 2, h, w] x) => (pooled, order, shares, bits, attended)
     <float[2, 2, 1, 2] kernel = {1, -2, 3, 0.5, -1, 2, 0.25, 4}, float[4] scales = {1, 1, 1.75, 2}, float[1] gain = {2},
@@ -51,22 +54,104 @@ LISTS = """
         joined = ConcatFromSequence<axis = 0>(pieces)
         has_extra = OptionalHasElement(extra)
     }"""
+WORDS = """
+    words (int64[n] numbers) => (counts, parsed, matches, order, grams) {
+        digits = Cast<to = 8>(numbers)
+        parts, counts = StringSplit<delimiter = "0">(digits)
+        upper = StringNormalizer<case_change_action = "UPPER">(digits)
+        parsed = Cast<to = 1>(upper)
+        matches = RegexFullMatch<pattern = "1.*">(digits)
+        distinct, order = Unique(digits)
+        grams = TfIdfVectorizer<
+            mode = "TF", min_gram_length = 1, max_gram_length = 1, max_skip_count = 0, ngram_counts = [0],
+            ngram_indexes = [0, 1], pool_int64s = [7, 105]>(numbers)
+    }"""
+# Each product reads an input, so that no processor's rounding can change what is quantised.
+LAYERS = """
+    layers (float[n, 16] rows, float[n, 4, 3, 3] x) => (product, features) {
+        product = MatMul(rows, weights)
+        features = Conv(x, kernel)
+    }"""
+QUANTISED = """
+    quantised (float[n, 16] rows) => (blocked, whole) <float step = {0.05}, uint8 zero = {120}> {
+        few_bits = DequantizeLinear<axis = 0, block_size = 8>(nibbles, scales)
+        blocked = MatMul(rows, few_bits)
+        codes = QuantizeLinear(rows, step, zero)
+        rounded = DequantizeLinear(codes, step, zero)
+        weights = DequantizeLinear(bytes, step)
+        whole = MatMul(rounded, weights)
+    }"""
+PLUGINS = """
+    plugins (float[n, 2] rows, float[1, 3, h, 2] x) => (kept, scaled) {
+        kept = stored.Above<limits = [0.0, -1.0]>(rows)
+        scaled = stored.Scale<factor = 0.5>(x)
+    }"""
 
 
-def store(name, model, feed, **options):
-    folder = TESTS / "runtime" / "stored" / f"format{FORMAT}"
-    folder.mkdir(parents=True, exist_ok=True)
-    model = onnx.parser.parse_model(HEADER + model) if isinstance(model, str) else model
-    engine = planish.compile(model, target="x86-64", **options)
-    engine.save(folder / f"{name}.engine")
-    np.savez(folder / f"{name}.feed.npz", **feed)
-    np.savez(folder / f"{name}.results.npz", **engine.run(feed))
+class Tally(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x, gain, *, mode="sum"):
+        self.total.add_(x.sum(0) * gain)
+        return {"total": self.total * 2, "parts": [x + 1, x - 1]}
+
+
+class Inverse(torch.nn.Module):
+    def forward(self, x):
+        return torch.linalg.inv(x), torch.linalg.vector_norm(torch.fft.fft(x), dim=1, dtype=torch.complex128)
+
+
+def with_weights(text, **arrays):
+    model = onnx.parser.parse_model(HEADER + text)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in arrays.items())
+    return model
+
+
+def store(name, model, feed, runs_before=0, target="x86-64", **options):
+    path = TESTS / "runtime" / "stored" / f"format{FORMAT}" / f"{name}.engine"
+    if path.exists():
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    engine = planish.compile(with_weights(model) if isinstance(model, str) else model, target=target, **options)
+    for _ in range(runs_before):
+        engine.run(feed)
+    engine.save(path)
+    np.savez(path.with_suffix(".feed.npz"), **feed)
+    np.savez(path.with_suffix(".results.npz"), **engine.run(feed))
+
+
+def normal(*shape):
+    return rng.normal(size=shape).astype(np.float32)
 
 
 rng = np.random.default_rng(0)
-store("pictures", PICTURES, {"x": rng.normal(size=(2, 2, 4, 5)).astype(np.float32)})
+store("pictures", PICTURES, {"x": normal(2, 2, 4, 5)})
 store(
     "control", CONTROL, {"x": np.float32([-3, 1, 2]), "count": 3, "flag": True, "square": np.float32([[1, 2], [3, 4]])}
 )
 store("lists", LISTS, {"pieces": list(np.float32([[1, 2], [3, 4]]))})
 store("text", encoder(PACKABLE), {"ids": [[3, 1, 4], [9, 7, 7]], "mask": [[1, 1, 1], [1, 0, 0]]}, ragged="mask")
+store("words", WORDS, {"numbers": [105, 7, 30, 7]})
+
+layers = with_weights(LAYERS, weights=normal(16, 5), kernel=normal(3, 4, 2, 2))
+feed = {"rows": normal(2, 16), "x": normal(2, 4, 3, 3)}
+for precision in ("f16", "bf16", "int8"):
+    store(precision, layers, feed, precision=precision, samples=[feed])
+codes = rng.integers(-8, 8, (16, 5))
+quantised = with_weights(QUANTISED, nibbles=codes.astype("int4"), scales=normal(2, 5), bytes=np.int8(codes * 15))
+store("quantised", quantised, {"rows": normal(3, 16)})
+
+stored_plugins.register()
+store("plugins", PLUGINS, {"rows": normal(9, 2), "x": normal(1, 3, 4, 2)})
+x = normal(2, 3)
+store(
+    "state",
+    Tally(),
+    {"x": x, "gain": x[0]},
+    2,
+    samples=[{"x": torch.tensor(x), "gain": torch.tensor(x[0]), "mode": "sum"}],
+)
+store("fallback", Inverse(), {"x": x[:, :2]}, samples=[(torch.tensor(x[:, :2]),)])
+store("targets", LISTS, {"pieces": list(x)}, target=["x86-64", "aarch64", "sm_90"])

@@ -1,23 +1,35 @@
 """Engines that earlier releases saved, by tools/store_engines.py. They are never made again."""
 
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+from runtime import stored_plugins
 
 import planish
+from planish.ops.plugins import PLUGINS
 from planish.runtime.engine_file import FORMAT
 
 STORED = Path(__file__).parent / "stored"
+pytestmark = pytest.mark.filterwarnings("ignore:this engine was built")
+
+
+@pytest.fixture(autouse=True)
+def _plugins():
+    with patch.dict(PLUGINS):
+        stored_plugins.register()
+        yield
 
 
 def test_every_format_has_engines():
     assert {path.parent.name for path in STORED.glob("*/*.engine")} == {f"format{n + 1}" for n in range(FORMAT)}
 
 
-@pytest.mark.filterwarnings("ignore:this engine was built")
 @pytest.mark.parametrize("path", sorted(STORED.glob("*/*.engine")), ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_it_opens_and_gives_its_results(path):
+    if path.stem == "fallback":
+        pytest.importorskip("torch")
     engine = planish.load(path)
     feed, results = (dict(np.load(path.with_suffix(f".{part}.npz"))) for part in ("feed", "results"))
     feed |= {port.name: list(feed[port.name]) for port in engine.inputs if port.kind == "sequence"}
@@ -25,3 +37,11 @@ def test_it_opens_and_gives_its_results(path):
     assert list(outputs) == list(results)
     for name, want in results.items():
         np.testing.assert_allclose(outputs[name], want, rtol=1e-5, atol=1e-5, strict=True, err_msg=name)
+
+
+def test_a_module_is_still_called_as_it_was_and_goes_on_from_its_state():
+    engine, ones = planish.load(STORED / "format1" / "state.engine"), np.ones((2, 3), np.float32)
+    x, gain = np.load(STORED / "format1" / "state.feed.npz").values()
+    result = engine(ones, gain=ones[0], mode="sum")
+    np.testing.assert_allclose(result["total"], 2 * (2 * x.sum(0) * gain + 2), rtol=1e-6)
+    np.testing.assert_equal(result["parts"], [ones + 1, ones - 1])
