@@ -1,10 +1,14 @@
+import gc
 import io
 import json
 import os
 import pickle
+import resource
+import signal
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +16,7 @@ import pytest
 from engines import HOST
 
 import planish
+from planish.runtime import system
 
 
 @pytest.fixture
@@ -104,20 +109,100 @@ def test_overwriting_the_model_changes_nothing(model, tmp_path, make_feed, asser
     copy = onnx.ModelProto.FromString(model.SerializeToString())
     onnx.save(copy, tmp_path / "model.onnx", save_as_external_data=True, location="data")
     engine = planish.compile(tmp_path / "model.onnx")
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
     (tmp_path / "data").write_bytes(b"")
+    (tmp_path / "model.onnx").unlink()
     engine.save(tmp_path / "model.planish")
     assert_right(engine, make_feed())
     assert_right(planish.load(tmp_path / "model.planish"), make_feed())
 
 
-def test_overwriting_the_engine_file_harms_no_run_and_no_other_file(saved, make_feed, assert_right):
-    engine, other = planish.load(saved), saved.with_name("other")
+@pytest.mark.parametrize("harm", ["noise", "truncated", "another engine"])
+def test_overwriting_the_engine_file_harms_no_run_and_no_other_file(saved, model, make_feed, assert_right, harm):
+    engine, other, whole = planish.load(saved), saved.with_name("other"), saved.read_bytes()
+    if harm == "another engine":  # with each member in the same place
+        copy = onnx.ModelProto.FromString(model.SerializeToString())
+        copy.graph.initializer[-1].raw_data = copy.graph.initializer[-1].raw_data[::-1]
+        planish.compile(copy, tune="off").save(other)
+        saved.write_bytes(other.read_bytes())
+    else:
+        saved.write_bytes(np.random.default_rng(0).bytes(len(whole)) if harm == "noise" else whole[:-20000])
     other.write_text("kept")
-    saved.write_bytes(np.random.default_rng(0).bytes(saved.stat().st_size))
     assert_right(engine, make_feed())
     with pytest.raises(planish.EngineFileError, match="overwritten"):
         engine.save(other)
     assert other.read_text() == "kept"
+
+
+def test_an_engine_outlives_its_file(saved, make_feed, assert_right):
+    engine, whole = planish.load(saved), saved.read_bytes()
+    saved.unlink()
+    assert_right(engine, make_feed())
+    engine.save(saved)
+    assert saved.read_bytes() == whole
+
+
+@pytest.mark.parametrize("unnamed_files", [True, False])
+def test_a_full_disk_leaves_the_old_file_whole(saved, unnamed_files, monkeypatch):
+    engine, whole, limits = planish.load(saved), saved.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    if not unnamed_files:
+        monkeypatch.setattr("planish.runtime.system.unnamed_file", lambda folder: None)
+    saved.chmod(0o600)
+    for room in (0, len(whole) // 2, len(whole) - 1):
+        with pytest.raises(planish.EngineFileError, match="cannot write"):
+            try:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+                engine.save(saved)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert (saved.read_bytes(), list(saved.parent.iterdir())) == (whole, [saved])
+    engine.save(saved)
+    assert (saved.read_bytes(), saved.stat().st_mode & 0o777) == (whole, 0o600)
+
+
+def test_a_kill_leaves_the_old_file_whole(saved):
+    script = """if True:
+        import resource, signal, sys, planish
+        engine = planish.load(sys.argv[1])
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))
+        engine.save(sys.argv[2])
+    """
+    old = saved.with_name("old")
+    old.write_text("kept")
+    assert subprocess.run([sys.executable, "-c", script, saved, old]).returncode == -signal.SIGXFSZ
+    assert old.read_text() == "kept"
+    if unnamed := system.unnamed_file(saved.parent):
+        unnamed.close()
+        assert set(saved.parent.iterdir()) == {saved, old}
+
+
+def test_what_only_claims_to_be_an_engine_file_is_refused(saved):
+    with zipfile.ZipFile(saved, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("manifest.json", " " * 10**7)
+    with pytest.raises(planish.EngineFileError, match="it is compressed"):
+        planish.load(saved)
+    with zipfile.ZipFile(saved, "w") as archive:
+        archive.writestr("manifest.json", "[" * 10**5)
+    with pytest.raises(planish.EngineFileError, match="recursion"):
+        planish.load(saved)
+    with zipfile.ZipFile(saved, "w") as archive:
+        archive.writestr("manifest.json", "{}")
+        archive.getinfo("manifest.json").file_size = 2**50
+    with pytest.raises(planish.EngineFileError, match="larger than the file"):
+        planish.load(saved)
+    os.mkfifo(saved.with_name("pipe"))
+    with pytest.raises(planish.EngineFileError, match="Not a regular file"):
+        planish.load(saved.with_name("pipe"))
+
+
+def test_a_lost_state_is_damage(tmp_path):
+    data = (Path(__file__).parent / "stored" / "format1" / "state.engine").read_bytes()
+    (tmp_path / "engine").write_bytes(data.replace(b"state/0", b"stata/0"))
+    with pytest.warns(UserWarning, match="rebuilt"), pytest.raises(planish.EngineFileError, match="state/0"):
+        planish.load(tmp_path / "engine")
 
 
 @pytest.mark.parametrize("path", [None, b"PK\x03\x04\x00"])

@@ -1,36 +1,53 @@
-import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from engines import HOST, build, feed_of, graph_of, tensor, weights
 
 import planish
+from planish.backends.cpu import CpuDevice
+from planish.ir.types import F32
+from planish.ops import Attention, Conv, Normalize, Scan, Slide, Softmax
+from planish.ops.build import iota, matmul, reduce, transpose
+from planish.ops.folding import constant
 from planish.runtime import system
 
 
-def test_results_do_not_depend_on_the_thread_count(model, make_feed):
-    feed = make_feed(9, 211)
-    alone, *others = (planish.compile(model, threads=threads).run(feed) for threads in (1, 2, 7, 64))
-    for outputs in others:
-        for name, want in alone.items():
-            np.testing.assert_array_equal(outputs[name], want)
+def test_results_do_not_depend_on_the_thread_count():
+    def function(rows, picture, q):
+        window = tuple(Slide(3, 1, 1, 1, size) for size in picture.shape[2:])
+        causal = iota(q.shape[1]) <= iota(q.shape[1], 1)
+        return [
+            matmul(rows, weights(1500, 70)),
+            matmul(rows, transpose(rows, (1, 0))),
+            Conv(window)(picture, weights(40, 16, 3, 3)),
+            Conv(window, 16)(picture, weights(16, 1, 3, 3)),
+            Attention(0.3)(q, q, q, constant(0, F32), causal),
+            *(reduce("add", rows, axes) for axes in ([0], [1], [0, 1])),
+            Softmax(0)(rows),
+            Normalize(1, 1e-5)(picture),
+            Scan("add", 1)(rows),
+        ]
+
+    graph = graph_of(function, tensor("m", 1500), tensor(1, 16, "m", 23), tensor(1, "m", 2, 16))
+    engine = build(graph, threads=1)
+    executable = engine._file.executable(HOST.name)
+    runners = [CpuDevice(HOST, threads).start(executable) for threads in (3, 64)]
+    for rows in (1, 5, 301):
+        feed = feed_of(graph, {"m": rows})
+        for runner in runners:
+            np.testing.assert_equal(runner.run(list(feed.values())), list(engine.run(feed).values()))
+
+
+def test_the_code_does_not_depend_on_the_thread_count(model):
+    one, many = (planish.compile(model, threads=n, tune="off")._file.executable(HOST.name) for n in (1, 64))
+    assert one.code == many.code
 
 
 def test_many_callers_share_engines_of_different_thread_counts(model, make_feed, assert_right):
     engines = [planish.compile(model, threads=threads) for threads in (2, 5)]
     with ThreadPoolExecutor(8) as callers:
         list(callers.map(lambda i: assert_right(engines[i % 2], make_feed(1 + i % 5, 20 + i)), range(300)))
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_an_engine_survives_a_fork(model, make_feed, assert_right):
-    engine = planish.compile(model, threads=2)
-    assert_right(engine, make_feed(8, 200))
-    child = multiprocessing.get_context("fork").Process(target=assert_right, args=(engine, make_feed(9, 300)))
-    child.start()
-    child.join(60)
-    child.kill()
-    assert child.exitcode == 0
 
 
 @pytest.mark.parametrize(

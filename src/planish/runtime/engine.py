@@ -59,14 +59,14 @@ class Engine(Runnable):
         self.inputs = [_port(parcel) for parcel in convention.inputs if parcel.name not in self._state]
         self.outputs = [_port(parcel) for parcel in convention.outputs if parcel.name not in state_outputs]
         self._signature = convention.signature or default_signature(convention.inputs, convention.outputs)
-        self._turn = threading.Lock()
+        self._turns: dict[int, threading.Lock] = {}  # by process, since a fork may find a lock held
         self.steps, self.accuracy = list(executable.steps), dict(executable.accuracy)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, in the model's order. They are new arrays, which the caller owns."""
         if not self._state:
             return self._all_outputs(self._runner or self._refuse(), feed)
-        with self._turn:
+        with self._turns.setdefault(os.getpid(), threading.Lock()):
             outputs, self._state = self._step(self._runner or self._refuse(), feed)
         return outputs
 

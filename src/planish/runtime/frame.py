@@ -28,7 +28,7 @@ class Status(IntEnum):
 class Word:
     """The places of the frame's first words."""
 
-    RESUME, SUBJECT, AMOUNT, FAULT, ROUNDS, FRESH_DRAW, REPEATABLE_DRAW = range(7)
+    RESUME, SUBJECT, AMOUNT, FAULT, TICK, FRESH_DRAW, REPEATABLE_DRAW = range(7)
     LAUNCH, POOL, THREADS, SCRATCH, SCRATCH_PER_THREAD, TIMES = range(7, 13)
     COUNT = 13
 

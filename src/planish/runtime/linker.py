@@ -1,12 +1,17 @@
 """Turning an object file into functions of this process."""
 
 import itertools
+import os
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
 _serial = itertools.count()
+
+# llvmlite holds one lock over every call. A fork while another thread has it would leave the child waiting for ever.
+if _lock := getattr(llvm.ffi.lib, "_lock", None):
+    os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
 
 
 @cache

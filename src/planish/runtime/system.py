@@ -18,6 +18,8 @@ from planish.ir import records
 from planish.ir.types import U8, Array
 
 CACHE_LINE = 64
+# For clock_gettime. The second moves only every few milliseconds, and costs next to nothing to read.
+FINE_CLOCK, COARSE_CLOCK = 1, 6
 _HUGE_PAGE = 2 << 20
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 _DESCRIPTORS = Path("/proc/self/fd")

@@ -11,6 +11,7 @@ from dataclasses import replace
 from planish.backends.cpu.kernels.registry import Generator
 from planish.backends.cpu.language import Function, Int, Kernel, Library, Pointer, Val, larger, select, smaller, times
 from planish.backends.cpu.language.kernels import emit_dim
+from planish.backends.cpu.pool import now
 from planish.ir import dims, records
 from planish.ir.dims import Atom, Dim, Shape
 from planish.ir.program import (
@@ -35,9 +36,10 @@ from planish.ir.types import BOOL, F64, I64, DType
 from planish.ops.views import fixed
 from planish.runtime.executable import HostCall
 from planish.runtime.frame import FrameLayout, Status, Word
+from planish.runtime.system import COARSE_CLOCK
 
-# A loop returns to Python this often, so that Ctrl-C can end it.
-_ROUNDS_PER_BREATHER = 4096
+# A loop returns to Python each time that this bit of the clock's nanoseconds turns, so that Ctrl-C can end it.
+_BREATHER_BIT = 26
 # No buffer can be this large, and a few such numbers can still be added.
 _SATURATED = 2**58
 
@@ -166,8 +168,8 @@ class Entry(Function):
                     here = self.marks.place()
                     go_on_while(self.start_of(condition.load)[0])
                     self.emit_block(body)
-                    frame[Word.ROUNDS] = rounds = frame[Word.ROUNDS] + 1
-                    with self.when((rounds % _ROUNDS_PER_BREATHER).equals(0)):
+                    with self.when((tick := now(self, COARSE_CLOCK) >> _BREATHER_BIT).differs(frame[Word.TICK])):
+                        frame[Word.TICK] = tick
                         self.stop(Status.BREATHER, resume=here)
 
     def emit_launch(self, launch: Launch | CallKernel) -> None:

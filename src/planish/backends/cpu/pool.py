@@ -12,12 +12,11 @@ from planish.backends.cpu.language.kernels import COUNT_CHUNKS
 from planish.ir.types import I64
 from planish.runtime.frame import Word
 from planish.runtime.pool import PoolWord, SeatWord
-from planish.runtime.system import CACHE_LINE
+from planish.runtime.system import CACHE_LINE, FINE_CLOCK
 
 # Between kernels a worker spins. After the first time it offers its core to others, and after the second it sleeps.
 _POLITE_NANOSECONDS = 30_000
 _SLEEPY_NANOSECONDS = 1_000_000
-_CLOCK_MONOTONIC = 1
 
 
 def emit_pool(library: Library) -> None:
@@ -95,10 +94,10 @@ def _emit_timed_launch(library: Library, launch: Function) -> None:
     """A profiled run has this in the place of `launch`, so other runs pay nothing."""
     f = Function(library, "timed_launch", 4, exported=True)
     row = Pointer.at(Pointer.at(f.parameters[0], I64)[Word.TIMES], I64) + 2 * f.parameters[3]
-    start = _now(f)
+    start = now(f)
     status = f.call(launch, *f.parameters)
     with f.when(status >= 0):
-        row[0], row[1] = row[0] + (_now(f) - start), row[1] + 1
+        row[0], row[1] = row[0] + (now(f) - start), row[1] + 1
     f.finish(status)
 
 
@@ -111,9 +110,10 @@ def _emit_evict(library: Library) -> None:
     f.finish()
 
 
-def _now(f: Function) -> Val:
+def now(f: Function, clock: int = FINE_CLOCK) -> Val:
+    """In nanoseconds."""
     time = f.stack(2)
-    f.call_c("clock_gettime", _CLOCK_MONOTONIC, time)
+    f.call_c("clock_gettime", clock, time)
     return time[0] * 10**9 + time[1]
 
 
@@ -144,7 +144,7 @@ def _wait(f: Function, waiting: Callable[[], Val], when_bored: Callable[[], None
         f.pause()
         spins.value = spins.value + 1
         with f.when((spins.value & 63).equals(0)):
-            moment = _now(f)
+            moment = now(f)
             since.value = select(spins.value.equals(64), moment, since.value)
             with f.when(moment - since.value > _POLITE_NANOSECONDS):
                 f.call_c("sched_yield")

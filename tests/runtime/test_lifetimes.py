@@ -1,0 +1,208 @@
+"""What a long-lived process asks of its engines: forks, interrupts, idleness, and memory that comes back."""
+
+import gc
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import weakref
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from engines import random
+
+import planish
+from planish.runtime import system
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:this engine was built")
+HEADER = '<ir_version: 10, opset_import: ["" : 21]>'
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    return planish.compile(model, threads=3, tune="off")
+
+
+@contextmanager
+def meanwhile(work):
+    """Another thread does the work over and over."""
+    done = threading.Event()
+    thread = threading.Thread(target=lambda: [work() for _ in iter(done.is_set, True)])
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def in_a_fork(work):
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_engines_share_one_pool_that_sleeps_when_idle(engine, make_feed, tmp_path):
+    def work():  # a fork starts with no other threads
+        for threads in (3, 2, 3):
+            planish.load(tmp_path / "engine", threads).run(make_feed(8, 200))
+        time.sleep(0.1)
+        workers = [task / "stat" for task in Path("/proc/self/task").iterdir() if int(task.name) != os.getpid()]
+        assert len(workers) == 2
+        while any(path.read_text().rpartition(")")[2].split()[0] != "S" for path in workers):
+            time.sleep(0.01)
+        before = time.process_time()
+        time.sleep(0.3)
+        assert time.process_time() - before < 0.02
+
+    engine.save(tmp_path / "engine")
+    in_a_fork(work)
+
+
+def test_a_fork_while_another_thread_runs(engine, make_feed, assert_right):
+    feed = make_feed(30, 500)
+    with meanwhile(lambda: engine.run(feed) and None):
+        for _ in range(5):
+            in_a_fork(lambda: assert_right(engine, make_feed(9, 300)))
+    assert_right(engine, feed)
+
+
+def test_a_fork_while_another_thread_has_the_state():
+    engine = planish.load(Path(__file__).parent / "stored" / "format1" / "state.engine")
+    x, entered, may_leave = np.ones((2, 3), np.float32), threading.Event(), threading.Event()
+
+    class Slow:
+        def __array__(self, dtype=None, copy=None):
+            entered.set()
+            may_leave.wait()
+            return x
+
+    (thread := threading.Thread(target=engine.run, args=[{"x": Slow(), "gain": x[0]}])).start()
+    try:
+        assert entered.wait(60)
+        in_a_fork(lambda: engine.run({"x": x, "gain": x[0]}))
+    finally:
+        may_leave.set()
+        thread.join()
+
+
+def test_forks_load_and_save_while_another_thread_builds(model, engine, tmp_path, make_feed, assert_right):
+    engine.save(tmp_path / "engine")
+    loaded = planish.load(tmp_path / "engine")
+    with meanwhile(lambda: planish.compile(model, tune="off") and pickle.dumps(loaded) and None):
+        for _ in range(8):
+            in_a_fork(lambda: assert_right(pickle.loads(pickle.dumps(loaded)), make_feed()))
+
+
+def code_bytes():
+    lines = (line.split() for line in Path("/proc/self/maps").read_text().splitlines())
+    spans = (fields[0].split("-") for fields in lines if "x" in fields[1] and len(fields) == 5)
+    return sum(int(end, 16) - int(start, 16) for start, end in spans)
+
+
+def test_a_dropped_engine_frees_its_memory_code_and_file_at_once(model, engine, tmp_path, make_feed, monkeypatch):
+    def allocate(size, real=system.allocate):
+        blocks.append(weakref.ref((array := real(size)).base))
+        return array
+
+    blocks = []
+    engine.save(tmp_path / "engine")
+    monkeypatch.setattr(system, "allocate", allocate)
+    gc.collect()
+    before = code_bytes(), os.listdir("/proc/self/fd")
+    gc.disable()
+    try:
+        for make in (lambda: planish.compile(model), lambda: planish.load(tmp_path / "engine")):
+            held = make()
+            held.run(make_feed())
+            assert code_bytes() > before[0] and any(block() is not None for block in blocks)
+            del held
+            assert (code_bytes(), os.listdir("/proc/self/fd")) == before
+            assert all(block() is None for block in blocks)
+    finally:
+        gc.enable()
+
+
+def test_memory_is_flat_over_runs_of_changing_sizes(model, monkeypatch):
+    def objects_after(sizes):
+        for size in sizes:
+            shape = divmod(size, 40)
+            engine.run({"ids": np.zeros(shape, np.int64), "mask": np.ones(shape, np.float32)})
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    engine = planish.compile(model, threads=1, tune="off")
+    objects_after([39 * 40 + 39])
+    monkeypatch.setattr(system, "allocate", None)  # the buffers of the largest feed serve all others
+    # The sizes of 256 feeds are remembered, so both figures are taken at the same point of that cycle.
+    first, second = objects_after(range(512)), objects_after(range(512, 1536))
+    assert second - first < 200
+
+
+@contextmanager
+def interrupted():
+    """Gives a function that presses Ctrl-C after so many seconds."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield lambda seconds: threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGINT]).start()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_ends_an_endless_loop_however_long_its_rounds():
+    endless = """loop (float[n, n] x, bool go) => (y) {
+        y = Loop("", go, x) <body = body (int64 i, bool go, float[n, n] a) => (go, b) { b = MatMul(a, a) }>
+    }"""
+    engine = planish.compile(onnx.parser.parse_model(HEADER + endless), tune="off")
+
+    def work():
+        for size in (1, 2000):  # thousands of the long rounds would outlast the wait for the fork
+            with interrupted() as press:
+                press(0.1)
+                engine(np.zeros((size, size), np.float32), True)
+        assert engine([[2.0]], False) == 2
+
+    in_a_fork(work)
+
+
+def product():
+    model = onnx.parser.parse_model(HEADER + "product (float[256, 512] x) => (y) { y = MatMul(x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(512, dtype=np.float32), "w"))
+    return model
+
+
+@pytest.mark.parametrize("stage", ["Reading", "Generating", "Tuning"])
+def test_ctrl_c_ends_a_build(stage, caplog, tmp_path, monkeypatch):
+    def listen(record):
+        if record.getMessage().startswith(stage):
+            press(0.001)
+
+    caplog.set_level(logging.INFO, "planish")
+    monkeypatch.setattr(caplog.handler, "emit", listen)
+    with interrupted() as press:
+        planish.compile(product(), tune="full", timing_cache=tmp_path / "timings")
+    monkeypatch.undo()
+    x = random((256, 512))
+    np.testing.assert_array_equal(planish.compile(product(), tune="off")(x), x)
+
+
+def test_a_cache_folder_that_nobody_can_use_costs_only_time(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PLANISH_CACHE", str(tmp_path / "file" / "cache"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "file" / "temporary"))
+    monkeypatch.setattr("planish.runtime.engine_file._SPILLED_BYTES", 0)
+    with caplog.at_level(logging.DEBUG, "planish.tuning"):
+        engine = planish.compile(product())
+    assert "cannot be used" in caplog.text
+    x = random((256, 512))
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(engine))(x), x)
