@@ -6,7 +6,8 @@ import io
 import logging
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,8 @@ from typing import Any
 from planish import options
 from planish.backends.choosing import device_for_stored, find_devices
 from planish.backends.device import Device
-from planish.errors import PlanishError
+from planish.errors import PlanishError, UnsupportedError
+from planish.ir.dims import TooManyTerms
 from planish.ir.dumps import dump, dumping
 from planish.ir.graph import Graph
 from planish.ir.text import format_graph
@@ -28,6 +30,19 @@ from planish.workshop import Workshop
 _log = logging.getLogger("planish")
 # Whoever puts a list here is told of an input that `ragged` could have named with profit.
 mask_hints: ContextVar[list[str] | None] = ContextVar("mask_hints", default=None)
+
+
+@contextmanager
+def _within_limits() -> Iterator[None]:
+    """What a model or a file is too large for can show at any stage."""
+    try:
+        yield
+    except MemoryError:
+        raise PlanishError("there is not enough memory to build or load this engine.") from None
+    except RecursionError:
+        raise UnsupportedError("the model is nested too deeply to be compiled.") from None
+    except TooManyTerms as error:
+        raise UnsupportedError(f"{error}.", hint="Fix some of the inputs' sizes in shapes=.") from None
 
 
 def compile(
@@ -72,22 +87,23 @@ def compile(
     if not isinstance(timing_cache, str | os.PathLike | None):
         raise PlanishError(f"timing_cache must be a path, not {timing_cache!r}.")
     first, *others = find_devices(device, target, options.thread_count(threads))
-    _log.info("Reading the model")
-    graph, feeds = import_model(model, samples, shapes, dims, fallback)
-    usual_sizes = options.usual_sizes(graph, feeds, dims)
-    _dump_graph("imported", graph)
-    optimized = {}
-    for kind in dict.fromkeys(machine.kind for machine in (first, *others)):
-        optimized[kind] = _optimized(graph, kind, precision, ragged)
-    del graph  # with the weights that the passes have replaced
 
     def prepare(machine: Device) -> tuple[Graph, Workshop]:
         workshop = Workshop(machine, usual_sizes, feeds, tune, timing_cache)
         return choose_precision(optimized[machine.kind], workshop, precision, tolerance, keep_f32), workshop
 
-    # Each target gets the code that it would get alone. The one that stays to run is built last, to save memory.
-    further = [_finish(*prepare(machine))[1] for machine in others]
-    return build(*prepare(first), further)
+    with _within_limits():
+        _log.info("Reading the model")
+        graph, feeds = import_model(model, samples, shapes, dims, fallback)
+        usual_sizes = options.usual_sizes(graph, feeds, dims)
+        _dump_graph("imported", graph)
+        optimized: dict[str, Graph] = {}
+        for kind in dict.fromkeys(machine.kind for machine in (first, *others)):
+            optimized[kind] = _optimized(graph, kind, precision, ragged)
+        del graph  # with the weights that the passes have replaced
+        # Each target gets the code that it would get alone. The one that is to run comes last, to save memory.
+        further = [_finish(*prepare(machine))[1] for machine in others]
+        return build(*prepare(first), further)
 
 
 def _optimized(graph: Graph, kind: str, precision: str, ragged: str | None) -> Graph:
@@ -129,7 +145,8 @@ def load(
 
     The stored code is run as it is, so load only files that you would run as programs. `rebuild=True` ignores it.
     """
-    return _open(EngineFile.open(path), options.thread_count(threads), device, rebuild)
+    with _within_limits():
+        return _open(EngineFile.open(path), options.thread_count(threads), device, rebuild)
 
 
 def _open(file: EngineFile, threads: int, device: str | None, rebuild: bool) -> Engine:

@@ -15,9 +15,15 @@ from typing import Literal, TypeAlias
 
 # No size or run-time operand of a size lies beyond this, so sums of them never overflow 64 bits.
 SIZE_LIMIT = 2**48
+# Each factor such as n + 1 doubles the terms of a product.
+_MOST_TERMS = 512
 
 Bounds: TypeAlias = tuple[float, float]
 Function: TypeAlias = Literal["floordiv", "min", "max", "broadcast"]
+
+
+class TooManyTerms(OverflowError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,10 @@ class Polynomial:
             return self if other == 1 else Polynomial(tuple((m, a * other) for m, a in self.terms)) if other else 0
         if not is_dim(other):
             return NotImplemented
-        return _collect((tuple(sorted(m + n, key=str)), a * b) for m, a in self.terms for n, b in terms(other))
+        result = _collect((tuple(sorted(m + n, key=str)), a * b) for m, a in self.terms for n, b in terms(other))
+        if len(terms(result)) > _MOST_TERMS:
+            raise TooManyTerms(f"the formula of a size has more than {_MOST_TERMS} terms")
+        return result
 
     __radd__, __rmul__ = __add__, __mul__
 

@@ -10,7 +10,7 @@ from planish.frontends.carrying import Item
 from planish.frontends.input_shapes import DimsOption, ShapesOption, resolve_input_shapes
 from planish.frontends.onnx.declarations import Declared, declared
 from planish.frontends.onnx.library import Library, Opsets, opsets_of
-from planish.frontends.onnx.reading import ModelFile, ModelSource
+from planish.frontends.onnx.reading import ModelFile, ModelSource, check_text
 from planish.frontends.onnx.scope import Malformed, Scope, inputs_of
 from planish.frontends.parcels import add_output, add_packed_input, plain_parcel
 from planish.ir.convention import Convention, Parcel
@@ -25,13 +25,14 @@ def import_onnx(model: ModelSource, shapes: ShapesOption | None = None, dims: Di
     file = ModelFile(model)
     proto, opsets, library = file.model.graph, opsets_of(file.model), Library(file.model)
     _check_opset(opsets)
+    check_text(*(value.name for value in (*proto.input, *proto.output)))
     library.refuse_unsupported(proto.node, opsets)
     with GraphBuilder() as graph, np.errstate(over="ignore"):  # attributes beyond float16 rightly become infinite
         inputs = _add_inputs(graph, inputs_of(proto), shapes or {}, dims)
         try:
             results = Scope(file, library, opsets).run(proto, {parcel.name: item for parcel, item in inputs})
         except Malformed as error:
-            raise ModelError(error.message, error.hint) from None
+            raise ModelError(error.message, error.hint) from error.__cause__
         named = dict(zip((output.name for output in proto.output), results))
         if absent := [name for name, result in named.items() if result is None]:
             raise ModelError(f"nothing defines the output {absent[0]!r}")

@@ -1,6 +1,7 @@
 """What each node means: a plugin, a function of the model's own, a converter, or the body that ONNX defines."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -10,10 +11,41 @@ from onnx.defs import OpSchema
 
 from planish.errors import ModelError, UnsupportedError
 from planish.frontends.onnx import operators  # noqa: F401 (fills the registry)
+from planish.frontends.onnx.reading import check_text
 from planish.frontends.onnx.registry import Converter, find_converter
 from planish.frontends.plugins import has_plugin
 
 Opsets: TypeAlias = Mapping[str, int]
+
+# A few lines of functions that each call the last one twice are more nodes than any memory holds.
+_MOST_NODES = 1_000_000
+_MOST_LEVELS = 64
+# A loop's body is converted again whenever its sizes turn out to vary, so each level can double the work.
+_MOST_LOOP_LEVELS = 8
+_LOOPS = ("Loop", "Scan", "SequenceMap")
+
+
+@dataclass
+class _Extent:
+    """Of some nodes, with each call of a function written out."""
+
+    nodes: int = 0
+    levels: int = 0  # of subgraphs and calls
+    loop_levels: int = 0
+
+    def include(self, inner: "_Extent", is_loop: bool = False) -> None:
+        self.nodes += inner.nodes
+        self.levels = max(self.levels, inner.levels + 1)
+        self.loop_levels = max(self.loop_levels, inner.loop_levels + is_loop)
+        self.check()
+
+    def check(self) -> None:
+        if self.nodes > _MOST_NODES:
+            raise UnsupportedError(f"with its functions written out, the model has more than {_MOST_NODES:,} nodes")
+        if self.levels > _MOST_LEVELS:
+            raise UnsupportedError(f"the model nests functions and subgraphs more than {_MOST_LEVELS} deep")
+        if self.loop_levels > _MOST_LOOP_LEVELS:
+            raise UnsupportedError(f"the model nests loops more than {_MOST_LOOP_LEVELS} deep")
 
 
 def domain_of(item: NodeProto | FunctionProto | onnx.OperatorSetIdProto) -> str:
@@ -119,25 +151,37 @@ class Library:
             raise UnsupportedError("\n".join([f"{heading}:", *lines]))
 
     def _survey(
-        self, nodes: Iterable[NodeProto], opsets: Opsets, missing: dict[str, list[str]], finished: dict[int, bool]
-    ) -> None:
+        self,
+        nodes: Iterable[NodeProto],
+        opsets: Opsets,
+        missing: dict[str, list[str]],
+        functions: dict[int, _Extent | None],
+        level: int = 0,
+    ) -> _Extent:
+        """`functions` has None for those that are being surveyed."""
+        _Extent(levels=level).check()
+        extent = _Extent()
         for position, node in enumerate(nodes):
+            check_text(node.op_type, node.domain, node.name)
+            extent.nodes += 1
             for attribute in node.attribute:
                 for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                    self._survey(graph.node, opsets, missing, finished)
+                    inner = self._survey(graph.node, opsets, missing, functions, level + 1)
+                    extent.include(inner, node.op_type in _LOOPS)
             meaning = self.find(node, opsets)
             if isinstance(meaning, FunctionProto):
-                if id(meaning) not in finished:
-                    finished[id(meaning)] = False
-                    self._survey(meaning.node, {**opsets, **opsets_of(meaning)}, missing, finished)
-                    finished[id(meaning)] = True
-                elif not finished[id(meaning)]:
+                if (key := id(meaning)) not in functions:
+                    functions[key], own = None, {**opsets, **opsets_of(meaning)}
+                    functions[key] = self._survey(meaning.node, own, missing, functions, level + 1)
+                if (called := functions[key]) is None:
                     raise ModelError(f"the function {meaning.name!r} calls itself")
+                extent.include(called)
             elif meaning is None or (isinstance(meaning, OpSchema) and not self._is_complete(meaning, opsets)):
                 operator = f"{node.domain}.{node.op_type}" if domain_of(node) else node.op_type
                 if plugin_name(node) != f"{domain_of(node)}::{node.op_type}":
                     operator = plugin_name(node)
                 missing.setdefault(operator, []).append(name_of(node, position))
+        return extent
 
     def _is_complete(self, schema: OpSchema, opsets: Opsets) -> bool:
         if not has_standard_body(schema):

@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import stat
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,6 +19,11 @@ from planish.ir.types import DTYPES, NARROW_FLOATS, NARROW_INTEGERS, STRING, Arr
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
+
+# No protobuf message is larger.
+_MOST_BYTES = 2**31
+# A sparse tensor is made dense, which may take so many bytes, or so many times as many as it is stored in.
+_DENSE_BYTES, _DENSE_FACTOR = 1 << 26, 1000
 
 # Files that are often taken for models, by how they begin.
 _LOOKALIKES = {
@@ -36,6 +42,13 @@ def dtype_of(code: int) -> DType:
     raise UnsupportedError(f"the element type {TensorProto.DataType.Name(code).lower()} is not supported")
 
 
+def check_text(*names: str | bytes) -> None:
+    """Protobuf gives bytes for what is not UTF-8."""
+    for name in names:
+        if isinstance(name, bytes):
+            raise ModelError(f"the model is damaged: the name {name!r} is not text")
+
+
 def _stored_bits(dtype: DType) -> int:
     """Files pack the narrowest types several to a byte, while graphs give each element a byte."""
     if dtype in NARROW_FLOATS:
@@ -47,7 +60,7 @@ class ModelFile:
     """A parsed model, with the folder in which its external data lies."""
 
     def __init__(self, source: ModelSource) -> None:
-        self._folder: Path | None = None
+        self._path: Path | None = None
         self._mapped: dict[Path, mmap.mmap | bytes] = {}
         if isinstance(source, onnx.ModelProto):
             data, label = b"", "the ModelProto"
@@ -60,11 +73,9 @@ class ModelFile:
             hint = "Download it first. Only the command `planish` takes hf:// addresses."
             raise ModelError(f"{source!r} is an address, not a path", hint)
         else:
-            # Links are not followed: a download cache links a model and its data to files with unrelated names.
-            path = Path(source)
-            self._folder, label = path.parent, repr(str(path))
+            self._path, label = Path(source), repr(str(source))
             try:
-                data = path.read_bytes()
+                data = _contents(self._path)
             except (OSError, ValueError) as error:
                 raise ModelError(f"cannot read the model {label}: {error}") from None
         self.model = source if isinstance(source, onnx.ModelProto) else _parse(data)
@@ -83,11 +94,15 @@ class ModelFile:
             if tensor.data_location == TensorProto.EXTERNAL:
                 return self._external(tensor, dtype)
             return numpy_helper.to_array(tensor)
-        except (OSError, ValueError, IndexError) as error:
+        except (OSError, ValueError, IndexError, TypeError) as error:
             raise ModelError(f"cannot read the tensor {name!r}: {error}") from None
 
     def _densified(self, sparse: onnx.SparseTensorProto) -> Array:
         values, indices = self.array(sparse.values), self.array(sparse.indices)
+        if math.prod(sparse.dims) * values.itemsize > max(_DENSE_BYTES, _DENSE_FACTOR * values.nbytes):
+            raise ValueError(
+                f"it is too sparse to be made dense: {values.size} values in the shape {list(sparse.dims)}"
+            )
         dense = np.full(tuple(sparse.dims), "" if values.dtype == STRING else 0, values.dtype)
         if indices.ndim == 1:
             dense.reshape(-1)[indices] = values
@@ -100,12 +115,17 @@ class ModelFile:
         location = entries.get("location", "")
         if dtype == STRING:
             raise ValueError("strings cannot be external data")
-        if self._folder is None:
+        if self._path is None:
             raise ValueError(f"its data is in the file {location!r}, which is found only when the model is a path")
         relative = Path(os.path.normpath(location))
         if relative.anchor or ".." in relative.parts:
             raise ValueError(f"its data is said to be in {location!r}, which is outside the model's folder")
-        data = self._map(self._folder / relative)
+        # A download cache links a model and its data to files with unrelated names, but in one folder.
+        homes = os.path.realpath(self._path.parent), os.path.dirname(os.path.realpath(self._path))
+        path = self._path.parent / relative
+        if path not in self._mapped and not any(map(Path(os.path.realpath(path)).is_relative_to, homes)):
+            raise ValueError(f"its data is in {location!r}, where a link leads outside the model's folder")
+        data = self._map(path)
         count, bits = math.prod(tensor.dims), _stored_bits(dtype)
         needed = -(-count * bits // 8)
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
@@ -126,6 +146,15 @@ class ModelFile:
                 empty = path.stat().st_size == 0  # cannot be mapped
                 self._mapped[path] = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return self._mapped[path]
+
+
+def _contents(path: Path) -> bytes:
+    facts = path.stat()
+    if stat.S_ISCHR(facts.st_mode) or stat.S_ISBLK(facts.st_mode):
+        raise ValueError("it is a device")
+    if facts.st_size >= _MOST_BYTES:
+        raise ValueError("an ONNX file is under 2 GB, and keeps larger weights as external data")
+    return path.read_bytes()
 
 
 def _parse(data: bytes) -> onnx.ModelProto:

@@ -18,6 +18,7 @@ from onnx.defs import OpSchema
 
 from planish.errors import ModelError, PlanishError
 from planish.frontends.carrying import on_tensors
+from planish.frontends.long_sizes import with_short_sizes
 from planish.frontends.onnx import library
 from planish.frontends.onnx.exporters import as_meant
 from planish.frontends.onnx.library import Library, Opsets
@@ -53,7 +54,7 @@ class Scope:
             name = library.name_of(node, position)
             try:
                 with builder().standing_for(*([name] if self.owns_nodes else builder().sources)):
-                    self._define(node.output, self._convert(node))
+                    self._define(node.output, self._results(node))
             except PlanishError as error:
                 place = f"node {name!r} ({node.op_type})" if self.owns_nodes else f"in its {node.op_type}"
                 raise type(error)(f"{place}: {error.message}", error.hint) from error.__cause__
@@ -82,6 +83,13 @@ class Scope:
                 raise Malformed(f"the value {name!r} is defined twice")
             if name:
                 self.names[name] = result
+
+    def _results(self, node: NodeProto) -> Sequence[Any]:
+        try:
+            return [with_short_sizes(x) if isinstance(x, Value) else x for x in self._convert(node)]
+        except (ArithmeticError, LookupError, ValueError, TypeError) as error:
+            # Damaged attributes and absurd sizes fail in more ways than converters can foresee.
+            raise Malformed(f"it cannot be converted with these operands and attributes: {error}") from error
 
     def _convert(self, node: NodeProto) -> Sequence[Any]:
         operands = [self._look_up(name) if name else None for name in node.input]
@@ -170,7 +178,10 @@ class Subgraph:
         names = [value.name for value in inputs_of(self.proto)]
         if len(names) != len(inputs):
             raise Malformed(f"the subgraph {self.proto.name!r} has {len(names)} inputs, but needs {len(inputs)}")
-        return self.scope.run(self.proto, dict(zip(names, inputs)))
+        results = self.scope.run(self.proto, dict(zip(names, inputs)))
+        if any(result is None for result in results):
+            raise Malformed(f"nothing defines an output of the subgraph {self.proto.name!r}")
+        return results
 
 
 def initializers_of(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
