@@ -4,9 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 from planish.ir.graph import Graph
-from planish.passes import arithmetic, attention, broadcasts, functions, gathers, scales, upsampling, views
+from planish.passes import arithmetic, attention, broadcasts, functions, gathers, scales, views
 from planish.passes.rules import apply_rules
 from planish.passes.siblings import merge_siblings
+from planish.passes.upsampling import move_upsampling
 
 __all__ = ["optimize"]
 
@@ -17,7 +18,7 @@ _PASSES: dict[str, Callable[[Graph], Graph]] = {
     "simplify": partial(apply_rules, rules=_SIMPLIFY),
     "recognise": partial(apply_rules, rules=(*_SIMPLIFY, *functions.RULES, *attention.RULES)),
     "fold_scales": partial(apply_rules, rules=(*_SIMPLIFY, *scales.RULES)),
-    "move_upsampling": partial(apply_rules, rules=upsampling.RULES),
+    "move_upsampling": move_upsampling,
     "merge_siblings": merge_siblings,
 }
 

@@ -4,13 +4,13 @@ from functools import cache
 
 from planish.ir import dims
 from planish.ir.dims import Shape
-from planish.ir.graph import Value
+from planish.ir.graph import Graph, Value
 from planish.ir.types import F32, F64, Array
 from planish.ops import Concat, Conv, Elementwise, Gather, Slide
 from planish.ops.build import concat, narrow
 from planish.ops.folding import array_of, constant
 from planish.passes.broadcasts import aligned
-from planish.passes.rules import Declined, Outcome, readers, rewrite
+from planish.passes.rules import Declined, Outcome, apply_rules, readers, rewrite
 
 # With fewer channels, the products that are saved do not pay for another step.
 _FEWEST_CHANNELS = 16
@@ -18,6 +18,11 @@ _FEWEST_CHANNELS = 16
 _GUESSED_SIZE = 960
 # The sum of a filter's weighted taps is no deeper than this.
 _DEEPEST = 8
+
+
+def move_upsampling(graph: Graph) -> Graph:
+    resizes = any(isinstance(node.op, Gather) and node.op.clamps for node in graph.walk())
+    return apply_rules(graph, [convolve_before_upsampling]) if resizes else graph
 
 
 @rewrite(lambda conv, x, weights: conv(x, weights))
@@ -102,6 +107,3 @@ def _upsampled(large: Value, small: Value, instead: Value) -> Value:
         return y.node.op(*(again(x) if x in terms else x for x in y.operands))
 
     return again(large)
-
-
-RULES = (convolve_before_upsampling,)

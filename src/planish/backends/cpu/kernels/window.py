@@ -78,10 +78,10 @@ class _Sweep:
                     for lanes in k.vectors(self.channels, self.width):
                         for offset, total in enumerate(self.combined(batch, corner, count, lanes, inside)):
                             totals[Lanes(offset * line + lanes.start, self.width)] = total.value
-                for offset in k.loop(smaller(self.pixels[-1] - place[-1], count)):
+                for pixel in k.loop(smaller(self.pixels[-1] - place[-1], count)):
                     for lanes in k.vectors(self.channels, self.width):
-                        core = totals[Lanes(offset * line + lanes.start, self.width)]
-                        Point(k, [batch, *place[:-1], place[-1] + offset], lanes).write(self.result, core)
+                        core = totals[Lanes(pixel * line + lanes.start, self.width)]
+                        Point(k, [batch, *place[:-1], place[-1] + pixel], lanes).write(self.result, core)
 
     def combined(self, batch: Int, corner: list[Int], count: int, lanes: Lanes, inside: bool) -> list[Variable]:
         """The windows of neighbouring pixels. If they are `inside`, they meet no padding along the last axis."""
