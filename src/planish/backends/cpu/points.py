@@ -117,12 +117,12 @@ class Point:
         return valid
 
 
-def prefetch(k: Kernel, tensor: Tensor, index: Sequence[Int]) -> None:
+def prefetch(k: Kernel, tensor: Tensor, index: Sequence[Int], near: bool = False) -> None:
     """Of the memory that an expression streams through along its last two axes. The index need not be valid."""
     for load in dict.fromkeys(records.find(tensor.expr, Load)):
         *_, row_stride, column_stride = strides = load.position.strides
         if column_stride == 1 and row_stride != 0 and not load.position.lookups:
-            (k.start_of(Tensor(tensor.shape, load)) + dot(index, k.dims(strides))).prefetch()
+            (k.start_of(Tensor(tensor.shape, load)) + dot(index, k.dims(strides))).prefetch(near)
 
 
 def ignores_denormals(result: Tensor) -> bool:

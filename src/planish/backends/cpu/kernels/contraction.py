@@ -32,6 +32,8 @@ from planish.runtime.system import CACHE_LINE
 
 # With the depth in parts, so many columns' sums are kept from one part to the next.
 _KEPT_COLUMNS = 128
+# The columns times the strips of a block whose panels stay in cache.
+_RESULTS_PER_ROW = 512
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,9 @@ class Contraction:
         """A block's rows should stay in the second-level cache while the panels stream past them."""
         row_bytes = (self.part or self.depth) * self.tile.dot.left.itemsize * smaller(self.taps, 2) + self.taps * 8
         fitting = smaller(larger(self.k.target.l2_bytes // 2 // (row_bytes * self.tile.rows), 11), 48)
-        usual: Int = select(self.resident, 8 if self.problem.right.is_ready else 32, fitting)
+        # If it is the panels that stay, a block's results should be few, since it writes them a column at a time.
+        few = smaller(larger(_RESULTS_PER_ROW // larger(self.columns, 1), 2), 8)
+        usual: Int = select(self.resident, few if self.problem.right.is_ready else 32, fitting)
         return {"short": ceil_div(usual, 3), "usual": usual, "tall": smaller(usual * 3, 96)}[self.plan.blocks]
 
     def passes(self, first: Int, last: Int) -> Iterator[tuple[Int, Int, Int]]:
@@ -208,9 +212,8 @@ class Contraction:
                 upcoming=following + number * ceil_div(size, strip_count) if right.is_ready else None,
                 upcoming_share=strip_count,
             )
-            next_pass = select(self.resident, block.rows, 0), select(self.resident, 0, tile.width)
             with k.when(is_last) if self.part else nullcontext():
-                self.finish_tile(sums, block.batch, top, bottom, panel, *next_pass)
+                self.finish_tile(sums, block, top, bottom, panel)
 
     def prefetch_rows(self, top: Int, bottom: Int, rows_ahead: Int, turn: Int, turns: Int) -> None:
         """One share of what the same rows of a later block will read. `top` and `bottom` count within the block."""
@@ -252,21 +255,23 @@ class Contraction:
                 (self.table + line.value)[lanes] = address
             line.value = line.value + self.table_stride
 
-    def finish_tile(
-        self, sums: Pointer, batch: list[Int], top: Int, bottom: Int, panel: Int, down: Int, right: Int
-    ) -> None:
+    def finish_tile(self, sums: Pointer, block: _Block, top: Int, bottom: Int, panel: Int) -> None:
         """The epilogue runs on the tile while it is in the first-level cache, with all registers to itself.
 
-        It prefetches its own memory that many rows down and columns to the right.
+        It prefetches its own memory for the next pass, and in a tall block also for the next tile.
         """
-        k, tile = self.k, self.tile
+        k, tile, batch = self.k, self.tile, block.batch
+        down, right = select(self.resident, block.rows, 0), select(self.resident, 0, tile.width)
         line = k.variable((sums + -panel * tile.width).address)
-        for row in k.walk(k.dims(self.result.shape[len(batch) : -1]), top, bottom):
+        for *outer, row in k.walk(k.dims(self.result.shape[len(batch) : -1]), top, bottom):
             for lanes in k.vectors_between(panel, panel + 1, tile.width, self.columns):
                 core = Pointer.at(line.value, tile.dtype)[Lanes(lanes.start, lanes.width)]
-                Point(k, [*batch, *row], lanes).write(self.result, core)
-            for column in range(0, tile.width, CACHE_LINE // tile.dtype.itemsize):
-                prefetch(k, self.result, [*batch, *row[:-1], row[-1] + down, panel * tile.width + column + right])
+                Point(k, [*batch, *outer, row], lanes).write(self.result, core)
+            for offset in range(0, tile.width, CACHE_LINE // tile.dtype.itemsize):
+                column = panel * tile.width + offset
+                prefetch(k, self.result, [*batch, *outer, row + down, column + right])
+                if self.resident is False:
+                    prefetch(k, self.result, [*batch, *outer, row + tile.rows, column], near=True)
             line.value = line.value + tile.width * tile.dtype.itemsize
 
 

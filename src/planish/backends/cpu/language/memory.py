@@ -99,9 +99,9 @@ class Pointer:
         name = f"llvm.masked.scatter.{type_suffix(self._stored, lanes.width)}.v{lanes.width}p0"
         self.body.call(name, "void", str(value), f"{kind} {places}", str(lanes.mask(self.body)))
 
-    def prefetch(self) -> None:
-        """Into the second-level cache. Any address will do, valid or not."""
-        self.body.call("llvm.prefetch.p0", "void", str(self), "i32 0", "i32 2", "i32 1")
+    def prefetch(self, near: bool = False) -> None:
+        """Into the second-level cache, or if `near` the first. Any address will do, valid or not."""
+        self.body.call("llvm.prefetch.p0", "void", str(self), "i32 0", f"i32 {2 + near}", "i32 1")
 
     @property
     def address(self) -> Val:
