@@ -12,8 +12,8 @@ from engines import HOST, assert_close, feed_of, graph_of, tensor, weights
 from planish import compiler
 from planish.backends.cpu import CpuDevice
 from planish.ir.dims import Symbol
-from planish.ir.types import I64
-from planish.ops import Attention, Conv, Slide
+from planish.ir.types import F32, I64, U8
+from planish.ops import Attention, BlockMatMul, Conv, Slide
 from planish.ops.build import cast, dims_of, matmul, narrow, reduce
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
@@ -174,9 +174,19 @@ def test_a_really_tuned_engine_is_right_and_the_same_file_with_a_warm_cache(path
     assert_close(engine.run(feed)["y0"], interpret(graph, feed)["y0"])
 
 
+def in_blocks(x, columns):
+    def table(rows, dtype):
+        return constant(np.broadcast_to(dtype.type(1), (rows, columns)))
+
+    depth = x.shape[-1]
+    return BlockMatMul(4, 32)(x, table(depth // 2, U8), table(depth // 32, F32), table(depth // 32, U8))
+
+
 @pytest.mark.parametrize(
     ("function", "types"),
     [
+        (lambda x: in_blocks(x, 1024), [tensor(8, 512, 1024)]),
+        (lambda x: in_blocks(x, 11008), [tensor(1, 4096)]),
         (lambda x: Attention(1.0)(x, x, x, constant(0, x.dtype), constant(True)), [tensor(1, 16384, 8, 8)]),
         (matmul, [tensor(64, 12, 512, 64), tensor(64, 1, 64, 512)]),
         (lambda x: matmul(x, constant(np.broadcast_to(np.float32(1), (768, 250_000)))), [tensor(1, 768)]),

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -23,6 +24,9 @@ from planish.tuning.choice import Form
 # Of a problem's tensors together. The reference holds them in float64, and each variant its own weights.
 _MOST_ELEMENTS = 6_000_000
 
+# An operator with the types of its operands.
+_Sketch: TypeAlias = tuple[Op, list[TensorType]]
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -37,6 +41,11 @@ class Problem:
         # Dilation and padding only change which addresses are read.
         settings = (op.groups, op.sums, *(slide.stride for slide in op.window)) if isinstance(op, ops.Conv) else op
         return f"{type(op).__name__} {_spelled(settings)} {operands}"
+
+    @property
+    def operand_numbers(self) -> list[int]:
+        """Which of the node's operands each input of the graph stands for."""
+        return list(map(int, self.graph.input_names))
 
     @property
     def operations(self) -> int:
@@ -101,7 +110,7 @@ def _problem(original: Node, op: Op, types: Sequence[TensorType]) -> Problem:
     return Problem(graph, results[0].node)
 
 
-def _stand_in(op: Op, types: list[TensorType]) -> tuple[Op, list[TensorType]]:
+def _stand_in(op: Op, types: list[TensorType]) -> _Sketch:
     """Packed sequences are timed as a batch of equally long ones, and a guessed depth gives way to the weights'."""
     if isinstance(op, ops.PackedAttention):
         batch = max(fixed(types[5].shape)[0] - 1, 1)
@@ -109,6 +118,8 @@ def _stand_in(op: Op, types: list[TensorType]) -> tuple[Op, list[TensorType]]:
         return op.attention, [x.with_shape(batch, length, *x.shape[2:]) for x in types[:3]]
     if isinstance(op, ops.MatMul):
         types[0] = _resized(types[0], types[0].rank - 1, types[1].shape[-2])
+    if isinstance(op, ops.BlockMatMul):
+        types[0] = _resized(types[0], types[0].rank - 1, types[2].shape[0] * op.block)
     if isinstance(op, ops.Conv):
         types[0] = _resized(types[0], 1, types[1].shape[1] * op.groups)
     return op, types[:3] if isinstance(op, ops.Attention) else types
@@ -118,37 +129,55 @@ def _resized(x: TensorType, axis: int, size: dims.Dim) -> TensorType:
     return x.with_shape(*x.shape[:axis], size, *x.shape[axis + 1 :])
 
 
-def _halved(node: Node) -> tuple[Op, list[TensorType]] | None:
+def _halved(node: Node) -> _Sketch | None:
     """About half of the work, by the axis that matters least to its speed."""
-    op, (x, y, *rest) = node.op, [x.type for x in node.inputs[:3]]
+    op, types = node.op, [x.type for x in node.inputs]
+    match op:
+        case ops.Attention():
+            return _halved_attention(op, *types[:3])
+        case ops.Conv():
+            return _halved_conv(op, *types)
+        case ops.MatMul() | ops.BlockMatMul():
+            return _halved_product(op, *types)
+    return None
+
+
+def _halved_attention(op: Op, q: TensorType, keys: TensorType, values: TensorType) -> _Sketch | None:
+    (batch, queries, heads, _), key_heads = fixed(q.shape), fixed(keys.shape)[2]
+    if batch > 1:
+        return op, [_resized(x, 0, batch // 2) for x in (q, keys, values)]
+    if key_heads > 1:
+        kept = key_heads // 2
+        return op, [_resized(q, 2, heads // key_heads * kept), _resized(keys, 2, kept), _resized(values, 2, kept)]
+    return (op, [_resized(q, 1, queries // 2), keys, values]) if queries >= 256 else None
+
+
+def _halved_conv(op: ops.Conv, x: TensorType, weights: TensorType) -> _Sketch | None:
+    batch, _, *sizes = fixed(x.shape)
+    if batch > 1:
+        return op, [_resized(x, 0, batch // 2), weights]
+    axis = int(np.argmax(sizes))
+    slide, size = op.window[axis], sizes[axis]
+    outputs = dims.evaluate(slide.outputs, {}) - (size - size // 2) // slide.stride
+    if outputs < 16:
+        return None
+    window = (*op.window[:axis], replace(slide, outputs=outputs), *op.window[axis + 1 :])
+    return replace(op, window=window), [_resized(x, 2 + axis, size // 2), weights]
+
+
+def _halved_product(op: Op, x: TensorType, y: TensorType, *tables: TensorType) -> _Sketch | None:
+    """Weights in blocks come with `tables` that have the same columns."""
     a, b = fixed(x.shape), fixed(y.shape)
-    if isinstance(op, ops.Attention):
-        if a[0] > 1:
-            return op, [_resized(each, 0, a[0] // 2) for each in (x, y, *rest)]
-        if b[2] > 1:
-            return op, [
-                _resized(x, 2, a[2] // b[2] * (b[2] // 2)),
-                *(_resized(each, 2, b[2] // 2) for each in (y, *rest)),
-            ]
-        return (op, [_resized(x, 1, a[1] // 2), y, *rest]) if a[1] >= 256 else None
-    if isinstance(op, ops.Conv):
-        axis = int(np.argmax(a[2:]))
-        slide, size = op.window[axis], a[2 + axis]
-        outputs = dims.evaluate(slide.outputs, {}) - (size - size // 2) // slide.stride
-        if a[0] > 1:
-            return op, [_resized(x, 0, a[0] // 2), y]
-        if outputs < 16:
-            return None
-        window = (*op.window[:axis], replace(slide, outputs=outputs), *op.window[axis + 1 :])
-        return replace(op, window=window), [_resized(x, 2 + axis, size // 2), y]
-    for back in range(3, max(x.rank, y.rank) + 1):  # the batch axes on which the right operand changes
-        if back <= y.rank and (size := b[-back]) > 1:
+    for back in range(3, y.rank + 1):  # the batch axes on which the right operand changes
+        if (size := b[-back]) > 1:
             shared = back <= x.rank and a[-back] > 1
             return op, [_resized(x, x.rank - back, size // 2) if shared else x, _resized(y, y.rank - back, size // 2)]
     if math.prod(a[:-1]) >= 512:
         axis = int(np.argmax(a[:-1]))
-        return op, [_resized(x, axis, a[axis] // 2), y]
-    return (op, [x, _resized(y, y.rank - 1, b[-1] // 96 * 48)]) if b[-1] >= 768 else None
+        return op, [_resized(x, axis, a[axis] // 2), y, *tables]
+    if b[-1] < 768:
+        return None
+    return op, [x, *(_resized(each, each.rank - 1, b[-1] // 96 * 48) for each in (y, *tables))]
 
 
 def conversion_of(type: TensorType, made: Form, wanted: Form) -> Graph:
@@ -170,11 +199,6 @@ def made_up(type: TensorType, varied: bool = True) -> Array:
     if varied and type.dtype.kind in "iu":
         return np.asarray(generator.integers(0 if type.dtype.kind == "u" else -100, 100, shape)).astype(type.dtype)
     return np.full(shape, "" if type.dtype.kind == "O" else 1, type.dtype)
-
-
-def operand_numbers(problem: Problem) -> list[int]:
-    """Which of the node's operands each input of the problem's graph stands for."""
-    return list(map(int, problem.graph.input_names))
 
 
 def sized(value: Value, sizes: Mapping[Symbol, int]) -> TensorType:

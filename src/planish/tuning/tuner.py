@@ -24,7 +24,7 @@ from planish.tuning.cache import TimingCache
 from planish.tuning.choice import Form, choose
 from planish.tuning.combinations import variants_of
 from planish.tuning.probing import Probe
-from planish.tuning.problems import Problem, conversion_of, made_up, operand_numbers, problem_of, sized, text_of
+from planish.tuning.problems import Problem, conversion_of, made_up, problem_of, sized, text_of
 from planish.tuning.timer import race
 from planish.tuning.trials import Bench, Verdict, judge
 
@@ -161,7 +161,7 @@ class Tuner:
 
         def case(node: Node) -> list[Array]:
             real = real_values() if contest.is_plugin else {}
-            given = (node.inputs[number] for number in operand_numbers(problem))
+            given = (node.inputs[number] for number in problem.operand_numbers)
             return [
                 real[x] if x in real else made_up(own.type, not contest.is_plugin)
                 for x, own in zip(given, problem.graph.inputs)
