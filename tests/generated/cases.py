@@ -1,6 +1,6 @@
 """From a recipe to a graph, its feeds, and the way in which it is compiled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 import numpy as np
@@ -70,6 +70,8 @@ class Case:
         own, borrowed = rng.choice(list(zip(TARGETS.values(), ALL_SCHEDULES)))
         # A target's schedules run in this processor's instructions, or in its own where they can.
         self.target = own if rng.random() < 0.5 and this_processor().runs(own.processor) else borrowed
+        if rng.random() < 0.3:  # so that small tensors are cut into blocks as large ones are
+            self.target = replace(self.target, l2_bytes=1 << 13)
         self.schedules, self.threads = own.name, rng.choice([1, 2, 3, 5])
         self.has_passes, self.shares_slots = rng.random() < 0.8, rng.random() < 0.6
         self.guards = Guards(in_front=rng.random() < 0.3)
@@ -129,6 +131,7 @@ class Case:
         slots = "shared slots" if self.shares_slots else "a slot for each buffer"
         guards = "in front" if self.guards.in_front else "behind"
         code = f"{'unoptimised' if self.is_hasty else 'optimised'} code for {self.target.name}"
+        code += f" with a cache of {self.target.l2_bytes} bytes"
         lines = [f"The schedules of {self.schedules} in {code}; {self.threads} thread(s), {slots}, guards {guards}."]
         lines.append(format_graph(self.graph))
         try:

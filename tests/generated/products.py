@@ -128,12 +128,13 @@ def pictures(d, dtypes=_SUMMED):
     return d.like(shape, d.rng.choice(dtypes), constants=0.05)
 
 
-def _window(d, x, is_plain=False):
+def _window(d, x, is_wide=False):
     window = []
     for size in x.shape[2:]:
         taps = d.either(1, 2, 3, 3, *[5] * (x.rank < 5), *[7, 11] * (x.rank < 4))
-        taps = max(taps, 3) if is_plain else taps
-        stride, dilation = (1, d.either(1, 1, 1, 2)) if is_plain else (d.either(1, 1, 2, 3), d.either(1, 1, 1, 2, 3))
+        stride, dilation = d.either(1, 1, 2, 3), d.either(1, 1, 1, 2, 3)
+        if is_wide:
+            taps, (stride, dilation) = d.either(3, 3, 4, taps), d.either((1, 1), (1, 1), (1, 2), (2, 1))
         span = (taps - 1) * dilation + 1
         before, after = (d.either(0, span // 2, span // 2, span - 1, 1, span) for _ in range(2))
         if d.chance(0.15):
@@ -146,12 +147,12 @@ def _window(d, x, is_plain=False):
     return tuple(window)
 
 
-def _convolution(d, x, is_plain=False):
+def _convolution(d, x, is_wide=False):
     """The operator, and the shape of its weights."""
     channels = x.shape[1]
-    groups = 1 if is_plain else d.either(1, 1, channels, *(n for n in (2, 3) if channels % n == 0))
-    outputs = d.either(1, 1, 1, 2) if groups > 3 else d.either(16, 17, 33, 48, 70, *[1, 2, 3, 5, 8] * (not is_plain))
-    window = _window(d, x, is_plain)
+    groups = 1 if is_wide else d.either(1, 1, channels, *(n for n in (2, 3) if channels % n == 0))
+    outputs = d.either(1, 1, 1, 2) if groups > 3 else d.either(16, 17, 33, 48, 70, *[1, 2, 3, 5, 8] * (not is_wide))
+    window = _window(d, x, is_wide)
     return Conv(window, groups), (groups * outputs, channels // groups, *(slide.taps for slide in window))
 
 
@@ -172,7 +173,7 @@ def wide_convolution(d):
     """It has the channels and the window that Winograd's algorithm asks for."""
     extents = [d.size(1, 3, 6, 7, 13) for _ in range(d.either(1, 2, 2))]
     x = d.like((d.either(1, 1, 2, d.a), d.either(16, 17, 24, 40), *extents), F32, constants=0)
-    op, shape = _convolution(d, x, is_plain=True)
+    op, shape = _convolution(d, x, is_wide=True)
     return finished(d, op(x, d.constant(shape, F32, 1 / math.sqrt(math.prod(shape[1:])))), 1)
 
 

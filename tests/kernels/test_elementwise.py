@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from engines import check, engine_of, graph_of, tensor
+from engines import build, check, engine_of, graph_of, tensor
 
 from planish.ir.types import BOOL, F16, F32, F64, FLOATS, I8, I32, I64, ORDERED, U8, U64
 from planish.ops.build import apply, cast, iota, transpose
@@ -61,3 +61,9 @@ def test_sizes_around_a_vector(target):
 def test_a_size_that_turns_out_to_be_one_broadcasts(target):
     sizes = [dict(zip("abcd", s)) for s in [(3, 19, 3, 19), (1, 19, 3, 1), (3, 1, 1, 19), (1, 1, 0, 5), (1, 1, 1, 1)]]
     check(lambda x, y: x - y, tensor("a", "b"), tensor("c", "d"), sizes=sizes, target=target)
+
+
+def test_a_power_of_one_half_is_no_root():
+    graph, feed = graph_of(lambda x: apply("pow", x, 0.5), tensor(3)), {"x0": np.array([-np.inf, -0.0, 4], F32)}
+    for outputs in (interpret(graph, feed), build(graph).run(feed)):
+        assert outputs["y0"].tobytes() == np.array([np.inf, 0, 2], F32).tobytes()

@@ -29,7 +29,8 @@ def _divide(a: Array, b: Array) -> Any:
 def _power(base: Array, exponent: Array) -> Any:
     """An integer's negative power rounds toward zero too."""
     if base.dtype == F64:
-        return np.power(base, exponent)
+        # For a lone exponent of 0.5 NumPy takes the root, which differs from the power at -0 and minus infinity.
+        return np.power(np.where((exponent == 0.5) & ((base == 0) | (base == -np.inf)), abs(base), base), exponent)
     inverted = exponent < 0
     return np.power(base, np.where(inverted, exponent & 1, exponent)) * (~inverted | (np.abs(base) == 1))
 
