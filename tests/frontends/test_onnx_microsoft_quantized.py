@@ -66,5 +66,5 @@ def test_a_missing_zero_point_is_zero():
 
 
 def test_a_missing_scale_is_named():
-    with pytest.raises(planish.ModelError, match=r"QLinearSigmoid.*scale is missing"):
+    with pytest.raises(planish.ModelError, match=r"QLinearSigmoid.*'y_scale' is missing"):
         planish.compile(model_of("QLinearSigmoid(a, sa, za)", {"a": PICTURE}, "uint8"))

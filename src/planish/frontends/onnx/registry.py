@@ -1,7 +1,8 @@
 """Converters by operator and opset.
 
-A converter's signature mirrors the specification. Operands are its positional parameters, with None as the default of
-optional ones, and attributes are its keyword-only ones. Tensor attributes arrive as arrays and graphs as `Subgraph`s.
+A converter's signature mirrors the specification. Operands are its positional parameters, and attributes are its
+keyword-only ones. An optional operand has None as its default, or only in its annotation if a required one follows.
+Tensor attributes arrive as arrays and graphs as `Subgraph`s.
 The keyword `outputs` is no attribute: it receives the number of results that the node asks for.
 A converter returns one result, or a tuple of at least that many.
 """
@@ -39,13 +40,17 @@ class Converter:
         if len(operands) > len(self.operands) and not self.variadic:
             raise ModelError(f"there are {len(operands)} operands, but at most {len(self.operands)} are expected")
         for index, parameter in enumerate(self.operands):
-            if parameter.default is parameter.empty and (index >= len(operands) or operands[index] is None):
+            if not _is_optional(parameter) and (index >= len(operands) or operands[index] is None):
                 raise ModelError(f"the operand {parameter.name!r} is missing")
         for index, operand in enumerate(operands):
             if operand is None and index >= len(self.operands):
                 raise ModelError(f"operand {index} is missing")
             if self.tensors_only and not isinstance(operand, Value | None):
                 raise ModelError(f"operand {index} must be a tensor")
+
+
+def _is_optional(operand: inspect.Parameter) -> bool:
+    return operand.default is not operand.empty or str(operand.annotation).endswith("| None")
 
 
 # By domain and operator, then by the first opset that each serves.
@@ -62,6 +67,18 @@ def onnx_op(name: str, since: int = 1, domain: str = "", tensors_only: bool = Tr
         return function
 
     return register
+
+
+def attributes_of(other: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Goes below `onnx_op`. The converter's `**attributes` then stands for the keyword-only parameters of `other`."""
+
+    def extend(function: Any) -> Any:
+        *own, _ = inspect.signature(function, eval_str=True).parameters.values()
+        shared = [p for p in inspect.signature(other, eval_str=True).parameters.values() if p.kind == p.KEYWORD_ONLY]
+        function.__signature__ = inspect.Signature([*own, *shared])
+        return function
+
+    return extend
 
 
 def find_converter(domain: str, name: str, opset: int) -> Converter | None:

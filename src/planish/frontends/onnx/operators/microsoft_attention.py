@@ -156,12 +156,12 @@ def _unstacked(x: Value, count: int) -> list[Value]:
 @onnx_op("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(
     query: Value,
-    key: Value | None = None,
-    value: Value | None = None,
-    past_key: Value | None = None,
-    past_value: Value | None = None,
-    seqlens_k: Value | None = None,
-    total_sequence_length: Value | None = None,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    seqlens_k: Value,
+    total_sequence_length: Value,
     cos_cache: Value | None = None,
     sin_cache: Value | None = None,
     position_ids: Value | None = None,
@@ -187,8 +187,6 @@ def group_query_attention(
     """Each member of the batch has a past of its own length, at the start of a cache that may have room to spare."""
     _refuse(k_scale=k_scale, v_scale=v_scale, q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
     _refuse(query_seqlens=query_seqlens, qk_output=qk_output)
-    if seqlens_k is None or total_sequence_length is None:
-        raise ModelError("seqlens_k and total_sequence_length must be given")
     expect((key is None) == (value is None), "keys and values must be given together")
     expect((past_key is None) == (past_value is None), "past keys and past values must be given together")
     if key is None or value is None:

@@ -1,17 +1,18 @@
 """What onnxruntime's optimisers fuse, taken apart again: lowering makes its own fusions."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from planish.errors import ModelError, UnsupportedError
+from planish.errors import UnsupportedError
 from planish.frontends.onnx.operators import activations
 from planish.frontends.onnx.operators.common import MICROSOFT
 from planish.frontends.onnx.operators.elementwise import clip_6
 from planish.frontends.onnx.operators.norms import layer_normalization, rms_normalization
 from planish.frontends.onnx.operators.products import gemm
 from planish.frontends.onnx.reading import dtype_of
-from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.onnx.registry import attributes_of, onnx_op
 from planish.frontends.shared import basics
-from planish.frontends.shared.basics import Ints, expect_floats, mat_mul, widen
+from planish.frontends.shared.basics import expect_floats, mat_mul, widen
 from planish.frontends.shared.convolution import conv
 from planish.frontends.shared.statistics import mean
 from planish.ir.graph import Value
@@ -74,6 +75,7 @@ def _activation(name: str) -> tuple[Callable[..., Value], tuple[str, ...]]:
 
 
 @onnx_op("FusedConv", domain=MICROSOFT)
+@attributes_of(conv)
 def fused_conv(
     x: Value,
     w: Value,
@@ -82,23 +84,16 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **attributes: Any,
 ) -> Value:
     function, names = _activation(activation)
     expect(len(activation_params) >= len(names), f"{activation} needs {len(names)} activation_params")
-    y = conv(
-        x, w, b,
-        auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads, strides=strides,
-    )  # fmt: skip
+    y = conv(x, w, b, **attributes)
     return function(_plus(y, z), **dict(zip(names, activation_params)))
 
 
 @onnx_op("FusedGemm", domain=MICROSOFT)
+@attributes_of(gemm)
 def fused_gemm(
     a: Value,
     b: Value,
@@ -108,14 +103,11 @@ def fused_gemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    **attributes: Any,
 ) -> Value:
     function, names = _activation(activation)
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
-    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = gemm(a, b, c, **attributes)
     return function(y, **{name: given[name] for name in names if given.get(name) is not None})
 
 
@@ -168,11 +160,11 @@ def skip_simplified_layer_normalization(
 @onnx_op("EmbedLayerNormalization", domain=MICROSOFT)
 def embed_layer_normalization(
     input_ids: Value,
-    segment_ids: Value | None = None,
-    word_embedding: Value | None = None,
-    position_embedding: Value | None = None,
-    segment_embedding: Value | None = None,
-    gamma: Value | None = None,
+    segment_ids: Value | None,
+    word_embedding: Value,
+    position_embedding: Value,
+    segment_embedding: Value | None,
+    gamma: Value,
     beta: Value | None = None,
     mask: Value | None = None,
     position_ids: Value | None = None,
@@ -180,8 +172,6 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,  # serves only shape inference
 ) -> tuple[Value, ...]:
-    if word_embedding is None or position_embedding is None or gamma is None:
-        raise ModelError("word_embedding, position_embedding and gamma must be given")
     expect(input_ids.rank == 2, f"input_ids must be [batch, tokens], but is {input_ids.type}")
     expect((segment_ids is None) == (segment_embedding is None), "segment_ids and their table must be given together")
     batch, tokens = input_ids.shape

@@ -1,18 +1,27 @@
-"""What onnxruntime's quantiser writes between its convolutions. Each is a float operator between two conversions."""
+"""The quantised operators of onnxruntime's own domain. A QLinear one is a float operator between two conversions."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+import numpy as np
+
+from planish.errors import UnsupportedError
 from planish.frontends.onnx.operators.activations import leaky_relu
 from planish.frontends.onnx.operators.common import MICROSOFT
 from planish.frontends.onnx.operators.pooling import average_pool, global_average_pool
-from planish.frontends.onnx.operators.quantization import dequantize_linear, mat_mul_integer, quantize_linear
-from planish.frontends.onnx.registry import find_converter, onnx_op
-from planish.frontends.shared.basics import Ints, expect_rank, scalar
+from planish.frontends.onnx.operators.quantization import (
+    dequantize_linear,
+    dynamic_quantize_linear,
+    mat_mul_integer,
+    quantize_linear,
+)
+from planish.frontends.onnx.registry import attributes_of, find_converter, onnx_op
+from planish.frontends.shared.basics import Ints, expect_rank, mat_mul, scalar, widen
+from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import F32, I8, I32, U8
-from planish.ops.build import apply, cast, concat, move_axis, where
+from planish.ops.build import apply, broadcast, cast, concat, gather, move_axis, narrow, reshape, transpose, where
 from planish.ops.checks import expect, expect_dtype, require_stretchable
 from planish.ops.folding import constant
 
@@ -27,46 +36,38 @@ def _coded(y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
     return quantize_linear(y, scalar("a scale", scale), zero)
 
 
-def _register_binary(name: str, function: str) -> None:
-    @onnx_op(name, domain=MICROSOFT)
-    def convert(
-        a: Value,
-        a_scale: Value,
-        a_zero_point: Value | None = None,
-        b: Value | None = None,
-        b_scale: Value | None = None,
-        b_zero_point: Value | None = None,
-        c_scale: Value | None = None,
-        c_zero_point: Value | None = None,
-    ) -> Value:
-        c = apply(function, _real(a, a_scale, a_zero_point), _real(_given(b), _given(b_scale), b_zero_point))
-        return _coded(c, _given(c_scale), c_zero_point, a)
+def _binary(
+    function: str,
+    /,
+    a: Value,
+    a_scale: Value,
+    a_zero_point: Value | None,
+    b: Value,
+    b_scale: Value,
+    b_zero_point: Value | None,
+    c_scale: Value,
+    c_zero_point: Value | None = None,
+) -> Value:
+    c = apply(function, _real(a, a_scale, a_zero_point), _real(b, b_scale, b_zero_point))
+    return _coded(c, c_scale, c_zero_point, a)
 
 
-def _given(operand: Value | None) -> Value:
-    """One that is required, though it follows an optional one."""
-    expect(operand is not None, "an operand or its scale is missing")
-    assert operand is not None
-    return operand
+onnx_op("QLinearAdd", domain=MICROSOFT)(partial(_binary, "add"))
+onnx_op("QLinearMul", domain=MICROSOFT)(partial(_binary, "mul"))
 
 
 def _register_unary(name: str, function: Callable[..., Value]) -> None:
-    """The attributes are the function's own."""
-
+    @onnx_op(name, domain=MICROSOFT)
+    @attributes_of(function)
     def convert(
         x: Value,
         x_scale: Value,
-        x_zero_point: Value | None = None,
-        y_scale: Value | None = None,
+        x_zero_point: Value | None,
+        y_scale: Value,
         y_zero_point: Value | None = None,
-        **attributes: object,
+        **attributes: Any,
     ) -> Value:
-        return _coded(function(_real(x, x_scale, x_zero_point), **attributes), _given(y_scale), y_zero_point, x)
-
-    *operands, _ = inspect.signature(convert).parameters.values()
-    _, *own = inspect.signature(function).parameters.values()
-    convert.__signature__ = inspect.Signature([*operands, *own])  # type: ignore[attr-defined]
-    onnx_op(name, domain=MICROSOFT)(convert)
+        return _coded(function(_real(x, x_scale, x_zero_point), **attributes), y_scale, y_zero_point, x)
 
 
 def _softmax(x: Value, *, opset: int, axis: int | None = None) -> Value:
@@ -104,8 +105,6 @@ def _average_pool(
     return _pooled(x, channels_last, pool)
 
 
-_register_binary("QLinearAdd", "add")
-_register_binary("QLinearMul", "mul")
 _register_unary("QLinearSigmoid", lambda x: apply("sigmoid", x))
 _register_unary("QLinearLeakyRelu", leaky_relu)
 _register_unary("QLinearSoftmax", _softmax)
@@ -162,4 +161,77 @@ def q_gemm(
         sums += c
     require_stretchable(b_scale.shape, sums.shape[1:])
     y = cast(sums, F32) * (scalar("the first scale", a_scale) * alpha * b_scale)
-    return y if y_scale is None else _coded(y, y_scale, _given(y_zero_point), a)
+    expect(y_scale is None or y_zero_point is not None, "y_scale needs a y_zero_point, which gives the result's type")
+    return y if y_scale is None else _coded(y, y_scale, y_zero_point, a)
+
+
+@onnx_op("MatMulIntegerToFloat", domain=MICROSOFT)
+def mat_mul_integer_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero_point: Value | None = None,
+    b_zero_point: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    sums = cast(mat_mul_integer(a, b, a_zero_point, b_zero_point), F32)
+    # The two scales only multiply the result, and graph optimisers put either in either place.
+    y = sums * (cast(a_scale, F32) * cast(b_scale, F32))
+    return cast(reshape(y if bias is None else y + widen(bias), sums.shape), a_scale.dtype)
+
+
+@onnx_op("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_mat_mul(
+    a: Value, b: Value, b_scale: Value, b_zero_point: Value | None = None, bias: Value | None = None
+) -> Value:
+    a, a_scale, a_zero_point = dynamic_quantize_linear(a)
+    return mat_mul_integer_to_float(a, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
+
+
+def _unpacked(x: Value, rows: int, count: int, bits: int) -> Value:
+    """[rows, count] codes out of bytes that are filled from their low end. Each row begins a byte."""
+    expect_dtype((U8,), x.type)
+    width = dims.ceildiv(count * bits, 8)
+    codes = (reshape(x, (rows, width, 1)) >> constant(np.arange(0, 8, bits), U8)) & (2**bits - 1)
+    return narrow(reshape(codes, (rows, width * 8 // bits)), 1, 0, count)
+
+
+@onnx_op("MatMulNBits", domain=MICROSOFT)
+def mat_mul_n_bits(
+    a: Value,
+    b: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    g_idx: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,  # the least precision allowed, which the input's own always meets
+) -> Value:
+    if bits not in (2, 4, 8):
+        raise UnsupportedError(f"weights of {bits} bits are not supported, only those of 2, 4 and 8")
+    expect(block_size > 0, f"block_size must be positive, but is {block_size}")
+    expect_rank("the input", a, 1)
+    count = -(-K // block_size)
+    if zero_points is None:
+        zeros = broadcast(constant(2 ** (bits - 1), U8), (N, count))
+    else:
+        zeros = _unpacked(zero_points, N, count, bits) if zero_points.dtype == U8 else zero_points
+    codes = _unpacked(b, N, count * block_size, bits)
+    zeros, scales = (cast(reshape(x, (N, count, 1)), F32) for x in (zeros, scales))
+    if g_idx is None:
+        codes = reshape(codes, (N, count, block_size))
+    else:  # each column names its block
+        columns = narrow(g_idx, 0, 0, K)
+        codes, zeros, scales = (
+            reshape(narrow(codes, 1, 0, K), (N, K, 1)),
+            *(gather(x, 1, columns) for x in (zeros, scales)),
+        )
+    weights = cast((cast(codes, F32) - zeros) * scales, a.dtype)
+    weights = narrow(reshape(weights, (N, weights.shape[1] * weights.shape[2])), 1, 0, K)
+    y = mat_mul(a, transpose(weights, (1, 0)))
+    return y if bias is None else y + reshape(bias, [N])

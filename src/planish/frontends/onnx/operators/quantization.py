@@ -1,21 +1,21 @@
 """Linear quantisation, and products of quantised tensors. These are exact: they are taken in int32."""
 
+from typing import Any
+
 import ml_dtypes
-import numpy as np
 
 from planish.errors import UnsupportedError
 from planish.frontends.onnx.operators.common import MICROSOFT
 from planish.frontends.onnx.operators.narrow_types import convert, decoded
 from planish.frontends.onnx.reading import dtype_of
-from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import Ints, along, clip, expect_rank, mat_mul, scalar, widen
+from planish.frontends.onnx.registry import attributes_of, onnx_op
+from planish.frontends.shared.basics import along, clip, mat_mul, scalar, widen
 from planish.frontends.shared.convolution import conv
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import F32, F64, FLOATS, I8, I16, I32, NARROW_FLOATS, NARROW_INTEGERS, U8, U16, DType
-from planish.ops.build import apply, axis_of, broadcast, cast, gather, iota, narrow, reduce, reshape, transpose, where
+from planish.ops.build import apply, axis_of, cast, gather, iota, reduce, reshape, where
 from planish.ops.checks import expect, expect_dtype, require_equal, require_stretchable
-from planish.ops.folding import constant
 from planish.ops.reductions import Combiner
 
 _QUANTIZED = (I8, U8, I16, U16, I32, *NARROW_INTEGERS, *NARROW_FLOATS)
@@ -168,53 +168,19 @@ def q_linear_mat_mul(
     return _quantized(sums * factor, _per_line(y_zero_point, sums, -2), y_zero_point.dtype)
 
 
-@onnx_op("MatMulIntegerToFloat", domain=MICROSOFT)
-def mat_mul_integer_to_float(
-    a: Value,
-    b: Value,
-    a_scale: Value,
-    b_scale: Value,
-    a_zero_point: Value | None = None,
-    b_zero_point: Value | None = None,
-    bias: Value | None = None,
-) -> Value:
-    sums = cast(mat_mul_integer(a, b, a_zero_point, b_zero_point), F32)
-    # The two scales only multiply the result, and graph optimisers put either in either place.
-    y = sums * (cast(a_scale, F32) * cast(b_scale, F32))
-    return cast(reshape(y if bias is None else y + widen(bias), sums.shape), a_scale.dtype)
-
-
-@onnx_op("DynamicQuantizeMatMul", domain=MICROSOFT)
-def dynamic_quantize_mat_mul(
-    a: Value, b: Value, b_scale: Value, b_zero_point: Value | None = None, bias: Value | None = None
-) -> Value:
-    a, a_scale, a_zero_point = dynamic_quantize_linear(a)
-    return mat_mul_integer_to_float(a, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
-
-
 @onnx_op("ConvInteger")
+@attributes_of(conv)
 def conv_integer(
-    x: Value,
-    w: Value,
-    x_zero_point: Value | None = None,
-    w_zero_point: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    x: Value, w: Value, x_zero_point: Value | None = None, w_zero_point: Value | None = None, **attributes: Any
 ) -> Value:
     """Padding stands for the zero point, so that goes first."""
     x = _centred(x, None if x_zero_point is None else scalar("the input's zero point", x_zero_point))
     w = _centred(w, None if w_zero_point is None else _per_axis(w_zero_point, w, 0))
-    return conv(
-        x, w, auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads, strides=strides
-    )
+    return conv(x, w, **attributes)
 
 
 @onnx_op("QLinearConv")
+@attributes_of(conv)
 def q_linear_conv(
     x: Value,
     x_scale: Value,
@@ -225,66 +191,9 @@ def q_linear_conv(
     y_scale: Value,
     y_zero_point: Value,
     b: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **attributes: Any,
 ) -> Value:
-    sums = conv_integer(
-        x, w, x_zero_point, w_zero_point,
-        auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads, strides=strides,
-    )  # fmt: skip
+    sums = conv_integer(x, w, x_zero_point, w_zero_point, **attributes)
     sums = sums if b is None else sums + _per_axis(b, sums, 1)
     factor = scalar("the input's scale", x_scale) * _per_axis(w_scale, sums, 1) / scalar("the result's scale", y_scale)
     return _quantized(cast(sums, F32) * factor, scalar("the result's zero point", y_zero_point), y_zero_point.dtype)
-
-
-def _unpacked(x: Value, rows: int, count: int, bits: int) -> Value:
-    """[rows, count] codes out of bytes that are filled from their low end. Each row begins a byte."""
-    expect_dtype((U8,), x.type)
-    width = dims.ceildiv(count * bits, 8)
-    codes = (reshape(x, (rows, width, 1)) >> constant(np.arange(0, 8, bits), U8)) & (2**bits - 1)
-    return narrow(reshape(codes, (rows, width * 8 // bits)), 1, 0, count)
-
-
-@onnx_op("MatMulNBits", domain=MICROSOFT)
-def mat_mul_n_bits(
-    a: Value,
-    b: Value,
-    scales: Value,
-    zero_points: Value | None = None,
-    g_idx: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,  # the least precision allowed, which the input's own always meets
-) -> Value:
-    if bits not in (2, 4, 8):
-        raise UnsupportedError(f"weights of {bits} bits are not supported, only those of 2, 4 and 8")
-    expect(block_size > 0, f"block_size must be positive, but is {block_size}")
-    expect_rank("the input", a, 1)
-    count = -(-K // block_size)
-    if zero_points is None:
-        zeros = broadcast(constant(2 ** (bits - 1), U8), (N, count))
-    else:
-        zeros = _unpacked(zero_points, N, count, bits) if zero_points.dtype == U8 else zero_points
-    codes = _unpacked(b, N, count * block_size, bits)
-    zeros, scales = (cast(reshape(x, (N, count, 1)), F32) for x in (zeros, scales))
-    if g_idx is None:
-        codes = reshape(codes, (N, count, block_size))
-    else:  # each column names its block
-        columns = narrow(g_idx, 0, 0, K)
-        codes, zeros, scales = (
-            reshape(narrow(codes, 1, 0, K), (N, K, 1)),
-            *(gather(x, 1, columns) for x in (zeros, scales)),
-        )
-    weights = cast((cast(codes, F32) - zeros) * scales, a.dtype)
-    weights = narrow(reshape(weights, (N, weights.shape[1] * weights.shape[2])), 1, 0, K)
-    y = mat_mul(a, transpose(weights, (1, 0)))
-    return y if bias is None else y + reshape(bias, [N])

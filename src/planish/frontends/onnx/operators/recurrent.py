@@ -1,12 +1,11 @@
 """RNN, GRU and LSTM: one product for the inputs of all time steps, and then a loop with the recurrent one."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from planish.frontends.onnx.operators import activations as functions
-from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.onnx.registry import attributes_of, onnx_op
 from planish.frontends.shared.basics import clip as clipped
 from planish.frontends.shared.basics import expect_choice, expect_floats, flip, pick, widen
 from planish.ir import dims
@@ -174,19 +173,8 @@ def _sweep(
     return [where(iota(steps, 2) < lengths, y, 0), *(where(lengths > 0, state, 0) for state in last)]
 
 
-def _recurrent_op(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Registers a converter whose `**shared` stands for the attributes of `_recur`."""
-
-    def register(function: Any) -> Any:
-        *own, _ = inspect.signature(function).parameters.values()
-        shared = [p for p in inspect.signature(_recur).parameters.values() if p.kind == p.KEYWORD_ONLY]
-        function.__signature__ = inspect.Signature([*own, *shared])
-        return onnx_op(name, since=7)(function)
-
-    return register
-
-
-@_recurrent_op("RNN")
+@onnx_op("RNN", since=7)
+@attributes_of(_recur)
 def rnn(
     x: Value,
     w: Value,
@@ -194,15 +182,16 @@ def rnn(
     b: Value | None = None,
     sequence_lens: Value | None = None,
     initial_h: Value | None = None,
-    **shared: Any,
+    **attributes: Any,
 ) -> tuple[Value, ...]:
     def design(cell: _Cell) -> tuple[Value | None, Callable[..., list[Value]]]:
         return cell.bias, lambda fed, h: [cell.activate(0, matmul(h, cell.recurrence) + fed)]
 
-    return _recur(design, 1, ["tanh"], (x, w, r, b, sequence_lens), [initial_h], **shared)
+    return _recur(design, 1, ["tanh"], (x, w, r, b, sequence_lens), [initial_h], **attributes)
 
 
-@_recurrent_op("GRU")
+@onnx_op("GRU", since=7)
+@attributes_of(_recur)
 def gru(
     x: Value,
     w: Value,
@@ -212,7 +201,7 @@ def gru(
     initial_h: Value | None = None,
     *,
     linear_before_reset: int = 0,
-    **shared: Any,
+    **attributes: Any,
 ) -> tuple[Value, ...]:
     """The gates are update, reset and candidate."""
 
@@ -238,10 +227,11 @@ def gru(
         return cell.bias, step
 
     design = reset_after if linear_before_reset else reset_before
-    return _recur(design, 3, ["sigmoid", "tanh"], (x, w, r, b, sequence_lens), [initial_h], **shared)
+    return _recur(design, 3, ["sigmoid", "tanh"], (x, w, r, b, sequence_lens), [initial_h], **attributes)
 
 
-@_recurrent_op("LSTM")
+@onnx_op("LSTM", since=7)
+@attributes_of(_recur)
 def lstm(
     x: Value,
     w: Value,
@@ -253,7 +243,7 @@ def lstm(
     p: Value | None = None,
     *,
     input_forget: int = 0,
-    **shared: Any,
+    **attributes: Any,
 ) -> tuple[Value, ...]:
     """The gates are input, output, forget and candidate. The first three may peep at the cell's memory."""
 
@@ -278,4 +268,4 @@ def lstm(
         return cell.bias, step
 
     operands, initial = (x, w, r, b, sequence_lens), [initial_h, initial_c]
-    return _recur(design, 4, ["sigmoid", "tanh", "tanh"], operands, initial, **shared)
+    return _recur(design, 4, ["sigmoid", "tanh", "tanh"], operands, initial, **attributes)
