@@ -18,6 +18,7 @@ from planish.cli.contenders import starter
 from planish.cli.made_inputs import make_feed
 from planish.cli.ports import convention_of
 from planish.cli.timing import Timing, race, relative_error
+from planish.frontends.models import import_model
 from planish.frontends.onnx import import_onnx
 from planish.runtime.engine_file import EngineFile
 
@@ -94,6 +95,9 @@ def test_torch_runs_the_twin_of_an_onnx_file():
     threads = torch.get_num_threads()
     np.testing.assert_array_equal(run()({"x": X})["y"], X @ WEIGHTS)
     torch.set_num_threads(threads)
+    twin = convention_of(import_model("twin.pt2", None, None, None, True)[0])
+    run = starter("onnxruntime", Path("model.onnx"), 1, {"input": X}, twin)
+    np.testing.assert_array_equal(run()({"input": X})["output"], X @ WEIGHTS)
 
 
 def test_rivals_that_cannot_run(monkeypatch):

@@ -54,10 +54,11 @@ def test_later_sources_add_and_override(pair):
         ("[" * 100_000, "cannot read"),
         ('{"ids": [[1.5]], "mask": [[1]], "gain": []}', "'ids'"),
         ('{"ids": [[1], [1, 2]], "mask": [[1]], "gain": []}', "'ids' is not an array"),
-        ('{"ids": [[1]], "mask": [[1]], "gain": [null]}', "'gain'"),
+        ('{"ids": [[1]], "mask": [[1]], "gain": [null]}', "one has null"),
+        ('{"ids": [[1, "n/a"]]}', 'has 1 and "n/a"'),
         ('{"ids": [[1]], "mask": [[1]], "gain": ["1,5"]}', "'gain'"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_doubtful_input_is_refused(pair, source, message):
     assert message in fail("run", pair, "-i", source, "-o", "out.npz")

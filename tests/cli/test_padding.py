@@ -4,6 +4,9 @@ import pytest
 from cli.harness import fail, planish, succeed
 from tiny_encoder import LEAKING, PACKABLE, encoder
 
+from planish.cli.made_inputs import make_feed
+from planish.runtime.engine_file import EngineFile
+
 
 @pytest.fixture(autouse=True)
 def text_model(folder):
@@ -13,9 +16,17 @@ def text_model(folder):
 
 def test_only_a_model_that_would_gain_gets_the_hint():
     assert "Hint: --ragged mask would" in succeed("build", "text.onnx", "-o", "engine")
-    assert "Hint: --ragged mask would" in succeed("build", "text.onnx", "-o", "engine", "--int8", "--tune", "off")
     assert "Hint" not in succeed("build", "text.onnx", "-o", "engine", "--ragged", "mask")
     assert "Hint" not in succeed("build", "model.onnx", "-o", "engine")
+
+
+def test_a_mask_is_known_by_its_use_also_where_only_one_token_is_wanted():
+    model = onnx.parser.parse_model(onnx.printer.to_text(encoder(PACKABLE)).replace("mask", "keep"))
+    del model.graph.output[0]
+    onnx.save(model, "text.onnx")
+    assert "Hint: --ragged keep would" in succeed("build", "text.onnx", "-o", "engine", "--tune", "off")
+    feed = make_feed(*EngineFile.open("engine").graph(), {"ids": (2, 4)}, {})
+    assert feed["keep"].tolist() == [[1, 1, 1, 1], [1, 0, 0, 0]] and feed["ids"].max() > 1
 
 
 def test_outputs_are_zero_at_padding():

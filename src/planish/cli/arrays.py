@@ -96,7 +96,10 @@ def _read(place: str) -> Any:
                 return {name.removesuffix(".npy"): _read_array(archive.open(name)) for name in archive.namelist()}
         if data.startswith(np.lib.format.MAGIC_PREFIX):
             return _read_array(io.BytesIO(data))
-        return json.loads(data, object_pairs_hook=_without_twins, parse_float=_number)
+        contents = json.loads(data, object_pairs_hook=_without_twins, parse_float=_number)
+        for value in contents.values() if isinstance(contents, dict) else [contents]:
+            _expect_one_kind(value)
+        return contents
     except OSError as error:
         raise InputError(f"cannot read {_quoted(place)}: {error.strerror or error}.") from None
     except Exception as error:  # arbitrary bytes fail in arbitrary ways
@@ -119,6 +122,20 @@ def _number(text: str) -> float:
     """JSON has one kind of number, so 1.0 will do for an integer."""
     number = float(text)
     return int(number) if number.is_integer() and abs(number) <= 2**53 and repr(number) != "-0.0" else number
+
+
+def _expect_one_kind(value: Any) -> None:
+    """NumPy would make text of numbers that stand beside text, and numbers of booleans."""
+    examples: dict[type, Any] = {}
+    pending = list(value) if isinstance(value, list) else []
+    for item in pending:
+        if isinstance(item, list):
+            pending += item
+        else:
+            examples.setdefault(int if type(item) is float else type(item), item)
+    if len(examples) > 1 or not examples.keys() <= {int, bool, str}:
+        shown = " and ".join(map(json.dumps, examples.values()))
+        raise ValueError(f"an array holds only numbers, only booleans or only strings, but one has {shown}")
 
 
 def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

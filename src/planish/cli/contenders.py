@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from planish.cli.building import import_plugins
-from planish.cli.models import is_engine, is_pytorch
+from planish.cli.models import declared_shapes, is_engine, is_pytorch
 from planish.cli.timing import Arrays, Runner, import_quietly
 from planish.compiler import load
 from planish.errors import PlanishError
@@ -109,10 +109,21 @@ def find_rivals(lists: Iterable[str], models: Sequence[Path]) -> dict[str, Path]
 
 
 def starter(rival: str, model: Path, threads: int, feed: Arrays, convention: Convention) -> Callable[[], Runner]:
-    shapes, outputs = {name: x.shape for name, x in feed.items()}, result_names(convention)
+    outputs, renamed = result_names(convention), {name: name for name in feed}
+    is_twin = rival != "torch" and convention.signature is not None and convention.signature.from_torch
+    if is_twin and set(theirs := declared_shapes(model)) != set(feed):
+        renamed = dict(zip(feed, theirs))
+    shapes = {renamed[name]: feed[name].shape for name in renamed}
     starters: dict[str, Any] = {
         "onnxruntime": start_onnxruntime,
         "openvino": partial(start_openvino, shapes=shapes, outputs=list(filter(None, outputs))),
         "torch": partial(start_torch, outputs=outputs),
     }
-    return partial(starters[rival], model, threads)
+    start = partial(starters[rival], model, threads)
+    return partial(_start_twin, start, renamed, list(filter(None, outputs))) if is_twin else start
+
+
+def _start_twin(start: Callable[[], Runner], inputs: Mapping[str, str], outputs: Sequence[str]) -> Runner:
+    """An ONNX export has names of its own for a PyTorch program's inputs and outputs, but keeps their order."""
+    run = start()
+    return lambda feed: dict(zip(outputs, run({theirs: feed[ours] for ours, theirs in inputs.items()}).values()))

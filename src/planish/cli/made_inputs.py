@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from planish import ops
-from planish.cli.padding import unpadding_of, unused_mask
+from planish.cli.padding import unpadding_of
 from planish.cli.ports import is_numeric_tensor, refuse, users_ports
 from planish.errors import InputError
 from planish.frontends.input_shapes import DimsOption, ShapesOption
@@ -28,13 +28,13 @@ def make_feed(
     ports = users_ports(graph)[0]
     refuse("cannot make up", [port for port in ports if not is_numeric_tensor(port)], [], "Give it with --input.")
     sizes = made_sizes(graph, usual, shapes, dims, 2 if varied else 1)
-    inputs, limits, masks = dict(zip(graph.input_names, graph.inputs)), _index_limits(graph), _masks(graph)
-    random, feed = np.random.default_rng(0), {}
+    inputs, limits = dict(zip(graph.input_names, graph.inputs)), _index_limits(graph)
+    masks, random, feed = _masks(graph, limits), np.random.default_rng(0), {}
     for name, x in ((port.name, inputs[port.name]) for port in ports):
         # A size that was asked for is kept even if it cannot fit, so that the engine says why.
         asked = shapes.get(name, x.shape)
         shape = [size if isinstance(size, int) else algebra.evaluate(dim, sizes) for size, dim in zip(asked, x.shape)]
-        if name in masks:
+        if name in masks and not limits[x]:
             feed[name] = _mask(shape).astype(x.dtype)
         elif x.dtype in FLOATS:
             values = random.standard_normal(shape) if varied else random.uniform(0.01, 1, shape)
@@ -82,12 +82,22 @@ def _common_size(axis: int, rank: int) -> int:
     return _TEXT_LENGTH if rank < 4 else _CHANNELS if axis == 1 else 16
 
 
-def _masks(graph: Graph) -> set[str]:
-    found = unpadding.mask if (unpadding := unpadding_of(graph)) else unused_mask(graph)
+def _masks(graph: Graph, limits: Mapping[Value, Sequence[Dim]]) -> set[str]:
+    """Besides the obvious ones, integers that decide what attention sees and that are no ids."""
+    origins = {x: {x} for x in graph.inputs}
+    deciding: set[Value] = set()
+    for node in graph.walk():
+        origins.update(dict.fromkeys(node.outputs, set().union(*(origins.get(x, ()) for x in node.inputs))))
+        if isinstance(node.op, ops.Attention):
+            deciding.update(*(origins.get(x, ()) for x in node.inputs[3:]))
+    unpadding = unpadding_of(graph)
     return {
         name
         for name, x in zip(graph.input_names, graph.inputs)
-        if name == found or x.dtype == BOOL or "mask" in name.lower()
+        if (unpadding and name == unpadding.mask)
+        or x.dtype == BOOL
+        or "mask" in name.lower()
+        or (x in deciding and x.dtype in INTEGERS and not limits[x])
     }
 
 

@@ -9,12 +9,11 @@ from typer import Option
 from planish.cli.arrays import files_of
 from planish.cli.building import Building, open_engine
 from planish.cli.commands.arguments import Model
-from planish.cli.models import check_destination, is_engine, local_path
+from planish.cli.models import check_destination, local_path
 from planish.cli.padding import unused_mask
 from planish.cli.ports import say_ports
 from planish.cli.terminal import log, progress, say
 from planish.runtime.engine import Engine
-from planish.runtime.engine_file import EngineFile
 
 _PRODUCTS = ("matmul", "blockmatmul", "conv", "winograd")
 
@@ -38,8 +37,7 @@ def build(
         log.info("Saving the engine")
         engine.save(output)
         size, seconds = output.stat().st_size, time.perf_counter() - start
-        may_have_mask = any(len(port.shape) == 2 for port in engine.inputs) and not is_engine(path)
-        mask = unused_mask(EngineFile.open(output).graph()[0]) if may_have_mask else None
+        mask = unused_mask(path, options, engine.inputs)
     say(f"Built {output} ({size / 1e6:.1f} MB) in {seconds:.1f} s")
     say_ports(engine.inputs, engine.outputs)
     _report_precision(engine, options.get("precision", "f32") != "f32")
