@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.parquet as pq
 import ray
 from huggingface_hub import hf_hub_download
@@ -61,7 +62,7 @@ def embed_file(source, destination, engine, tokenizer):
 
 
 def show_neighbours(folder):
-    rows = ray.data.read_parquet(folder).take(100)
+    rows = pyarrow.dataset.dataset(folder).head(100).to_pylist()
     vectors = np.stack([row["embedding"] for row in rows])
     for row, similarities in zip(rows[:6], vectors @ vectors.T - np.eye(len(rows))):
         print(f"{row['text']}\n  {similarities.max():5.2f}  {rows[similarities.argmax()]['text']}")

@@ -19,6 +19,7 @@ def local_ray(**options):
             "PYTHONUSERBASE": site.getuserbase(),  # which would move with the home
             "RAY_TMPDIR": folder,
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_event_log_reporter_enabled": "0",  # or events go to the dashboard's port, whoever listens there
             # On Linux too, this makes Ray use loopback, and not look for its address by a route to 8.8.8.8.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }

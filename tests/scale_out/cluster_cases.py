@@ -62,6 +62,7 @@ def cluster(tmp_path_factory):
         patch.setenv("RAY_worker_register_timeout_seconds", "300")
         with local_ray(num_cpus=3, object_store_memory=100 << 20):
             assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+            ray.data.DataContext.get_current().use_datasource_v2 = False  # which starts processes for each file read
             yield
 
 
