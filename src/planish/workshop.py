@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from planish.backends.device import Device
-from planish.ir import records
 from planish.ir.dims import Symbol
 from planish.ir.dumps import dump, dumping
 from planish.ir.graph import Graph, Node
@@ -78,9 +77,7 @@ class Workshop:
 
         probe = Probe(graph, self.usual_sizes, self.feeds, self)
         if self.device.runs_here:
-            probe.learn(
-                records.symbols_in(tuple(x.type for node in graph.walk() if self.offers(node) for x in node.inputs))
-            )
+            probe.learn(filter(self.offers, graph.walk()))
         return probe.sizes
 
     def race(self, graphs: Sequence[Graph]) -> list[float] | None:

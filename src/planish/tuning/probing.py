@@ -2,7 +2,7 @@
 
 import hashlib
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 from planish.errors import PlanishError
 from planish.ir import dims, records
 from planish.ir.dims import Symbol
-from planish.ir.graph import Graph, Value
+from planish.ir.graph import Graph, Node, Value
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ir.types import Array
 from planish.ops import Check, Sizes, While
@@ -59,8 +59,9 @@ class Probe:
         contents = b"".join(repr(x.tolist()).encode() if x.dtype.hasobject else x.tobytes() for x in arrays)
         return hashlib.sha256(contents).hexdigest()
 
-    def learn(self, symbols: frozenset[Symbol]) -> None:
-        """Replace the guesses for those of the symbols that depend on data, unless a loop or a branch binds them."""
+    def learn(self, nodes: Iterable[Node]) -> None:
+        """Replace the guesses for their operands' sizes that depend on data, unless a loop or a branch binds them."""
+        symbols = records.symbols_in(tuple(x.type for node in nodes for x in node.inputs))
         wanted = [symbol for node in self._graph.nodes for symbol in node.op.binds if symbol in symbols]
         if wanted:
             self._adopt_sample()

@@ -14,11 +14,11 @@ _LEAST_NOISE = 0.015
 _TEDIOUS_SECONDS = 3.0
 
 
-def race(rivals: Sequence[Callable[[], float]], seconds: float, handicap: bool = True) -> list[float]:
+def race(rivals: Sequence[Callable[[], float]], seconds: float) -> list[float]:
     """Each rival runs once per call and gives its time. They take turns, for about so many seconds each.
 
-    The first is the incumbent. The others are judged by their ratio to it within each round, and with `handicap` their
-    times have the noise added, so that the least of all belongs to one that has won by more than that.
+    The first is the incumbent. The others are judged by their ratio to it within each round, and their times have the
+    noise added, so that the least of all belongs to one that has won by more than that.
     """
     times: list[list[float]] = [[] for _ in rivals]
     running, start = list(range(len(rivals))), time.perf_counter()
@@ -34,16 +34,16 @@ def race(rivals: Sequence[Callable[[], float]], seconds: float, handicap: bool =
         if (turn >= _FIRST_ROUNDS and settled) or (turn >= _LEAST_ROUNDS and spent > seconds * len(running)):
             break
     usual = statistics.median(times[0])
-    return [usual, *(usual * _ratio(challenger, times[0], handicap) for challenger in times[1:])]
+    return [usual, *(usual * _ratio(challenger, times[0]) for challenger in times[1:])]
 
 
 def _is_rout(times: Sequence[Sequence[float]], running: Sequence[int]) -> bool:
     return len(running) == 2 and max(times[running[1]]) * _HOPELESS < min(times[0])
 
 
-def _ratio(challenger: Sequence[float], incumbent: Sequence[float], handicap: bool) -> float:
+def _ratio(challenger: Sequence[float], incumbent: Sequence[float]) -> float:
     logs = [math.log(a / b) for a, b in zip(challenger, incumbent)]
     middle = statistics.median(logs)
     # The standard error of a median is 1.86 median deviations over the root of the count.
     error = 1.86 * statistics.median(abs(log - middle) for log in logs) / math.sqrt(len(logs))
-    return math.exp(middle + handicap * max(2 * error, _LEAST_NOISE))
+    return math.exp(middle + max(2 * error, _LEAST_NOISE))

@@ -45,12 +45,10 @@ def judge(
     bench: Bench, problem: Problem, variants: Sequence[Variant], cases: Sequence[list[Array]], seconds: float
 ) -> list[Verdict]:
     """Each variant is checked on all cases, and timed on the first."""
-    graph, is_plugin, arrays = problem.graph, isinstance(problem.node.op, Configurable), cases[0]
-    truth = (
-        None
-        if is_plugin
-        else [y for case in cases for y in interpret(graph, dict(zip(graph.input_names, case))).values()]
-    )
+    graph, is_plugin = problem.graph, isinstance(problem.node.op, Configurable)
+    truth = None  # a plugin has no reference, so the first of its variants that runs sets it
+    if not is_plugin:
+        truth = [y for case in cases for y in interpret(graph, dict(zip(graph.input_names, case))).values()]
     verdicts: dict[Variant, Verdict] = {}
     sound: dict[Variant, Trial] = {}
     for variant in variants:
@@ -71,7 +69,7 @@ def judge(
             verdicts[variant] = f"its result differs from {source}'s {faults[0]}"
         else:
             sound[variant] = trial
-    rivals = [partial(_seconds, trial, arrays) for trial in sound.values()]
+    rivals = [partial(_seconds, trial, cases[0]) for trial in sound.values()]
     times = race(rivals, seconds) if len(rivals) > 1 else [0.0] * len(rivals)
     for variant, time in zip(sound, times):
         verdicts[variant] = time if time < _FAILED else "it failed when it was run again"
@@ -100,10 +98,7 @@ def _difference(got: Array, want: Array, tolerance: float) -> str:
     if not gap.any():
         return ""
     with np.errstate(all="ignore"):  # against all zeros, any gap is infinite
-        overall, worst = (
-            np.linalg.norm(gap / gap.max()) / np.linalg.norm(want / gap.max()),
-            gap.max() / np.abs(want).max(),
-        )
-    return (
-        f"by {max(overall, worst):.2g} of its size" if overall > tolerance or worst > _LOCAL_SLACK * tolerance else ""
-    )
+        overall = np.linalg.norm(gap / gap.max()) / np.linalg.norm(want / gap.max())
+        worst = gap.max() / np.abs(want).max()
+    is_wrong = overall > tolerance or worst > _LOCAL_SLACK * tolerance
+    return f"by {max(overall, worst):.2g} of its size" if is_wrong else ""

@@ -12,7 +12,6 @@ from functools import cache, partial
 from typing import Any
 
 from planish.errors import PlanishError
-from planish.ir import records
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.types import Array
@@ -85,55 +84,32 @@ class Tuner:
     ) -> dict[Node, Variant]:
         deadline = time.perf_counter() + self._effort.seconds_in_all
         variants = {node: listed for node in graph.walk() if (listed := self._variants(node))}
-        open_nodes = [node for node, listed in variants.items() if len(listed) > 1]
-        if not open_nodes:
+        undecided = {node: listed for node, listed in variants.items() if len(listed) > 1}
+        if not undecided:
             return {}
         probe = Probe(graph, usual_sizes, feeds, self._bench)
-        probe.learn(records.symbols_in(tuple(x.type for node in open_nodes for x in node.inputs)))
-        contests = self._contests({node: variants[node] for node in open_nodes}, probe)
-        plugin_inputs = [
-            x for contest in contests.values() if contest.is_plugin for node in contest.nodes for x in node.inputs
-        ]
-        real_values = cache(partial(probe.values, plugin_inputs))
-
-        # A build that ran out of time says so, or the next one would carry on and give another engine.
-        plan = "\n".join(["what was judged of", *contests])
-        judged: list[int] | None = self._cache.get(plan)
-        verdicts: dict[int, list[Verdict]] = {}
-        for number, (subject, contest) in enumerate(contests.items()):
-            if judged is not None and number not in judged:
-                continue
-            if (known := self._cache.get(subject)) is not None:
-                verdicts[number] = known
-            elif contest.is_plugin or time.perf_counter() < deadline:
-                self._report(f"Tuning {number + 1} of {len(contests)}: {contest.label}")
-                with suppress(MemoryError):  # the engine itself may never see such sizes
-                    verdicts[number] = self._cache.put(subject, self._judge(contest, real_values))
-        self._report("")
-        if contests:
-            self._cache.put(plan, list(verdicts))
-
+        probe.learn(undecided)
+        contests = self._contests(undecided, probe)
+        verdicts = self._verdicts(contests, probe, deadline)
         seconds = {node: {listed[0]: 0.0} for node, listed in variants.items()}
         for number, contest in enumerate(contests.values()):
             if number in verdicts and (sound := _sound(contest, verdicts[number], probe.has_sample)):
                 seconds.update(dict.fromkeys(contest.nodes, sound))
-                self.vetted.update(
-                    dict.fromkeys(contest.nodes if contest.is_plugin and probe.has_sample else (), tuple(sound))
-                )
+                if contest.is_plugin and probe.has_sample:
+                    self.vetted.update(dict.fromkeys(contest.nodes, tuple(sound)))
         return choose(graph, seconds, partial(self._conversion_seconds, probe.sizes))
 
     def race(self, graphs: Sequence[Graph]) -> list[float]:
         """The seconds of whole graphs of fixed sizes."""
         subject = f"{self._level} race of\n{text_of(graphs)}"
-        times: list[float] | None = self._cache.get(subject)
-        if times is None:
+        if (times := self._cache.get(subject)) is None:
             rivals = []
             for graph in graphs:
                 trial, arrays = self._bench.start(graph, {}), [made_up(x.type) for x in graph.inputs]
                 trial.run(arrays)
                 rivals.append(partial(trial.seconds, arrays, conversions=True))
             times = self._cache.put(subject, race(rivals, self._effort.seconds_per_variant))
-        return list(times or ())
+        return list(times)
 
     def _variants(self, node: Node) -> tuple[Variant, ...]:
         if isinstance(node.op, Configurable):
@@ -155,6 +131,28 @@ class Tuner:
                 contests.setdefault(subject, _Contest(problem, listed)).nodes.append(node)
         ranked = sorted(contests.items(), key=lambda item: -item[1].weight)
         return {subject: contest for subject, contest in ranked if contest.weight >= self._effort.least_operations}
+
+    def _verdicts(self, contests: Mapping[str, _Contest], probe: Probe, deadline: float) -> dict[int, list[Verdict]]:
+        """By the contest's number, for those that the cache has or that there is time for."""
+        plugins = [node for contest in contests.values() if contest.is_plugin for node in contest.nodes]
+        real_values = cache(partial(probe.values, [x for node in plugins for x in node.inputs]))
+        # A build that ran out of time says so, or the next one would carry on and give another engine.
+        plan = "\n".join(["what was judged of", *contests])
+        judged: list[int] | None = self._cache.get(plan)
+        verdicts: dict[int, list[Verdict]] = {}
+        for number, (subject, contest) in enumerate(contests.items()):
+            if judged is not None and number not in judged:
+                continue
+            if (known := self._cache.get(subject)) is not None:
+                verdicts[number] = known
+            elif contest.is_plugin or time.perf_counter() < deadline:
+                self._report(f"Tuning {number + 1} of {len(contests)}: {contest.label}")
+                with suppress(MemoryError):  # the engine itself may never see such sizes
+                    verdicts[number] = self._cache.put(subject, self._judge(contest, real_values))
+        self._report("")
+        if contests:
+            self._cache.put(plan, list(verdicts))
+        return verdicts
 
     def _judge(self, contest: _Contest, real_values: Callable[[], Mapping[Value, Array]]) -> list[Verdict]:
         problem = contest.problem
