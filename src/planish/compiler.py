@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import logging
 import os
@@ -16,9 +17,11 @@ from planish import options
 from planish.backends.choosing import device_for_stored, find_devices
 from planish.backends.device import Device
 from planish.errors import PlanishError, UnsupportedError
+from planish.ir import records
 from planish.ir.dims import TooManyTerms
 from planish.ir.dumps import dump, dumping
 from planish.ir.graph import Graph
+from planish.ir.payload import Payload
 from planish.ir.text import format_graph
 from planish.runtime.engine import Engine
 from planish.runtime.engine_file import EngineFile, release
@@ -30,6 +33,8 @@ from planish.workshop import Workshop
 _log = logging.getLogger("planish")
 # Whoever puts a list here is told of an input that `ragged` could have named with profit.
 mask_hints: ContextVar[list[str] | None] = ContextVar("mask_hints", default=None)
+# Weights of so many bytes are worth a garbage collection.
+_LARGE_BYTES = 1 << 25
 
 
 @contextmanager
@@ -103,7 +108,23 @@ def compile(
         del graph  # with the weights that the passes have replaced
         # Each target gets the code that it would get alone. The one that is to run comes last, to save memory.
         further = [_finish(*prepare(machine))[1] for machine in others]
-        return build(*prepare(first), further)
+        engine = build(*prepare(first), further)
+    is_large = any(map(_is_large, optimized.values()))
+    optimized.clear()
+    further.clear()
+    return _swept(engine, is_large)
+
+
+def _is_large(graph: Graph) -> bool:
+    payloads = set(records.find(tuple(node.op for node in graph.walk()), Payload))
+    return sum(payload.array.nbytes for payload in payloads) >= _LARGE_BYTES
+
+
+def _swept(engine: Engine, is_large: bool) -> Engine:
+    """A graph's nodes and values refer to each other, so its plain weights wait for the collector."""
+    if is_large:
+        gc.collect()
+    return engine
 
 
 def _optimized(graph: Graph, kind: str, precision: str, ragged: str | None) -> Graph:
@@ -164,10 +185,10 @@ def _open(file: EngineFile, threads: int, device: str | None, rebuild: bool) -> 
     from planish.passes.plugins import restrict_plugins
 
     graph, usual_sizes = file.graph()
-    return build(
-        restrict_plugins(graph, None, machine.kind),
-        Workshop(machine, usual_sizes, tune="quick" if graph.is_tuned else "off"),
-    )
+    workshop = Workshop(machine, usual_sizes, tune="quick" if graph.is_tuned else "off")
+    engine, is_large = build(restrict_plugins(graph, None, machine.kind), workshop), _is_large(graph)
+    del graph
+    return _swept(engine, is_large)
 
 
 def _unpickle(contents: bytes) -> Engine:

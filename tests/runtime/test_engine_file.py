@@ -1,4 +1,3 @@
-import gc
 import io
 import json
 import os
@@ -105,11 +104,11 @@ def test_files_that_cannot_be_opened_or_written(model, saved, tmp_path):
             planish.load(saved).save(path)
 
 
-def test_overwriting_the_model_changes_nothing(model, tmp_path, make_feed, assert_right):
+def test_overwriting_the_model_changes_nothing(model, tmp_path, make_feed, assert_right, monkeypatch):
+    monkeypatch.setattr("planish.compiler._LARGE_BYTES", 1000)
     copy = onnx.ModelProto.FromString(model.SerializeToString())
     onnx.save(copy, tmp_path / "model.onnx", save_as_external_data=True, location="data")
     engine = planish.compile(tmp_path / "model.onnx")
-    gc.collect()
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
     (tmp_path / "data").write_bytes(b"")
     (tmp_path / "model.onnx").unlink()

@@ -1,6 +1,6 @@
 """What every back end puts beside its code: ports, weights, and what users are told about the steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from planish import ops
 from planish.ir import dims, records
@@ -21,9 +21,9 @@ def executable_of(
     target: str,
     processor: Processor,
     code: bytes,
-    checks: Sequence[Require],
-    faults: Sequence[IndexFault],
-    host_calls: Sequence[HostCall],
+    checks: Iterable[Require],
+    faults: Iterable[IndexFault],
+    host_calls: Iterable[HostCall],
 ) -> Executable:
     """The last three are in the order in which the code numbers them."""
     weights, work = set(program.weights.values()), work_of(program)
