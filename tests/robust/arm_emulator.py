@@ -112,6 +112,7 @@ class Linked(dict):
 class Emulator:
     def __init__(self, qemu, model, target, folder):
         """`model` is the processor that qemu poses as, which traps on instructions that it lacks."""
+        self.target = target
         descriptor = os.memfd_create("arena")
         os.ftruncate(descriptor, ARENA_BYTES)
         self._libc = ctypes.CDLL(None)

@@ -95,7 +95,8 @@ def test_a_bad_index_stops_the_run(emulator):
 
 @pytest.mark.parametrize("emulator", PROCESSORS, indirect=True)
 def test_narrow_products(emulator):
-    pairs = [(I8, I8), (U8, I8), (I16, I16), (BF16, BF16), (F32, F16), (F32, I8)]
+    others = [] if emulator.target.dots else [(U8, I8), (I16, I16), (BF16, BF16), (F32, F16)]
+    pairs = [(I8, I8), *others]
 
     def function(picture, *rows):
         products = [

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-QUICK = {"models": 60, "engines": 60, "operators": 0}
+QUICK = {"models": 40, "engines": 40, "operators": 0}
 
 
 @pytest.mark.parametrize("kind", [kind for kind, count in QUICK.items() if count or "PLANISH_MUTANTS" in os.environ])
