@@ -126,6 +126,8 @@ def test_steps_are_the_engines_own_and_buffers_follow_the_sizes():
     steps = [(step.name, list(step.nodes), step.tactic) for step in planish.load("engine").steps]
     assert [(step["name"], step["nodes"], step["tactic"]) for step in found["steps"]] == steps
     assert found["memory"]["buffer_bytes"] == 7 * 10 * 4
+    assert report("engine", "-i", str([[0] * 10] * 3))["memory"]["buffer_bytes"] == 3 * 10 * 4
+    assert "not an array" in fail("inspect", "engine", "-i", "[[1], [1, 2]]")
 
 
 def reads_of(steps=None):

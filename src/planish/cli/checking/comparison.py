@@ -12,7 +12,7 @@ import numpy as np
 
 from planish import ops
 from planish.backends.choosing import find_device
-from planish.cli.arrays import Feed, typed_feed
+from planish.cli.arrays import Feed
 from planish.cli.building import Building, without
 from planish.cli.checking import oracles
 from planish.cli.checking.bisection import Divergence
@@ -64,23 +64,23 @@ class Comparison:
         self._state = {each.input: each.initial.array for each in convention.state}
         if saved:
             self._options = without(options, "dims") | _options_of(subject)
-        if against == "reference":
-            self._oracle = oracles.reference(subject.graph if is_engine(origin) else self._imported)
-        elif (model := find_rivals([against], [origin])[against]) and against == "onnxruntime":
-            self._oracle = oracles.onnxruntime(model, self._threads)
-        else:  # a module keeps its state, so each feed gets a new one
-            start = partial(start_torch, model, self._threads, result_names(convention))
-            self._oracle = lambda feed: oracles.guarded("torch", start)(_copied(without(feed, *self._state)))
-        self._unjudged = {output for _, output in convention.signature.writes} if convention.signature else set()
-        self._unjudged = self._unjudged if against == "torch" else set()
-        self.oracle_text = {"reference": "the reference" + " on the engine's own graph" * is_engine(origin)}.get(
-            against, against
-        )
-        precisions = [options.get("precision", "f32"), *_narrow_types(subject)]
-        tolerance = building.tolerance
-        if tolerance is None:
-            tolerance = _TOLERANCES["auto"] if "auto" in precisions else max(map(_TOLERANCES.__getitem__, precisions))
-        self.standard = Standard(tolerance, precisions[0] != "f32" or bool(subject.engine.accuracy))
+        # PyTorch does not return the new value of an input that it changes in place.
+        writes = convention.signature.writes if convention.signature and against == "torch" else ()
+        self._unjudged = [output for _, output in writes]
+        self.oracle_text, self._oracle = self._start_oracle()
+        self.standard = _standard(subject, options.get("precision", "f32"), building.tolerance)
+
+    def _start_oracle(self) -> tuple[str, oracles.Oracle]:
+        if self.against == "reference" and is_engine(self._origin):
+            return "the reference on the engine's own graph", oracles.reference(self._subject.graph)
+        if self.against == "reference":
+            return "the reference", oracles.reference(self._imported)
+        (model,) = find_rivals([self.against], [self._origin]).values()
+        if self.against == "onnxruntime":
+            return self.against, oracles.onnxruntime(model, self._threads)
+        start = partial(start_torch, model, self._threads, result_names(convention_of(self._subject.graph)))
+        # A module keeps its state, so each feed gets a new one.
+        return self.against, lambda feed: oracles.guarded("torch", start)(_copied(without(feed, *self._state)))
 
     @cached_property
     def _imported(self) -> Graph:
@@ -92,32 +92,34 @@ class Comparison:
 
     def outcomes(self, feeds: Sequence[Feed]) -> list[Outcome]:
         """Without feeds, for one that is made."""
-        if not feeds:
-            with suppress(PlanishError):  # negative numbers or a second row need not suit the model
-                feed = self._subject.made_feed(self._building, varied=True)
-                got, wanted = self._run(feed)
-                if all(np.isfinite(y).all() for y in pieces(list(wanted.values())) if is_real(y)):
-                    return [self._outcome(feed, got, wanted)]
+        if not feeds and (varied := self._varied_feed()):
+            return [self._outcome(*varied)]
         given: Sequence[Feed | None] = [*feeds] or [None]
         tried = (self._subject.tried_feed(self._building, feed, self._state) for feed in given)
-        return [self._outcome(feed, *self._run(feed)) for feed in tried]
+        return [self._outcome(feed, self._wanted(feed)) for feed in tried]
 
-    def _run(self, feed: Feed) -> tuple[Feed, Feed]:
-        log.info("Running the engine")
-        got = self._subject.engine.run({**self._state, **feed})
+    def _varied_feed(self) -> tuple[Feed, Feed] | None:
+        """With its right results. Whether negative numbers and a second row suit the model is for the oracle to say."""
+        feed = self._subject.made_feed(self._building, varied=True)
+        with suppress(PlanishError):
+            wanted = self._wanted(feed)
+            if all(np.isfinite(y).all() for y in pieces(list(wanted.values())) if is_real(y)):
+                return feed, wanted
+        return None
+
+    def _wanted(self, feed: Feed) -> Feed:
         log.info("Running %s", self.oracle_text)
-        wanted = self._oracle({**self._state, **typed_feed(self._subject.engine.inputs, feed)})
-        return without_padding(got, self._unpadding, feed), without_padding(wanted, self._unpadding, feed)
+        return without_padding(self._oracle({**self._state, **feed}), self._unpadding, feed)
 
-    def _outcome(self, feed: Feed, got: Feed, wanted: Feed) -> Outcome:
+    def _outcome(self, feed: Feed, wanted: Feed) -> Outcome:
+        log.info("Running the engine")
+        got = without_padding(self._subject.engine.run({**self._state, **feed}), self._unpadding, feed)
         states = {each.output for each in convention_of(self._subject.graph).state}
         got, wanted = without(got, *self._unjudged), without(wanted, *states)
         if set(got) != set(wanted):
             raise PlanishError(f"the engine's outputs are {list(got)}, but those of {self.against} are {list(wanted)}.")
         for name, result in wanted.items():
-            if (arrays := [y for y in pieces(result) if y.size]) and all(
-                is_real(y) and np.isnan(y).all() for y in arrays
-            ):
+            if _is_all_nan(result):
                 warnings.warn(f"output {name!r} is NaN throughout on these inputs, which proves little.", stacklevel=1)
         verdicts = {name: judge(got[name], wanted[name], self.standard) for name in got}
         return Outcome(feed, verdicts, {name: value_text(y) for name, y in got.items()})
@@ -158,6 +160,18 @@ class Comparison:
         if self.against == "onnxruntime":
             return oracles.onnxruntime(model.SerializeToString(), self._threads)
         return oracles.reference(import_model(model, None, None, None, True)[0])
+
+
+def _standard(subject: Opened, precision: str, tolerance: float | None) -> Standard:
+    if tolerance is None:
+        precisions = [precision] if precision == "auto" else [precision, *_narrow_types(subject)]
+        tolerance = max(_TOLERANCES[each] for each in precisions)
+    return Standard(tolerance, precision != "f32" or bool(subject.engine.accuracy))
+
+
+def _is_all_nan(result: Any) -> bool:
+    arrays = [y for y in pieces(result) if y.size]
+    return bool(arrays) and all(is_real(y) and np.isnan(y).all() for y in arrays)
 
 
 def _copied(feed: Feed) -> Feed:

@@ -1,3 +1,5 @@
+"""`planish bench`: times, alone or beside other runtimes."""
+
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial

@@ -1,3 +1,5 @@
+"""`planish build`: a model becomes an engine file."""
+
 import shlex
 import time
 from collections import Counter

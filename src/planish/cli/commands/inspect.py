@@ -1,3 +1,5 @@
+"""`planish inspect`: what a model would become, and what an engine is."""
+
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack

@@ -1,3 +1,5 @@
+"""`planish run`: one feed in, one file of outputs out."""
+
 from pathlib import Path
 from typing import Annotated
 

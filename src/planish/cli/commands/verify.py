@@ -1,3 +1,5 @@
+"""`planish verify`: whether an engine is right, and if not, where it goes wrong."""
+
 import dataclasses
 import math
 import shlex

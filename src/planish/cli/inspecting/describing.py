@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
 from planish.backends.choosing import device_for_stored, find_device
 from planish.cli.arrays import Feed
 from planish.cli.building import Building
@@ -15,10 +13,12 @@ from planish.cli.made_inputs import made_sizes
 from planish.cli.padding import unpadding_of
 from planish.cli.ports import convention_of, users_ports
 from planish.errors import EngineFileError, PlanishError, PluginError, UnsupportedError
-from planish.ir import dims
+from planish.ir import dims, records
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
 from planish.runtime.engine_file import EngineFile, release
+from planish.runtime.feeds import bind_sizes
+from planish.runtime.parcels import pack_feed
 
 
 def describe(path: Path, building: Building, target: str | None, feed: Feed | None) -> Build:
@@ -57,10 +57,14 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
         graph, usual = file.graph()
     except PluginError:  # a native plugin's code is stored, and runs without its module
         return build
-    shapes, named = building.sizes()
     if feed:
-        shapes = {x.name: np.shape(feed[x.name]) for x in build.inputs if x.is_plain and x.name in feed}
-    sizes = made_sizes(graph, usual, shapes, named)
+        arrays = pack_feed(
+            convention.inputs, {each.input: each.initial.array for each in convention.state} | dict(feed)
+        )
+        sizes = bind_sizes(executable.inputs, [array.shape for array in arrays])
+    else:
+        sizes = made_sizes(graph, usual, *building.sizes())
+    sizes |= dict.fromkeys(records.symbols_in(executable.inputs) - sizes.keys(), 0)  # see `Unpadding`
     program = flow.plan(graph, find_device("cpu", executable.target, 1), usual)
     build.sizes = {symbol.name: size for symbol, size in sizes.items() if not symbol.name.startswith("#")}
     build.buffer_bytes, build.has_further_buffers = flow.buffer_bytes(program, sizes | _token_counts(graph, sizes))
