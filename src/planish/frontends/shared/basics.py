@@ -10,19 +10,7 @@ from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Operand, Value
 from planish.ir.types import F32, FLOATS, HALVES, INTEGERS
-from planish.ops.build import (
-    apply,
-    axis_of,
-    cast,
-    dims_of,
-    iota,
-    known,
-    matmul,
-    narrow,
-    reshape,
-    settled,
-    where,
-)
+from planish.ops.build import apply, axis_of, cast, dims_of, iota, known, matmul, narrow, reshape, settled, where
 from planish.ops.checks import expect, require
 from planish.ops.folding import constant, elements_of
 
@@ -65,9 +53,19 @@ def size_list(name: str, x: Value) -> list[Dim]:
     return dims_of(x, low=0)  # once more, so that run-time ones carry the bound that was just checked
 
 
+def one_size(name: str, x: Value) -> Dim:
+    return size_list(name, scalar(name, x))[0]
+
+
 def from_front(position: Dim, length: Dim) -> Dim:
     """A negative position counts from the end."""
     return position if known(position) else settled(dims.select(position, position, position + length))
+
+
+def position_in(index: Dim, length: Dim) -> Dim:
+    """Like `from_front`, for an index that must lie within the axis."""
+    require(dims.both(index + length, length - 1 - index), "index {} is outside an axis of size {}", index, length)
+    return from_front(index, length)
 
 
 def positions(x: Value, axis: int) -> Value:
@@ -78,6 +76,12 @@ def positions(x: Value, axis: int) -> Value:
 def along(vector: Value, axis: int, rank: int) -> Value:
     """Shape a vector so that it broadcasts along one axis of a tensor."""
     return reshape(vector, (vector.type.size, *[1] * (rank - 1 - axis)))
+
+
+def with_axis(x: Value, axis: int) -> Value:
+    """A new one of size 1, which is this axis of the result."""
+    axis = axis_of(axis, x.rank + 1)
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
 def without_axes(x: Value, axes: Iterable[int]) -> Value:

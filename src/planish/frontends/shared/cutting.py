@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from planish.frontends.shared.basics import (
-    size_list,
-)
+from planish.frontends.shared.basics import size_list
 from planish.ir import dims
 from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Value

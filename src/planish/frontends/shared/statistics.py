@@ -2,13 +2,7 @@
 
 import math
 
-from planish.frontends.shared.basics import (
-    Ints,
-    along,
-    expect_floats,
-    expect_rank,
-    widen,
-)
+from planish.frontends.shared.basics import Ints, along, expect_floats, expect_rank, widen
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import F64, FLOATS, I64, U64

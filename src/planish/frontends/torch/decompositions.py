@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from planish.frontends.plugins import has_plugin
 from planish.frontends.torch.operators import CONVERTERS
 
 # Beyond those that lead to Core ATen. Each of these ends in operators that have converters.
@@ -18,6 +19,4 @@ def decompositions() -> dict[Any, Any]:
 
 
 def _has_plugin(op: Any) -> bool:
-    from planish.frontends.plugins import has_plugin
-
     return op.namespace != "aten" and has_plugin(op._schema.name)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from planish.errors import UnsupportedError
+from planish.frontends.plugins import apply_plugin, has_plugin
 from planish.frontends.torch.scalars import Flag, Real, as_tensor, number_in
 from planish.frontends.torch.tensors import Complex, dtype_of
 from planish.ir.dims import Dim, Polynomial, Symbol
@@ -16,8 +17,6 @@ from planish.ops.folding import constant
 
 
 def through_plugin(schema: Any, arguments: Mapping[str, Any]) -> tuple[Value, ...] | None:
-    from planish.frontends.plugins import apply_plugin, has_plugin
-
     if schema.is_mutable or not has_plugin(schema.name):
         return None
     operands, attributes = [], {}
@@ -67,20 +66,19 @@ def in_pytorch(
             return builder().fresh_symbol()
 
     def described(item: Any) -> tuple[DType, tuple[Dim | Symbol, ...]]:
+        if isinstance(item, bool | torch.SymBool):
+            return BOOL, ()
+        if isinstance(item, int | torch.SymInt):
+            return I64, ()
+        if isinstance(item, float | torch.SymFloat):
+            return F64, ()
         if not isinstance(item, torch.Tensor):
-            return BOOL if isinstance(item, bool | torch.SymBool) else I64 if isinstance(
-                item, int | torch.SymInt
-            ) else F64, ()
+            raise UnsupportedError("only tensors and numbers can pass between the steps of an engine")
         if item.layout != torch.strided or item.is_nested:
             raise UnsupportedError("only dense tensors can pass between the steps of an engine")
         return dtype_of(item.dtype), (*map(size, item.shape), *[2] * item.is_complex())
 
     leaves = [leaf for leaf in torch.utils._pytree.tree_leaves(traced) if leaf is not None]
-    if any(
-        not isinstance(leaf, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
-        for leaf in leaves
-    ):
-        raise UnsupportedError("only tensors and numbers can pass between the steps of an engine")
     changes = tuple(name for name in changed_by(target) if arguments.get(name) is not None)
     pure = target.namespace == "aten" and bool(leaves) and torch.Tag.nondeterministic_seeded not in target.tags
     named = tuple((name, stored(item)) for name, item in arguments.items())

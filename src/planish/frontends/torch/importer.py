@@ -1,10 +1,7 @@
-"""A whole program: its inputs with their sizes and guards, its outputs, and its state."""
+"""A whole program: its inputs with their sizes, its outputs, and its state."""
 
-import ast
-import contextlib
 import math
 import os
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,10 +13,10 @@ from planish.errors import ModelError, UnsupportedError
 from planish.frontends.input_shapes import DimsOption, ShapesOption, Size, resolve_input_shapes
 from planish.frontends.torch import scalars
 from planish.frontends.torch.exporting import export
+from planish.frontends.torch.guards import require_guards
 from planish.frontends.torch.program import Program, program_of, tracing
 from planish.frontends.torch.scope import Scope, Weight
 from planish.frontends.torch.tensors import Complex, dtype_of
-from planish.frontends.torch.trees import Path
 from planish.ir import dims
 from planish.ir.convention import Convention, State, plain_parcels
 from planish.ir.dims import SIZE_LIMIT, Dim, Shape, Symbol
@@ -44,7 +41,7 @@ def import_torch(
     scope = Scope()
     with GraphBuilder() as graph:
         placeholders = _add_inputs(graph, program, scope, shapes, dims)
-        _require_guards(program, placeholders, scope.symbols)
+        require_guards(program, placeholders, scope.symbols)
         _add_outputs(graph, program, scope.run(program.module, list(placeholders.values())))
     _report_fallbacks(drop_dead_nodes(graph), scope.fallbacks, fallback)
     return graph
@@ -178,42 +175,6 @@ def _bind_symbols(sizes: Sequence[tuple[str, Any, Dim]], program: Program, scope
         subject, formula = scalars.escaped(what), scalars.escaped(str(size))
         message = f"{subject} is {{}}, but the program was exported for {formula}, which is {{}} here"
         require_equal(ours, scope.size_of(size), message)
-
-
-class _AboutStrides(Exception):
-    pass
-
-
-def _require_guards(program: Program, placeholders: Mapping[str, Any], symbols: Mapping[str, Dim]) -> None:
-    def source(node: ast.expr) -> Any:
-        path: Path = ()
-        while not isinstance(node, ast.Name):
-            match node:
-                case ast.Subscript(inner, ast.Constant(str() | int() as key)) | ast.Attribute(inner, key):
-                    node, path = inner, (key, *path)
-                case _:
-                    return None
-        # The parts of *args and **kwargs have names of their own.
-        spellings = [path, ("_".join(map(str, path[:2])), *path[2:]), path[1:]]
-        return next((placeholders[program.sources[each]] for each in spellings if each in program.sources), None)
-
-    def look_up(node: ast.expr) -> Any:
-        match node:
-            case ast.Subscript(ast.Call(ast.Attribute(tensor, "size"), []), ast.Constant(int(axis))):
-                return x.shape[axis] if isinstance(x := source(tensor), Value) and axis < x.rank else None
-            case ast.Subscript(ast.Call(ast.Attribute(_, "stride"))) | ast.Call(ast.Attribute(_, "storage_offset")):
-                raise _AboutStrides
-            case ast.Name(name):
-                return symbols.get(name)
-        return None if isinstance(found := source(node), Value | Weight) else found
-
-    for guard in program.guards:
-        with contextlib.suppress(_AboutStrides):  # an engine makes every input contiguous
-            shown = re.sub(r"L\['(\w+)'\]", r"\1", guard)
-            for path, key in program.sources.items():
-                if key in program.inputs and len(path) == 2:
-                    shown = shown.replace(f"{path[0]}[{path[1]!r}]", program.inputs[key])
-            scalars.demand(scalars.evaluate(guard, look_up), f"it was exported on the condition {shown}")
 
 
 def _add_outputs(graph: Graph, program: Program, results: Sequence[Any]) -> None:

@@ -111,7 +111,7 @@ class Scope:
         if isinstance(target, torch._ops.HigherOrderOperator) and name in HIGHER_ORDER:
             return HIGHER_ORDER[name](self, node, *args, **kwargs)
         is_arithmetic = getattr(target, "__module__", None) in ("_operator", "math", "builtins", "torch")
-        if is_arithmetic and (function := scalars.function_name(name)) and not any(_tensors(args)):
+        if is_arithmetic and (function := scalars.function_name(name)) and not _tensors(args):
             return scalars.compute(function, *args)
         raise UnsupportedError("this is not an operator that can be compiled, or run in PyTorch by its name")
 
@@ -152,15 +152,14 @@ def _name_of(node: Any) -> str:
     return f"{path}/{node.name}" if path else str(node.name)
 
 
-def _tensors(items: Any) -> Iterator[list[Any]]:
-    """Each is in a list of its own, so that it has a truth."""
-    for item in torch.utils._pytree.tree_leaves(items):
-        if isinstance(item, Value | Complex | torch.Tensor | complex):
-            yield [item]
+def _tensors(items: Any) -> list[Any]:
+    """Complex numbers count too, since no arithmetic on Python's numbers takes them."""
+    leaves = torch.utils._pytree.tree_leaves(items)
+    return [item for item in leaves if isinstance(item, Value | Complex | torch.Tensor | complex)]
 
 
 def _check_types(*items: Any) -> None:
-    for (item,) in _tensors(items):
+    for item in _tensors(items):
         if isinstance(item, Complex | complex) or (isinstance(item, torch.Tensor) and item.is_complex()):
             raise UnsupportedError("it works on complex numbers")
         if (dtype := item.dtype if isinstance(item, Value) else dtype_of(item.dtype)) not in ORDERED:

@@ -5,8 +5,6 @@ from planish.frontends.onnx.operators import (
     attention,
     boxes,
     control,
-    convolution,
-    einsum,
     elementwise,
     features,
     host,
@@ -32,8 +30,8 @@ from planish.frontends.onnx.operators import (
 )
 
 __all__ = [
-    "activations", "attention", "boxes", "control", "convolution", "einsum", "elementwise", "features", "host",
-    "indexing", "microsoft_attention", "microsoft_fused", "microsoft_quantized", "norms", "pooling", "products",
-    "quantization", "random", "recurrent", "reductions", "resize", "sampling", "sequences", "shapes", "slicing",
-    "sources", "spectra", "unique",
+    "activations", "attention", "boxes", "control", "elementwise", "features", "host", "indexing",
+    "microsoft_attention", "microsoft_fused", "microsoft_quantized", "norms", "pooling", "products", "quantization",
+    "random", "recurrent", "reductions", "resize", "sampling", "sequences", "shapes", "slicing", "sources", "spectra",
+    "unique",
 ]  # fmt: skip

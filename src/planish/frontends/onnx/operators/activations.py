@@ -1,4 +1,4 @@
-"""Activations, and Identity. Each lets NaN through."""
+"""Activations, and Identity. All but ThresholdedRelu let NaN through."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def prelu(x: Value, slope: Value) -> Value:
 @onnx_op("ThresholdedRelu")
 def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
     expect_floats(x)
-    return where(x > alpha, x, 0)  # but for this one, which the specification defines so
+    return where(x > alpha, x, 0)
 
 
 @onnx_op("Elu")

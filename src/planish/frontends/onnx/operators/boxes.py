@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from planish.frontends.onnx.operators.sampling import require_shape
+from planish.frontends.onnx.operators.common import shaped
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, clip, expect_choice, integer, pick, scalar, widen
 from planish.frontends.shared.picking import true_positions
@@ -13,7 +13,7 @@ from planish.frontends.shared.sampling import Tap, neighbours, weighted_pixels
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import BOOL, F32, FLOATS, I64
+from planish.ir.types import F32, FLOATS, I64
 from planish.ops import ArgSort
 from planish.ops.build import (
     apply,
@@ -32,11 +32,7 @@ from planish.ops.build import (
 from planish.ops.checks import expect, expect_dtype, require
 from planish.ops.folding import constant, sizes
 from planish.ops.reductions import Combiner
-from planish.ops.regions import repeat
-
-
-def _flag(condition: Dim) -> Value:
-    return sizes(dims.indicator(condition), BOOL)
+from planish.ops.regions import for_each, holds, repeat
 
 
 @onnx_op("NonMaxSuppression", since=10)
@@ -53,13 +49,13 @@ def non_max_suppression(
     expect_dtype(FLOATS, boxes.type)
     expect(scores.rank == 3, f"the scores must be [batch, classes, boxes], but are {scores.type}")
     batch, classes, count = scores.shape
-    require_shape("the boxes", boxes, batch, count, 4)
+    boxes = shaped("the boxes", boxes, batch, count, 4)
     cap = max_output_boxes_per_class
     most = 0 if cap is None else dims.minimum(integer("max_output_boxes_per_class", cap), count)
     a, b = (narrow(widen(boxes), 2, start, 2) for start in (0, 2))
     corners = concat([a - b / 2, a + b / 2] if center_point_box else [apply("min", a, b), apply("max", a, b)], 2)
 
-    def select(turn: Dim, _: Value, selected: Value) -> Sequence[Value]:
+    def select(turn: Dim, selected: Value) -> Sequence[Value]:
         image, label = turn // classes, turn % classes
         own = pick(reshape(scores, (batch * classes, count)), 0, turn)
         if score_threshold is None:
@@ -69,9 +65,9 @@ def non_max_suppression(
             ranking = gather(passing, 0, ArgSort(0, descending=True)(gather(own, 0, passing)))
         kept = _survivors(pick(corners, 0, image), ranking, most, cast(iou_threshold, corners.dtype))
         rows = where(iota(3) < 2, sizes([image, label, 0]), reshape(kept, (*kept.shape, 1)))
-        return _flag(batch * classes - turn - 2), concat([selected, rows], 0)
+        return [concat([selected, rows], 0)]
 
-    return repeat([_flag(batch * classes - 1), broadcast(constant(0, I64), (0, 3))], select)[1]
+    return for_each(batch * classes, [broadcast(constant(0, I64), (0, 3))], select)[0]
 
 
 def _survivors(corners: Value, ranking: Value, most: Dim, threshold: Value) -> Value:
@@ -84,9 +80,9 @@ def _survivors(corners: Value, ranking: Value, most: Dim, threshold: Value) -> V
         (keeps,) = dims_of(~reduce("max", _overlap(kept_corners, box, threshold), [0]), 0, 1)
         kept = concat([kept, narrow(index, 0, 0, keeps)], 0)
         goes_on = dims.both(count - turn - 2, most - kept.shape[0] - 1)
-        return _flag(goes_on), kept, concat([kept_corners, narrow(box, 0, 0, keeps)], 0)
+        return holds(goes_on), kept, concat([kept_corners, narrow(box, 0, 0, keeps)], 0)
 
-    first = [_flag(dims.both(count - 1, most - 1)), narrow(ranking, 0, 0, 0), narrow(corners, 0, 0, 0)]
+    first = [holds(dims.both(count - 1, most - 1)), narrow(ranking, 0, 0, 0), narrow(corners, 0, 0, 0)]
     return repeat(first, consider)[1]
 
 
@@ -107,18 +103,17 @@ def _pool_regions(x: Value, images: Value, boxes: Value, pool: Callable[[Value, 
     expect_dtype(FLOATS, x.type, boxes.type)
     expect(x.rank == 4, f"the input must have 4 axes, but is {x.type}")
     count = images.type.size
-    require_shape("the batch indices", images, count)
-    require_shape("the regions", boxes, count, 4)
+    images = shaped("the batch indices", images, count)
+    boxes = shaped("the regions", boxes, count, 4)
 
-    def step(turn: Dim, _: Value) -> Sequence[Value]:
+    def step(turn: Dim) -> Sequence[Value]:
         image = integer("the batch indices", pick(images, 0, turn))
         require(dims.both(image, x.shape[0] - 1 - image), "there is no image {} in a batch of {}", image, x.shape[0])
         box = [widen(pick(pick(boxes, 0, turn), 0, edge)) for edge in (1, 0, 3, 2)]
         pooled = pool(move_axis(pick(x, 0, image), 0, 2), box)
-        return _flag(count - turn - 2), move_axis(cast(pooled, x.dtype), 2, 0)
+        return [move_axis(cast(pooled, x.dtype), 2, 0)]
 
-    pooled = repeat([_flag(count - 1)], step)[1]
-    return reshape(pooled, (count, *pooled.shape[1:]))
+    return for_each(count, [], step)[0]
 
 
 def _register_roi_align(since: int, default_coordinates: str) -> None:
@@ -170,13 +165,13 @@ def _aligned(
         samples = samples * each
     pixels = weighted_pixels(lambda *at: widen(gather(image, 0, *at, clamps=True)), axes)
     pooled = reduce(combiner, functools.reduce(functools.partial(apply, combiner), pixels), [2, 3], keep_axes=False)
-    return where(_flag(samples - 1), pooled / samples if combiner == "add" else pooled, 0)
+    return where(holds(samples - 1), pooled / samples if combiner == "add" else pooled, 0)
 
 
 @onnx_op("MaxRoiPool")
 def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
     expect(len(pooled_shape) == 2 and min(pooled_shape) > 0, f"pooled_shape is {pooled_shape}, not a height and width")
-    require_shape("the regions", rois, *rois.shape[:1], 5)
+    rois = shaped("the regions", rois, *rois.shape[:1], 5)
 
     def pool(image: Value, box: Sequence[Value]) -> Value:
         scaled = [edge * spatial_scale for edge in box]

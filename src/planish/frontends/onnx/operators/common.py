@@ -1,14 +1,12 @@
-"""Reading operands and attributes, and small phrases that several families use."""
+"""Reading operands and attributes, in ways that several families need."""
 
 from planish.errors import UnsupportedError
-from planish.frontends.shared.basics import (
-    Ints,
-    scalar,
-)
+from planish.frontends.shared.basics import Ints, scalar
+from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import INTEGERS
-from planish.ops.build import axis_of, known_dims
-from planish.ops.checks import expect
+from planish.ops.build import axis_of, known_dims, reshape
+from planish.ops.checks import expect, require_equal
 
 MICROSOFT = "com.microsoft"  # onnxruntime's own domain
 
@@ -34,3 +32,11 @@ def distinct_axes(axes: Value | Ints | None, rank: int) -> list[int]:
     found = list(range(rank)) if axes is None else [axis_of(axis, rank) for axis in fixed_integers("axes", axes)]
     expect(len(set(found)) == len(found), f"the axes {found} are not distinct")
     return found
+
+
+def shaped(name: str, x: Value, *shape: Dim) -> Value:
+    """An operand that must have this shape, with its sizes spelled so."""
+    expect(x.rank == len(shape), f"{name} must have the shape {shape}, but is {x.type}")
+    for size, wanted in zip(x.shape, shape):
+        require_equal(size, wanted, f"{name} must have the shape {{}}, but has {{}}", shape, x.shape)
+    return reshape(x, shape)

@@ -17,11 +17,12 @@ from planish.ops.build import apply, broadcast, cast, where
 from planish.ops.checks import expect
 from planish.ops.folding import sizes
 
-_SAME_NAME = "Abs Neg Sqrt Exp Expm1 Log Log1p Floor Ceil Round Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh"
-_UNARY = {name: name.lower() for name in [*_SAME_NAME.split(), "Atanh", "Erf", "Sigmoid", "Not"]}
-_BINARY = {name: name.lower() for name in ["Add", "Sub", "Mul", "Div", "And", "Or", "Xor"]}
-_BINARY |= {"BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor"}
-_BINARY |= {"Equal": "eq", "Less": "lt", "LessOrEqual": "le"}
+_UNARY = "Abs Neg Sqrt Exp Expm1 Log Log1p Floor Ceil Round Erf Sigmoid Not"
+_TRIGONOMETRIC = "Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
+_BINARY = {
+    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Equal": "eq", "Less": "lt", "LessOrEqual": "le",
+    "And": "and", "Or": "or", "Xor": "xor", "BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor",
+}  # fmt: skip
 
 
 def _unary(function: str) -> Callable[[Value], Value]:
@@ -36,8 +37,9 @@ def _variadic(function: str) -> Callable[..., Value]:
     return lambda first, *rest: functools.reduce(_binary(function), rest, first)
 
 
-for _name, _function in (_UNARY | {"BitwiseNot": "not"}).items():
-    onnx_op(_name)(_unary(_function))
+for _name in [*_UNARY.split(), *_TRIGONOMETRIC.split()]:
+    onnx_op(_name)(_unary(_name.lower()))
+onnx_op("BitwiseNot")(_unary("not"))
 for _name, _function in _BINARY.items():
     onnx_op(_name)(_binary(_function))
 for _name, _function in {"Sum": "add", "Min": "min", "Max": "max"}.items():
@@ -92,9 +94,7 @@ def select(condition: Value, x: Value, y: Value) -> Value:
     return where(condition, x, y)
 
 
-@onnx_op("IsNaN")
-def isnan(x: Value) -> Value:
-    return is_nan(x)
+onnx_op("IsNaN")(is_nan)
 
 
 @onnx_op("IsInf")

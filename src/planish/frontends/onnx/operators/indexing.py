@@ -8,30 +8,19 @@ from planish.frontends.shared.basics import (
     along,
     expect_choice,
     expect_rank,
-    from_front,
     modulo,
+    one_size,
     pick,
-    scalar,
-    size_list,
+    position_in,
+    with_axis,
 )
 from planish.frontends.shared.picking import element_indices, gather_elements, non_zero, true_positions
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F64, FLOATS, I64, INTEGERS, NUMBERS, U64
 from planish.ops import Scatter
-from planish.ops.build import (
-    apply,
-    axis_of,
-    broadcast,
-    cast,
-    gather,
-    iota,
-    known_dims,
-    narrow,
-    reshape,
-    where,
-)
-from planish.ops.checks import expect, expect_dtype, require, require_equal
+from planish.ops.build import apply, axis_of, broadcast, cast, gather, iota, known_dims, narrow, reshape, where
+from planish.ops.checks import expect, expect_dtype, require_equal
 from planish.ops.folding import constant
 
 _REDUCTIONS: dict[str, Literal["add", "mul", "min", "max"] | None] = {
@@ -43,9 +32,7 @@ _REDUCTIONS: dict[str, Literal["add", "mul", "min", "max"] | None] = {
 def gather_(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = axis_of(axis, x.rank)
     if indices.rank == 0 and indices.dtype in INTEGERS and (index := known_dims(indices)[0]) is not None:
-        length = x.shape[axis]
-        require(dims.both(index + length, length - 1 - index), "index {} is outside an axis of size {}", index, length)
-        return pick(x, axis, from_front(index, length))  # a view, which costs nothing
+        return pick(x, axis, position_in(index, x.shape[axis]))  # a view, which costs nothing
     return gather(x, axis, indices)
 
 
@@ -128,8 +115,8 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     expect(values.shape == (2,), f"the values must be a pair, but are {values.type}")
     axis = axis_of(axis, indices.rank + 1)
-    (classes,) = size_list("depth", cast(scalar("depth", depth), I64))
-    hot = reshape(cast(indices, I64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    classes = one_size("depth", cast(depth, I64))
+    hot = with_axis(cast(indices, I64), axis)
     hot = where(hot < 0, hot + classes, hot)
     return where(apply("eq", hot, iota(classes, indices.rank - axis)), pick(values, 0, 1), pick(values, 0, 0))
 

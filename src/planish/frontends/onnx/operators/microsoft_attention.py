@@ -17,7 +17,7 @@ from planish.frontends.onnx.operators.attention import (
 from planish.frontends.onnx.operators.common import MICROSOFT
 from planish.frontends.onnx.operators.indexing import tensor_scatter
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import Ints, integer, pick, scalar, size_list
+from planish.frontends.shared.basics import Ints, integer, one_size, pick, scalar
 from planish.frontends.shared.cutting import pad_with
 from planish.ir import dims
 from planish.ir.dims import Dim
@@ -196,7 +196,7 @@ def group_query_attention(
     batch, queries = q.shape[:2]
     require_equal(k.shape[1], queries, "there are {} new keys for {} queries")
 
-    (total,) = size_list("total_sequence_length", scalar("total_sequence_length", total_sequence_length))
+    total = one_size("total_sequence_length", total_sequence_length)
     room = 0 if past_key is None else swap_heads(past_key).shape[1]
     keys, continues = dims.maximum(total, room), dims.indicator(total - queries - 1)
     lengths = per_batch("seqlens_k", seqlens_k, batch) + 1

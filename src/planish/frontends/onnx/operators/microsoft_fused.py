@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from onnx import TensorProto
+
 from planish.errors import UnsupportedError
 from planish.frontends.onnx.operators import activations
 from planish.frontends.onnx.operators.common import MICROSOFT
@@ -133,7 +135,7 @@ def fused_mat_mul(
 
 @onnx_op("SimplifiedLayerNormalization")  # onnxruntime puts this one in the default domain
 def simplified_layer_normalization(
-    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = TensorProto.FLOAT
 ) -> tuple[Value, Value]:
     y = rms_normalization(x, scale, axis=axis, epsilon=epsilon)
     mean_square = mean(widen(x) * widen(x), range(axis_of(axis, x.rank), x.rank))

@@ -1,4 +1,9 @@
-"""Normalisations. Their gains and biases are ordinary arithmetic."""
+"""Normalisations. Their gains and biases are ordinary arithmetic.
+
+Statistics are kept in float32 or the input's wider type, whatever `stash_type` says.
+"""
+
+from onnx import TensorProto
 
 from planish.errors import UnsupportedError
 from planish.frontends.onnx.operators.common import distinct_axes
@@ -12,9 +17,6 @@ from planish.ops import Normalize, Pool, Slide
 from planish.ops.build import apply, axis_of, cast, reduce, reshape, where
 from planish.ops.checks import expect
 
-# Statistics are kept in float32 or the input's wider type, whatever `stash_type` says.
-_FLOAT = 1
-
 
 @onnx_op("LayerNormalization")
 def layer_normalization(
@@ -24,7 +26,7 @@ def layer_normalization(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: int = _FLOAT,
+    stash_type: int = TensorProto.FLOAT,
     outputs: int,
 ) -> tuple[Value, ...]:
     axis = axis_of(axis, x.rank)
@@ -37,7 +39,7 @@ def layer_normalization(
 
 @onnx_op("RMSNormalization")
 def rms_normalization(
-    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = _FLOAT
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = TensorProto.FLOAT
 ) -> Value:
     return affine(cast(Normalize(axis_of(axis, x.rank), epsilon, centres=False)(x), scale.dtype), scale)
 
@@ -56,7 +58,7 @@ def group_normalization_18(x: Value, scale: Value, bias: Value, *, num_groups: i
 
 @onnx_op("GroupNormalization", since=21)
 def group_normalization_21(
-    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = _FLOAT
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = TensorProto.FLOAT
 ) -> Value:
     y = reshape(normalized_groups(x, num_groups, epsilon), x.shape)
     return affine(y, per_channel("the scale", scale, x), per_channel("the bias", bias, x))

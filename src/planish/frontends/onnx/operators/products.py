@@ -1,13 +1,18 @@
-"""Matrix products."""
+"""Matrix products and convolutions."""
 
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import mat_mul
+from planish.frontends.shared.convolution import conv, conv_transpose
+from planish.frontends.shared.einsum import einsum
 from planish.ir.graph import Value
 from planish.ir.types import F64, FLOATS
 from planish.ops.build import cast, move_axis
 from planish.ops.checks import expect, require_stretchable
 
 onnx_op("MatMul")(mat_mul)
+onnx_op("Einsum")(einsum)
+onnx_op("Conv")(conv)
+onnx_op("ConvTranspose")(conv_transpose)
 
 
 @onnx_op("Gemm")

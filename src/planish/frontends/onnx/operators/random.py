@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from onnx import TensorProto
+
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, expect_floats, integer, pick, scalar, widen
@@ -13,8 +15,6 @@ from planish.ops import Scan
 from planish.ops.build import apply, broadcast, cast, known_dims, reduce, reshape, where
 from planish.ops.checks import expect, require
 from planish.ops.folding import constant
-
-_FLOAT, _INT32 = 1, 6  # ONNX's numbers for the element types
 
 
 def _listed(shape: Ints) -> Shape:
@@ -28,7 +28,7 @@ def _like(x: Value, dtype: int | None) -> DType:
 
 @onnx_op("RandomUniform")
 def random_uniform(
-    *, shape: Ints, dtype: int = _FLOAT, high: float = 1.0, low: float = 0.0, seed: float | None = None
+    *, shape: Ints, dtype: int = TensorProto.FLOAT, high: float = 1.0, low: float = 0.0, seed: float | None = None
 ) -> Value:
     return between(_listed(shape), dtype_of(dtype), low, high, seed)
 
@@ -42,7 +42,7 @@ def random_uniform_like(
 
 @onnx_op("RandomNormal")
 def random_normal(
-    *, shape: Ints, dtype: int = _FLOAT, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
+    *, shape: Ints, dtype: int = TensorProto.FLOAT, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Value:
     return normal(_listed(shape), dtype_of(dtype), mean, scale, seed)
 
@@ -61,7 +61,7 @@ def bernoulli(x: Value, *, dtype: int | None = None, seed: float | None = None) 
 
 
 @onnx_op("Multinomial")
-def multinomial(x: Value, *, dtype: int = _INT32, sample_size: int = 1, seed: float | None = None) -> Value:
+def multinomial(x: Value, *, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float | None = None) -> Value:
     expect_floats(x)
     expect(x.rank == 2, f"the logits must be [batch, classes], but are {x.type}")
     expect(dtype_of(dtype) in (I32, I64), f"the result must be int32 or int64, not {dtype_of(dtype)}")

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from planish.frontends.onnx.operators import activations as functions
+from planish.frontends.onnx.operators.common import shaped
 from planish.frontends.onnx.registry import attributes_of, onnx_op
 from planish.frontends.shared.basics import clip as clipped
 from planish.frontends.shared.basics import expect_choice, expect_floats, flip, pick, widen
 from planish.ir import dims
-from planish.ir.dims import Dim, Shape
+from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import I64, INTEGERS
 from planish.ops.build import (
@@ -27,7 +28,7 @@ from planish.ops.build import (
     transpose,
     where,
 )
-from planish.ops.checks import expect, expect_dtype, require, require_equal
+from planish.ops.checks import expect, expect_dtype, require
 from planish.ops.folding import constant
 from planish.ops.regions import for_each
 
@@ -89,13 +90,6 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
     return list(map(bound, names))
 
 
-def _shaped(name: str, x: Value, shape: Shape) -> Value:
-    expect(x.rank == len(shape), f"{name} must have the shape {shape}, but is {x.type}")
-    for size, wanted in zip(x.shape, shape):
-        require_equal(size, wanted, f"{name} must have the shape {{}}, but has {{}}", shape, x.shape)
-    return reshape(x, shape)
-
-
 def _recur(
     design: Design,
     gates: int,
@@ -125,11 +119,11 @@ def _recur(
 
     x = widen(move_axis(x, layout, 0))
     (steps, batch, width), hidden = x.shape, r.shape[2] if hidden_size is None else hidden_size
-    w, r = _shaped("W", w, (ways, gates * hidden, width)), _shaped("R", r, (ways, gates * hidden, hidden))
-    b = None if b is None else widen(_shaped("B", b, (ways, 2 * gates * hidden)))
+    w, r = shaped("W", w, ways, gates * hidden, width), shaped("R", r, ways, gates * hidden, hidden)
+    b = None if b is None else widen(shaped("B", b, ways, 2 * gates * hidden))
     state_shape = (batch, ways, hidden) if layout else (ways, batch, hidden)
     zeros = broadcast(constant(0, x.dtype), state_shape)
-    starts = [zeros if given is None else widen(_shaped("an initial state", given, state_shape)) for given in initial]
+    starts = [zeros if given is None else widen(shaped("an initial state", given, *state_shape)) for given in initial]
     lengths = None if lengths is None else _checked_lengths(lengths, batch, steps)
 
     results = []
@@ -146,7 +140,7 @@ def _recur(
 def _checked_lengths(lengths: Value, batch: Dim, steps: Dim) -> Value:
     """As a column."""
     expect(lengths.dtype in INTEGERS, f"sequence_lens must hold integers, but is {lengths.type}")
-    lengths = cast(_shaped("sequence_lens", lengths, (batch,)), I64)
+    lengths = cast(shaped("sequence_lens", lengths, batch), I64)
     least, most = (dims_of(reduce(combiner, lengths, [0]))[0] for combiner in ("min", "max"))
     require(dims.both(least, steps - most), "sequence_lens holds {} to {}, but there are {} steps", least, most, steps)
     return reshape(lengths, (batch, 1))
@@ -248,9 +242,7 @@ def lstm(
     """The gates are input, output, forget and candidate. The first three may peep at the cell's memory."""
 
     def design(cell: _Cell) -> tuple[Value | None, Callable[..., list[Value]]]:
-        peepholes = (
-            None if p is None else widen(pick(_shaped("P", p, (w.shape[0], 3 * cell.hidden)), 0, cell.direction))
-        )
+        peepholes = None if p is None else widen(pick(shaped("P", p, w.shape[0], 3 * cell.hidden), 0, cell.direction))
 
         def step(fed: Value, h: Value, memory: Value) -> list[Value]:
             sums = matmul(h, cell.recurrence) + fed

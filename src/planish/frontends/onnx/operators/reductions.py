@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from planish.frontends.onnx.operators.common import fixed_axis, fixed_integers
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import Ints, flip, positions, scalar, size_list, widen, without_axes
+from planish.frontends.shared.basics import Ints, flip, one_size, positions, widen, without_axes
 from planish.frontends.shared.cutting import pad_with
 from planish.frontends.shared.picking import position_of, top
 from planish.frontends.shared.statistics import log_softmax, log_sum_exp, mean, real
@@ -92,7 +92,7 @@ def top_k_1(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Value]:
 @onnx_op("TopK", since=10)
 def top_k_10(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
     # Any order is right where `sorted` is 0.
-    return top(x, size_list("k", scalar("k", k))[0], axis_of(axis, x.rank), bool(largest))
+    return top(x, one_size("k", k), axis_of(axis, x.rank), bool(largest))
 
 
 def _hardmax(x: Value, axis: int) -> Value:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from planish.errors import ModelError
 from planish.frontends.onnx.operators.common import distinct_axes
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, expect_choice, integer, pick, size_list
@@ -52,16 +53,16 @@ def resize_11(
     expect_choice("nearest_mode", nearest_mode, ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"))
     chosen = distinct_axes(axes, x.rank)
     roi, scales, sizes = (None if given is None or given.type.size == 0 else given for given in (roi, scales, sizes))
-    if sizes is None:
-        expect(scales is not None, "either scales or sizes must be given")
-        assert scales is not None
-        stretches = _by_scales(x, chosen, scales)
-    else:
+    if sizes is not None:
         expect(scales is None, "scales and sizes exclude each other")
         stretches = _by_sizes(x, chosen, sizes, keep_aspect_ratio_policy)
+    elif scales is not None:
+        stretches = _by_scales(x, chosen, scales)
+    else:
+        raise ModelError("either scales or sizes must be given")
     if coordinate_transformation_mode == "tf_crop_and_resize":
-        expect(roi is not None, "tf_crop_and_resize needs a roi")
-        assert roi is not None
+        if roi is None:
+            raise ModelError("tf_crop_and_resize needs a roi")
         ends = _entries("roi", roi, 2 * len(chosen))
         stretches = [stretch.cropped(*pair) for stretch, *pair in zip(stretches, ends, ends[len(chosen) :])]
     resampler = Resampler(

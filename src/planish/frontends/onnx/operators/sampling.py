@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
+from planish.frontends.onnx.operators.common import shaped
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, along, pick, widen
-from planish.frontends.shared.sampling import (
-    grid_sample,
-    padded_taps,
-    sampled,
-)
+from planish.frontends.shared.sampling import grid_sample, padded_taps, sampled
 from planish.frontends.shared.windows import slides, window_axes
 from planish.ir import dims
-from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import FLOATS
 from planish.ops.build import cast, iota, matmul, reshape
-from planish.ops.checks import expect, expect_dtype, require, require_equal
+from planish.ops.checks import expect, expect_dtype, require
 
 onnx_op("GridSample", since=16)(grid_sample)
 
@@ -43,8 +39,8 @@ def deform_conv(
     (batch, channels), filters, count = x.shape[:2], weights.shape[0], len(window)
     outputs, taps = [slide.outputs for slide in window], dims.product(kernel)
     require(-(filters % group) - channels % offset_group, "{} filters or {} channels do not divide", filters, channels)
-    require_shape("the weights", weights, filters, channels // group, *kernel)
-    require_shape("the offsets", offset, batch, offset_group * taps * count, *outputs)
+    weights = shaped("the weights", weights, filters, channels // group, *kernel)
+    offset = shaped("the offsets", offset, batch, offset_group * taps * count, *outputs)
     # Each group of offsets moves its own channels, as if they were an image apart.
     images, places = batch * offset_group, (batch * offset_group, 1, *kernel, *outputs)
     shifts = reshape(widen(offset), (images, taps, count, *outputs))
@@ -56,7 +52,7 @@ def deform_conv(
         axes.append(padded_taps(at, length, "linear", "zeros"))
     columns = sampled(reshape(widen(x), (images, channels // offset_group, *x.shape[2:])), axes)
     if mask is not None:
-        require_shape("the mask", mask, batch, offset_group * taps, *outputs)
+        mask = shaped("the mask", mask, batch, offset_group * taps, *outputs)
         columns = columns * reshape(widen(mask), places)
     depth = channels // group * taps
     rows = reshape(widen(weights), (group, filters // group, depth))
@@ -64,12 +60,6 @@ def deform_conv(
         matmul(rows, reshape(columns, (batch, group, depth, dims.product(outputs)))), (batch, filters, *outputs)
     )
     if bias is not None:
-        require_shape("the bias", bias, filters)
+        bias = shaped("the bias", bias, filters)
         y = y + along(widen(bias), 1, y.rank)
     return cast(y, x.dtype)
-
-
-def require_shape(name: str, x: Value, *shape: Dim) -> None:
-    expect(x.rank == len(shape), f"{name} must have {len(shape)} axes, but is {x.type}")
-    for found, wanted in zip(x.shape, shape):
-        require_equal(found, wanted, f"{name} must have the shape {{}}, not {{}}", shape, x.shape)

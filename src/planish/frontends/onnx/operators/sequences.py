@@ -22,7 +22,7 @@ from planish.frontends.onnx.declarations import declared
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.sequences import Cut, Listed, Packed, Pieces, Unranked, alone, spelled_out
-from planish.frontends.shared.basics import from_front, integer, size_list
+from planish.frontends.shared.basics import from_front, integer, size_list, with_axis
 from planish.frontends.shared.cutting import split_into
 from planish.ir import dims
 from planish.ir.dims import Dim
@@ -152,20 +152,15 @@ def concat_from_sequence(sequence: Item, *, axis: int, new_axis: int = 0) -> Ite
             return pieces.source
         if pieces.parts == 1:
             stack = move_axis(pieces.source, pieces.axis, 0)
-            stack = _with_axis(stack, pieces.axis + 1) if pieces.keeps_axis else stack
+            stack = with_axis(stack, pieces.axis + 1) if pieces.keeps_axis else stack
             return move_axis(stack, 0, axis) if new_axis else _joined_stack(stack, axis_of(axis, stack.rank - 1))
     if isinstance(pieces := spelled_out(pieces), Listed):
-        return concat([_with_axis(x, axis) if new_axis else x for x in pieces.pieces], axis)
+        return concat([with_axis(x, axis) if new_axis else x for x in pieces.pieces], axis)
     first = pieces.at(0)
     if isinstance(first, Value):
         return _joined_in_loop(pieces, first, axis, new_axis)
     joined: Item = for_each_rank(first, lambda like: [_joined_in_loop(pieces, like, axis, new_axis)])[0]
     return joined
-
-
-def _with_axis(x: Value, axis: int) -> Value:
-    axis = axis_of(axis, x.rank + 1)
-    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
 def _joined_stack(stack: Value, axis: int) -> Value:
@@ -178,7 +173,7 @@ def _joined_in_loop(pieces: Cut | Packed, like: Value, axis: int, new_axis: int)
     """The pieces are appended along a first axis, which a loop does in place."""
 
     def turned(x: Value) -> Value:
-        return _with_axis(x, 0) if new_axis else move_axis(x, axis, 0)
+        return with_axis(x, 0) if new_axis else move_axis(x, axis, 0)
 
     rest = turned(like).shape[1:]
 

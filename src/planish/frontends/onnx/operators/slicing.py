@@ -108,8 +108,9 @@ def pad_2(x: Value, *, pads: Ints, mode: str = "constant", value: float = 0.0) -
 def pad_11(
     x: Value, pads: Value, constant_value: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
 ) -> Value:
-    absent = constant_value is None or constant_value.type.size == 0
-    fill = constant(0, x.dtype) if constant_value is None or absent else scalar("constant_value", constant_value)
+    fill = constant(0, x.dtype)
+    if constant_value is not None and constant_value.type.size != 0:
+        fill = scalar("constant_value", constant_value)
     return _pad(x, integers("pads", pads), fill, axes, mode)
 
 

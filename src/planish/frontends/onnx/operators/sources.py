@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from onnx import TensorProto
 
 from planish.errors import UnsupportedError
 from planish.frontends.onnx.reading import dtype_of
@@ -64,7 +65,7 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
 
 
 @onnx_op("Range")
-def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = TensorProto.FLOAT) -> Value:
     if dtype_of(stash_type) != F32:
         raise UnsupportedError(f"stash_type={stash_type}; half-precision ranges are always computed in float32")
     dtype = expect_dtype(NUMBERS, start.type, limit.type, delta.type)

@@ -7,15 +7,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from onnx import TensorProto
 
 from planish.frontends.onnx.operators.common import fixed_axis
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import expect_floats, expect_rank, integer, pick, scalar, size_list, widen
+from planish.frontends.shared.basics import (
+    expect_floats,
+    expect_rank,
+    integer,
+    one_size,
+    pick,
+    scalar,
+    widen,
+)
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import BOOL, F64, I64, DType
+from planish.ir.types import F64, I64, DType
 from planish.ops.build import (
     apply,
     as_value,
@@ -33,7 +42,8 @@ from planish.ops.build import (
     where,
 )
 from planish.ops.checks import expect, require, require_equal
-from planish.ops.folding import constant, sizes
+from planish.ops.folding import constant
+from planish.ops.regions import holds
 
 # Up to this length one product with the whole table of roots is cheaper than two with transposes between them.
 _LARGEST_RADIX = 128
@@ -151,7 +161,7 @@ def _signal(x: Value) -> _Complex:
     real, last = (widen(pick(x, -1, position)) for position in (0, parts - 1))
     if isinstance(parts, int):
         return _Complex(real, last if parts == 2 else None)
-    return _Complex(real, where(sizes(dims.indicator(parts - 2), BOOL), last, 0))
+    return _Complex(real, where(holds(parts - 2), last, 0))
 
 
 def _first_half(x: _Complex) -> _Complex:
@@ -165,7 +175,7 @@ def dft_17(x: Value, dft_length: Value | None = None, *, axis: int = 1, inverse:
     to_real = inverse and onesided
     length = 2 * (x.shape[axis] - 1) if to_real else x.shape[axis]
     if dft_length is not None:
-        (length,) = size_list("dft_length", scalar("dft_length", dft_length))
+        length = one_size("dft_length", dft_length)
     require(length - 1, "a Fourier transform needs a length of at least 1, not {}", length)
     signal = _signal(x).map(lambda part: _resized(move_axis(part, axis, -1), length))
     if to_real:  # a frequency counts once more for its missing mirror image, unless it is its own
@@ -216,10 +226,10 @@ def mel_weight_matrix(
     lower_edge_hertz: Value,
     upper_edge_hertz: Value,
     *,
-    output_datatype: int = 1,
+    output_datatype: int = TensorProto.FLOAT,
 ) -> Value:
-    (bands,) = size_list("num_mel_bins", scalar("num_mel_bins", num_mel_bins))
-    (length,) = size_list("dft_length", scalar("dft_length", dft_length))
+    bands = one_size("num_mel_bins", num_mel_bins)
+    length = one_size("dft_length", dft_length)
     rate = integer("sample_rate", sample_rate)
     require(rate - 1, "sample_rate must be positive, but is {}", rate)
     # The edges are evenly spaced in log(1 + hertz / 700), of which the mel scale is a multiple.

@@ -8,11 +8,11 @@ from planish.frontends.shared.picking import true_positions
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import BOOL, I64, STRING
+from planish.ir.types import I64, STRING
 from planish.ops import ArgSort, Scan, Scatter, strings
 from planish.ops.build import apply, axis_of, cast, concat, gather, iota, move_axis, narrow, reduce, reshape
 from planish.ops.folding import sizes
-from planish.ops.regions import repeat
+from planish.ops.regions import for_each
 
 
 def _lexical_order(rows: Value) -> Value:
@@ -21,11 +21,11 @@ def _lexical_order(rows: Value) -> Value:
     if width == 1:
         return ArgSort(0)(pick(rows, 1, 0))
 
-    def refine(turn: Dim, _: Value, order: Value) -> Sequence[Value]:
+    def refine(turn: Dim, order: Value) -> Sequence[Value]:
         keys = gather(pick(rows, 1, width - 1 - turn), 0, order)
-        return sizes(dims.indicator(width - turn - 2), BOOL), gather(order, 0, ArgSort(0)(keys))
+        return [gather(order, 0, ArgSort(0)(keys))]
 
-    return repeat([sizes(dims.indicator(width - 1), BOOL), iota(count)], refine)[1]
+    return for_each(width, [iota(count)], refine)[0]
 
 
 def _inverse(order: Value) -> Value:

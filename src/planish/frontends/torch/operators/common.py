@@ -10,7 +10,7 @@ from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import I64, DType
-from planish.ops.build import axis_of, broadcast, cast, dims_of, iota, reduce, reshape
+from planish.ops.build import axis_of, broadcast, cast, dims_of, iota, reduce, reshape, transpose
 
 Dims: TypeAlias = Sequence[Dim]
 Operand: TypeAlias = Value | Scalar
@@ -45,6 +45,11 @@ def bit_length(size: Dim) -> Dim:
     return dims_of(reduce("add", cast((converted(1, I64) << iota(most)) <= size, I64), [0]), 0, most)[0]
 
 
-def resized(x: Value, axis: int, *sizes: Dim) -> tuple[Dim, ...]:
+def shape_with(x: Value, axis: int, *sizes: Dim) -> tuple[Dim, ...]:
     """The shape with these sizes in place of one axis."""
     return (*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+
+
+def untransposed(x: Value, order: Sequence[int]) -> Value:
+    """Undoes `transpose` with this order."""
+    return transpose(x, map(order.index, range(x.rank)))

@@ -45,6 +45,14 @@ def arithmetic(names: str) -> Callable[[Function], Function]:
 _SAME_NAME = "abs neg sqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf sigmoid"
 for _name in _SAME_NAME.split():
     arithmetic(_name)(functools.partial(apply, _name))
+
+
+def _binary(function: str, a: Operand, b: Operand, *, result: DType) -> Value:
+    if result == BOOL and function in ("mul", "and", "or", "xor"):  # masks stay flags, which passes understand
+        return apply("and" if function == "mul" else function, converted(a, BOOL), converted(b, BOOL))
+    return apply(function, _operand(a, result), _operand(b, result))
+
+
 for _name, _function in {
     "mul.Tensor mul.Scalar": "mul",
     "div.Tensor div.Scalar": "div",
@@ -58,13 +66,7 @@ for _name, _function in {
     "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar": "shl",
     "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar": "shr",
 }.items():
-
-    def _binary(a: Operand, b: Operand, function: str = _function, *, result: DType) -> Value:
-        if result == BOOL and function in ("mul", "and", "or", "xor"):  # masks stay flags, which passes understand
-            return apply("and" if function == "mul" else function, converted(a, BOOL), converted(b, BOOL))
-        return apply(function, _operand(a, result), _operand(b, result))
-
-    aten(_name)(_binary)
+    aten(_name)(functools.partial(_binary, _function))
 
 
 def _is_one(number: Scalar) -> bool:

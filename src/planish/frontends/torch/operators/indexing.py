@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from planish.errors import UnsupportedError
 from planish.frontends.shared.basics import along, pick, widen
 from planish.frontends.shared.picking import element_indices, gather_elements, non_zero, true_positions
-from planish.frontends.torch.operators.common import Operand, bit_length, filled, lifted
+from planish.frontends.torch.operators.common import Operand, bit_length, filled, lifted, untransposed
 from planish.frontends.torch.operators.elementwise import floor_divide
 from planish.frontends.torch.registry import aten
 from planish.frontends.torch.tensors import converted, promoted
@@ -92,7 +92,7 @@ def index_put(x: Value, given: Sequence[Value | None], values: Value, accumulate
     rank = x.rank - len(indices) + max(index.rank for index in indices)
     values = reshape(values, values.shape[max(values.rank - rank, 0) :])  # leading axes of size 1 may be spare
     written = _scattered(transpose(x, order), axis, "add" if accumulate else None, values, indices)
-    return transpose(written, map(order.index, range(x.rank)))
+    return untransposed(written, order)
 
 
 _COMBINERS: dict[str | None, Combiner | None] = {

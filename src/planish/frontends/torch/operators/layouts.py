@@ -9,8 +9,9 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from planish.errors import UnsupportedError
-from planish.frontends.torch.operators.common import Dims, filled
-from planish.frontends.torch.operators.slicing import extent, position_in
+from planish.frontends.shared.basics import position_in
+from planish.frontends.torch.operators.common import Dims, filled, untransposed
+from planish.frontends.torch.operators.slicing import extent
 from planish.frontends.torch.registry import Site, aten
 from planish.ir import dims
 from planish.ir.dims import Dim
@@ -77,7 +78,7 @@ def as_strided(x: Value, shape: Dims, strides: Dims, offset: Dim | None, *, site
 def as_strided_scatter(x: Value, source: Value, shape: Dims, strides: Dims, offset: Dim | None, *, site: Site) -> Value:
     elements, order, first = _storage(site.node.args[0], site)
     written = Scatter(0)(elements, source, _places(shape, strides, _start(offset, site) - first, elements.shape[0]))
-    return transpose(reshape(written, (x.shape[axis] for axis in order)), map(order.index, range(x.rank)))
+    return untransposed(reshape(written, (x.shape[axis] for axis in order)), order)
 
 
 @aten("resize")

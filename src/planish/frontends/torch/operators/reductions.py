@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from planish.errors import UnsupportedError
-from planish.frontends.shared.basics import is_nan, positions, widen, without_axes
+from planish.frontends.shared.basics import is_nan, positions, widen, with_axis, without_axes
 from planish.frontends.shared.picking import gather_elements, matches, position_of, top, true_positions
 from planish.frontends.shared.statistics import log_softmax, log_sum_exp, mean
 from planish.frontends.torch.operators.common import axes_in, bit_length, lifted
@@ -155,9 +155,7 @@ def embedding_renorm(table: Value, indices: Value, most: float, order: float) ->
 
 @aten("_cdist_forward")
 def distances(a: Value, b: Value, order: Scalar, _: int | None = None) -> Value:
-    differences = reshape(widen(a), (*a.shape[:-1], 1, a.shape[-1])) - reshape(
-        widen(b), (*b.shape[:-2], 1, *b.shape[-2:])
-    )
+    differences = with_axis(widen(a), -2) - with_axis(widen(b), -3)
     return apply("max", without_axes(norm(differences, order, [-1]), [-1]), 0)  # the greatest of no differences is 0
 
 
@@ -223,11 +221,14 @@ def nanmedian(x: Value, axis: int, keep: bool) -> list[Value]:
     return [_kept(gather_elements(y, middle, axis=axis), [axis], keep) for y in sort(x, axis)]
 
 
-@aten("nanmedian")
-def nanmedian_of_all(x: Value) -> Value:
+def _of_all(along_axis: Callable[[Value, int, bool], list[Value]], x: Value) -> Value:
     if x.type.size == 0:
         raise UnsupportedError("it has no elements")
-    return nanmedian(reshape(x, [x.type.size]), 0, False)[0]
+    return along_axis(reshape(x, [x.type.size]), 0, False)[0]
+
+
+aten("median")(functools.partial(_of_all, median))
+aten("nanmedian")(functools.partial(_of_all, nanmedian))
 
 
 @aten("mode")
@@ -239,10 +240,3 @@ def mode(x: Value, axis: int, keep: bool) -> list[Value]:
     continues = apply("eq", ordered[0], gather(ordered[0], axis, iota(x.shape[axis]) - 1, clamps=True))
     end = position_of("max", at - Scan("max", axis)(where(continues, 0, at)), axis)
     return [_kept(gather_elements(y, end, axis=axis), [axis], keep) for y in ordered]
-
-
-@aten("median")
-def median_of_all(x: Value) -> Value:
-    if x.type.size == 0:
-        raise UnsupportedError("it has no elements")
-    return median(reshape(x, [x.type.size]), 0, False)[0]

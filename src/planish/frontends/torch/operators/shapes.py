@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from planish.errors import UnsupportedError
-from planish.frontends.shared.basics import flip, without_axes
+from planish.frontends.shared.basics import flip, with_axis, without_axes
 from planish.frontends.shared.cutting import missing_size, tile
-from planish.frontends.torch.operators.common import Dims, axes_in
+from planish.frontends.torch.operators.common import Dims, axes_in, untransposed
 from planish.frontends.torch.registry import Site, aten
 from planish.ir import dims
 from planish.ir.dims import Dim
@@ -30,12 +30,7 @@ def view_as_type(x: Value, _: object, *, result: DType) -> Value:
 
 
 aten("permute")(transpose)
-
-
-@aten("unsqueeze")
-def unsqueeze(x: Value, axis: int) -> Value:
-    axis = axis_of(axis, x.rank + 1)
-    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+aten("unsqueeze")(with_axis)
 
 
 @aten("squeeze squeeze.dim squeeze.dims")
@@ -97,7 +92,7 @@ def diagonal(x: Value, offset: Dim, first: int, second: int) -> Value:
 def diagonal_scatter(x: Value, source: Value, offset: Dim, first: int, second: int) -> Value:
     order, rows, columns = diagonal_indices(x, offset, first, second)
     written = Scatter(x.rank - 2)(transpose(x, order), cast(source, x.dtype), rows, columns)
-    return transpose(written, map(order.index, range(x.rank)))
+    return untransposed(written, order)
 
 
 @aten("unfold unfold_copy")
