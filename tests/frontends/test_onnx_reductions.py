@@ -56,6 +56,12 @@ def test_matmul(a, b):
     check(parse(inputs, "y = MatMul(a, b)"), [a, b])
 
 
+@pytest.mark.parametrize(("factors", "want"), [("alpha = 0.125, beta = 0.0", 12800), ("beta = -2.0", 2432)])
+def test_gemm_in_half_precision_scales_before_it_rounds(factors, want):
+    model = parse("float16[m, k] a, float16[1] c", f"y = Gemm <{factors}, transB = 1> (a, a, c)")
+    assert outputs_of(model, np.full((1, 64), 40), [49984])[0].tolist() == [[want]]
+
+
 def test_gemm():
     body = "y = Gemm <alpha = 0.5, beta = -2.0, transA = 1, transB = 1> (a, b, c)"
     check(

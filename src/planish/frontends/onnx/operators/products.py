@@ -1,7 +1,7 @@
 """Matrix products and convolutions."""
 
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import mat_mul
+from planish.frontends.shared.basics import mat_mul, widen
 from planish.frontends.shared.convolution import conv, conv_transpose
 from planish.frontends.shared.einsum import einsum
 from planish.ir.graph import Value
@@ -27,6 +27,9 @@ def gemm(
     transB: int = 0,
 ) -> Value:
     expect(b.rank == 2, f"the second factor must be a matrix, but is {b.type}")
+    given = a.dtype
+    if alpha != 1 or beta not in (0, 1):  # in half precision, a term may overflow before it is scaled
+        a, b = widen(a), widen(b)
     product = mat_mul(move_axis(a, -1, -2) if transA and a.rank > 1 else a, move_axis(b, -1, -2) if transB else b)
     whole = float(alpha).is_integer() and float(beta).is_integer() and min(alpha, beta) >= 0
     dtype = a.dtype if a.dtype in FLOATS or whole else F64
@@ -38,4 +41,4 @@ def gemm(
     if c is not None and beta != 0:
         require_stretchable(c.shape, product.shape)
         result = result + scaled(c, beta)
-    return cast(result, a.dtype)
+    return cast(result, given)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from planish.errors import UnsupportedError
 from planish.frontends.shared.basics import mat_mul, widen
@@ -29,17 +30,18 @@ def linear(x: Value, weights: Value, bias: Value | None) -> Value:
     return y if bias is None else y + cast(bias, y.dtype)
 
 
-@aten("addmm addmv baddbmm")
-def addmm(bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar) -> Value:
+def _scaled_sum(
+    multiply: Callable[[Value, Value], Value], bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar
+) -> Value:
     """With beta=0 the bias is not read, so its NaNs do not spread."""
-    product = scaled(mat_mul(a, b), alpha)
+    if alpha != 1 or beta not in (0, 1):  # in half precision, a term may overflow before it is scaled
+        a, b = widen(a), widen(b)
+    product = scaled(multiply(a, b), alpha)
     return product if beta == 0 else product + scaled(cast(bias, product.dtype), beta)
 
 
-@aten("addbmm")
-def addbmm(bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar) -> Value:
-    product = scaled(einsum(a, b, equation="bmk,bkn->mn"), alpha)
-    return product if beta == 0 else product + scaled(bias, beta)
+aten("addmm addmv baddbmm")(functools.partial(_scaled_sum, mat_mul))
+aten("addbmm")(functools.partial(_scaled_sum, functools.partial(einsum, equation="bmk,bkn->mn")))
 
 
 @aten("bilinear")
