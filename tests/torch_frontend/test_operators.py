@@ -190,3 +190,24 @@ def test_random_numbers_are_fresh_and_independent():
     (a, b, kept), (again, *_) = engine(torch.ones(4000)), engine(torch.ones(4000))
     assert not a.equal(b) and not a.equal(again) and abs(a.mean() - 0.5) < 0.05
     assert abs(kept.mean() - 1) < 0.1 and kept.max() == pytest.approx(4 / 3)
+
+
+def test_products_in_half_precision_are_scaled_before_they_are_rounded():
+    def model(a, c):
+        return [
+            torch.baddbmm(c, a, a.mT, beta=0, alpha=0.125),
+            torch.addbmm(c, a, a.mT, alpha=0.1),
+            torch.addmm(c, a[0], a[0].T, beta=0, alpha=1e-8),
+            torch.addmv(c[0], a[0], a[0, 0], alpha=0.1),
+        ]
+
+    check(model, (torch.full((2, 3, 64), 40).half(), rand(3, 3).half()), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_the_nearest_pixel_of_a_reflection_between_two(axes):
+    def model(x, grid):
+        return [F.grid_sample(x, grid, "nearest", "reflection", aligned) for aligned in (False, True)]
+
+    grid = torch.randint(-20, 21, (1, *[7] * axes, axes), generator=torch.Generator().manual_seed(0)) / 4
+    check(model, (rand(1, 2, *(4, 5, 1)[:axes]), grid))

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from planish.frontends.shared.basics import clip, expect_choice, expect_floats, expect_rank, pick, widen
+from planish.frontends.shared.basics import clip, expect_floats, expect_rank, pick, widen
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
@@ -81,12 +81,17 @@ def sampled(x: Value, axes: Sequence[Sequence[Tap]]) -> Value:
     return functools.reduce(operator.add, weighted_pixels(lambda *at: gather(x, 0, *outer, *at, clamps=True), axes))
 
 
+def _mirrored(at: Value, length: Dim, align_corners: int) -> Value:
+    """A position's reflection into the axis."""
+    margin, period = (0, dims.maximum(2 * (length - 1), 1)) if align_corners else (0.5, 2 * length)
+    at = apply("rem", apply("abs", at + margin), period)
+    return apply("min", at, period - at) - margin
+
+
 def grid_sample(
-    x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+    x: Value, grid: Value, mode: str, padding: str, align_corners: int, reflects_first: bool = False
 ) -> Value:
-    mode = {"bilinear": "linear", "bicubic": "cubic"}.get(mode, mode)  # their names before opset 20
-    expect_choice("mode", mode, ("nearest", "linear", "cubic"))
-    expect_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
+    """It matters whether a position is reflected before or after it is rounded, since a tie goes to the even pixel."""
     expect_dtype(ORDERED, x.type)
     expect_floats(grid)
     expect_rank("the input", x, 3)
@@ -97,5 +102,7 @@ def grid_sample(
     for axis, length in enumerate(x.shape[2:]):
         at = reshape(widen(pick(grid, -1, x.rank - 3 - axis)), (x.shape[0], 1, *grid.shape[1:-1])) + 1
         at = at / 2 * (length - 1) if align_corners else (at * length - 1) / 2
-        axes.append(padded_taps(at, length, mode, padding_mode, align_corners))
+        if reflects_first and (mode, padding) == ("nearest", "reflection"):
+            at = _mirrored(at, length, align_corners)
+        axes.append(padded_taps(at, length, mode, padding, align_corners))
     return cast(sampled(x if mode == "nearest" else widen(x) if x.dtype in FLOATS else cast(x, F64), axes), x.dtype)

@@ -1,10 +1,10 @@
-"""Reading images between their pixels, at positions that tensors give."""
+"""GridSample and DeformConv, which read images between their pixels."""
 
 from __future__ import annotations
 
 from planish.frontends.onnx.operators.common import shaped
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import Ints, along, pick, widen
+from planish.frontends.shared.basics import Ints, along, expect_choice, pick, widen
 from planish.frontends.shared.sampling import grid_sample, padded_taps, sampled
 from planish.frontends.shared.windows import slides, window_axes
 from planish.ir import dims
@@ -13,7 +13,15 @@ from planish.ir.types import FLOATS
 from planish.ops.build import cast, iota, matmul, reshape
 from planish.ops.checks import expect, expect_dtype, require
 
-onnx_op("GridSample", since=16)(grid_sample)
+
+@onnx_op("GridSample", since=16)
+def grid_sample_(
+    x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Value:
+    mode = {"bilinear": "linear", "bicubic": "cubic"}.get(mode, mode)  # their names before opset 20
+    expect_choice("mode", mode, ("nearest", "linear", "cubic"))
+    expect_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
+    return grid_sample(x, grid, mode, padding_mode, align_corners)
 
 
 @onnx_op("DeformConv", since=19)

@@ -103,7 +103,5 @@ _serve("_upsample_bicubic2d_aa", filtered, "cubic", True)
 
 @aten("grid_sampler_2d grid_sampler_3d")
 def grid_sampler(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
-    padding_mode = ("zeros", "border", "reflection")[padding]
-    return grid_sample(
-        x, grid, align_corners=align_corners, mode=("linear", "nearest", "cubic")[mode], padding_mode=padding_mode
-    )
+    modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
+    return grid_sample(x, grid, modes[mode], paddings[padding], align_corners, reflects_first=True)
