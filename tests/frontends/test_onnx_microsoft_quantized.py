@@ -9,6 +9,7 @@ from onnx import helper
 import planish
 
 PICTURE = (2, 5, 7, 6)
+OVERHANGING = "kernel_shape = [4, 3], strides = [2, 2], ceil_mode = 1"
 
 
 def model_of(node, shapes, dtype):
@@ -37,6 +38,7 @@ def model_of(node, shapes, dtype):
         ("QLinearLeakyRelu <alpha = 0.2> (a, sa, zb, sy, zy)", {"a": PICTURE}),
         ("QLinearSoftmax <opset = 13, axis = 1> (a, sa, za, small, zy)", {"a": PICTURE}),
         ("QLinearSoftmax <opset = 12, axis = 2> (a, sa, za, small, zy)", {"a": PICTURE}),
+        ("QLinearSoftmax <opset = 12> (a, sa, za, small, zy)", {"a": PICTURE}),
         ("QLinearGlobalAveragePool(a, sa, za, sb, zy)", {"a": PICTURE}),
         ("QLinearGlobalAveragePool <channels_last = 1> (a, sa, za, sb, zy)", {"a": PICTURE}),
         ("QLinearAveragePool <kernel_shape = [3, 2], pads = [1, 0, 1, 1]> (a, sa, za, sb, zy)", {"a": PICTURE}),
@@ -44,6 +46,14 @@ def model_of(node, shapes, dtype):
             "QLinearAveragePool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], count_include_pad = 1,"
             " channels_last = 1> (a, sa, za, sb, zy)",
             {"a": PICTURE},
+        ),
+        *(
+            (f"QLinearAveragePool <{OVERHANGING}, {more}> (a, sa, za, sb, zy)", {"a": PICTURE})
+            for more in [
+                "pads = [1, 0, 1, 0]",
+                "count_include_pad = 1",
+                "count_include_pad = 1, channels_last = 1, pads = [1, 1, 1, 0]",
+            ]
         ),
         ("QLinearConcat <axis = -3> (sy, zy, a, sa, za, b, sy, zy)", {"a": PICTURE, "b": (2, 3, 7, 6)}),
         ("QLinearWhere(flags, a, sa, za, b, sb, zb, sy, zy)", {"a": PICTURE, "b": PICTURE}),

@@ -1,5 +1,6 @@
 """The quantised operators of onnxruntime's own domain. A QLinear one is a float operator between two conversions."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,12 +17,27 @@ from planish.frontends.onnx.operators.quantization import (
     mat_mul_integer,
     quantize_linear,
 )
-from planish.frontends.onnx.registry import attributes_of, find_converter, onnx_op
+from planish.frontends.onnx.operators.reductions import over_later_axes, softmax
+from planish.frontends.onnx.registry import attributes_of, onnx_op
 from planish.frontends.shared.basics import Ints, expect_rank, mat_mul, scalar, widen
+from planish.frontends.shared.windows import slides, window_axes
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import F32, I8, I32, U8
-from planish.ops.build import apply, broadcast, cast, concat, gather, move_axis, narrow, reshape, transpose, where
+from planish.ops import Pool
+from planish.ops.build import (
+    apply,
+    axis_of,
+    broadcast,
+    cast,
+    concat,
+    gather,
+    move_axis,
+    narrow,
+    reshape,
+    transpose,
+    where,
+)
 from planish.ops.checks import expect, expect_dtype, require_stretchable
 from planish.ops.folding import constant
 
@@ -70,12 +86,9 @@ def _register_unary(name: str, function: Callable[..., Value]) -> None:
         return _coded(function(_real(x, x_scale, x_zero_point), **attributes), y_scale, y_zero_point, x)
 
 
-def _softmax(x: Value, *, opset: int, axis: int | None = None) -> Value:
-    softmax = find_converter("", "Softmax", max(opset, 1))
-    assert softmax
-    (y,) = softmax([x], {} if axis is None else {"axis": axis}, 1)
-    assert isinstance(y, Value)
-    return y
+def _softmax(x: Value, *, opset: int, axis: int = -1) -> Value:
+    """The default axis is the last even in those opsets in which Softmax has another."""
+    return softmax(x, axis_of(axis, x.rank)) if opset >= 13 else over_later_axes(softmax, x, axis)
 
 
 def _pooled(x: Value, channels_last: int, pool: Callable[[Value], Value]) -> Value:
@@ -98,10 +111,16 @@ def _average_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    pool = partial(
-        average_pool, kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad, pads=pads, strides=strides,
-    )  # fmt: skip
+    """Unlike AveragePool, where it counts the padding it also counts what a window hangs over beyond that."""
+
+    def pool(x: Value) -> Value:
+        if count_include_pad:
+            window = slides(window_axes(kernel_shape, strides, None, pads, auto_pad), x.shape, ceil_mode)
+            return Pool("add", window)(x) / math.prod(kernel_shape)
+        return average_pool(
+            x, kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode, pads=pads, strides=strides
+        )
+
     return _pooled(x, channels_last, pool)
 
 

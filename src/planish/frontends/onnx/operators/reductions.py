@@ -99,18 +99,26 @@ def _hardmax(x: Value, axis: int) -> Value:
     return cast(apply("eq", positions(x, axis), position_of("max", x, axis)), x.dtype)
 
 
+def softmax(x: Value, axis: int) -> Value:
+    return Softmax(axis)(x)
+
+
+def over_later_axes(function: Callable[[Value, int], Value], x: Value, axis: int) -> Value:
+    """Before opset 13, the softmaxes work on the given axis and all later ones together."""
+    axis = axis_of(axis, x.rank)
+    return reshape(function(reshape(x, (*x.shape[:axis], dims.product(x.shape[axis:]))), axis), x.shape)
+
+
 def _register_softmax(name: str, function: Callable[[Value, int], Value]) -> None:
     @onnx_op(name)
     def convert_1(x: Value, *, axis: int = 1) -> Value:
-        """Works on the given axis and all later ones together."""
-        axis = axis_of(axis, x.rank)
-        return reshape(function(reshape(x, (*x.shape[:axis], dims.product(x.shape[axis:]))), axis), x.shape)
+        return over_later_axes(function, x, axis)
 
     @onnx_op(name, since=13)
     def convert_13(x: Value, *, axis: int = -1) -> Value:
         return function(x, axis_of(axis, x.rank))
 
 
-_register_softmax("Softmax", lambda x, axis: Softmax(axis)(x))
+_register_softmax("Softmax", softmax)
 _register_softmax("LogSoftmax", log_softmax)
 _register_softmax("Hardmax", _hardmax)
