@@ -101,6 +101,18 @@ copy:
 end:
     ret ptr %to
 }
+define ptr @memset(ptr %to, i8 %byte, i64 %count) {
+    %empty = icmp eq i64 %count, 0
+    br i1 %empty, label %end, label %fill
+fill:  ; each byte is copied from the one before it
+    store i8 %byte, ptr %to
+    %second = getelementptr i8, ptr %to, i64 1
+    %rest = sub i64 %count, 1
+    call ptr @memcpy(ptr %second, ptr %to, i64 %rest) nobuiltin
+    br label %end
+end:
+    ret ptr %to
+}
 """
 
 
