@@ -15,7 +15,7 @@ from planish.frontends.torch.scalars import Scalar
 from planish.frontends.torch.tensors import converted
 from planish.ir import dims
 from planish.ir.graph import Value
-from planish.ir.types import BOOL, DType
+from planish.ir.types import BOOL, F16, DType
 from planish.ops import Attention
 from planish.ops.build import apply, broadcast, cast, iota, move_axis, reshape, transpose
 from planish.ops.checks import broadcast_shapes
@@ -34,7 +34,7 @@ def _scaled_sum(
     multiply: Callable[[Value, Value], Value], bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar
 ) -> Value:
     """With beta=0 the bias is not read, so its NaNs do not spread."""
-    if alpha != 1 or beta not in (0, 1):  # in half precision, a term may overflow before it is scaled
+    if a.dtype == F16 and (alpha != 1 or beta not in (0, 1)):  # a term may overflow before it is scaled
         a, b = widen(a), widen(b)
     product = scaled(multiply(a, b), alpha)
     return product if beta == 0 else product + scaled(cast(bias, product.dtype), beta)
