@@ -105,6 +105,13 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
+def memory_order(axes: Sequence[int], strides: Shape) -> list[int]:
+    """The axes from the widest stride to the narrowest, as they probably are at run time."""
+    guesses = dict.fromkeys(dims.symbols(*strides), 1000)
+    reach = [abs(dims.evaluate(stride, guesses)) or float("inf") for stride in strides]
+    return sorted(axes, key=lambda axis: -reach[axis])
+
+
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 

@@ -69,9 +69,8 @@ class CudaDevice:
         if dumping():
             dump("kernels.py", "\n\n".join(source.text for source in planner.plan.sources))
         processor, code = Processor("cuda", (target,)), planner.plan.to_bytes()
-        return executable_of(
-            graph, program, target, processor, code, planner.checks, planner.index_faults, planner.host_calls
-        )
+        checks, faults = list(planner.checks), list(planner.index_faults)
+        return executable_of(graph, program, target, processor, code, checks, faults, planner.host_calls)
 
     def start(self, executable: Executable) -> Runner:
         from planish.backends.cuda.runner import GpuRunner  # building for a GPU elsewhere needs no PyTorch

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 from planish.backends.cpu.elementwise import apply, exp_of_negative
 from planish.backends.cpu.halves import widen
-from planish.backends.cpu.kernels.loop import memory_order
 from planish.backends.cpu.kernels.registry import chooses_for, working_dtype
 from planish.backends.cpu.language import Int, Kernel, Lanes, Val, Variable, ceil_div, times
 from planish.backends.cpu.points import Point, cycles
 from planish.backends.cpu.targets import Target
 from planish.ir import dims
 from planish.ir.graph import Node
-from planish.ir.tensors import Tensor, coalesce
+from planish.ir.tensors import Tensor, coalesce, memory_order
 from planish.ir.types import F32, F64
 from planish.lowering.backend import AsExpression, AsView, Choice
 from planish.ops import Normalize, Reduce, Scan, Softmax

@@ -1,21 +1,12 @@
 """The generic loop: any fused expression of elementwise and indexing operators."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from planish.backends.cpu.language import Kernel, ceil_div, times
 from planish.backends.cpu.points import Point, cycles
 from planish.ir import dims
-from planish.ir.dims import Shape
-from planish.ir.tensors import Tensor, coalesce
+from planish.ir.tensors import Tensor, coalesce, memory_order
 from planish.ir.types import F32
-
-
-def memory_order(axes: Sequence[int], strides: Shape) -> list[int]:
-    """The axes from the widest stride to the narrowest, as they probably are at run time."""
-    guesses = dict.fromkeys(dims.symbols(*strides), 1000)
-    reach = [abs(dims.evaluate(stride, guesses)) or float("inf") for stride in strides]
-    return sorted(axes, key=lambda axis: -reach[axis])
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from planish.backends.cpu.kernels.loop import memory_order
 from planish.backends.cuda.elementwise import apply, convert
 from planish.backends.cuda.kernels.registry import Tactics, chooses_for
 from planish.backends.cuda.points import Point
 from planish.backends.cuda.writing import Index, Kernel, Script, block_for, literal, working_dtype
 from planish.ir import dims
 from planish.ir.graph import Node
-from planish.ir.tensors import Tensor, coalesce
+from planish.ir.tensors import Tensor, coalesce, memory_order
 from planish.ir.types import F32, F64, FLOATS, I32, I64, U64, DType
 from planish.lowering.backend import AsExpression, AsView, Choice
 from planish.ops import Normalize, Reduce, Scan, Softmax

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from planish.backends.cpu.kernels.loop import memory_order
 from planish.backends.cuda.points import Point
 from planish.backends.cuda.writing import Script, block_for
 from planish.ir import dims, records
 from planish.ir.dims import Shape
-from planish.ir.tensors import Buffer, Core, Tensor, coalesce
+from planish.ir.tensors import Buffer, Core, Tensor, coalesce, memory_order
 
 # Four warps, in which each thread has two 16-byte vectors of float32.
 BLOCK = 1024
