@@ -201,3 +201,9 @@ def test_huge_nodes_are_cut_down(function, types):
     problem = problem_of(node, {}, 10**9)
     assert problem.operations <= 10**9 and problem.elements < 10**7
     assert problem.operations * problem.scale == pytest.approx(operations(node))
+
+
+def test_a_convolution_that_is_mostly_padding_is_tried_whole():
+    graph = graph_of(lambda x: Conv((Slide(3, 1, 512, 1024, 1124),))(x, weights(64, 64, 3)), tensor(1, 64, 100))
+    assert problem_of(graph.nodes[-1], {}, 10**7).scale == 1
+    assert problem_of(graph.nodes[-1], {}, 10**6) is None

@@ -158,8 +158,9 @@ def _halved_conv(op: ops.Conv, x: TensorType, weights: TensorType) -> _Sketch | 
         return op, [_resized(x, 0, batch // 2), weights]
     axis = int(np.argmax(sizes))
     slide, size = op.window[axis], sizes[axis]
-    outputs = dims.evaluate(slide.outputs, {}) - (size - size // 2) // slide.stride
-    if outputs < 16:
+    dropped = (size - size // 2) // slide.stride
+    outputs = dims.evaluate(slide.outputs, {}) - dropped
+    if outputs < 16 or outputs > 3 * dropped:  # then most of them come from the padding
         return None
     window = (*op.window[:axis], replace(slide, outputs=outputs), *op.window[axis + 1 :])
     return replace(op, window=window), [_resized(x, 2 + axis, size // 2), weights]
