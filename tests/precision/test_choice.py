@@ -63,6 +63,13 @@ def test_the_error_is_measured_and_saved(precision, name, error_on, tmp_path):
     assert (rebuilt.accuracy, types_of(rebuilt)) == (engine.accuracy, types_of(engine))
 
 
+def test_auto_takes_samples_whose_median_sizes_do_not_fit_the_weights():
+    model = model_of("rows = Flatten(pictures)  y = MatMul(rows, u)", inputs=", float[n, h, w] pictures", u=1)
+    samples = [{**feed, "pictures": feed["x"].reshape(40, height, -1)} for feed, height in zip(feeds(2), (8, 32))]
+    engine = compiled(model, precision="auto", samples=samples)
+    assert types_of(engine) != ["float32"] and 0 < engine.accuracy["y"] <= 1e-2
+
+
 def test_nothing_is_claimed_that_was_not_measured():
     assert compiled(samples=feeds(1), tolerance=0).accuracy == compiled(precision="int8").accuracy == {}
 

@@ -1,8 +1,8 @@
 """What each layer would gain in each mode, conversions included."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
+from planish.errors import ModelError
 from planish.ir import dims, records
 from planish.ir.dims import Dim, Polynomial
 from planish.ir.graph import Graph, Node, Op
@@ -74,8 +74,11 @@ class Speeds:
                 problem = node.op, tuple(x.type for x in node.inputs), tuple(own)
                 alike.setdefault(records.replace(problem, Polynomial, self._usual), []).append(node)
         for (op, (x, _), modes), nodes in alike.items():
-            seconds = workshop.race(list(map(partial(self._alone, nodes[0], op, x), (None, *modes))))
-            if seconds is None:
+            try:
+                rivals = [self._alone(nodes[0], op, x, mode) for mode in (None, *modes)]
+            except ModelError:  # the sizes are medians or guesses, which need not suit the weights
+                continue
+            if (seconds := workshop.race(rivals)) is None:
                 return
             for node in nodes:
                 shares[node] = {mode: own / seconds[0] for mode, own in zip(modes, seconds[1:]) if seconds[0]}
