@@ -40,6 +40,16 @@ def random(shape, dtype=F32, seed=0):
     return np.asarray(rng.normal(size=shape) if dtype in FLOATS else rng.integers(-9, 10, shape)).astype(dtype)
 
 
+def awkward_values(dtype):
+    if dtype == BOOL:
+        return np.array([False, True])
+    if dtype in FLOATS:
+        return np.array([0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -7.25, 300, 6e4, np.inf, -np.inf, np.nan]).astype(dtype)
+    limits = np.iinfo(dtype)
+    candidates = [0, 1, -1, 2, 3, -7, 7, 8, 31, 32, 63, 64, 100, limits.min, limits.max]
+    return np.array([value for value in candidates if limits.min <= value <= limits.max], dtype)
+
+
 def weights(*shape, dtype=F32, seed=1):
     return constant(random(shape, dtype, seed))
 

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 from cuda.harness import built, check, window_for
-from engines import random, step_names, tensor, weights
+from engines import awkward_values, random, step_names, tensor, weights
 
 from planish.backends.cuda import sizes as cuda_sizes
 from planish.backends.cuda.kernels.registry import Tactic
@@ -27,16 +27,6 @@ from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 
 pytestmark = pytest.mark.usefixtures("anywhere")
-
-
-def awkward_values(dtype):
-    if dtype == BOOL:
-        return np.array([False, True])
-    if dtype in FLOATS:
-        return np.array([0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -7.25, 300, 6e4, np.inf, -np.inf, np.nan]).astype(dtype)
-    limits = np.iinfo(dtype)
-    candidates = [0, 1, -1, 2, 3, -7, 7, 8, 31, 32, 63, 64, 100, limits.min, limits.max]
-    return np.array([value for value in candidates if limits.min <= value <= limits.max], dtype)
 
 
 def assert_each_agrees(function, dtype, arrays, tolerance):

@@ -2,18 +2,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from control_cases import check_a_swapping_loop, check_uneven_branches
 from cuda.harness import built, check, sources_of
 from engines import assert_close, random, tensor, weights
 
 from planish import InputError, PlanishError
 from planish.backends.cuda.kernels.registry import Tactic
 from planish.ir.graph import builder
-from planish.ir.types import BF16, BOOL, F32, I64
+from planish.ir.types import BF16, I64
 from planish.ops import Bind, Scatter
-from planish.ops.build import apply, broadcast, concat, gather, matmul, narrow, reduce
-from planish.ops.folding import constant
+from planish.ops.build import apply, broadcast, gather, matmul, reduce
 from planish.ops.host import Determinant
-from planish.ops.regions import branch, repeat
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("anywhere")
@@ -150,24 +149,11 @@ def test_the_host_waits_only_where_it_must(monkeypatch):
 
 
 def test_branches_of_different_sizes():
-    def function(flag, x):
-        outer = apply("tanh", x)
-        (y,) = branch(flag, lambda: [concat([outer, x], 0)], lambda: [narrow(outer * 2, 0, 0, x.shape[0] // 2)])
-        return y + 1
-
-    x = np.arange(15).reshape(5, 3)
-    check(function, tensor(dtype=BOOL), tensor("n", 3), feeds=[[True, x], [False, x], [True, x[:1]], [False, x[:1]]])
+    check_uneven_branches(check)
 
 
 def test_a_loop_swaps_its_state_and_collects_results():
-    def function(count, a, b):
-        def body(round, going, a, b, collected):
-            return [count > round + 1, b, apply("tanh", matmul(a, weights(4, 4))), concat([collected, a], 0), b * 2]
-
-        return repeat([count > 0, a, b, constant(np.zeros((0, 4), F32))], body)[1:]
-
-    a, b = np.arange(8).reshape(2, 4), np.ones((2, 4))
-    check(function, tensor(dtype=I64), tensor(2, 4), tensor(2, 4), feeds=[[n, a, b] for n in (0, 11, 1)])
+    check_a_swapping_loop(check, counts=(0, 11, 1))
 
 
 def test_an_operator_without_a_kernel_is_a_host_step_and_is_timed():

@@ -2,22 +2,12 @@ import itertools
 
 import numpy as np
 import pytest
-from engines import build, check, engine_of, graph_of, tensor
+from engines import awkward_values, build, check, engine_of, graph_of, tensor
 
 from planish.ir.types import BOOL, F16, F32, F64, FLOATS, I8, I32, I64, ORDERED, U8, U64
 from planish.ops.build import apply, cast, iota, transpose
 from planish.ops.elementwise import FUNCTIONS
 from planish.ops.interpreter import interpret
-
-
-def awkward_values(dtype):
-    if dtype == BOOL:
-        return np.array([False, True])
-    if dtype in FLOATS:
-        return np.array([0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -7.25, 300, 6e4, np.inf, -np.inf, np.nan]).astype(dtype)
-    limits = np.iinfo(dtype)
-    candidates = [0, 1, -1, 2, 3, -7, 7, 8, 31, 32, 63, 64, 100, limits.min, limits.max]
-    return np.array([value for value in candidates if limits.min <= value <= limits.max], dtype)
 
 
 def assert_agrees(function, dtype, feed, tolerance):
