@@ -1,7 +1,9 @@
 """What a long-lived process asks of its engines: forks, interrupts, idleness, and memory that comes back."""
 
+import ctypes
 import gc
 import logging
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -101,6 +103,24 @@ def test_forks_load_and_save_while_another_thread_builds(model, engine, tmp_path
     with meanwhile(lambda: planish.compile(model, tune="off") and pickle.dumps(loaded) and None):
         for _ in range(8):
             in_a_fork(lambda: assert_right(pickle.loads(pickle.dumps(loaded)), make_feed()))
+
+
+@pytest.mark.parametrize("free_pages", [1, 2, 3])
+def test_code_links_where_the_nearest_free_pages_are_too_few(free_pages, engine, make_feed, assert_right):
+    contents, libc = pickle.dumps(engine), ctypes.CDLL(None)
+    libc.mmap.restype = ctypes.c_size_t
+
+    def reserve(size):
+        return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, ctypes.c_long(0))
+
+    def load_beyond_a_wall():
+        wall, gap = reserve(8 << 30), free_pages * mmap.PAGESIZE
+        while reserve(mmap.PAGESIZE) > wall:
+            pass
+        libc.munmap(ctypes.c_size_t(wall + (8 << 30) - gap), ctypes.c_size_t(gap))
+        assert_right(pickle.loads(contents), make_feed())
+
+    in_a_fork(load_beyond_a_wall)
 
 
 def code_bytes():

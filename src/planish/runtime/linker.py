@@ -18,7 +18,8 @@ if _lock := getattr(llvm.ffi.lib, "_lock", None):
 def _jit() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # The older linker maps code and constants apart, and aborts the process if they land 2 GB from each other.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def link(code: bytes, *names: str) -> Any:
