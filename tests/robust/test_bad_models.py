@@ -55,6 +55,7 @@ CASES = {
     "used before anything defines it": lambda: parsed("g (float[n] x) => (y) { y = Add(x, z) z = Neg(y) }"),
     "nothing defines an output of the subgraph": lambda: calls(1, ABSENT_OUTPUT),
     "more than 512 terms": lambda: padded(20),
+    "sizes is too long": lambda: parsed("g (float[n] x, int64[100000000] s) => (y) { y = Reshape(x, s) }"),
     "too sparse": lambda: sparse(2**40),
     "eg' is not text": lambda: misspelled(b"Neg"),
     "iddle' is not text": lambda: misspelled(b"middle"),

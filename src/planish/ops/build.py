@@ -19,6 +19,9 @@ from planish.ops.reductions import Combiner, Reduce
 from planish.ops.sources import Bind, Iota, Sizes
 from planish.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
 
+# Each element of a list of sizes becomes a symbol.
+_MOST_SIZES = 1 << 16
+
 
 class GraphBuilder(Builder):
     """`with GraphBuilder() as graph:` folds constants and shape computations as the nodes arrive."""
@@ -168,6 +171,8 @@ def known_dims(x: Value) -> list[Dim | None]:
             raise UnsupportedError(f"a list of sizes needs a length that is known when building, not {count}")
         elif x.op == Concat(0):
             pending += reversed(x.operands)
+        elif count > _MOST_SIZES:
+            raise UnsupportedError(f"a list of {count} sizes is too long")
         else:
             found += [None] * count
     return found
