@@ -8,10 +8,8 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from planish.backends.cpu import pool_code
+from planish.backends.cpu import limits
 from planish.backends.cpu.targets import find_target
-from planish.runtime.limits import operations_per_second
-from planish.runtime.pool import shared_pool
 
 
 def print_conditions(threads: int, packages: Iterable[str]) -> None:
@@ -22,7 +20,7 @@ def print_conditions(threads: int, packages: Iterable[str]) -> None:
 
 def peak(threads: int) -> float:
     """Float32 operations a second."""
-    return operations_per_second(shared_pool(pool_code), threads)
+    return limits().operations_per_second(threads)
 
 
 def print_header(words: list[str], figures: list[str]) -> None:

@@ -9,7 +9,6 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -31,8 +30,6 @@ from planish.workshop import Workshop
 
 # Each stage announces itself at the level INFO. The command shows that as its progress.
 _log = logging.getLogger("planish")
-# Whoever puts a list here is told of an input that `ragged` could have named with profit.
-mask_hints: ContextVar[list[str] | None] = ContextVar("mask_hints", default=None)
 # Weights of so many bytes are worth a garbage collection.
 _LARGE_BYTES = 1 << 25
 
@@ -129,7 +126,6 @@ def _swept(engine: Engine, is_large: bool) -> Engine:
 
 def _optimized(graph: Graph, kind: str, precision: str, ragged: str | None) -> Graph:
     from planish.passes import optimize
-    from planish.passes.padding import would_gain
     from planish.passes.picks import move_picks
     from planish.passes.plugins import restrict_plugins
     from planish.passes.ragged_ports import with_ragged_ports
@@ -142,8 +138,6 @@ def _optimized(graph: Graph, kind: str, precision: str, ragged: str | None) -> G
         if shortfall:
             warnings.warn(shortfall, stacklevel=3)
         graph = optimize(graph, _dump_graph)
-    elif (hints := mask_hints.get()) is not None:
-        hints += filter(None, [would_gain(graph)])
     return move_picks(graph)  # only now, since removing the padding expects every layer to have all tokens
 
 

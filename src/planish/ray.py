@@ -65,8 +65,7 @@ class Predictor:
         engine = self._source if isinstance(self._source, Engine) else pickle.loads(self._source.data)
         if threads and isinstance(engine._runner, Driver):
             # Unpickling gave it the whole machine's. Loading it again would keep its weights twice.
-            engine._runner.threads = threads
-            engine._runner._idle.clear()
+            engine._runner.use_threads(threads)
         return Columns(engine)
 
 

@@ -19,8 +19,7 @@ import numpy as np
 from robust.arm_linker import link, program
 
 from planish.backends.cpu import CpuDevice
-from planish.backends.cpu.language import Function, Library
-from planish.backends.cpu.limits import emit_limits
+from planish.backends.cpu.language import Library
 from planish.backends.cpu.machine_code import object_code
 from planish.backends.cpu.pool import emit_pool
 from planish.runtime import system
@@ -145,9 +144,7 @@ class Emulator:
         self._process = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, pass_fds=[descriptor], cwd=folder)
         os.close(descriptor)
 
-        with patch.object(Function, "evict"):  # it needs the assembler too, and only timing uses it
-            emit_pool(library := Library(target))
-            emit_limits(library)
+        emit_pool(library := Library(target))
         with self.standing_in(), patch("os.register_at_fork"):
             self.pool = Pool(object_code(library, "pool"))
 
@@ -200,7 +197,7 @@ class Emulator:
 class EmulatedDriver(Driver):
     def __init__(self, emulator, executable, threads):
         with emulator.standing_in():
-            super().__init__(executable, pack_weights(executable.weights, 1), emulator.pool, threads)
+            super().__init__(executable, pack_weights(executable.weights, 1), emulator.pool, threads, None)
         self._emulator, self._entry = emulator, self._enter
         self._frame = system.address_of(emulator.allocate(8 * self.layout.size))
 

@@ -7,7 +7,6 @@ short rounds, so that a change in the machine's load falls on all alike.
 import importlib
 import itertools
 import math
-import mmap
 import multiprocessing
 import signal
 import statistics
@@ -17,7 +16,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,6 +23,7 @@ import numpy as np
 from planish.cli.terminal import log
 from planish.errors import PlanishError
 from planish.ir.types import F64, Array
+from planish.runtime.system import resident_bytes
 
 Arrays: TypeAlias = Mapping[str, Array]
 Runner: TypeAlias = Callable[[Arrays], Arrays]
@@ -136,7 +135,7 @@ def _serve(pipe: Connection) -> None:
         try:
             if package:
                 import_quietly(package)
-            before = _resident_bytes()
+            before = resident_bytes()
             run = start()
             # Copies, since a runtime may write its next results over these.
             answer: Any = [{name: np.array(array) for name, array in run(feed).items()} for feed in feeds]
@@ -146,7 +145,7 @@ def _serve(pipe: Connection) -> None:
                 seconds = pipe.recv()
                 del answer
                 _latencies(run, feeds[:1], _WARM_UP_SECONDS)
-                memory = max(_resident_bytes() - before, 0)
+                memory = max(resident_bytes() - before, 0)
                 answer = _Round(_latencies(run, feeds, seconds), memory)
         except Exception as error:
             pipe.send(error if isinstance(error, PlanishError) else PlanishError(" ".join(str(error).split())))
@@ -165,10 +164,6 @@ def _latencies(run: Runner, feeds: Sequence[Arrays], at_least: float) -> list[fl
             run(feed)
             moments.append(time.perf_counter())
     return [end - start for start, end in itertools.pairwise(moments)]
-
-
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def _wait_until_idle() -> None:

@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -14,12 +14,13 @@ from planish.errors import PlanishError
 from planish.ir import dims, records
 from planish.ir.dims import Symbol
 from planish.ir.types import I64, STRING, Array
-from planish.runtime import limits, system
+from planish.runtime import system
 from planish.runtime.context import Context
 from planish.runtime.executable import Executable
 from planish.runtime.feeds import as_array, bind_sizes
 from planish.runtime.frame import Status, Word
 from planish.runtime.host_calls import call_host, native_dtype
+from planish.runtime.limits import Limits
 from planish.runtime.linker import link
 from planish.runtime.pool import Pool
 from planish.runtime.refusals import Refusals
@@ -52,11 +53,13 @@ class Driver:
 
     accept = staticmethod(as_array)
 
-    def __init__(self, executable: Executable, weights: Sequence[Array], pool: Pool, threads: int) -> None:
+    def __init__(
+        self, executable: Executable, weights: Sequence[Array], pool: Pool, threads: int, limits: Callable[[], Limits]
+    ) -> None:
         # The executable itself is not kept: its weights may be a mapping of the model's file.
         self.inputs, self.outputs, self.layout = executable.inputs, executable.outputs, executable.layout
         self.checks, self.faults, self.host_calls = executable.checks, executable.faults, executable.host_calls
-        self.weights, self.pool, self.threads = weights, pool, threads
+        self.weights, self.pool, self.threads, self._limits = weights, pool, threads, limits
         self._library = link(executable.code, "run")
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._library["run"])
         self._input_words = [self.layout.address(slot) for slot in range(len(self.inputs))]
@@ -78,20 +81,24 @@ class Driver:
         outputs = self._run([strings.encode(array) for array in arrays], strings, watch)
         return [strings.decode(y) if type.dtype == STRING else y for y, (_, type) in zip(outputs, self.outputs)]
 
+    def use_threads(self, threads: int) -> None:
+        """Only while nothing runs."""
+        self.threads, self._idle = threads, []
+
     def time_steps(self, arrays: list[Array], cold: bool = False) -> StepTimes:
         watch = _Stopwatch(np.zeros((self._step_count, 2), I64))
         for weight in self.weights if cold else ():
-            self.pool.evict(system.address_of(weight), weight.nbytes)
+            self._limits().evict(weight)
         self.run(arrays, watch)
         return StepTimes((watch.table[:, 0] / 1e9).tolist(), watch.table[:, 1].tolist(), watch.sizes)
 
     def least_seconds(self, operations: int, weight_bytes: int, other_bytes: int) -> float:
         """Weights come from as far away as all of them together do; the rest was written just before."""
-        machine = self.pool, self._cores
+        limits, cores = self._limits(), self._cores
         return max(
-            operations / limits.operations_per_second(*machine),
-            weight_bytes / limits.bytes_per_second(*machine, self._weight_bytes),
-            other_bytes / limits.bytes_per_second(*machine, other_bytes),
+            operations / limits.operations_per_second(cores),
+            weight_bytes / limits.bytes_per_second(cores, self._weight_bytes),
+            other_bytes / limits.bytes_per_second(cores, other_bytes),
         )
 
     @cached_property

@@ -65,3 +65,5 @@ class Executable:
     costs: tuple[Cost, ...]  # of each step
     convention: Convention | None = None
     accuracy: tuple[tuple[str, float], ...] = ()
+    # The thread pool's own. Compiling it while loading would page in another 30 MB of LLVM.
+    pool_code: bytes = b""

@@ -1,12 +1,13 @@
 """What this processor can do at best, measured when a profile first asks."""
 
+import ctypes
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
+from planish.ir.types import Array
 from planish.runtime import system
-from planish.runtime.pool import Pool
+from planish.runtime.linker import link
 
 _ROUNDS = 500_000
 _BYTES_READ = 1 << 26
@@ -14,27 +15,38 @@ _BYTES_READ = 1 << 26
 _MOST_BYTES = 1 << 29
 
 
-@cache
-def operations_per_second(pool: Pool, threads: int) -> float:
-    return _rate(threads, lambda thread: pool.multiply(_ROUNDS))
+class Limits:
+    """Each figure is measured once."""
 
+    def __init__(self, code: bytes) -> None:
+        self._library = link(code, "multiply", "read", "evict")
+        self._rates: dict[tuple[int, int | None], float] = {}
 
-def bytes_per_second(pool: Pool, threads: int, working_set: int) -> float:
-    """When that many bytes are read over and over, from whichever cache holds them."""
-    return _bytes_per_second(pool, threads, 1 << min(max(working_set, 1 << 14), _MOST_BYTES).bit_length() - 1)
+    def operations_per_second(self, threads: int) -> float:
+        if (threads, None) not in self._rates:
+            self._rates[threads, None] = _rate(threads, lambda thread: self._call("multiply", _ROUNDS))
+        return self._rates[threads, None]
 
+    def bytes_per_second(self, threads: int, working_set: int) -> float:
+        """When that many bytes are read over and over, from whichever cache holds them."""
+        size = 1 << min(max(working_set, 1 << 14), _MOST_BYTES).bit_length() - 1
+        if (threads, size) not in self._rates:
+            memory, share, rounds = system.allocate(size), max(size // threads, 1), max(_BYTES_READ // size, 1)
+            memory[:] = 1
 
-@cache
-def _bytes_per_second(pool: Pool, threads: int, working_set: int) -> float:
-    memory, share = system.allocate(working_set), max(working_set // threads, 1)
-    memory[:] = 1
-    rounds = max(_BYTES_READ // working_set, 1)
+            def read(thread: int) -> int:
+                self._call("read", system.address_of(memory) + thread * share, share, rounds)
+                return share * rounds
 
-    def read(thread: int) -> int:
-        pool.read(system.address_of(memory) + thread * share, share, rounds)
-        return share * rounds
+            self._rates[threads, size] = _rate(threads, read)
+        return self._rates[threads, size]
 
-    return _rate(threads, read)
+    def evict(self, array: Array) -> None:
+        """Drop it from every cache."""
+        self._call("evict", system.address_of(array), array.nbytes)
+
+    def _call(self, name: str, *arguments: int) -> int:
+        return int(ctypes.CFUNCTYPE(*[ctypes.c_int64] * (len(arguments) + 1))(self._library[name])(*arguments))
 
 
 def _rate(threads: int, work: Callable[[int], int]) -> float:

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable
 
 from planish.runtime import system
 from planish.runtime.linker import link
@@ -28,19 +27,12 @@ class SeatWord:
     SIZE = 16
 
 
-def _callable(address: int, parameters: int) -> Callable[..., int]:
-    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (parameters + 1))(address)
-
-
 class Pool:
     """Workers start when a run first wants them, and again after a fork. They never end."""
 
     def __init__(self, code: bytes) -> None:
-        library = link(code, "launch", "timed_launch", "worker", "evict", "multiply", "read")
+        library = link(code, "launch", "timed_launch", "worker")
         self.launch, self.timed_launch, self._worker = library["launch"], library["timed_launch"], library["worker"]
-        # Drops so many bytes from an address on out of every cache.
-        self.evict = _callable(library["evict"], 2)
-        self.multiply, self.read = _callable(library["multiply"], 1), _callable(library["read"], 3)
         library.detach()  # workers may still be spinning in it while the interpreter shuts down
         self._size = (PoolWord.SEATS + MOST_THREADS * SeatWord.SIZE) * 8
         self.address = system.allocate_for_good(self._size)
@@ -69,6 +61,6 @@ class Pool:
 _pools: dict[None, Pool] = {}
 
 
-def shared_pool(generate_code: Callable[[], bytes]) -> Pool:
+def shared_pool(code: bytes) -> Pool:
     # Of two threads that race here, one makes a pool that is never used; a lock could be caught held by a fork.
-    return _pools.get(None) or _pools.setdefault(None, Pool(generate_code()))
+    return _pools.get(None) or _pools.setdefault(None, Pool(code))

@@ -76,6 +76,10 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
 def address_of(array: Array) -> int:
     """NumPy's C interface puts it right after the object's header. `array.ctypes.data` takes microseconds."""
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value

@@ -13,7 +13,7 @@ from planish.backends.cpu.language import Library
 from planish.backends.cpu.limits import emit_limits
 from planish.backends.cpu.machine_code import object_code
 from planish.backends.cpu.pool import emit_pool
-from planish.backends.cpu.targets import Target, find_target
+from planish.backends.cpu.targets import TARGETS, Target, find_target
 from planish.backends.steps import executable_of
 from planish.ir.graph import Graph, Node
 from planish.ir.program import Program
@@ -23,8 +23,9 @@ from planish.ops.products import FastProducts
 from planish.runtime.driver import Driver
 from planish.runtime.executable import Executable
 from planish.runtime.frame import FrameLayout
+from planish.runtime.limits import Limits
 from planish.runtime.pool import shared_pool
-from planish.runtime.system import processor_name, this_processor
+from planish.runtime.system import Processor, processor_name, this_processor
 from planish.runtime.weights import pack_weights
 from planish.tuning.combinations import AutoTuneCombination
 
@@ -60,20 +61,28 @@ class CpuDevice:
 
     def start(self, executable: Executable) -> Driver:
         weights = pack_weights(executable.weights, self.threads)
-        return Driver(executable, weights, shared_pool(pool_code), self.threads)
+        return Driver(executable, weights, shared_pool(executable.pool_code), self.threads, limits)
 
     def generate(self, graph: Graph, program: Program) -> Executable:
         library = Library(self.target)
         entry = Entry(library, program, FrameLayout.of(graph, program))
         target, code = self.target, object_code(library, "engine")
-        return executable_of(
+        executable = executable_of(
             graph, program, target.name, target.processor, code, entry.checks, entry.faults, entry.host_calls
         )
+        return replace(executable, pool_code=_pool_code(target.processor.architecture))
 
 
 @cache
-def pool_code() -> bytes:
-    library = Library(replace(find_target(None), processor=this_processor()))
+def _pool_code(architecture: str) -> bytes:
+    """It serves every engine of a process, so it asks nothing of the processor."""
+    library = Library(next(target for target in TARGETS.values() if target.processor == Processor(architecture, ())))
     emit_pool(library)
-    emit_limits(library)
     return object_code(library, "pool")
+
+
+@cache
+def limits() -> Limits:
+    library = Library(replace(find_target(None), processor=this_processor()))
+    emit_limits(library)
+    return Limits(object_code(library, "limits"))

@@ -1,4 +1,4 @@
-"""Native routines that do nothing but use up one resource, so that its limit can be timed."""
+"""Native routines that do nothing but use up one resource, so that its limit can be timed, or empty the caches."""
 
 from planish.backends.cpu.language import Function, Lanes, Library, Pointer, Val, fma
 from planish.ir.types import F32, I32, I64
@@ -8,6 +8,7 @@ from planish.runtime.system import CACHE_LINE
 def emit_limits(library: Library) -> None:
     _emit_multiply(library)
     _emit_read(library)
+    _emit_evict(library)
 
 
 def _emit_multiply(library: Library) -> None:
@@ -33,3 +34,12 @@ def _emit_read(library: Library) -> None:
         for at in f.loop(size // I32.itemsize - lanes + 1, step=lanes):
             total.value = total.value + Pointer.at(start, I32)[Lanes(at, lanes)]
     f.finish(total.value.fold(Val.__add__).to(I64))
+
+
+def _emit_evict(library: Library) -> None:
+    f = Function(library, "evict", 2, exported=True)
+    start, size = f.parameters
+    for at in f.loop(size, step=CACHE_LINE):
+        f.evict(Pointer.at(start + at, I64))
+    f.stack(1).exchange(0)  # waits for them all
+    f.finish()

@@ -12,7 +12,7 @@ from planish.backends.cpu.language.kernels import COUNT_CHUNKS
 from planish.ir.types import I64
 from planish.runtime.frame import Word
 from planish.runtime.pool import PoolWord, SeatWord
-from planish.runtime.system import CACHE_LINE, FINE_CLOCK
+from planish.runtime.system import FINE_CLOCK
 
 # Between kernels a worker spins. After the first time it offers its core to others, and after the second it sleeps.
 _POLITE_NANOSECONDS = 30_000
@@ -22,7 +22,6 @@ _SLEEPY_NANOSECONDS = 1_000_000
 def emit_pool(library: Library) -> None:
     drain = _emit_drain(library)
     _emit_timed_launch(library, _emit_launch(library, drain))
-    _emit_evict(library)
     _emit_worker(library, drain)
 
 
@@ -99,15 +98,6 @@ def _emit_timed_launch(library: Library, launch: Function) -> None:
     with f.when(status >= 0):
         row[0], row[1] = row[0] + (now(f) - start), row[1] + 1
     f.finish(status)
-
-
-def _emit_evict(library: Library) -> None:
-    f = Function(library, "evict", 2, exported=True)
-    start, size = f.parameters
-    for at in f.loop(size, step=CACHE_LINE):
-        f.evict(Pointer.at(start + at, I64))
-    f.stack(1).exchange(0)  # waits for them all
-    f.finish()
 
 
 def now(f: Function, clock: int = FINE_CLOCK) -> Val:

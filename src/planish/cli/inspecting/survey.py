@@ -17,7 +17,7 @@ from planish.cli.onnx_files import reads, subgraphs
 from planish.errors import ModelError, PlanishError
 from planish.frontends.input_shapes import DimsOption, ShapesOption
 from planish.frontends.onnx.declarations import declared
-from planish.frontends.onnx.importer import _add_inputs
+from planish.frontends.onnx.importer import add_inputs
 from planish.frontends.onnx.library import Library, Opsets, domain_of, name_of, opsets_of
 from planish.frontends.onnx.reading import ModelFile
 from planish.frontends.onnx.scope import Scope, inputs_of
@@ -48,7 +48,7 @@ def survey(path: Path, shapes: ShapesOption | None, dims: DimsOption | None) -> 
         notes = _Notes(graph, {value.name: value.type for value in (*proto.value_info, *proto.output)})
         inputs: dict[str, Any] = dict.fromkeys((value.name for value in inputs_of(proto)), _UNKNOWN)
         try:
-            inputs = {parcel.name: item for parcel, item in _add_inputs(graph, inputs_of(proto), shapes or {}, dims)}
+            inputs = {parcel.name: item for parcel, item in add_inputs(graph, inputs_of(proto), shapes or {}, dims)}
         except PlanishError as error:  # the operators can still be looked up
             notes.refusals.append(Refusal("the inputs", "", " ".join(str(error).split())))
         with suppress(PlanishError):
@@ -94,7 +94,7 @@ class _Surveying(Scope):
 
     notes: _Notes = field(default_factory=_Notes)
 
-    def _convert(self, node: NodeProto) -> Sequence[Any]:
+    def convert(self, node: NodeProto) -> Sequence[Any]:
         notes, name = self.notes, builder().sources[0]
         rests_on_guess = not notes.guessed.isdisjoint(reads(node))
         notes.guessed.update(node.output if rests_on_guess else ())
@@ -102,7 +102,7 @@ class _Surveying(Scope):
             return self._stand_ins(node)
         try:
             if all(self.names.get(operand) is not _UNKNOWN for operand in node.input):
-                return super()._convert(node)
+                return super().convert(node)
         except Exception as error:  # a converter that is given a stand-in fails in arbitrary ways
             is_known = isinstance(error, PlanishError) and not (isinstance(error, ModelError) and rests_on_guess)
             if is_known and isinstance(error, ModelError) and builder().graph is not notes.graph:

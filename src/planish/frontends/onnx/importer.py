@@ -28,7 +28,7 @@ def import_onnx(model: ModelSource, shapes: ShapesOption | None = None, dims: Di
     check_text(*(value.name for value in (*proto.input, *proto.output)))
     library.refuse_unsupported(proto.node, opsets)
     with GraphBuilder() as graph, np.errstate(over="ignore"):  # attributes beyond float16 rightly become infinite
-        inputs = _add_inputs(graph, inputs_of(proto), shapes or {}, dims)
+        inputs = add_inputs(graph, inputs_of(proto), shapes or {}, dims)
         try:
             results = Scope(file, library, opsets).run(proto, {parcel.name: item for parcel, item in inputs})
         except Malformed as error:
@@ -43,7 +43,7 @@ def import_onnx(model: ModelSource, shapes: ShapesOption | None = None, dims: Di
     return drop_dead_nodes(graph)
 
 
-def _add_inputs(
+def add_inputs(
     graph: Graph, inputs: Sequence[onnx.ValueInfoProto], shapes: ShapesOption, dims: DimsOption | None
 ) -> list[tuple[Parcel, Item]]:
     types = {value.name: _declared_input(value) for value in inputs}

@@ -86,12 +86,12 @@ class Scope:
 
     def _results(self, node: NodeProto) -> Sequence[Any]:
         try:
-            return [with_short_sizes(x) if isinstance(x, Value) else x for x in self._convert(node)]
+            return [with_short_sizes(x) if isinstance(x, Value) else x for x in self.convert(node)]
         except (ArithmeticError, LookupError, ValueError, TypeError) as error:
             # Damaged attributes and absurd sizes fail in more ways than converters can foresee.
             raise Malformed(f"it cannot be converted with these operands and attributes: {error}") from error
 
-    def _convert(self, node: NodeProto) -> Sequence[Any]:
+    def convert(self, node: NodeProto) -> Sequence[Any]:
         operands = [self._look_up(name) if name else None for name in node.input]
         while operands and operands[-1] is None:
             operands.pop()
