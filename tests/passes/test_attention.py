@@ -173,3 +173,12 @@ def test_a_softmax_in_float32_between_halves():
 def test_lookalikes_stay_apart(lookalike):
     graph = optimized(lambda q, k, v, *masks: lookalike(product(q, k), v, *masks), *QKV, *MASKS)
     assert not nodes_of(graph, Attention)
+
+
+def test_halves_that_are_widened_until_their_scores_are_scaled():
+    def before(q, k, v, bias):
+        scores = matmul(cast(swap(q), F32), cast(transpose(k, (0, 2, 3, 1)), F32))
+        return weigh(cast(scores * 0.25 + cast(bias, F32), F16), v)
+
+    types = (tensor(*x.shape, dtype=F16) for x in (*QKV, MASKS[0]))
+    assert len(nodes_of(optimized(before, *types, tolerance=1e-2), Attention)) == 1

@@ -63,7 +63,15 @@ def attention(weights: Value, v: Value, result: Value) -> Outcome:
     path = [*scores.path, *after]
     if any(readers(value) > (3 if guard and value is guard.holes["weights"] else 1) for value in [*path, *checked]):
         return Declined("the scores or the weights have another reader")
-    operands = [path[0], *(mask.value for mask in scores.biases)]
+
+    def as_given(x: Value) -> Value:
+        """Halves that were widened only until the scores are scaled, which is when attention rounds them too."""
+        rounds = v.dtype in HALVES and any(stage.dtype == v.dtype for stage in scores.path)
+        return x.operands[0] if rounds and x.op == Cast(F32) and x.operands[0].dtype == v.dtype else x
+
+    factors = list(map(as_given, path[0].operands))
+    scores = replace(scores, biases=tuple(replace(mask, value=as_given(mask.value)) for mask in scores.biases))
+    operands = [*factors, *(mask.value for mask in scores.biases)]
     on_the_way = (v.dtype, F32) if v.dtype in HALVES else (v.dtype,)  # a softmax of halves is often taken in float32
     if any(x.dtype != v.dtype for x in operands) or any(x.dtype not in on_the_way for x in path):
         return Declined("the element type changes on the way")
@@ -80,7 +88,7 @@ def attention(weights: Value, v: Value, result: Value) -> Outcome:
     def leading(stage: Value) -> Shape:
         return (stage if reshaped else result).shape[:-2]
 
-    (q, q_scale), (k, k_scale) = map(_unscaled, path[0].operands)
+    (q, q_scale), (k, k_scale) = map(_unscaled, factors)
     scale = scores.scale * q_scale * k_scale
     if not np.finfo(F32).tiny < abs(scale) < np.finfo(F32).max:
         return Declined(f"the scale is {scale}")
@@ -121,8 +129,8 @@ def _readings(x: Value, steps: int) -> Iterator[_Scores]:
     if isinstance(x.op, MatMul):
         yield _Scores((x,))
     elif _is_conversion(x):
-        if x.dtype.itemsize >= x.operands[0].dtype.itemsize:
-            yield from before(x.operands[0])
+        narrows = x.dtype.itemsize < x.operands[0].dtype.itemsize
+        yield from (s for s in before(x.operands[0]) if not narrows or (s.path[0].dtype == F32 and not s.keeps))
     elif scaling := _as_scaled(x):
         yield from (replace(s, scale=s.scale * scaling[1]) for s in before(scaling[0]) if not s.biases + s.keeps)
     elif x.op in (Elementwise("add"), Elementwise("sub")):
