@@ -211,3 +211,8 @@ def test_the_nearest_pixel_of_a_reflection_between_two(axes):
 
     grid = torch.randint(-20, 21, (1, *[7] * axes, axes), generator=torch.Generator().manual_seed(0)) / 4
     check(model, (rand(1, 2, *(4, 5, 1)[:axes]), grid))
+
+
+def test_a_max_pool_points_at_its_first_peak_but_its_last_nan():
+    x = torch.tensor([[[2.0, 2.0, 1.0, torch.nan, 5.0, torch.nan]]])
+    check(lambda x: torch.nn.functional.max_pool1d(x, 3, return_indices=True)[1], (x,))

@@ -83,3 +83,8 @@ def require_stretchable(shape: Shape, to: Shape) -> None:
 
 def _fits(size: Dim, wanted: Dim) -> Dim:
     return dims.either(dims.equal(size, wanted), dims.equal(size, 1))
+
+
+def escaped(text: str) -> str:
+    """For a check's message, which is a format string."""
+    return text.replace("{", "{{").replace("}", "}}")

@@ -14,7 +14,7 @@ from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Graph, Value, builder
 from planish.ir.types import BOOL, DType, TensorType
 from planish.ops.build import broadcast, concat, dims_of, known, known_dims, reshape
-from planish.ops.checks import expect, require
+from planish.ops.checks import escaped, expect, require
 from planish.ops.control import If, While
 from planish.ops.folding import constant, sizes
 
@@ -34,7 +34,7 @@ def forbid(condition: Value, error: ModelError) -> None:
     """Stop every run in which the condition holds, with the reason why what comes next could not be built."""
     if truth(condition):
         raise error
-    require(-dims_of(condition, 0, 1)[0], error.message.replace("{", "{{").replace("}", "}}"))
+    require(-dims_of(condition, 0, 1)[0], escaped(error.message))
 
 
 def holds(condition: Dim) -> Value:

@@ -15,8 +15,8 @@ from planish.ops.checks import expect, require, require_equal
 from planish.ops.folding import constant
 
 
-def peak_indices(x: Value, peaks: Value, window: Sequence[Slide], column_major: int) -> Value:
-    """Where each window's first maximum lies in the flattened input."""
+def peak_indices(x: Value, peaks: Value, window: Sequence[Slide], column_major: int, last_nan: bool = False) -> Value:
+    """Where each window's first maximum, or if asked its last NaN, lies in the flattened input."""
     count, lengths = len(window), x.shape[2:]
     area = dims.product(lengths)
     # These broadcast to [*outputs, *taps].
@@ -29,6 +29,9 @@ def peak_indices(x: Value, peaks: Value, window: Sequence[Slide], column_major: 
     for at, length in zip(coordinates, lengths):
         hits, flat = hits & (at >= 0) & (at < length), flat * length + at
     first = reduce("min", where(hits, flat, area), range(-count, 0), keep_axes=False)
+    if last_nan:
+        last = reduce("max", where(hits, flat, 0), range(-count, 0), keep_axes=False)
+        first = where(apply("eq", peaks, peaks), first, last)
     if column_major:
         rest, first = first, constant(0, I64)
         for length in reversed(lengths):

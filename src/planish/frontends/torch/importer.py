@@ -25,7 +25,7 @@ from planish.ir.payload import Payload
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ir.types import F64, I64, TensorType
 from planish.ops.build import GraphBuilder, cast, dims_of
-from planish.ops.checks import require, require_equal
+from planish.ops.checks import escaped, require, require_equal
 from planish.ops.fallback import TorchOp
 
 
@@ -158,7 +158,7 @@ def _integer_input(graph: Graph, name: str, bounds: tuple[int, int]) -> Dim:
 
 def _require_within(what: str, size: Dim, low: int, high: int) -> None:
     for margin, side, limit in ((size - low, "at least", low), (high - size, "at most", high)):
-        require(margin, f"{scalars.escaped(what)} is {{}}, but the program was exported for {side} {{}}", size, limit)
+        require(margin, f"{escaped(what)} is {{}}, but the program was exported for {side} {{}}", size, limit)
 
 
 def _bind_symbols(sizes: Sequence[tuple[str, Any, Dim]], program: Program, scope: Scope) -> None:
@@ -172,7 +172,7 @@ def _bind_symbols(sizes: Sequence[tuple[str, Any, Dim]], program: Program, scope
                 low, high = (int(step) * end + int(start) for end in _range(program, symbol))
                 _require_within(what, ours, max(low, -SIZE_LIMIT), min(high, SIZE_LIMIT))
     for what, size, ours in sizes:
-        subject, formula = scalars.escaped(what), scalars.escaped(str(size))
+        subject, formula = escaped(what), escaped(str(size))
         message = f"{subject} is {{}}, but the program was exported for {formula}, which is {{}} here"
         require_equal(ours, scope.size_of(size), message)
 

@@ -17,7 +17,7 @@ from planish.ir.dims import SIZE_LIMIT, Dim, Polynomial
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F64, FLOATS, I64
 from planish.ops.build import apply, cast, dims_of, known, settled, where
-from planish.ops.checks import require
+from planish.ops.checks import escaped, require
 from planish.ops.folding import array_of, constant, sizes
 from planish.ops.regions import holds
 
@@ -77,11 +77,6 @@ def condition_of(number: Scalar) -> Dim:
         case Polynomial() | Real():
             return condition_of(compute("ne", number, 0))
     return 0 if number else -1
-
-
-def escaped(text: str) -> str:
-    """For a check's message, which is a format string."""
-    return text.replace("{", "{{").replace("}", "}}")
 
 
 def demand(number: Scalar, text: str) -> None:

@@ -92,7 +92,7 @@ def _window(
 def max_pool(x: Value, taps: Dims, strides: Dims, pads: Dims, dilations: Dims, ceil_mode: bool) -> tuple[Value, Value]:
     _, window = _window(x, taps, strides, pads, dilations, ceil_mode)
     peaks = Pool("max", window)(x)
-    return peaks, apply("rem", peak_indices(x, peaks, window, False), dims.product(x.shape[2:]))
+    return peaks, apply("rem", peak_indices(x, peaks, window, False, last_nan=True), dims.product(x.shape[2:]))
 
 
 @spatial("avg_pool*d")
