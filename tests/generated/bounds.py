@@ -249,6 +249,8 @@ def _of_cast(op, value, x):
         radius = radius + np.where(
             _distance(x.value.astype(F32).astype(F64), x.wide), _rounding(op.dtype, 0, x.wide), 0
         )
+        # A fused kernel may keep a computed number wide, as attention does with its scores.
+        radius = np.maximum(radius, np.where(x.radius > 0, x.radius + _distance(value.astype(F64), x.wide), 0))
     return np.where(np.isinf(x.radius), np.inf, radius + _least(op.dtype) * x.may_be_zero)
 
 

@@ -222,7 +222,8 @@ def spelled_attention(d):
 
     q = transpose(scaled(q), (0, 2, 1, 3))
     q, k = reshape(q, (batch * heads, tokens, width)) if is_flat else q, scaled(operand(width))
-    scores = d.shared(matmul(q, transpose(k, (*range(k.rank - 2), -1, -2))))
+    k, is_widened = transpose(k, (*range(k.rank - 2), -1, -2)), dtype in HALVES and d.chance(0.5)
+    scores = d.shared(matmul(cast(q, F32), cast(k, F32)) if is_widened else matmul(q, k))
     flat = scores.shape
     if is_flat and d.chance(0.6):
         scores = reshape(
@@ -234,12 +235,16 @@ def spelled_attention(d):
     steps = ["scale", "bias", *["bias"] * d.chance(0.3), "fill", *["fill"] * d.chance(0.3)]
     for step in d.either(steps, steps, steps, d.shuffled(steps), [*steps[1:], "scale"]):
         bias, keep = masks(d, d.nearly(scores.shape, (2, *scores.shape)[-5:]), scores.dtype)
+        if is_widened and step == "fill":
+            scores = cast(scores, d.nearly(dtype, F32))
+        elif is_widened and bias is not None:
+            bias = cast(cast(bias, d.nearly(dtype, F32)), scores.dtype)
         if step == "scale":
             scores = scaled(scores)
         elif step == "bias" and bias is not None:
             scores = d.nearly(d.either(scores + bias, bias + scores, scores - (-bias)), bias - scores)
         elif step == "fill" and keep is not None:
-            filler = d.nearly(fill, -3, math.inf, d.beside(scores))
+            filler = d.nearly(max(fill, -1e4) if is_widened and d.chance(0.7) else fill, -3, math.inf, d.beside(scores))
             scores = d.either(where(keep, scores, filler), where(~keep, filler, scores), where(keep, filler, scores))
     scores = cast(d.shared(scores), d.nearly(F32 if dtype in HALVES and d.chance(0.5) else scores.dtype, *SOME_FLOATS))
     weights = d.shared(Softmax(scores.rank - d.nearly(1, 2))(scores))

@@ -63,10 +63,10 @@ def attention(weights: Value, v: Value, result: Value) -> Outcome:
     path = [*scores.path, *after]
     if any(readers(value) > (3 if guard and value is guard.holes["weights"] else 1) for value in [*path, *checked]):
         return Declined("the scores or the weights have another reader")
+    rounds = v.dtype in HALVES and any(stage.dtype == v.dtype for stage in scores.path)
 
     def as_given(x: Value) -> Value:
         """Halves that were widened only until the scores are scaled, which is when attention rounds them too."""
-        rounds = v.dtype in HALVES and any(stage.dtype == v.dtype for stage in scores.path)
         return x.operands[0] if rounds and x.op == Cast(F32) and x.operands[0].dtype == v.dtype else x
 
     factors = list(map(as_given, path[0].operands))
