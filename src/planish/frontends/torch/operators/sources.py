@@ -20,7 +20,7 @@ from planish.ir.graph import Value
 from planish.ir.types import BOOL, F64, FLOATS, I64, DType
 from planish.ops import ArgSort
 from planish.ops.build import cast, iota
-from planish.ops.checks import require
+from planish.ops.checks import escaped, require
 from planish.ops.folding import SMALL, constant
 
 aten("clone alias detach lift_fresh_copy")(lambda x: x)
@@ -71,7 +71,7 @@ def assert_scalar(holds: Scalar, message: str, *, site: Site) -> None:
     """The message speaks of PyTorch's symbols, so their values follow it."""
     names = [name for name in dict.fromkeys(re.findall(r"\w+", message)) if name in site.symbols]
     values = "".join(f", {'and' if number else 'where'} {name} = {{}}" for number, name in enumerate(names))
-    require(scalars.condition_of(holds), scalars.escaped(message) + values, *map(site.symbols.__getitem__, names))
+    require(scalars.condition_of(holds), escaped(message) + values, *map(site.symbols.__getitem__, names))
 
 
 @aten("_assert_async _assert_async.msg")
