@@ -86,6 +86,23 @@ def test_convolution_schedules(channels, outputs, groups, constant, target):
     check(function, tensor("n", channels, "h", "w"), tensor(*shape), sizes=PICTURES, target=target)
 
 
+@pytest.mark.parametrize(("channels", "window"), [(64, (1, 1, 1, 0, 0)), (37, (3, 2, 2, 2, 1))], ids=str)
+def test_a_convolution_with_one_output(channels, window, target):
+    def function(x):
+        kernel = weights(1, channels, window[0], window[0])
+        return apply("tanh", Conv(window_for(x, *window))(x, kernel) + 1)
+
+    assert "thin" in step_names(check(function, tensor("n", channels, "h", "w"), sizes=PICTURES, target=target))
+
+
+def test_few_outputs_from_weights_that_are_an_input(target):
+    def function(x, kernel):
+        return Conv(window_for(x, 9, 1, 1, 4, 4))(x, kernel)
+
+    engine = check(function, tensor("n", 48, "w"), tensor(2, 48, 9), sizes=PICTURES, target=target)
+    assert ("thin" in step_names(engine)) == (target.vector_bytes > 16)
+
+
 def test_a_convolution_of_nothing_but_padding():
     def function(x):
         return Conv(window_for(x, 3, 1, 1, 2, 2))(x, weights(20, 3, 3, 3)) + 1

@@ -17,7 +17,7 @@ from planish.cli.ports import say_ports
 from planish.cli.terminal import log, progress, say
 from planish.runtime.engine import Engine
 
-_PRODUCTS = ("matmul", "blockmatmul", "conv", "winograd")
+_PRODUCTS = ("matmul", "blockmatmul", "conv", "thin", "winograd")
 
 
 def build(

@@ -7,6 +7,7 @@ from planish.backends.cpu.kernels.contraction import PLANS, Contraction, Plan, P
 from planish.backends.cpu.kernels.matmul import dot_for
 from planish.backends.cpu.kernels.panels import CopiedPanels, Panels
 from planish.backends.cpu.kernels.registry import tactic_offers, tunes
+from planish.backends.cpu.kernels.thin import choose_thin, is_thin
 from planish.backends.cpu.kernels.tile import Tile
 from planish.backends.cpu.kernels.window import channels_last_offers, choose_depthwise
 from planish.backends.cpu.kernels.winograd import SCHEMES, choose_winograd, winograd_tactics
@@ -61,7 +62,7 @@ def _stays_in_place(node: Node, target: Target) -> bool:
 
 
 def _offers(op: Conv, node: Node, target: Target) -> Sequence[AutoTuneCombination]:
-    if _is_depthwise(op, node):
+    if _is_depthwise(op, node) or is_thin(op, node, target):
         return channels_last_offers(op, node, target)
     (x, weights), dot = node.inputs, dot_for(node, target)
     outputs, depth, *taps = weights.shape
@@ -80,6 +81,8 @@ def _offers(op: Conv, node: Node, target: Target) -> Sequence[AutoTuneCombinatio
 def _conv(op: Conv, node: Node, target: Target, variant: Variant | None) -> Choice:
     if _is_depthwise(op, node):
         return choose_depthwise(op, node)
+    if is_thin(op, node, target):
+        return choose_thin(op, node)
     if (tactic := variant.tactic if variant else 0) in SCHEMES:
         return choose_winograd(op, node, target, SCHEMES[tactic])
     weights, plan, dot = node.inputs[1], PLANS[tactic], dot_for(node, target)

@@ -47,17 +47,17 @@ class WindowKernel:
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         order = channels_last(result.rank)
-        _Sweep(k, self, result.transpose(order), operands[0].transpose(order), *operands[1:]).emit()
+        Sweep(k, self, result.transpose(order), operands[0].transpose(order), *operands[1:]).emit()
 
 
-class _Sweep:
+class Sweep:
     def __init__(
         self, k: Kernel, kernel: WindowKernel, result: Tensor, x: Tensor, weights: Tensor | None = None
     ) -> None:
         self.k, self.combiner, self.window = k, kernel.combiner, kernel.window
         self.result, self.x, self.weights = result, x, weights
-        *self.pixels, self.channels = k.dims(result.shape)
-        self.width = k.target.lanes(F32) * (2 if result.shape[-1] % (2 * k.target.lanes(F32)) == 0 else 1)
+        self.pixels, self.channels = k.dims(result.shape[:-1]), k.dim(x.shape[-1])
+        self.width = k.target.lanes(F32) * (2 if x.shape[-1] % (2 * k.target.lanes(F32)) == 0 else 1)
 
     def emit(self) -> None:
         k, slide, dtype = self.k, self.window[-1], self.x.dtype
@@ -75,23 +75,33 @@ class _Sweep:
                 corner = [i * s.stride - k.dim(s.before) for i, s in zip(place, self.window)]
                 first = k.value(corner[-1])
                 for inside in k.either((first >= 0) & (first + reach < k.dim(self.x.shape[-2]))):
-                    for lanes in k.vectors(self.channels, self.width):
-                        for offset, total in enumerate(self.combined(batch, corner, count, lanes, inside)):
-                            totals[Lanes(offset * line + lanes.start, self.width)] = total.value
+                    self.compute(totals, line, batch, corner, count, inside)
                 for pixel in k.loop(smaller(self.pixels[-1] - place[-1], count)):
-                    for lanes in k.vectors(self.channels, self.width):
+                    for lanes in k.vectors(k.dim(self.result.shape[-1]), self.width):
                         core = totals[Lanes(pixel * line + lanes.start, self.width)]
                         Point(k, [batch, *place[:-1], place[-1] + pixel], lanes).write(self.result, core)
 
-    def combined(self, batch: Int, corner: list[Int], count: int, lanes: Lanes, inside: bool) -> list[Variable]:
+    def compute(self, out: Pointer, line: Int, batch: Int, corner: list[Int], count: int, inside: bool) -> None:
+        """The results of neighbouring pixels, a line apart."""
+        for lanes in self.k.vectors(self.channels, self.width):
+            totals = self.fresh_totals(count)
+            self.combine(totals, batch, corner, lanes, inside)
+            for offset, total in enumerate(totals):
+                out[Lanes(offset * line + lanes.start, self.width)] = total.value
+
+    def fresh_totals(self, count: int) -> list[Variable]:
+        return [self.k.variable(identity(self.combiner, self.x.dtype), self.x.dtype, self.width) for _ in range(count)]
+
+    def combine(
+        self, totals: list[Variable], batch: Int, corner: list[Int], lanes: Lanes, inside: bool, output: Int = 0
+    ) -> None:
         """The windows of neighbouring pixels. If they are `inside`, they meet no padding along the last axis."""
-        k, x = self.k, self.x
-        totals = [k.variable(identity(self.combiner, x.dtype), x.dtype, lanes.width) for _ in range(count)]
+        k, x, count = self.k, self.x, len(totals)
 
         def visit(tap: list[Int]) -> None:
             axis = len(tap)
             if axis == len(self.window):
-                return self.accumulate(totals, batch, corner, tap, lanes, inside)
+                return self.accumulate(totals, batch, corner, tap, lanes, inside, output)
             slide = self.window[axis]
             if axis < len(self.window) - 1:
                 taps = k.loop(*self.taps_inside(slide, corner[axis], corner[axis], x.shape[axis + 1]))
@@ -104,7 +114,6 @@ class _Sweep:
                 visit([*tap, t])
 
         visit([])
-        return totals
 
     def taps_inside(self, slide: Slide, first_corner: Int, last_corner: Int, extent: Dim) -> tuple[Int, Int]:
         """The stop and the start of the taps that are not padding for all of these windows."""
@@ -112,13 +121,20 @@ class _Sweep:
         return smaller(ceil_div(larger(self.k.dim(extent) - first_corner, 0), slide.dilation), slide.taps), start
 
     def accumulate(
-        self, totals: list[Variable], batch: Int, corner: list[Int], tap: list[Int], lanes: Lanes, inside: bool
+        self,
+        totals: list[Variable],
+        batch: Int,
+        corner: list[Int],
+        tap: list[Int],
+        lanes: Lanes,
+        inside: bool,
+        output: Int,
     ) -> None:
         k, weights, slide = self.k, self.weights, self.window[-1]
         *outer, _ = (c + t * s.dilation for c, t, s in zip(corner, tap, self.window))
         *strides, step = k.dims(self.x.strides[:-1])
         row = k.start_of(self.x) + dot([batch, *outer], strides)
-        weight = (k.start_of(weights) + dot(tap, k.dims(weights.strides[2:])))[lanes] if weights else None
+        weight = (k.start_of(weights) + dot([output, 0, *tap], k.dims(weights.strides)))[lanes] if weights else None
         for offset, total in enumerate(totals):
             column = k.value(corner[-1] + (tap[-1] * slide.dilation + offset * slide.stride))
             pixel = row + column * step

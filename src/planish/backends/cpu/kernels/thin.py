@@ -1,0 +1,49 @@
+"""Convolutions with so few outputs that a tile would be mostly empty. Their vectors run along the input's channels."""
+
+from dataclasses import dataclass
+
+from planish.backends.cpu.kernels.window import Sweep, WindowKernel
+from planish.backends.cpu.language import Int, Kernel, Pointer, Val
+from planish.backends.cpu.targets import Target
+from planish.ir import dims
+from planish.ir.graph import Node
+from planish.ir.tensors import Tensor
+from planish.ir.types import F32
+from planish.lowering.backend import AsDense, AsView, Choice
+from planish.lowering.layouts import channels_last
+from planish.ops import Conv
+
+# In steps of a tile: a product here has two loads, and adding up the lanes takes several steps.
+_PER_PRODUCT, _PER_OUTPUT = 2, 16
+
+
+@dataclass(frozen=True)
+class ThinKernel(WindowKernel):
+    def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
+        order = channels_last(result.rank)
+        _SummingSweep(k, self, result.transpose(order), operands[0].transpose(order), operands[1]).emit()
+
+
+class _SummingSweep(Sweep):
+    def compute(self, out: Pointer, line: Int, batch: Int, corner: list[Int], count: int, inside: bool) -> None:
+        for output in self.k.loop(self.k.dim(self.result.shape[-1])):
+            totals = self.fresh_totals(count)
+            for lanes in self.k.vectors(self.channels, self.width):
+                self.combine(totals, batch, corner, lanes, inside, output)
+            for offset, total in enumerate(totals):
+                out[offset * line + output] = total.value.fold(Val.__add__)
+
+
+def is_thin(op: Conv, node: Node, target: Target) -> bool:
+    x, weights = node.inputs
+    outputs, channels, taps = *weights.shape[:2], dims.product(weights.shape[2:])
+    if (x.dtype, weights.dtype, op.groups) != (F32, F32, 1) or x.shape[1] != channels:
+        return False
+    if not (isinstance(outputs, int) and isinstance(channels, int) and isinstance(taps, int)):
+        return False
+    vectors = -(-channels // target.lanes(F32))
+    return 0 < outputs * (_PER_PRODUCT * taps * vectors + _PER_OUTPUT) < taps * channels
+
+
+def choose_thin(op: Conv, node: Node) -> Choice:
+    return Choice(ThinKernel("add", op.window), (AsView(F32, 1), AsDense(F32, channels_last(node.output.rank))), F32)
