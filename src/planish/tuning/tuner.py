@@ -63,9 +63,8 @@ class _Contest:
     def weight(self) -> float:
         if self.is_plugin:
             return math.inf
-        op = self.problem.node.op
-        overlaps = isinstance(op, Conv) and any(slide.taps > slide.stride for slide in op.window)
-        return self.problem.operations * self.problem.scale * len(self.nodes) * (_OVERLAP_PROMISE if overlaps else 1)
+        promise = _OVERLAP_PROMISE if _overlaps(self.problem.node) else 1
+        return self.problem.operations * self.problem.scale * len(self.nodes) * promise
 
     @property
     def label(self) -> str:
@@ -83,7 +82,7 @@ class Tuner:
         self, graph: Graph, usual_sizes: Mapping[Symbol, int], feeds: Sequence[Mapping[str, Any]]
     ) -> dict[Node, Variant]:
         deadline = time.perf_counter() + self._effort.seconds_in_all
-        variants = {node: listed for node in graph.walk() if (listed := self._variants(node))}
+        variants = {node: listed for node in graph.walk() if (listed := self._variants(node, self._effort.offers))}
         undecided = {node: listed for node, listed in variants.items() if len(listed) > 1}
         if not undecided:
             return {}
@@ -100,21 +99,27 @@ class Tuner:
         return choose(graph, seconds, partial(self._conversion_seconds, probe.sizes))
 
     def race(self, graphs: Sequence[Graph]) -> list[float]:
-        """The seconds of whole graphs of fixed sizes."""
-        subject = f"{self._level} race of\n{text_of(graphs)}"
+        """The seconds of whole graphs of fixed sizes, each with the best of its promising algorithms."""
+        subject = f"{self._level} race at their best of\n{text_of(graphs)}"
         if (times := self._cache.get(subject)) is None:
-            rivals = []
-            for graph in graphs:
-                trial, arrays = self._bench.start(graph, {}), [made_up(x.type) for x in graph.inputs]
-                trial.run(arrays)
-                rivals.append(partial(trial.seconds, arrays, conversions=True))
-            times = self._cache.put(subject, race(rivals, self._effort.seconds_per_variant))
+            owners, rivals = [], []
+            for number, graph in enumerate(graphs):
+                arrays, offers = [made_up(x.type) for x in graph.inputs], EFFORTS["quick"].offers
+                choices = [{node: x} for node in filter(_overlaps, graph.walk()) for x in self._variants(node, offers)]
+                for variants in choices or [{}]:
+                    trial = self._bench.start(graph, variants)
+                    trial.run(arrays)
+                    owners.append(number)
+                    rivals.append(partial(trial.seconds, arrays, conversions=True))
+            entries = list(zip(owners, race(rivals, self._effort.seconds_per_variant)))
+            best = [min(seconds for owner, seconds in entries if owner == number) for number in range(len(graphs))]
+            times = self._cache.put(subject, best)
         return list(times)
 
-    def _variants(self, node: Node) -> tuple[Variant, ...]:
+    def _variants(self, node: Node, most_offers: int | None) -> tuple[Variant, ...]:
         if isinstance(node.op, Configurable):
             return node.op.variants
-        offers = self._bench.offers(node)[: self._effort.offers]
+        offers = self._bench.offers(node)[:most_offers]
         return variants_of(offers, [x.type for x in (*node.inputs, *node.outputs)]) if offers else ()
 
     def _contests(self, variants: Mapping[Node, tuple[Variant, ...]], probe: Probe) -> dict[str, _Contest]:
@@ -183,6 +188,10 @@ class Tuner:
         if self._level == "full" and not _log.isEnabledFor(logging.INFO) and (progress or self._has_reported):
             print(f"\r{progress:60}", end="" if progress else "\r", file=sys.stderr, flush=True)
         self._has_reported = bool(progress)
+
+
+def _overlaps(node: Node) -> bool:
+    return isinstance(node.op, Conv) and any(slide.taps > slide.stride for slide in node.op.window)
 
 
 def _sound(contest: _Contest, verdicts: Sequence[Verdict], has_sample: bool) -> dict[Variant, float]:
