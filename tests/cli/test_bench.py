@@ -142,6 +142,11 @@ def test_made_ids_and_masks(built, shapes, dims, shape):
     assert lengths[0] == shape[1] and lengths.min() > 0 and len(set(lengths)) == shape[0]
 
 
+@pytest.mark.parametrize("flag", ["--shapes", "--optShapes"])
+def test_the_shape_of_one_input_sizes_those_with_the_same_names(flag):
+    assert "pad_mask: int64[3, 7]" in succeed("verify", save_lookup("lookup.onnx"), flag, "ids:3x7", "--tune", "off")
+
+
 def test_made_ids_fit_the_least_of_their_tables():
     nodes = [
         helper.make_node("Cast", ["ids"], ["wide"], to=TensorProto.INT64),

@@ -1,7 +1,7 @@
 """An engine to examine: with its file, its graph, and inputs that it takes."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,10 +11,11 @@ from typing import Any
 from planish.cli.arrays import Feed, typed_feed
 from planish.cli.building import Building, open_engine, without
 from planish.cli.made_inputs import MISFIT_HINT, make_feed
-from planish.cli.models import is_engine
+from planish.cli.models import declared_shapes, is_engine
 from planish.cli.ports import convention_of
 from planish.cli.terminal import log
 from planish.errors import InputError
+from planish.ir import records
 from planish.ir.convention import Convention
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
@@ -26,6 +27,8 @@ from planish.runtime.engine_file import EngineFile
 class Opened:
     engine: Engine
     file: Path  # where it is saved, as it was before any run
+    origin: Path  # the model, or the engine's file as it was given
+    fixed: Mapping[str, Sequence[int | str]]  # the shapes that a model was built with
 
     @cached_property
     def convention(self) -> Convention:
@@ -47,7 +50,18 @@ class Opened:
 
     def made_feed(self, building: Building, varied: bool = False) -> Feed:
         shapes, dims = building.sizes()
-        return make_feed(self.graph, self.usual_sizes, shapes, dims, varied)
+        return make_feed(self.graph, {**self.usual_sizes, **self._tied_sizes}, shapes, dims, varied)
+
+    @cached_property
+    def _tied_sizes(self) -> dict[Symbol, int]:
+        """Fixing one input leaves the others free, but where the model has one name for two sizes, they must agree."""
+        free = records.symbols_in(tuple(x.type for x in self.graph.inputs))
+        if not self.fixed or not free or not self.origin.is_file():
+            return {}
+        declared = declared_shapes(self.origin)
+        given = (pair for name, shape in self.fixed.items() for pair in zip(declared.get(name) or (), shape))
+        sizes = {own: size for own, size in given if isinstance(size, int)}
+        return {symbol: sizes[symbol.name] for symbol in free if symbol.name in sizes}
 
     def tried_feed(self, building: Building, given: Feed | None, state: Feed | None = None) -> Feed:
         """One that the engine has taken, and that has exactly its types."""
@@ -70,4 +84,4 @@ def opened(path: Path, options: Mapping[str, Any], feed: Feed | None) -> Iterato
     engine = open_engine(path, without(options, "samples") if is_engine(path) else options, feed)
     with tempfile.TemporaryDirectory(prefix="planish-") as folder:
         engine.save(file := Path(folder, "engine"))
-        yield Opened(engine, file)
+        yield Opened(engine, file, path, options.get("shapes", {}))
