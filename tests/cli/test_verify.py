@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import onnx
 import pytest
-from cli.harness import WEIGHTS, fail, planish, save_matmul, succeed
+from cli.harness import WEIGHTS, fail, planish, save_copies, save_matmul, succeed
 from frontends.harness import parse
 from onnx import numpy_helper
 from tiny_encoder import PACKABLE, encoder
@@ -120,6 +120,8 @@ def test_an_engine_of_another_model_blames_no_node():
     succeed("verify", "engine", "--model", "model.onnx", "--shapes", "x:3x4")
     report = mismatch("engine", "--model", save_matmul("other.onnx", 2 * WEIGHTS))
     assert report["divergence"] is None and "another model" in report["note"]
+    renamed = save_copies("renamed.onnx", ["y"], input="z")
+    assert "inputs are ['x'], but those of 'renamed.onnx' are ['z']" in fail("verify", "engine", "--model", renamed)
 
 
 def test_every_sample_counts(monkeypatch):

@@ -19,7 +19,7 @@ from planish.cli.checking.bisection import Divergence
 from planish.cli.checking.graph_search import search_graph
 from planish.cli.checking.judging import Standard, Verdict, judge
 from planish.cli.contenders import find_rivals, result_names, start_torch
-from planish.cli.models import is_engine, is_pytorch
+from planish.cli.models import declared_shapes, is_engine, is_pytorch
 from planish.cli.opening import Opened
 from planish.cli.padding import unpadding_of, without_padding
 from planish.cli.ports import convention_of, value_text
@@ -57,6 +57,8 @@ class Comparison:
         if draws := [node for node in subject.graph.walk() if isinstance(node.op, ops.Draw)]:
             names = ", ".join(repr(name) for node in draws for name in node.sources)
             raise PlanishError(f"the model draws random numbers, in {names}, so no two runs of it can be compared.")
+        if saved and origin.is_file() and not is_engine(origin) and not is_pytorch(origin):
+            _expect_same_inputs(subject, origin)
         self._subject, self._origin, self._building, self._saved = subject, origin, building, saved
         self._threads, self.against, self._options = thread_count(building.threads), against, dict(options)
         self._unpadding, convention = unpadding_of(subject.graph), convention_of(subject.graph)
@@ -160,6 +162,13 @@ class Comparison:
         if self.against == "onnxruntime":
             return oracles.onnxruntime(model.SerializeToString(), self._threads)
         return oracles.reference(import_model(model, None, None, None, True)[0])
+
+
+def _expect_same_inputs(subject: Opened, model: Path) -> None:
+    ours, theirs = [port.name for port in subject.engine.inputs], list(declared_shapes(model))
+    if set(ours) != set(theirs):
+        message = f"the engine's inputs are {ours}, but those of {str(model)!r} are {theirs}."
+        raise PlanishError(message, "Give the model that it was built from with --model.")
 
 
 def _standard(subject: Opened, precision: str, tolerance: float | None) -> Standard:
