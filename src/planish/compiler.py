@@ -187,7 +187,8 @@ def _open(file: EngineFile, threads: int, device: str | None, rebuild: bool) -> 
 
 def _unpickle(contents: bytes) -> Engine:
     """Pickles name this function, so it stays where it is."""
-    return _open(EngineFile(io.BytesIO(contents), "the pickled engine"), options.thread_count(None), None, False)
+    with _within_limits():
+        return _open(EngineFile(io.BytesIO(contents), "the pickled engine"), options.thread_count(None), None, False)
 
 
 def _dump_graph(stage: str, graph: Graph) -> None:

@@ -79,7 +79,7 @@ def test_any_way_of_holding_the_numbers_works(engine, make_feed, assert_right, c
         ({"ids": [[2**63] * 7] * 3}, "input 'ids' holds numbers from"),
         ({"ids": [[1], [2, 3]]}, "input 'ids' is not an array"),
         ({"ids": "hello"}, "input 'ids' has dtype"),
-        ({"ids": None}, "input 'ids'"),
+        ({"ids": None}, "input 'ids' is None, but it is not optional"),
         ({"ids": np.ones(7, np.int64)}, "input 'ids' has shape (7,), with 1 axes"),
         ({"mask": np.ones((3, 9), np.float32)}, "input 'mask' has shape (3, 9), so tokens = 9, but input 'ids' has"),
         ({"ids": np.ones((3, 640), np.int64)}, "so tokens = 640, but this engine was built for 0..512"),

@@ -41,6 +41,16 @@ def test_loading_rebuilding_and_pickling(model, saved, make_feed, assert_right):
         assert_right(engine, make_feed())
 
 
+def test_a_pickle_that_finds_no_memory_says_so(saved, monkeypatch):
+    def refuse(size):
+        raise MemoryError
+
+    pickled = pickle.dumps(planish.load(saved))
+    monkeypatch.setattr(system, "allocate", refuse)
+    with pytest.raises(planish.PlanishError, match="not enough memory"):
+        pickle.loads(pickled)
+
+
 def test_a_loaded_engine_saves_over_its_own_file(saved):
     before, engine = saved.read_bytes(), planish.load(saved)
     engine.save(saved)
@@ -191,6 +201,10 @@ def test_what_only_claims_to_be_an_engine_file_is_refused(saved):
         archive.writestr("manifest.json", "{}")
         archive.getinfo("manifest.json").file_size = 2**50
     with pytest.raises(planish.EngineFileError, match="larger than the file"):
+        planish.load(saved)
+    with zipfile.ZipFile(saved, "w") as archive:
+        archive.writestr("x.npy", "")
+    with pytest.raises(planish.EngineFileError, match=r"it has no member 'manifest\.json'"):
         planish.load(saved)
     os.mkfifo(saved.with_name("pipe"))
     with pytest.raises(planish.EngineFileError, match="Not a regular file"):

@@ -31,6 +31,8 @@ def _listed(inputs: Sequence[tuple[str, object]]) -> str:
 
 
 def as_array(name: str, dtype: DType, given: Any) -> Array:
+    if given is None:
+        raise InputError(f"input {name!r} is None, but it is not optional.")
     if dtype == STRING:
         texts = np.asarray(given, STRING)
         if strays := [item for item in texts.flat if not isinstance(item, str)]:
