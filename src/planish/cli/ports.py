@@ -1,6 +1,6 @@
 """Inputs and outputs as users see them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from planish.cli.terminal import say
@@ -64,6 +64,11 @@ def say_ports(inputs: Sequence[AnyPort], outputs: Sequence[AnyPort]) -> None:
     for role, ports in {"input": inputs, "output": outputs}.items():
         for port in ports:
             say_port(role, port.name, port_text(port))
+
+
+def say_accuracy(accuracy: Mapping[str, float]) -> None:
+    for name, error in accuracy.items():
+        say(f"  error of {name} on the samples: {error:.1e}")
 
 
 def is_numeric_tensor(port: AnyPort) -> bool:

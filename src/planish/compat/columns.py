@@ -1,7 +1,8 @@
 """An engine as a function from columns to columns, in which no row's result depends on the batch that it came in."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -111,13 +112,19 @@ class Columns:
             if self._unpadding and self._unpadding.mask not in feed:
                 mask = next(port for port in self.engine.inputs if port.name == self._unpadding.mask)
                 feed[mask.name] = np.ones(feed[self._unpadding.inputs[0]].shape[:2], mask.dtype)
-            try:
+            with _in_row(i):
                 outputs = self.engine.run(feed)
-            except InputError as error:
-                raise InputError(f"in row {i} of the batch, {error.message}", error.hint) from None
             for name, output in outputs.items():
                 results[name].append(output.reshape(output.shape[1:]) if is_batched[name] else output)
         return dict(results)
+
+
+@contextmanager
+def _in_row(number: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"in row {number} of the batch, {error.message}", error.hint) from None
 
 
 def _expect_tensor(port: Port, may_be_absent: bool) -> None:
@@ -149,10 +156,8 @@ def _rows(port: Port, column: Any) -> Rows:
         return _converted(port, column)
     rows = []
     for i, row in enumerate(column):
-        try:
+        with _in_row(i):
             rows.append(_converted(port, _dense(port, row)))
-        except InputError as error:
-            raise InputError(f"in row {i} of the batch, {error.message}", error.hint) from None
     if len(ranks := {row.ndim for row in rows}) > 1:
         raise InputError(f"the rows of column {port.name!r} differ in their numbers of axes: {sorted(ranks)}.")
     return _stacked(rows)

@@ -13,7 +13,7 @@ from planish.cli.building import Building, open_engine
 from planish.cli.commands.arguments import Model
 from planish.cli.models import check_destination, local_path
 from planish.cli.padding import unused_mask
-from planish.cli.ports import say_ports
+from planish.cli.ports import say_accuracy, say_ports
 from planish.cli.terminal import log, progress, say
 from planish.runtime.engine import Engine
 
@@ -51,5 +51,4 @@ def _report_precision(engine: Engine, may_be_lowered: bool) -> None:
     if may_be_lowered or engine.accuracy:
         counts = Counter(step.dtype.name for step in engine.steps if step.name in _PRODUCTS)
         say(f"  products: {', '.join(f'{count} in {name}' for name, count in counts.most_common()) or 'none'}")
-    for name, error in engine.accuracy.items():
-        say(f"  error of {name} on the samples: {error:.1e}")
+    say_accuracy(engine.accuracy)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from planish.cli.inspecting.report import Build, HostWork, Report, Survey
-from planish.cli.ports import dtype_name, port_record, say_ports
+from planish.cli.ports import dtype_name, port_record, say_accuracy, say_ports
 from planish.cli.steps import profile_record, say_steps, step_record
 from planish.cli.terminal import say, say_table
 from planish.cli.wording import counted, size_text, some_of
@@ -104,8 +104,7 @@ def _say_build(build: Build) -> None:
     say_ports(build.inputs, build.outputs)
     if build.mask is not None:
         say(f"  ragged: {build.mask}")
-    for name, error in build.accuracy.items():
-        say(f"  error of {name} on the samples: {error:.1e}")
+    say_accuracy(build.accuracy)
     say("")
     say(status_text(build))
     if build.code_bytes is None:
