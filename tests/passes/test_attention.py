@@ -1,6 +1,9 @@
+from functools import partial
+
 import numpy as np
 import pytest
-from passes.harness import B, S, T, assert_becomes, graph_of, nodes_of, optimized, tensor
+from engines import build, check
+from passes.harness import B, S, T, assert_becomes, graph_of, nodes_of, numbers, optimized, tensor
 
 from planish.ir.dims import Symbol
 from planish.ir.types import BOOL, F16, F32
@@ -182,3 +185,30 @@ def test_halves_that_are_widened_until_their_scores_are_scaled():
 
     types = (tensor(*x.shape, dtype=F16) for x in (*QKV, MASKS[0]))
     assert len(nodes_of(optimized(before, *types, tolerance=1e-2), Attention)) == 1
+
+
+def widened_attention(adjust, q, k, v, *masks):
+    scores = adjust(cast(matmul(q, k), F32), *(cast(mask, F32) for mask in masks))
+    return matmul(cast(Softmax(1)(scores), F16), v)
+
+
+@pytest.mark.parametrize(
+    "adjust, is_recognised",
+    [
+        (lambda s, lowest, _: s + lowest, True),
+        (lambda s, lowest, _: s * 32768, True),
+        (lambda s, lowest, _: where(lowest < 0, -1e30, s), True),
+        (lambda s, lowest, also: s + lowest + also, False),
+    ],
+    ids=["bias", "scale", "fill", "two biases"],
+)
+def test_scores_in_float32_may_leave_the_range_of_halves(adjust, is_recognised):
+    arrays = [*(numbers(4, 4, seed=seed).astype(F16) for seed in range(3)), *[np.full((4, 4), -65504, F16)] * 2]
+    graph = graph_of(partial(widened_attention, adjust), *[tensor(4, 4, dtype=F16)] * 5)
+    after, feed = optimize(graph), dict(zip(graph.input_names, arrays))
+    np.testing.assert_allclose(build(after).run(feed)["y0"], interpret(graph, feed)["y0"], atol=2e-2, equal_nan=False)
+    assert len(nodes_of(after, Attention)) == is_recognised
+
+
+def test_attention_without_heads_is_empty():
+    check(lambda q: Attention(1)(q, q, q, constant(0, F32), constant(True)), tensor(1, 2, 0, 4))

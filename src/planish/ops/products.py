@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, floordiv
 from planish.ir.graph import Op
 from planish.ir.types import BOOL, F32, F64, FLOATS, HALVES, I8, I16, I32, I64, NUMBERS, U8, Array, DType, TensorType
 from planish.ops.checks import broadcast_shapes, expect, expect_dtype, require_equal, require_stretchable
@@ -106,7 +106,7 @@ class Attention(Op):
         expect(q.rank == k.rank == v.rank == 4, f"attention needs 4 axes, not {q}, {k} and {v}")
         batch, queries, heads, width = q.shape
         message = "the queries {}, keys {} and values {} of attention do not fit together"
-        whole_groups = heads // k.shape[2] * k.shape[2]
+        whole_groups = floordiv(heads, k.shape[2]) * k.shape[2]
         for a, b in [(batch, k.shape[0]), (width, k.shape[3]), (heads, whole_groups), *zip(k.shape[:3], v.shape)]:
             require_equal(a, b, message, q.shape, k.shape, v.shape)
         for mask in (bias, keep):

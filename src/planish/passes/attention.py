@@ -63,6 +63,10 @@ def attention(weights: Value, v: Value, result: Value) -> Outcome:
     path = [*scores.path, *after]
     if any(readers(value) > (3 if guard and value is guard.holes["weights"] else 1) for value in [*path, *checked]):
         return Declined("the scores or the weights have another reader")
+    if len(scores.biases) > 1:
+        since_biased = scores.path[scores.path.index(scores.biases[-1].applied) :]
+        if all(stage.dtype != v.dtype for stage in since_biased):
+            return Declined(f"the sum of the biases may not fit {v.dtype}")
     rounds = v.dtype in HALVES and any(stage.dtype == v.dtype for stage in scores.path)
 
     def as_given(x: Value) -> Value:
