@@ -107,3 +107,10 @@ def test_a_size_that_is_divided_by_zero_is_the_same_in_python_and_in_native_code
         return [sizes([quotient]), iota(quotient + 1)]
 
     check(function, tensor("n"), sizes=[{"n": 4}, {"n": 0}])
+
+
+@pytest.mark.parametrize("dtype, factor", [(I32, 1103515245), (I64, 6364136223846793005)])
+def test_a_hash_of_a_size_wraps_though_its_factor_fits(dtype, factor):
+    engine = engine_of(lambda x: sizes(x.shape, dtype) * factor / 7, tensor("n"))
+    wrapped = int((np.array([4], dtype) * factor)[0])
+    assert engine.run({"x0": np.zeros(4, F32)})["y0"].tolist() == [wrapped // 7]

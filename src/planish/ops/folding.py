@@ -22,6 +22,8 @@ from planish.ops.views import Broadcast, Concat, Reshape, Slice, Transpose, fixe
 SMALL = 64
 # A formula can double in length with each operator. Beyond this many characters, a kernel computes it instead.
 _LONGEST_FORMULA = 2000
+# A factor that overflows with a size as ordinary as this belongs to a hash, and not to a shape.
+_ORDINARY_SIZE = 128
 
 
 class Opaque(Op):
@@ -162,5 +164,11 @@ def _fold_sizes(node: Node) -> Value | None:
 def _is_tame(dim: Dim, dtype: DType) -> bool:
     """Dimensions never wrap around. Sizes are taken to fit their type, but a hash's huge factors are not."""
     limits = np.iinfo(I64 if dtype == BOOL else dtype)
-    fits = all(limits.min <= factor <= limits.max for _, factor in dims.terms(dim))
+    fits = all(limits.min <= factor * _reach(monomial) <= limits.max for monomial, factor in dims.terms(dim))
     return fits and dims.complexity(dim) <= _LONGEST_FORMULA
+
+
+def _reach(monomial: dims.Monomial) -> int:
+    """How large it ordinarily gets. A flag stays small, and may choose the greatest integer as a slice's end."""
+    low, high = dims.bounds(dims.Polynomial(((monomial, 1),)) if monomial else 1)
+    return int(min(max(-low, high, 1), _ORDINARY_SIZE))
