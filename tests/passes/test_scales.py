@@ -1,11 +1,14 @@
 import numpy as np
 import pytest
-from passes.harness import B, T, assert_becomes, assert_stays, numbers, tensor, weights
+from passes.harness import B, T, assert_becomes, assert_stays, graph_of, numbers, tensor, weights
 
+from planish.errors import InputError
 from planish.ir.types import F16, F32
 from planish.ops import Conv, MatMul, Slide
 from planish.ops.build import apply, concat, matmul, narrow, reshape, transpose
 from planish.ops.folding import constant
+from planish.ops.interpreter import interpret
+from planish.passes import optimize
 
 IMAGE, ROWS = tensor(B, 4, 4), tensor(B, T, 4)
 conv = Conv((Slide(3, 1, 1, 1, 4),), groups=2)
@@ -46,6 +49,11 @@ def test_other_scales_stay(function):
     assert_stays(function, IMAGE)
 
 
+def test_rounding_by_a_repeated_huge_number_stays():
+    huge = np.full(4, 12582912, F32)
+    assert_stays(lambda x: matmul(x, weights(4, 4)) + constant(huge) + constant(-huge), IMAGE)
+
+
 def project(x, seed, width=6):
     return matmul(x, weights(4, width, seed=seed)) + weights(width, seed=seed)
 
@@ -76,3 +84,9 @@ def test_narrow_siblings_keep_their_wide_sums():
         return [transpose(MatMul(F32)(x, constant(numbers(3, n), F16)), (1, 0)) for n in (2, 4)]
 
     assert_stays(function, tensor(5, 3))
+
+
+def test_siblings_that_disagree_on_the_depth_are_left_to_their_checks():
+    graph = graph_of(lambda x: [transpose(matmul(x, weights(n, 2)), (1, 0)) for n in (3, 4)], tensor(B, T))
+    with pytest.raises(InputError, match="cannot multiply"):
+        interpret(optimize(graph), {"x0": numbers(2, 3)})

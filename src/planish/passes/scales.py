@@ -51,8 +51,8 @@ def fold_scale(
 @rewrite(lambda product, bias, shift: product(...) + bias + shift, exclusive=True)
 def merge_biases(product: Conv | MatMul, bias: Array, shift: Array, result: Value) -> Outcome:
     """(x @ W + b) + c -> x @ W + (b + c)"""
-    # Adding one huge number and taking it away again is a way to round.
-    if bias.size == 1 or bias.squeeze().shape != shift.squeeze().shape or result.dtype not in (F32, F64):
+    # Adding one huge number and taking it away again is a way to round, and the number may have been broadcast.
+    if np.unique(bias).size <= 1 or bias.squeeze().shape != shift.squeeze().shape or result.dtype not in (F32, F64):
         return None
     with np.errstate(all="ignore"):
         total = bias + shift

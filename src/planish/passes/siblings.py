@@ -37,13 +37,13 @@ def merge_siblings(graph: Graph) -> Graph:
 
 def _families(graph: Graph) -> Iterator[list[_Projection]]:
     users = graph.users()
-    families: dict[tuple[Value, int], list[_Projection]] = {}
+    families: dict[tuple[Value, int, int], list[_Projection]] = {}
     # Every layer of a decoder projects the encoder's output. Merged, all those results would be held at once.
     layer = 0
     for node in graph.nodes:
         layer += isinstance(node.op, Attention)
         if projection := _projection(node, users):
-            families.setdefault((node.inputs[0], layer), []).append(projection)
+            families.setdefault((node.inputs[0], len(projection.weights), layer), []).append(projection)
     return (family for family in families.values() if len(family) > 1)
 
 
