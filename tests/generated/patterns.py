@@ -7,6 +7,7 @@ from generated.draft import SOME_FLOATS, SOME_TYPES, move, resized
 from generated.moves import SOME_NUMBERS, cut, regrouped, view
 from generated.products import masks, queries
 
+from planish.frontends.shared.resampling import Resampler, Stretch
 from planish.ir import dims
 from planish.ir.types import BOOL, F16, F32, F64, FLOATS, HALVES, I32, I64
 from planish.ops import Conv, Normalize, Slide, Softmax
@@ -183,12 +184,23 @@ def spelled_gelu(d):
     return d.either(half(x * (one + erf)), half(x) * (erf + one), x * half(one + erf), x * (one / 2 + half(erf)))
 
 
-@move(1)
+def _resampled(d, x, axis):
+    """As the front ends spell it."""
+    factor, length = d.either(2, 3), x.shape[axis]
+    stretch = Stretch(axis, length, factor * length, constant(factor, F32), constant(1, F32))
+    resampler = Resampler(d.either("nearest", "linear", "cubic"), d.either("half_pixel", "asymmetric"), "floor")
+    return resampler(x, [stretch])
+
+
+@move(2)
 def upsampled_channels(d):
     """A convolution that only mixes channels moves before a resize that only mixes pixels."""
     extents = [d.size(1, 2, 3, 5) for _ in range(d.either(1, 2))]
     y = d.like((d.either(1, 2, d.a), d.nearly(d.either(16, 19), 8), *extents), d.nearly(F32, F64, F16), 0)
     for axis in range(2, y.rank):
+        if d.chance(0.4):
+            y = d.shared(_resampled(d, y, axis))
+            continue
         places, trailing = iota(2 * y.shape[axis]), y.rank - 1 - axis
         low, high = (gather(d.nearly(y, -y), axis, (places + n) / 2, clamps=True) for n in (0, 1))
         share = d.nearly(cast(reshape(places & 1, (*places.shape, *[1] * trailing)), y.dtype) / 4, d.beside(low))

@@ -129,12 +129,14 @@ def pictures(d, dtypes=_SUMMED):
 
 
 def _window(d, x, is_wide=False):
-    window = []
+    window, is_strided = [], is_wide and d.chance(0.5)
     for size in x.shape[2:]:
         taps = d.either(1, 2, 3, 3, *[5] * (x.rank < 5), *[7, 11] * (x.rank < 4))
         stride, dilation = d.either(1, 1, 2, 3), d.either(1, 1, 1, 2, 3)
         if is_wide:
             taps, (stride, dilation) = d.either(3, 3, 4, taps), d.either((1, 1), (1, 1), (1, 2), (2, 1))
+        if is_strided:  # on every axis, as where a network halves its pictures
+            stride, dilation = d.nearly((2, 1), (2, 2), (3, 1))
         span = (taps - 1) * dilation + 1
         before, after = (d.either(0, span // 2, span // 2, span - 1, 1, span) for _ in range(2))
         if d.chance(0.15):
@@ -168,9 +170,9 @@ def convolution(d):
     return finished(d, op(x, d.shared(d.constant(shape, x.dtype, 1 / math.sqrt(math.prod(shape[1:]))))), 1)
 
 
-@move(2)
+@move(3)
 def wide_convolution(d):
-    """It has the channels and the window that Winograd's algorithm asks for."""
+    """It has the channels and the window that Winograd's algorithm asks for, with strides of 1 or 2."""
     extents = [d.size(1, 3, 6, 7, 13) for _ in range(d.either(1, 2, 2))]
     x = d.like((d.either(1, 1, 2, d.a), d.either(16, 17, 24, 40), *extents), F32, constants=0)
     op, shape = _convolution(d, x, is_wide=True)
