@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from engines import awkward_values, build, check, engine_of, graph_of, tensor
 
-from planish.ir.types import BOOL, F16, F32, F64, FLOATS, I8, I32, I64, ORDERED, U8, U64
-from planish.ops.build import apply, cast, iota, transpose
+from planish.ir.types import BF16, BOOL, F16, F32, F64, FLOATS, I8, I16, I32, I64, ORDERED, U8, U64
+from planish.ops.build import apply, cast, concat, iota, transpose
 from planish.ops.elementwise import FUNCTIONS
 from planish.ops.interpreter import interpret
 
@@ -57,3 +57,11 @@ def test_a_power_of_one_half_is_no_root():
     graph, feed = graph_of(lambda x: apply("pow", x, 0.5), tensor(3)), {"x0": np.array([-np.inf, -0.0, 4], F32)}
     for outputs in (interpret(graph, feed), build(graph).run(feed)):
         assert outputs["y0"].tobytes() == np.array([np.inf, 0, 2], F32).tobytes()
+
+
+@pytest.mark.parametrize(("wide", "narrow"), [(F32, BF16), (F32, U8), (I32, I16), (I64, I32)], ids=str)
+def test_a_narrowed_tail_of_one_lane_spares_its_neighbour(wide, narrow):
+    """Each row of 17 ends just before the next row of 16, which is written earlier."""
+    types = tensor("n", 16, dtype=wide), tensor("n", 17, dtype=wide)
+    feed = np.full((3, 16), 5), np.full((3, 17), 3)
+    check(lambda a, b: concat([cast(a, narrow), cast(b, narrow)], 1), *types, feeds=[feed])

@@ -17,7 +17,7 @@ from planish.backends.cpu.language.values import (
     type_text,
     vector,
 )
-from planish.ir.types import BOOL, I32, I64, U8, DType
+from planish.ir.types import BOOL, F32, F64, I32, I64, U8, DType
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,18 @@ class Pointer:
             self.body.do(f"store {value}, {at}, align {self.dtype.itemsize}")
         else:
             name = f"llvm.masked.store.{type_suffix(self._stored, lanes.width)}.p0"
-            self.body.call(name, "void", str(value), str(at), str(lanes.mask(self.body)))
+            self.body.call(name, "void", str(value), str(at), str(self._mask_to_store(lanes)))
+
+    def _mask_to_store(self, lanes: Lanes) -> Val:
+        """On AVX-512, LLVM 22 stores a narrowed integer at its old width if it can see that the mask has one lane.
+
+        That may be the mask of one register of a wider vector, so no count is shown to it.
+        """
+        assert lanes.count is not None
+        if self.dtype not in (F32, F64) and "avx512f" in self.body.module.features:
+            count = lanes.count if isinstance(lanes.count, Val) else constant(self.body, lanes.count, I64)
+            lanes = replace(lanes, count=count.derived(f'call {count.type} asm "", "=r,0"({count})'))
+        return lanes.mask(self.body)
 
     def __str__(self) -> str:
         return f"ptr {self.ref}"
