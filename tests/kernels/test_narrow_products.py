@@ -76,6 +76,11 @@ def test_bytes_are_quantised_straight_into_the_form_that_the_kernel_reads():
     assert engine.steps[1].dtype == I8
 
 
+def test_a_float32_product_that_writes_bytes_is_known_as_float32():
+    (step,) = engine_of(lambda x: cast(MatMul()(x, weights(8, 8)), U8), tensor("m", 8)).steps
+    assert (step.name, step.dtype) == ("matmul", F32)
+
+
 def test_a_row_with_nan_keeps_it_to_itself(any_target):
     engine = engine_of(
         lambda x: MatMul(F32)(x, weights(5, 20, dtype=BF16)), tensor(3, 5, dtype=BF16), target=any_target

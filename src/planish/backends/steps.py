@@ -8,6 +8,7 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Graph
 from planish.ir.program import CallHost, DrawNumber, Launch, Program, Require, Work, walk, work_of
 from planish.ir.tensors import Buffer, IndexFault, Load, Tensor
+from planish.ir.types import DType
 from planish.ops.operations import operations
 from planish.ops.variants import Configured
 from planish.runtime.executable import Cost, Executable, HostCall, Step
@@ -64,10 +65,15 @@ def _step(step: Work, where: str) -> Step:
     channels_last = result.rank > 2 and result.strides[1] == 1 != result.shape[1] and result.strides[-1] != 1
     layout = "LINEAR" if not channels_last else "DHWC" if result.rank == 5 else "HWC"
     name = type(step.kernel).__name__.removesuffix("Kernel").lower()
-    # A product of narrow operands is known by them, whatever its epilogue makes of it.
-    factors = step.node.inputs[:2] if step.node and getattr(step.node.op, "sums", None) else ()
-    dtype = min((x.dtype for x in reversed(factors)), key=lambda dtype: dtype.itemsize, default=result.dtype)
-    return Step(name, where, step.sources, dtype, layout, step.tactic)
+    return Step(name, where, step.sources, _working_dtype(step), layout, step.tactic)
+
+
+def _working_dtype(step: Launch) -> DType:
+    """A product is known by its narrowest factor, whatever its epilogue makes of the result."""
+    if not (node := step.node) or operations(node) == 0:
+        return step.result.dtype
+    factors = node.inputs[:2] if getattr(node.op, "sums", None) else node.outputs
+    return min((x.dtype for x in reversed(factors)), key=lambda dtype: dtype.itemsize)
 
 
 def _cost(step: Work, weights: set[Buffer]) -> Cost:
