@@ -89,6 +89,11 @@ def test_auto_spends_the_tolerance_where_it_costs_least(error_on):
     assert error_on(engine, feeds(5, seed=1)) <= 2e-3
 
 
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4-bf16", "aarch64-dotprod"])
+def test_by_rule_bytes_are_the_fastest_on_every_kind_of_processor(target):
+    assert types_of(compiled(precision="auto", samples=feeds(2), tolerance=0.5, target=target)) == ["int8"] * 2
+
+
 def test_auto_falls_back_on_float32(error_on):
     engine = compiled(precision="auto", samples=feeds(1), tolerance=1e-9)
     assert (types_of(engine), engine.accuracy, error_on(engine, feeds(1))) == (["float32"] * 2, {"y": 0}, 0)

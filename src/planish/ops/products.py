@@ -19,6 +19,7 @@ class FastProducts:
     halves: tuple[DType, ...] = ()  # where both operands may be of this type; elsewhere only narrow weights gain
     byte_rows: DType = U8  # the type of rows that it multiplies best by int8 weights
     shorts: bool = False  # whether int16 by int16 outruns float32
+    byte_dots: bool = False  # whether one instruction sums four products of bytes
 
 
 def sum_dtype(sums: DType | None, a: TensorType, b: TensorType) -> DType:

@@ -20,6 +20,7 @@ _WORTHWHILE = 0.95
 
 # The rule counts in float32 multiply-adds.
 _RATES: dict[Mode, float] = {"f16": 2, "bf16": 2, "int16": 1.6, "int8": 2}
+_BYTE_DOT_RATE = 3.5
 _BYTES: dict[Mode, int] = {"f16": 2, "bf16": 2, "int16": 2, "int8": 1}
 _PER_WEIGHT_BYTE, _PER_CONVERSION, _PER_STEP = 4, 8, 10_000
 
@@ -35,6 +36,7 @@ class Speeds:
     ) -> None:
         self._lowering, self._sizes = lowering, workshop.sizes(graph)
         self._halves = workshop.device.products.halves
+        self._rates = _RATES | {"int8": _BYTE_DOT_RATE} if workshop.device.products.byte_dots else _RATES
         costs = {node: self._by_rule(node, None) for node in modes}
         self.work = sum(costs.values())
         shares: dict[Node, dict[Mode, float]] = {}
@@ -64,7 +66,7 @@ class Speeds:
             return products + cost
         steps = 1 if mode in HALF_OF else 3
         conversions = steps * (_PER_CONVERSION * self._usual(node.inputs[0].type.size) + _PER_STEP)
-        return products / _RATES[mode] + cost + conversions
+        return products / self._rates[mode] + cost + conversions
 
     def _time(self, workshop: Workshop, shares: dict[Node, dict[Mode, float]]) -> None:
         """Layers of one shape are timed once."""

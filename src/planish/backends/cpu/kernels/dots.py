@@ -92,4 +92,5 @@ def _has_small_pairs(weights: Array, axis: int) -> bool:
 
 def fast_products(target: Target) -> FastProducts:
     halves = (BF16,) if "bf16" in target.dots else ()
-    return FastProducts(halves, I8 if "sdot" in target.dots else U8, target.processor.architecture == "x86_64")
+    is_x86, byte_dots = target.processor.architecture == "x86_64", "sdot" in target.dots or "vnni" in target.dots
+    return FastProducts(halves, I8 if "sdot" in target.dots else U8, is_x86, byte_dots)
