@@ -1,6 +1,6 @@
-"""Time the engine that is built from each PyTorch module beside the one from its ONNX file, as `planish bench` does.
+"""Time the engine from each PyTorch module beside the one from its ONNX file, and beside PyTorch itself.
 
-"ratio" is the first time over the second, and "error" the relative L2 distance between their outputs.
+"speed-up" is the faster PyTorch's time over the first engine's, and "error" the relative L2 distance from eager.
 """
 
 import argparse
@@ -22,35 +22,53 @@ from planish.options import thread_count
 NAMES = ["minilm-dense", "bert-dense", "resnet50", "vit", "unet"]
 
 
-def exported(model: str) -> torch.export.ExportedProgram:
-    """MiniLM's ONNX file is a published one, so it has no recipe of its own."""
+def module_of(model: str) -> tuple[torch.nn.Module, Arrays, dict]:
+    """With an example feed and its dynamic axes. MiniLM's ONNX file is a published one, so it has no recipe."""
     if model == "minilm":
         module, feed = TextEncoder("sentence-transformers/all-MiniLM-L6-v2"), WORKLOADS["minilm-dense"].feeds()[0]
         axes = {0: torch.export.Dim("batch", max=256), 1: torch.export.Dim("tokens", max=512)}
     else:
         module, [feed], axes = recipe(model)
-    example = {name: torch.from_numpy(array) for name, array in feed.items()}
-    return torch.export.export(module.eval(), (), example, dynamic_shapes=dict.fromkeys(feed, axes))
+    return module.eval(), feed, axes
 
 
-def start(source: str | Path, threads: int, feeds: Sequence[Arrays], tune: str) -> Runner:
+def tensors(feed: Arrays) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array) for name, array in feed.items()}
+
+
+def start_engine(source: str | Path, threads: int, feeds: Sequence[Arrays], tune: str) -> Runner:
     """From a module's name or an ONNX file. The two routes name the one output differently."""
-    model = source if isinstance(source, Path) else exported(source)
+    model = source
+    if isinstance(source, str):
+        module, feed, axes = module_of(source)
+        model = torch.export.export(module, (), tensors(feed), dynamic_shapes=dict.fromkeys(feed, axes))
     engine = planish.compile(model, samples=feeds, threads=threads, tune=tune, fallback=False)
     return lambda feed: dict(zip(["output"], engine.run(feed).values(), strict=True))
 
 
+def start_pytorch(model: str, threads: int, compiles: bool) -> Runner:
+    torch.set_num_threads(threads)
+    module = module_of(model)[0]
+    module = torch.compile(module, options={"freezing": True}) if compiles else module
+    return torch.no_grad()(lambda feed: {"output": module(**tensors(feed)).numpy()})
+
+
 def measure(name: str, models: Path, threads: int, rounds: int, tune: str) -> None:
     workload = WORKLOADS[name]
-    sources = {"module": workload.model, "onnx": model_path(workload.model, models)}
-    feeds = workload.feeds()
+    model, feeds = workload.model, workload.feeds()
+    starters = {
+        "module": partial(start_engine, model, threads, feeds, tune),
+        "onnx": partial(start_engine, model_path(model, models), threads, feeds, tune),
+        "eager": partial(start_pytorch, model, threads, compiles=False),
+        "inductor": partial(start_pytorch, model, threads, compiles=True),
+    }
     with progress():
-        starters = {route: partial(start, source, threads, feeds, tune) for route, source in sources.items()}
-        ours, theirs = race(starters, feeds, rounds).values()
-    if (error := ours.error_from(theirs)) > workload.tolerance:
-        sys.exit(f"{name}: a time means nothing with an error of {error}")
-    times = [f"{timing.seconds * 1e3:.2f}" for timing in (ours, theirs)]
-    print_row(name, workload.description, *times, f"{ours.ratio_to(theirs):.2f}", f"{error:.0e}")
+        ours, _, eager, inductor = timings = race(starters, feeds, rounds).values()
+    if (worst := max(timing.error_from(eager) for timing in timings)) > workload.tolerance:
+        sys.exit(f"{name}: a time means nothing with an error of {worst}")
+    speed_up = min(eager, inductor, key=lambda timing: timing.seconds).ratio_to(ours)
+    times = [f"{timing.seconds * 1e3:.2f}" for timing in timings]
+    print_row(name, *times, f"{speed_up:.2f}", f"{ours.error_from(eager):.0e}")
 
 
 def main() -> None:
@@ -68,7 +86,8 @@ def main() -> None:
         model_path(WORKLOADS[name].model, options.models)
 
     print_conditions(options.threads, ["planish", "torch"])
-    print_header(["workload", "what it is"], ["from the module, ms", "from ONNX, ms", "ratio", "error"])
+    times = ["from the module, ms", "from ONNX, ms", "eager, ms", "`torch.compile`, ms"]
+    print_header(["workload"], [*times, "speed-up", "error"])
     with reporting():
         for name in names:
             measure(name, options.models, options.threads, options.rounds, options.tune)

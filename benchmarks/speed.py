@@ -18,9 +18,11 @@ from report import peak, print_conditions, print_header, print_row
 from workloads import WORKLOADS, add_workload_options, chosen_workloads, model_path
 
 import planish
-from planish.cli.contenders import start_onnxruntime, start_planish
+from planish.cli.contenders import start_onnxruntime, start_openvino, start_planish
 from planish.cli.terminal import progress, reporting
 from planish.cli.timing import Arrays, Runner, Timing, race
+
+BF16_TOLERANCE = 5e-2
 
 
 def start_row_by_row(start: Callable[[], Runner], mask: str) -> Runner:
@@ -37,40 +39,34 @@ def start_row_by_row(start: Callable[[], Runner], mask: str) -> Runner:
     return run_rows
 
 
-def start_openvino(model: Path, threads: int, feeds: Sequence[Arrays]) -> Runner:
-    import openvino
-
-    core = openvino.Core()
-    network = core.read_model(model)
-    shapes = [{name: list(array.shape) for name, array in feed.items()} for feed in feeds]
-    if shapes and shapes.count(shapes[0]) == len(shapes):  # it is fastest with fixed sizes
-        network.reshape(shapes[0])
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    request = core.compile_model(network, "CPU", settings).create_infer_request()
-    names = [output.any_name for output in network.outputs]
-    return lambda feed: dict(zip(names, request.infer(feed).to_tuple()))
+def only_shapes(feeds: Sequence[Arrays]) -> dict[str, tuple[int, ...]]:
+    """Nothing, if they differ from feed to feed."""
+    first, *others = ({name: array.shape for name, array in feed.items()} for feed in feeds)
+    return first if all(shapes == first for shapes in others) else {}
 
 
-def measure(name: str, models: Path, threads: int, rounds: int, file: Path) -> float:
+def measure(name: str, models: Path, threads: int, rounds: int, precision: str, file: Path) -> float:
     """Prints the workload's row and gives its speed-up."""
     workload = WORKLOADS[name]
     model, feeds = model_path(workload.model, models), workload.feeds()
-    rivals_of = {
-        "onnxruntime": partial(start_onnxruntime, model, threads),
-        "openvino": partial(start_openvino, model, threads, () if workload.mask else feeds),
-    }
-    if workload.mask:
-        rivals_of = {name: partial(start_row_by_row, start, workload.mask) for name, start in rivals_of.items()}
     with progress():
-        engine = planish.compile(model, samples=feeds, threads=threads, ragged=workload.mask)
+        engine = planish.compile(model, samples=feeds, threads=threads, ragged=workload.mask, precision=precision)
         engine.save(file)
+        shapes, outputs = {} if workload.mask else only_shapes(feeds), list(engine.run(feeds[0]))
+        rivals_of = {
+            "onnxruntime": partial(start_onnxruntime, model, threads),
+            "openvino": partial(start_openvino, model, threads, shapes, outputs, precision),
+        }
+        if workload.mask:
+            rivals_of = {name: partial(start_row_by_row, start, workload.mask) for name, start in rivals_of.items()}
         operations = statistics.mean(sum(entry.operations for entry in engine.profile(feed)) for feed in feeds)
         timings = race({"planish": partial(start_planish, file, threads), **rivals_of}, feeds, rounds)
     truth = timings["onnxruntime"]
     if workload.truth:
         truth = Timing(list(map(start_onnxruntime(model_path(workload.truth, models), threads), feeds)))
     errors = {runtime: timing.error_from(truth) for runtime, timing in timings.items()}
-    if wrong := {runtime: error for runtime, error in errors.items() if error > workload.tolerance}:
+    tolerance = workload.tolerance if precision == "f32" else max(workload.tolerance, BF16_TOLERANCE)
+    if wrong := {runtime: error for runtime, error in errors.items() if error > tolerance}:
         sys.exit(f"{name}: a time means nothing with these errors: {wrong}")
     ours, *rivals = timings.values()
     speed_up = min(rivals, key=lambda rival: rival.seconds).ratio_to(ours)
@@ -83,6 +79,7 @@ def measure(name: str, models: Path, threads: int, rounds: int, file: Path) -> f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_workload_options(parser)
+    parser.add_argument("--precision", choices=["f32", "bf16"], default="f32", help="onnxruntime has only f32")
     parser.add_argument("--chart", type=Path, help="where to draw the speed-ups, as SVG")
     options = parser.parse_args()
     names = chosen_workloads(parser, options)
@@ -94,7 +91,7 @@ def main() -> None:
     with reporting(), tempfile.TemporaryDirectory() as folder:
         speed_ups = {
             WORKLOADS[name].description: measure(
-                name, options.models, options.threads, options.rounds, Path(folder, "engine")
+                name, options.models, options.threads, options.rounds, options.precision, Path(folder, "engine")
             )
             for name in names
         }

@@ -39,12 +39,14 @@ def start_onnxruntime(model: Path | bytes, threads: int, optimizes: bool = True)
     return lambda feed: dict(zip(names, session.run(names, feed)))
 
 
-def start_openvino(model: Path, threads: int, shapes: Mapping[str, Sequence[int]], outputs: Sequence[str]) -> Runner:
-    """With fixed shapes, which is its fastest way, and in float32, where it would else take bfloat16 unasked."""
+def start_openvino(
+    model: Path, threads: int, shapes: Mapping[str, Sequence[int]], outputs: Sequence[str], precision: str = "f32"
+) -> Runner:
+    """It is fastest with fixed shapes. Unless it is told a precision, it takes bfloat16 wherever it can."""
     core = import_quietly("openvino").Core()
     network = core.read_model(model)
     network.reshape({name: list(shape) for name, shape in shapes.items()})
-    hints = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    hints = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
     request = core.compile_model(network, "CPU", hints).create_infer_request()
     return lambda feed: dict(zip(outputs, request.infer(feed).values()))
 
