@@ -53,6 +53,10 @@ class Recipe:
     def __str__(self):
         return "-".join(f"{number:x}" for number in (self.seed, *self.moves))
 
+    def optimised(self):
+        """A neighbour whose code goes through LLVM's optimiser."""
+        return replace(self, seed=self.seed - self.seed % _UNHURRIED_ONE_IN + 1)
+
     def shorter(self):
         return [Recipe(self.seed, self.moves[:i] + self.moves[i + 1 :]) for i in reversed(range(len(self.moves)))]
 
