@@ -7,6 +7,7 @@ import pytest
 from engines import assert_close, build
 from onnx import numpy_helper
 
+from planish.errors import InputError
 from planish.frontends.onnx import import_onnx
 from planish.ir.types import BF16, F16, I8, U8
 from planish.ir.verify import verify
@@ -201,6 +202,13 @@ def test_projections_of_one_input_are_one_product(dtype, zeros):
 
 def test_projections_that_end_differently_stay_apart():
     assert len(projections(lambda name: "Tanh" if name == "b" else "Sigmoid")) == 3
+
+
+def test_projections_that_disagree_on_the_depth_are_left_to_their_checks():
+    body = "p = MatMulInteger(x, u)  q = MatMulInteger(x, v)  y = Transpose(p)  z = Transpose(q)"
+    model = model_of("uint8[n, k] x", body, "y, z", u=codes(I8, 3, 2), v=codes(I8, 4, 2))
+    with pytest.raises(InputError, match="cannot multiply"):
+        interpret(use_stored_types(optimize(import_onnx(model)), PLAIN), {"x": codes(U8, 2, 3)})
 
 
 def test_shared_weights_are_stored_once():

@@ -77,7 +77,7 @@ def _families(graph: Graph) -> Iterator[_Family]:
         if isinstance(node.op, BlockMatMul) or (isinstance(node.op, MatMul) and node.op.sums):
             x, weights, *_ = node.inputs
             if weights.rank == 2 and array_of(weights) is not None and len(users[weights]) == 1:
-                found.setdefault((node.op, x, weights.dtype, layer), []).append(node.output)
+                found.setdefault((node.op, x, (weights.dtype, weights.shape[0]), layer), []).append(node.output)
     return (family for products in found.values() if len(products) > 1 and (family := _follow(tuple(products), users)))
 
 
