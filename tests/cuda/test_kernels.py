@@ -237,6 +237,14 @@ def test_causal_attention_with_grouped_heads(width, value_width, dtype):
     check(function, *(tensor(*shape, dtype=dtype) for shape in shapes), sizes=sizes)
 
 
+def test_attention_of_halves_keeps_a_huge_float32_mask():
+    lowest = float(np.finfo(F32).min)
+    bias = np.array([[0, 0, lowest, -np.inf], [lowest] * 4], F32).reshape(2, 1, 1, 4)
+    heads = [random((2, 4, 1, 8), F16, seed) for seed in range(3)]
+    types = [tensor(*x.shape, dtype=x.dtype) for x in (*heads, bias)]
+    check(lambda *operands: Attention(0.3)(*operands, constant(True)), *types, feeds=[[*heads, bias]])
+
+
 def test_every_tactic_of_attention():
     def function(q, k):
         return Attention(0.5)(transpose(q, (0, 2, 1, 3)), k, k, constant(0, F16), constant(True)) * 2

@@ -206,7 +206,8 @@ def test_scores_in_float32_may_leave_the_range_of_halves(adjust, is_recognised):
     arrays = [*(numbers(4, 4, seed=seed).astype(F16) for seed in range(3)), *[np.full((4, 4), -65504, F16)] * 2]
     graph = graph_of(partial(widened_attention, adjust), *[tensor(4, 4, dtype=F16)] * 5)
     after, feed = optimize(graph), dict(zip(graph.input_names, arrays))
-    np.testing.assert_allclose(build(after).run(feed)["y0"], interpret(graph, feed)["y0"], atol=2e-2, equal_nan=False)
+    for got in (build(after).run(feed), interpret(after, feed)):
+        np.testing.assert_allclose(got["y0"], interpret(graph, feed)["y0"], atol=2e-2, equal_nan=False)
     assert len(nodes_of(after, Attention)) == is_recognised
 
 

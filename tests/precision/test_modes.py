@@ -132,4 +132,5 @@ def test_huge_masks_do_no_harm_to_attention_in_halves(mode, half):
     feed["x4"] = np.array([1, 1, 0], I64).repeat(4).astype(BOOL).reshape(3, 1, 1, 4)
     halved = lowered(graph, mode, OTHERS)
     assert [node.inputs[0].dtype for node in halved.nodes if isinstance(node.op, Attention)] == [half]
-    assert relative_error(interpret(halved, feed)["y0"], interpret(graph, feed)["y0"]) < 3 * ERRORS[mode]
+    for got in (interpret(halved, feed), build(halved).run(feed)):
+        assert relative_error(got["y0"], interpret(graph, feed)["y0"]) < 3 * ERRORS[mode]

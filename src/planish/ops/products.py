@@ -91,6 +91,7 @@ class Attention(Op):
     """softmax(where(keep, scale * q . k + bias, fill)) . v, with every operand as [batch, tokens, heads, width].
 
     `bias` and `keep` broadcast to [batch, heads, queries, keys]; a scalar 0 and a scalar True stand for none.
+    The scores of halves, and the fill, are float32, and their bias may be.
     Several heads of q may share a head of k and v: head h reads h // (q's heads / k's heads).
     A row of scores that is all minus infinity has NaN for its weights, unless `zeroes_nan` puts 0 for every NaN weight.
     `zeroes_masked` puts 0 only for such a row's, and so lets a NaN in the scores through.
@@ -102,7 +103,8 @@ class Attention(Op):
     zeroes_masked: bool = False
 
     def infer(self, q: TensorType, k: TensorType, v: TensorType, bias: TensorType, keep: TensorType) -> TensorType:
-        expect_dtype(FLOATS, q, k, v, bias)
+        dtype = expect_dtype(FLOATS, q, k, v)
+        expect_dtype((dtype, F32) if dtype in HALVES else (dtype,), bias)
         expect_dtype((BOOL,), keep)
         expect(q.rank == k.rank == v.rank == 4, f"attention needs 4 axes, not {q}, {k} and {v}")
         batch, queries, heads, width = q.shape
@@ -118,8 +120,9 @@ class Attention(Op):
         k, v = (widened(x).repeat(q.shape[2] // max(x.shape[2], 1), axis=2) for x in (k, v))
         scores = widened(q).transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1)
         # Rounded as in the model, where a huge finite bias swallows the score that it is added to.
-        scores = widened((scores * self.scale + widened(bias)).astype(q.dtype))
-        scores = np.where(keep, scores, widened(np.array(self.fill, q.dtype)))
+        working = F32 if q.dtype in HALVES else q.dtype
+        scores = widened((scores * self.scale + widened(bias)).astype(working))
+        scores = np.where(keep, scores, widened(np.array(self.fill, working)))
         weights = softmax(scores, -1)
         if self.zeroes_masked:
             weights = np.where(np.isneginf(scores).all(-1, keepdims=True), 0, weights)

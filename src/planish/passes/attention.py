@@ -67,11 +67,10 @@ def attention(weights: Value, v: Value, result: Value) -> Outcome:
         since_biased = scores.path[scores.path.index(scores.biases[-1].applied) :]
         if all(stage.dtype != v.dtype for stage in since_biased):
             return Declined(f"the sum of the biases may not fit {v.dtype}")
-    rounds = v.dtype in HALVES and any(stage.dtype == v.dtype for stage in scores.path)
 
     def as_given(x: Value) -> Value:
-        """Halves that were widened only until the scores are scaled, which is when attention rounds them too."""
-        return x.operands[0] if rounds and x.op == Cast(F32) and x.operands[0].dtype == v.dtype else x
+        """Attention widens halves itself."""
+        return x.operands[0] if x.op == Cast(F32) and x.operands[0].dtype == v.dtype else x
 
     factors = list(map(as_given, path[0].operands))
     scores = replace(scores, biases=tuple(replace(mask, value=as_given(mask.value)) for mask in scores.biases))

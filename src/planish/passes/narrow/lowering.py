@@ -122,16 +122,8 @@ def _in_half(op: Product, weights: Array, half: DType, products: FastProducts) -
 def _activations_in_half(op: Op, inputs: tuple[Value, ...], half: DType) -> Value:
     if isinstance(op, MatMul):
         return MatMul(F32)(*(cast(x, half) for x in inputs))
-    q, k, v, bias, *rest = inputs
-    attention = op.attention if isinstance(op, PackedAttention) else op
-    assert isinstance(attention, Attention)
-    # A huge mask constant must stay finite, with a score added too, or a row that is all masked would turn to NaN.
-    most = float(ml_dtypes.finfo(half).max) / 2
-    bias = where(apply("abs", bias) < math.inf, apply("min", apply("max", bias, -most), most), bias)
-    if math.isfinite(attention.fill):
-        attention = replace(attention, fill=min(max(attention.fill, -most), most))
-    op = replace(op, attention=attention) if isinstance(op, PackedAttention) else attention
-    return cast(op(*(cast(x, half) for x in (q, k, v, bias)), *rest), F32)
+    q, k, v, *masks = inputs  # which stay as they are, so that a huge one still swallows a score
+    return cast(op(*(cast(x, half) for x in (q, k, v)), *masks), F32)
 
 
 def _rounded(x: Value, dtype: DType, zero: int = 0) -> Value:
