@@ -4,17 +4,20 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from engines import assert_close, build
+from engines import assert_close, build, graph_of, tensor
 from onnx import numpy_helper
 
 from planish.errors import InputError
 from planish.frontends.onnx import import_onnx
-from planish.ir.types import BF16, F16, I8, U8
+from planish.ir.types import BF16, F16, I8, I32, U8
 from planish.ir.verify import verify
 from planish.ops import BlockMatMul, Constant, Conv, MatMul
+from planish.ops.build import transpose
+from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.ops.products import FastProducts
 from planish.passes import optimize
+from planish.passes.narrow.siblings import merge_narrow_siblings
 from planish.passes.narrow.stored import use_stored_types
 
 RNG = np.random.default_rng(0)
@@ -205,10 +208,11 @@ def test_projections_that_end_differently_stay_apart():
 
 
 def test_projections_that_disagree_on_the_depth_are_left_to_their_checks():
-    body = "p = MatMulInteger(x, u)  q = MatMulInteger(x, v)  y = Transpose(p)  z = Transpose(q)"
-    model = model_of("uint8[n, k] x", body, "y, z", u=codes(I8, 3, 2), v=codes(I8, 4, 2))
+    def function(x):
+        return [transpose(MatMul(I32)(x, constant(codes(I8, depth, 2))), (1, 0)) for depth in (3, 4)]
+
     with pytest.raises(InputError, match="cannot multiply"):
-        interpret(use_stored_types(optimize(import_onnx(model)), PLAIN), {"x": codes(U8, 2, 3)})
+        interpret(merge_narrow_siblings(graph_of(function, tensor("n", "k", dtype=U8))), {"x0": codes(U8, 2, 3)})
 
 
 def test_shared_weights_are_stored_once():
