@@ -36,7 +36,7 @@ def test_each_form_gives_the_same_feed(monkeypatch):
     succeed("build", "model.onnx", "-o", "engine", "--samples", "x.npy", "--tune", "off")
     for source in ["x.npy", "x=x.npy", "a=b.npy", "in.json", "windows.json", "bare.json", "x=bare.json", TEXT, "-"]:
         succeed("run", "engine", "-i", source, "-o", "y.npy")
-        np.testing.assert_array_equal(np.load("y.npy"), X @ WEIGHTS, strict=True)
+        np.testing.assert_array_equal(np.load("y.npy")["y"], X @ WEIGHTS, strict=True)
 
 
 def test_later_sources_add_and_override(pair):
@@ -67,7 +67,7 @@ def test_a_doubtful_input_is_refused(pair, source, message):
 def test_json_holds_sequences_strings_and_absent_optionals():
     inputs = "seq(float[?]) s, string[1] t, optional(float[1]) o"
     onnx.save(parse(inputs, "a = Identity(s)  b = Identity(t)  c = Identity(o)", "a, b, c"), "m.onnx")
-    succeed("run", "m.onnx", "-i", '{"s": [[1], [2, 3]], "t": ["größe"], "o": null}', "-o", "out.json")
+    succeed("run", "m.onnx", "-i", '{"s": [[1], [2, 3]], "t": ["größe"], "o": null}', "-o", "out.json", "--json")
     assert json.loads(Path("out.json").read_text()) == {"a": [[1], [2, 3]], "b": ["größe"], "c": None}
 
 

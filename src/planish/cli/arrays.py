@@ -31,7 +31,7 @@ _STORED_BF16 = np.dtype("V2")
 _FORMS = 'Write numpy.savez(path, name=array, ...), numpy.save(path, array), or JSON such as {"name": [[1, 2]]}.'
 _JSON_TEXT = re.compile(r"[{\[].*|[-+.0-9eE]+|true|false|null", re.DOTALL)
 _LONGEST_QUOTE = 200
-USE_JSON = "Use a .json file."
+USE_JSON = "JSON can: give the inputs in that form, and ask for the outputs with --json."
 
 
 def read_feed(sources: Sequence[str], model: Path) -> dict[str, Any]:
@@ -144,26 +144,15 @@ def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def holds_everything(path: Path) -> bool:
-    """Whether a file of this name can hold sequences, strings and absent optionals."""
-    return path.suffix.lower() == ".json"
-
-
-def write_feed(path: Path, values: Feed, role: str = "output") -> None:
-    """As JSON or as one array if the name ends in .json or .npy, and else as an .npz file."""
-    if holds_everything(path):
+def write_feed(path: Path, values: Feed, as_json: bool, role: str = "output") -> None:
+    """Only JSON holds sequences, strings and absent optionals. The other form is an .npz file."""
+    if as_json:
         with writing(path) as stream:
             stream.write(json.dumps(values, default=np.ndarray.tolist).encode() + b"\n")
         return
     for name, value in values.items():
         if not isinstance(value, np.ndarray) or value.dtype == STRING:
             raise PlanishError(f"NumPy's files cannot hold {role} {name!r} ({value_text(value)}).", USE_JSON)
-    if path.suffix.lower() == ".npy":
-        if len(values) != 1:
-            raise PlanishError(f"an .npy file holds one array, but there are {list(values)}.", "Use an .npz file.")
-        with writing(path) as stream:
-            _write_array(stream, *values.values())
-        return
     for name in values:
         # A zip ends a name at NUL, and numpy.load answers "y.npy" with the array "y".
         if "\0" in name or (name.endswith(".npy") and name.removesuffix(".npy") in values):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from planish.cli.arrays import USE_JSON, files_of, holds_everything, read_feed, write_feed
+from planish.cli.arrays import USE_JSON, files_of, read_feed, write_feed
 from planish.cli.building import Building, open_engine
 from planish.cli.commands.arguments import INPUT_HELP, Model
 from planish.cli.models import check_destination, local_path
@@ -17,9 +17,8 @@ from planish.ir.types import STRING
 def run(
     model: Model,
     input: Annotated[list[str], Option("--input", "-i", metavar="FILE", help=INPUT_HELP)],
-    output: Annotated[
-        Path, Option("--output", "-o", metavar="FILE", help="Where the outputs go: an .npz, .npy or .json file.")
-    ],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE.npz", help="Where the outputs go, by name.")],
+    json: Annotated[bool, Option("--json", help="Write them as JSON instead.")] = False,
     *,
     building: Building,
 ) -> None:
@@ -32,10 +31,10 @@ def run(
         # JSON gives lists, and NumPy's files only arrays.
         needed = [port for port in engine.inputs if port.kind == "sequence" and hasattr(feed.get(port.name), "shape")]
         unwritable = [port for port in engine.outputs if port.kind == "sequence" or port.dtype == STRING]
-        refuse("NumPy's files cannot hold", needed, [] if holds_everything(output) else unwritable, USE_JSON)
+        refuse("NumPy's files cannot hold", needed, [] if json else unwritable, USE_JSON)
         log.info("Running")
         results = engine.run(feed)
-        write_feed(output, results)
-    say(f"Wrote {output}")
+        write_feed(output, results, json)
+    say(f"Wrote {output}" if json or output.suffix.lower() == ".npz" else f"Wrote {output}, as an .npz file")
     for name, result in results.items():
         say_port("output", name, value_text(result))

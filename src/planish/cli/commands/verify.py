@@ -127,7 +127,7 @@ def _investigate(comparison: "Comparison", worst: "Outcome", output: Path | None
         inputs = output.with_suffix(".npz" if is_plain else ".json")
         with writing(output) as stream:
             stream.write(case.model.SerializeToString())
-        write_feed(inputs, case.feed, "input")
+        write_feed(inputs, case.feed, not is_plain, "input")
         options = search.options_for(case) | {"tolerance": comparison.standard.tolerance, "plugin": building.plugin}
         words = ["planish", "verify", str(output), "-i", str(inputs), "--against", comparison.against, *_flags(options)]
         nodes = [node.name for node in case.model.graph.node]
