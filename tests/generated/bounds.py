@@ -228,6 +228,9 @@ def _of_function(function, value, operands):
         if function in ("div", "pow"):
             has_pole = b.may_be_zero if function == "div" else a.may_be_zero & (b.wide < b.radius)
             radius = np.where(has_pole, np.inf, radius)
+        if function == "pow":  # of a negative base it is NaN, except exactly at a whole exponent
+            may_be_whole = (b.radius > 0) & (np.abs(b.wide - np.round(b.wide)) <= b.radius)
+            radius = np.where((a.wide < 0) & may_be_whole, np.inf, radius)
         if function not in _NEVER_ROUNDED:
             is_basic = function in _CORRECTLY_ROUNDED
             error = _rounding(dtype, 2 if is_basic else _APPROXIMATED, a.wide if function == "gelu" else centre)
