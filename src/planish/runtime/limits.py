@@ -13,6 +13,9 @@ _ROUNDS = 500_000
 _BYTES_READ = 1 << 26
 # No cache holds this much, so more would be no slower.
 _MOST_BYTES = 1 << 29
+# A try takes milliseconds, and on a shared machine a core can be away for several in a row.
+_TRIES_FOR_PEAK = 100
+_TRIES_FOR_MEMORY = 5  # fewer, since a profile asks for many sizes
 
 
 class Limits:
@@ -24,7 +27,7 @@ class Limits:
 
     def operations_per_second(self, threads: int) -> float:
         if (threads, None) not in self._rates:
-            self._rates[threads, None] = _rate(threads, lambda thread: self._call("multiply", _ROUNDS))
+            self._rates[threads, None] = _rate(threads, _TRIES_FOR_PEAK, lambda _: self._call("multiply", _ROUNDS))
         return self._rates[threads, None]
 
     def bytes_per_second(self, threads: int, working_set: int) -> float:
@@ -38,7 +41,7 @@ class Limits:
                 self._call("read", system.address_of(memory) + thread * share, share, rounds)
                 return share * rounds
 
-            self._rates[threads, size] = _rate(threads, read)
+            self._rates[threads, size] = _rate(threads, _TRIES_FOR_MEMORY, read)
         return self._rates[threads, size]
 
     def evict(self, array: Array) -> None:
@@ -49,12 +52,12 @@ class Limits:
         return int(ctypes.CFUNCTYPE(*[ctypes.c_int64] * (len(arguments) + 1))(self._library[name])(*arguments))
 
 
-def _rate(threads: int, work: Callable[[int], int]) -> float:
-    """`work` gives how much it has done. The best of a few tries, with all threads at it at once."""
+def _rate(threads: int, tries: int, work: Callable[[int], int]) -> float:
+    """`work` gives how much it has done. The best try, with all threads at it at once."""
 
     def timed(thread: int) -> float:
         start = time.perf_counter()
         return work(thread) / (time.perf_counter() - start)
 
     with ThreadPoolExecutor(threads) as workers:
-        return max(sum(workers.map(timed, range(threads))) for _ in range(5))
+        return max(sum(workers.map(timed, range(threads))) for _ in range(tries))
