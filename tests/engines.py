@@ -20,8 +20,8 @@ from planish.workshop import Workshop
 HOST = find_target(None)
 # Every target's tiles and vector widths, in instructions that this processor has.
 ALL_SCHEDULES = [dataclasses.replace(target, name=HOST.name, processor=HOST.processor) for target in TARGETS.values()]
-# Those with dot products differ from the others only for narrow operands.
-SCHEDULES = [target for target in ALL_SCHEDULES if not target.dots]
+# Dot products of bytes change a schedule only for narrow operands.
+SCHEDULES = {name: x for name, x in zip(TARGETS, ALL_SCHEDULES) if x.dots not in [("vnni",), ("sdot",)]}
 
 
 def build(graph, target=HOST, threads=2):

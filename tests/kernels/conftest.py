@@ -4,7 +4,7 @@ from engines import ALL_SCHEDULES, SCHEDULES
 from planish.backends.cpu.targets import TARGETS
 
 
-@pytest.fixture(params=SCHEDULES, ids=[name for name, target in TARGETS.items() if not target.dots])
+@pytest.fixture(params=SCHEDULES.values(), ids=list(SCHEDULES))
 def target(request):
     return request.param
 

@@ -6,7 +6,9 @@ from engines import HOST, SCHEDULES, check_variants, engine_of, feed_of, graph_o
 
 from planish.backends.cpu import CpuDevice
 from planish.backends.cpu.kernels.contraction import PLANS
+from planish.backends.cpu.kernels.dots import Dot
 from planish.backends.cpu.kernels.winograd import SCHEMES
+from planish.backends.cpu.targets import TARGETS
 from planish.ir.types import F32, I8, I32, U8
 from planish.ir.variants import Variant
 from planish.ops import Conv, MatMul, Slide
@@ -19,10 +21,31 @@ def test_every_plan_of_a_matmul_gives_the_same_bits():
     def function(x, residual):
         return apply("max", matmul(x, weights(1700, 381)), 0) + residual
 
-    outputs = check_variants(function, tensor("m", 1700), tensor("m", 381), sizes=[{"m": 1}, {"m": 215}])
-    assert {variant.tactic for variant in outputs} == set(PLANS)
-    first, *others = (np.concatenate(results) for results in outputs.values())
-    assert all(np.array_equal(first, other) for other in others)
+    offered, types = set(), (tensor("m", 1700), tensor("m", 381))
+    for target in SCHEDULES["x86-64-v3"], SCHEDULES["x86-64-v4"]:
+        outputs = check_variants(function, *types, sizes=[{"m": 1}, {"m": 215}], target=target)
+        offered |= {variant.tactic for variant in outputs}
+        first, *others = (np.concatenate(results) for results in outputs.values())
+        assert all(np.array_equal(first, other) for other in others)
+    assert offered == set(PLANS)
+
+
+@pytest.mark.parametrize(
+    ("target", "tactic", "depth", "columns", "rows", "width"),
+    [
+        ("x86-64-v4", 0, 768, 768, 8, 48),
+        ("x86-64-v4", 0, 768, 256, 8, 32),  # 48 would leave too much of the last tile empty
+        ("x86-64-v4", 0, 3072, 768, 8, 32),  # a panel would fill half of the cache
+        ("x86-64-v4", 3, 3072, 768, 8, 48),  # but a part of it does not
+        ("x86-64-v4", 0, 768, 16, 8, 16),
+        ("x86-64-v4", 9, 768, 768, 6, 64),
+        ("x86-64-v4-bf16", 0, 3072, 768, 6, 64),
+        ("x86-64-v3", 0, 3072, 768, 6, 16),
+    ],
+)
+def test_a_slow_cache_gets_narrow_tiles(target, tactic, depth, columns, rows, width):
+    tile = PLANS[tactic].tile(TARGETS[target], Dot.plain(F32), depth, columns, packed=True)
+    assert (tile.rows, tile.width) == (rows, width)
 
 
 def test_bytes_with_their_depth_in_parts():
@@ -86,7 +109,7 @@ def test_winograd_with_strides(taps, strides, shapes):
     assert check_variants(function, tensor("n", 19, *names[1:]), sizes=sizes, wanted=is_usual_winograd)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES[::2])
+@pytest.mark.parametrize("schedule", [SCHEDULES["x86-64-v4"], SCHEDULES["x86-64"]])
 def test_every_variant_of_a_convolution(schedule):
     function = convolution(20, 48, (3, 3), (1, 1), (1, 1))
     outputs = check_variants(function, tensor(2, 20, 41, 38), target=schedule)

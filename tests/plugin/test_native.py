@@ -34,7 +34,7 @@ def softmax(k, x, outputs):
             y[row, i] = kept[i] / total.value
 
 
-@pytest.mark.parametrize("target", SCHEDULES, ids=lambda target: str(target.vector_bytes))
+@pytest.mark.parametrize("target", SCHEDULES.values(), ids=list(SCHEDULES))
 def test_rows_of_every_length_at_every_vector_width(run, target):
     declare(softmax)
     engine = engine_of(lambda x: apply_plugin("test::op", [x], {}), tensor("a", "b", "n"), target=target, threads=3)

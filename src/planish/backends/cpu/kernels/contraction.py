@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from planish.backends.cpu.kernels.dots import Dot
@@ -45,8 +45,20 @@ class Plan:
     blocks: Literal["short", "usual", "tall"] = "usual"
     depth_bytes: int = 0  # of a row, in each part of the depth; 0 for one part
 
-    def tile(self, target: Target, dot: Dot, columns: Dim) -> Tile:
-        return Tile.for_target(target, dot, columns, self.vectors)
+    def tile(self, target: Target, dot: Dot, depth: Dim, columns: Dim, packed: bool) -> Tile:
+        """`depth` counts all taps. A slow cache gets a narrower tile, which uses each line of a panel for more rows."""
+        tile = Tile.for_target(target, dot, columns, self.vectors)
+        is_open = target.slow_l2 and packed and not self.vectors and tile.vectors == target.tile_vectors
+        if not (is_open and isinstance(depth, int) and isinstance(columns, int)):
+            return tile
+        tile = Tile.for_target(target, dot, columns, 3)
+        panel_bytes = (self.depth_bytes // dot.left.itemsize or depth) * tile.width * dot.right.itemsize
+        suits = _fills(tile, columns) and panel_bytes <= target.l2_bytes // 4
+        return tile if suits else Tile.for_target(target, dot, columns, 2)
+
+
+def _fills(tile: Tile, columns: int) -> bool:
+    return -columns % tile.width <= columns // 32
 
 
 # By tactic.
@@ -59,6 +71,8 @@ PLANS = {
     5: Plan(vectors=3, blocks="tall"),
     6: Plan(vectors=3, blocks="tall", depth_bytes=1536),
     7: Plan(blocks="tall", depth_bytes=3072),
+    8: Plan(blocks="tall", depth_bytes=512),
+    9: Plan(vectors=4),
 }
 
 
@@ -68,10 +82,11 @@ def plans_for(target: Target, dot: Dot, depth: Dim, taps: int, columns: Dim, pac
     def suits(plan: Plan) -> bool:
         if not (packed and isinstance(depth, int) and isinstance(columns, int)):
             return plan == Plan(blocks=plan.blocks)
-        width = plan.tile(target, dot, columns).width
-        fills_tiles = not plan.vectors or -columns % width <= columns // 32
+        tile, usual = (x.tile(target, dot, depth * taps, columns, packed) for x in (plan, replace(plan, vectors=0)))
+        if plan.vectors and (tile == usual or plan.vectors > target.tile_vectors + 1 or not _fills(tile, columns)):
+            return False
         is_deep = taps == 1 and depth % dot.group == 0 and depth * dot.left.itemsize >= 2 * plan.depth_bytes
-        return fills_tiles and (is_deep or not plan.depth_bytes)
+        return is_deep or not plan.depth_bytes
 
     return [tactic for tactic, plan in PLANS.items() if tactic and suits(plan)]
 

@@ -87,9 +87,10 @@ def _conv(op: Conv, node: Node, target: Target, variant: Variant | None) -> Choi
         return choose_winograd(op, node, target, SCHEMES[tactic])
     weights, plan, dot = node.inputs[1], PLANS[tactic], dot_for(node, target)
     outputs, depth, *taps = weights.shape
-    tile = plan.tile(target, dot, outputs // op.groups)
+    packed = isinstance(weights.op, Constant)
+    tile = plan.tile(target, dot, depth * dims.product(taps), outputs // op.groups, packed)
     need: Need = AsDense(dot.right, channels_last(weights.rank))
-    if packed := isinstance(weights.op, Constant):
+    if packed:
         shape = fixed((op.groups, outputs // op.groups, depth, dims.product(taps)))
         need = Packing(dot.right, shape, (0, 3, 2, 1), tile.width, 1, dot.group)
     in_place = variant.layouts[0] == Layout.LINEAR if variant else _stays_in_place(node, target)

@@ -23,7 +23,7 @@ from planish.ops.views import fixed
 from planish.tuning.combinations import AutoTuneCombination
 
 # Those that a quick build tries.
-_PROMISING = (1, 3, 4)
+_PROMISING = (1, 3, 4, 9)
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,10 @@ def _offers(op: MatMul, node: Node, target: Target) -> Sequence[AutoTuneCombinat
 @tunes(MatMul, _offers)
 def _matmul(op: MatMul, node: Node, target: Target, variant: Variant | None) -> Choice:
     (left, right), plan, dot = node.inputs, PLANS[variant.tactic if variant else 0], dot_for(node, target)
-    tile = plan.tile(target, dot, right.shape[-1])
+    packed = isinstance(right.op, Constant)
+    tile = plan.tile(target, dot, right.shape[-2], right.shape[-1], packed)
     need: Need = AsView(dot.right)
-    if packed := isinstance(right.op, Constant):
+    if packed:
         need = Packing(dot.right, fixed(right.shape), tuple(range(right.rank)), tile.width, right.rank - 2, dot.group)
     return Choice(
         MatMulKernel(tile, plan, packed, min(right.shape[-2], left.shape[-1], key=dims.complexity)),

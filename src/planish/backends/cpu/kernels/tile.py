@@ -34,6 +34,7 @@ from planish.runtime.system import CACHE_LINE
 _UNROLL = 4
 # Each row takes a general register for its address.
 _MOST_ROWS = 8
+_NEAR_BYTES = 768
 
 
 class Repeats(NamedTuple):
@@ -51,6 +52,7 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
+    fetches_near: bool  # its panel, a little ahead and into the first-level cache
 
     @staticmethod
     def for_target(target: Target, dot: Dot, columns: Dim, vectors: int = 0) -> Tile:
@@ -63,7 +65,7 @@ class Tile:
         # Without a fused instruction, each product needs a register on its way to the sum.
         spare = vectors if dot.has_small_pairs or (dot.left == I16 and "vnni" not in target.dots) else 0
         rows = (target.tile_rows * target.tile_vectors - spare) // vectors
-        return Tile(dot, min(rows, _MOST_ROWS), vectors, lanes)
+        return Tile(dot, min(rows, _MOST_ROWS), vectors, lanes, target.slow_l2)
 
     @property
     def dtype(self) -> DType:
@@ -141,8 +143,12 @@ class Tile:
                 )
 
     @property
+    def _bytes_per_step(self) -> int:
+        return self.width * self.dot.group * self.dot.right.itemsize
+
+    @property
     def _bytes_per_round(self) -> int:
-        return _UNROLL * self.width * self.dot.group * self.dot.right.itemsize
+        return _UNROLL * self._bytes_per_step
 
     @property
     def _steps_per_line(self) -> int:
@@ -202,7 +208,10 @@ class Tile:
             panel = Pointer.at(right.value, self.dot.right)
             for d in range(steps):
                 rows = [row + (start + d) * group * call.depth_stride for row in left]
-                self.dot.step(sums, rows, panel + d * self.width * group, count)
+                step = panel + d * self.width * group
+                for line in range(self._bytes_per_step // CACHE_LINE if self.fetches_near else 0):
+                    (step.viewed_as(U8) + (_NEAR_BYTES + line * CACHE_LINE)).prefetch(near=True)
+                self.dot.step(sums, rows, step, count)
                 if self.dot.right != self.dtype:  # LLVM would widen for several steps at once, and spill the sums
                     f.keep_order()
             right.value = (panel + steps * self.width * group).address
