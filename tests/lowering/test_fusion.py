@@ -74,7 +74,7 @@ def test_a_split_copies_nothing():
 def test_producers_write_into_a_concat_channels_last():
     def function(x):
         skip = silu(conv(x, 16))
-        return conv(concat([skip, silu(conv(narrow(skip, 1, 8, 8), 8))], 1), 4)
+        return conv(concat([skip, silu(conv(narrow(skip, 1, 8, 8), 8))], 1), 16)
 
     engine = check(function, tensor(2, 3, "h", "w"), sizes=PICTURES)
     assert [(step.name, step.layout) for step in engine.steps] == [("conv", "HWC")] * 2 + [("conv", "LINEAR")]
