@@ -34,6 +34,7 @@ from planish.runtime.system import CACHE_LINE
 _UNROLL = 4
 # Each row takes a general register for its address.
 _MOST_ROWS = 8
+# How far ahead a panel is fetched into the first-level cache. From 384 to 1536 it makes little difference.
 _NEAR_BYTES = 768
 
 
