@@ -17,7 +17,7 @@ from planish.runtime.engine_file import release
 from planish.runtime.executable import Executable, Step
 from planish.runtime.runnable import Runnable
 from planish.runtime.runner import Runner
-from planish.tuning.combinations import AutoTuneCombination
+from planish.tuning.combinations import AutoTuneCombination, variants_of
 from planish.tuning.settling import narrowed, settle
 
 if TYPE_CHECKING:
@@ -89,15 +89,24 @@ class Workshop:
 
     def generate(self, graph: Graph, variants: Mapping[Node, Variant]) -> Executable:
         graph, variants = settle(graph, variants)
-        program = lower(graph, self.device, self.usual_sizes, variants)
+        by_rule = {
+            node: variants_of(offers[:1], [x.type for x in (*node.inputs, *node.outputs)])[0]
+            for node in graph.walk()
+            if node not in variants and (offers := self.offers(node))
+        }
+        program = lower(graph, self.device, self.usual_sizes, {**by_rule, **variants})
         if dumping():
             dump("program.txt", format_program(program))
         return self.device.generate(graph, program)
 
     # What the tuner asks for.
 
+    @property
+    def has_exact_tactics(self) -> bool:
+        return self.device.kind == "cpu"
+
     def offers(self, node: Node) -> Sequence[AutoTuneCombination]:
-        return self.device.offers(node, self.allows_tf32)
+        return self.device.offers(node, self.usual_sizes, self.allows_tf32)
 
     def start(self, graph: Graph, variants: Mapping[Node, Variant]) -> "_Trial":
         executable = self.generate(graph, variants)

@@ -24,7 +24,7 @@ def executable_of(graph, device, tactic=0, tf32=False):
 
 
 def tactics_of(node, device, tf32=False):
-    offers = device.offers(node, tf32)
+    offers = device.offers(node, {}, tf32)
     return [v.tactic for v in variants_of(offers, [x.type for x in (*node.inputs, *node.outputs)])] if offers else []
 
 

@@ -1,8 +1,9 @@
 """What the compiler asks of a back end, beyond what lowering does."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Node
 from planish.ir.program import Program
 from planish.lowering.backend import Backend
@@ -28,11 +29,11 @@ class Device(Backend, Protocol):
     @property
     def products(self) -> FastProducts: ...
 
-    def offers(self, node: Node, tf32: bool = False) -> Sequence[AutoTuneCombination]:
-        """The ways to run a node, if it has several. The rule's own comes first.
+    def offers(self, node: Node, sizes: Mapping[Symbol, int], tf32: bool = False) -> Sequence[AutoTuneCombination]:
+        """The ways to run a node, if it has several. The rule's own comes first, and may depend on the usual sizes.
 
         A quick build tries only that and the second offer, which should have what is most promising.
-        Only with `tf32` may a way round the factors of a float32 product.
+        On a CPU all give the same bits. Only with `tf32` may a way round the factors of a float32 product.
         """
 
     def generate(self, graph: Graph, program: Program) -> Executable: ...

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from planish.ir.graph import Node
-from planish.ir.program import Packing
+from planish.ir.program import Packing, Weight
 from planish.ir.types import DType
 from planish.ir.variants import Variant
 
@@ -41,6 +41,7 @@ class Choice:
     kernel: Hashable
     needs: tuple[Need, ...]  # one per operand; a Packing only for a constant
     dtype: DType  # of what the kernel hands to its epilogue
+    weights: tuple[Weight, ...] = ()  # further ones that it reads, which follow its operands
 
 
 @dataclass(frozen=True)

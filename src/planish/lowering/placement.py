@@ -9,7 +9,6 @@ from itertools import accumulate
 from planish.ir import records
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Graph, Node, Value
-from planish.ir.payload import Payload
 from planish.ir.program import Allocate, Instruction, Launch, Packing, Program, Weight
 from planish.ir.tensors import Apply, Buffer, Expr, Literal, Store, Tensor, dense_strides, inverse
 from planish.ir.types import DType
@@ -56,7 +55,7 @@ class Placement:
             array = value.op.payload.array
             if array.size == 1:
                 return Tensor(value.shape, Literal(value.dtype, array.tobytes()))
-            return self._weight(value.op.payload, Packing(value.dtype, array.shape, tuple(range(array.ndim))))
+            return self.weight(Weight(value.op.payload, Packing(value.dtype, array.shape, tuple(range(array.ndim)))))
         return self.tensors[value]
 
     def defer(self, value: Value, tensor: Tensor) -> None:
@@ -71,13 +70,13 @@ class Placement:
         """The value in the form that a kernel needs, through a copy if it must be."""
         if isinstance(need, Packing):
             assert isinstance(value.op, Constant)
-            return self._weight(value.op.payload, need)
+            return self.weight(Weight(value.op.payload, need))
         if isinstance(need, AsExpression):
             return Tensor(value.shape, converted(self.tensor(value).expr, need.dtype))
         order = self._order(value, need)
         if isinstance(value.op, Constant):
             packing = Packing(need.dtype, value.op.payload.array.shape, order)
-            return self._weight(value.op.payload, packing).transpose(inverse(order))
+            return self.weight(Weight(value.op.payload, packing)).transpose(inverse(order))
         if _satisfies(self.tensor(value), need):
             return self.tensor(value)
         if (value, need) not in self._copies:
@@ -154,9 +153,9 @@ class Placement:
             result = Tensor(place.shape, Store(place.load, value))
             self.block.append(Launch(kernel, operands, result, tuple(dict.fromkeys(sources)), node, tactic))
 
-    def _weight(self, payload: Payload, packing: Packing) -> Tensor:
-        buffer = self.program.weights.setdefault(Weight(payload, packing), Buffer(packing.dtype))
-        return Tensor.dense(buffer, packing.packed_shape)
+    def weight(self, weight: Weight) -> Tensor:
+        buffer = self.program.weights.setdefault(weight, Buffer(weight.packing.dtype))
+        return Tensor.dense(buffer, weight.packing.packed_shape)
 
     def _order(self, value: Value, need: AsView | AsDense | None = None) -> tuple[int, ...]:
         if isinstance(need, AsDense):

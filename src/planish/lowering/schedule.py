@@ -155,7 +155,7 @@ class _Scheduler:
             here.block.append(CallKernel(node.op, choice.kernel, operands, results, node.sources))
             here.tensors.update(zip(node.outputs, results))
             return
-        operands, y = tuple(map(here.operand, node.inputs, choice.needs)), node.output
+        operands, y = (*map(here.operand, node.inputs, choice.needs), *map(here.weight, choice.weights)), node.output
         here.tensors[y] = here.home(y)
         epilogue, tactic = converted(Core(choice.dtype), y.dtype), variant.tactic if variant else 0
         here.launch(choice.kernel, operands, here.home(y), epilogue, here.sources_for(y), node, tactic)

@@ -11,6 +11,9 @@ from planish.ops.checks import broadcast_shapes, expect, expect_dtype, require_e
 from planish.ops.elementwise import widened
 from planish.ops.reductions import softmax
 
+# No kernel adds more float32 terms in one chain. Equal terms, the worst case, cost it 1e-4, and random ones 2e-6.
+LONGEST_CHAIN = 8192
+
 
 @dataclass(frozen=True)
 class FastProducts:

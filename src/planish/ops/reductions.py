@@ -1,7 +1,7 @@
 """Operators that look along axes."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -96,6 +96,15 @@ def softmax(x: Array, axis: int) -> Array:
     return np.asarray(powers / powers.sum(axis, keepdims=True))
 
 
+class Rescue(NamedTuple):
+    """A line is multiplied by `shrink` if its mean square overflows, and by `grow` if that is less than `least`."""
+
+    shrink: float
+    grow: float
+    least: float
+    epsilon: float  # for such a line
+
+
 @dataclass(frozen=True)
 class Normalize(Op):
     """Scale to unit root mean square over the axes from `axis` on, after removing the mean if `centres`.
@@ -112,9 +121,20 @@ class Normalize(Op):
         expect(0 <= self.axis < x.rank, f"{x} has no axis {self.axis}")
         return x
 
+    def rescue(self, dtype: DType) -> "Rescue":
+        """How a kernel that works in this type keeps the squares within its range."""
+        limits = np.finfo(dtype)
+        shrink, grow = 2.0 ** -(limits.maxexp * 5 // 8), 2.0 ** (limits.maxexp * 7 // 10)
+        if self.epsilon == 0:
+            return Rescue(shrink, grow, float(limits.tiny / limits.eps), 0)
+        # Squares that underflow are nothing beside an epsilon. Shrunk, it only keeps a flat line from being 0 / 0.
+        return Rescue(shrink, 1, 0, float(limits.tiny))
+
     def reference(self, x: Array) -> Array:
         def mean(y: Array) -> Any:
             return y.sum(tuple(range(self.axis, x.ndim)), keepdims=True) / np.prod(x.shape[self.axis :])
 
-        wide = widened(x) - mean(widened(x)) if self.centres else widened(x)
+        wide = widened(x)
+        for _ in range(2 * self.centres):  # the second time takes away what rounding has left
+            wide = wide - mean(wide)
         return np.asarray(wide / np.sqrt(mean(wide**2) + self.epsilon)).astype(x.dtype)

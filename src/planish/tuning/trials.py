@@ -36,6 +36,10 @@ class Trial(Protocol):
 class Bench(Protocol):
     """What the tuner is handed of the compiler and the device."""
 
+    @property
+    def has_exact_tactics(self) -> bool:
+        """Whether those of a built-in operator must all give the same bits."""
+
     def offers(self, node: Node) -> Sequence[AutoTuneCombination]: ...
 
     def start(self, graph: Graph, variants: Mapping[Node, Variant]) -> Trial: ...
@@ -46,8 +50,9 @@ def judge(
 ) -> list[Verdict]:
     """Each variant is checked on all cases, and timed on the first."""
     graph, is_plugin = problem.graph, isinstance(problem.node.op, Configurable)
-    truth = None  # a plugin has no reference, so the first of its variants that runs sets it
-    if not is_plugin:
+    is_exact = bench.has_exact_tactics and not is_plugin
+    truth = None  # where there is no reference, the first variant that runs sets it
+    if not (is_plugin or is_exact):
         truth = [y for case in cases for y in interpret(graph, dict(zip(graph.input_names, case))).values()]
     verdicts: dict[Variant, Verdict] = {}
     sound: dict[Variant, Trial] = {}
@@ -63,9 +68,9 @@ def judge(
             continue
         truth = outputs if truth is None else truth
         types = (*variant.types, *next(iter(sound), variant).types)
-        tolerance = max(_TOLERANCE.get(dtype, _FULL_TOLERANCE) for dtype in types)
+        tolerance = 0 if is_exact else max(_TOLERANCE.get(dtype, _FULL_TOLERANCE) for dtype in types)
         if faults := [fault for pair in zip(outputs, truth) if (fault := _difference(*pair, tolerance))]:
-            source = "the first candidate" if is_plugin else "the reference"
+            source = "the first candidate" if is_plugin or is_exact else "the reference"
             verdicts[variant] = f"its result differs from {source}'s {faults[0]}"
         else:
             sound[variant] = trial

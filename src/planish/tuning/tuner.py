@@ -16,7 +16,6 @@ from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.types import Array
 from planish.ir.variants import Variant
-from planish.ops import Conv
 from planish.ops.variants import Configurable
 from planish.ops.views import fixed
 from planish.tuning.cache import TimingCache
@@ -31,8 +30,6 @@ _log = logging.getLogger("planish")
 
 # A conversion of more elements is timed on a part.
 _MOST_CONVERTED = 1 << 23
-# Where windows overlap, another algorithm can halve the time. Elsewhere a tactic gains a few percent.
-_OVERLAP_PROMISE = 8
 
 
 @dataclass(frozen=True)
@@ -61,10 +58,7 @@ class _Contest:
 
     @property
     def weight(self) -> float:
-        if self.is_plugin:
-            return math.inf
-        promise = _OVERLAP_PROMISE if _overlaps(self.problem.node) else 1
-        return self.problem.operations * self.problem.scale * len(self.nodes) * promise
+        return math.inf if self.is_plugin else self.problem.operations * self.problem.scale * len(self.nodes)
 
     @property
     def label(self) -> str:
@@ -99,21 +93,15 @@ class Tuner:
         return choose(graph, seconds, partial(self._conversion_seconds, probe.sizes))
 
     def race(self, graphs: Sequence[Graph]) -> list[float]:
-        """The seconds of whole graphs of fixed sizes, each with the best of its promising algorithms."""
-        subject = f"{self._level} race at their best of\n{text_of(graphs)}"
+        """The seconds of whole graphs of fixed sizes, built by rule."""
+        subject = f"{self._level} race of\n{text_of(graphs)}"
         if (times := self._cache.get(subject)) is None:
-            owners, rivals = [], []
-            for number, graph in enumerate(graphs):
-                arrays, offers = [made_up(x.type) for x in graph.inputs], EFFORTS["quick"].offers
-                choices = [{node: x} for node in filter(_overlaps, graph.walk()) for x in self._variants(node, offers)]
-                for variants in choices or [{}]:
-                    trial = self._bench.start(graph, variants)
-                    trial.run(arrays)
-                    owners.append(number)
-                    rivals.append(partial(trial.seconds, arrays, conversions=True))
-            entries = list(zip(owners, race(rivals, self._effort.seconds_per_variant)))
-            best = [min(seconds for owner, seconds in entries if owner == number) for number in range(len(graphs))]
-            times = self._cache.put(subject, best)
+            rivals = []
+            for graph in graphs:
+                trial, arrays = self._bench.start(graph, {}), [made_up(x.type) for x in graph.inputs]
+                trial.run(arrays)
+                rivals.append(partial(trial.seconds, arrays, conversions=True))
+            times = self._cache.put(subject, race(rivals, self._effort.seconds_per_variant))
         return list(times)
 
     def _variants(self, node: Node, most_offers: int | None) -> tuple[Variant, ...]:
@@ -188,10 +176,6 @@ class Tuner:
         if self._level == "full" and not _log.isEnabledFor(logging.INFO) and (progress or self._has_reported):
             print(f"\r{progress:60}", end="" if progress else "\r", file=sys.stderr, flush=True)
         self._has_reported = bool(progress)
-
-
-def _overlaps(node: Node) -> bool:
-    return isinstance(node.op, Conv) and any(slide.taps > slide.stride for slide in node.op.window)
 
 
 def _sound(contest: _Contest, verdicts: Sequence[Verdict], has_sample: bool) -> dict[Variant, float]:

@@ -1,6 +1,6 @@
 """The CPU back end: kernels written in Python, compiled by LLVM."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -15,6 +15,7 @@ from planish.backends.cpu.machine_code import object_code
 from planish.backends.cpu.pool import emit_pool
 from planish.backends.cpu.targets import TARGETS, Target, find_target
 from planish.backends.steps import executable_of
+from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Node
 from planish.ir.program import Program
 from planish.ir.variants import Variant
@@ -51,9 +52,9 @@ class CpuDevice:
     def products(self) -> FastProducts:
         return fast_products(self.target)
 
-    def offers(self, node: Node, tf32: bool = False) -> Sequence[AutoTuneCombination]:
+    def offers(self, node: Node, sizes: Mapping[Symbol, int], tf32: bool = False) -> Sequence[AutoTuneCombination]:
         kind = type(node.op)
-        return OFFERS[kind](node.op, node, self.target) if kind in OFFERS else ()
+        return OFFERS[kind](node.op, node, self.target, sizes) if kind in OFFERS else ()
 
     def choose(self, node: Node, variant: Variant | None) -> Choice | Whole:
         kind = type(node.op)

@@ -36,15 +36,15 @@ def _clamp(x: Val, low: float, high: float) -> Val:
     return smaller(larger(x, low), high)
 
 
-def _reduced(x: Val, sign: int = 1) -> tuple[Val, Val]:
-    """r, and the float whose lowest bits are n + 127, where x = sign n ln 2 + r."""
-    rounded = fma(x, sign / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
+def _reduced(x: Val, sign: int = 1, lift: int = 0) -> tuple[Val, Val]:
+    """r, and the float whose lowest bits are n + lift + 127, where x = sign n ln 2 + r."""
+    rounded = fma(x, sign / math.log(2), _ROUNDER + lift)
+    n = rounded - (_ROUNDER + lift)
     return fma(n, -sign * _LN2_LOW, fma(n, -sign * _LN2_HIGH, x)), rounded
 
 
-def _exp_parts(x: Val) -> tuple[Val, Val]:
-    r, rounded = _reduced(x)
+def _exp_parts(x: Val, lift: int = 0) -> tuple[Val, Val]:
+    r, rounded = _reduced(x, lift=lift)
     return _polynomial(r, _EXP), rounded
 
 
@@ -60,9 +60,9 @@ def exp(x: Val) -> Val:
     return fraction * _power_of_two(both >> 1) * _power_of_two(both - (both >> 1))
 
 
-def exp_of_negative(x: Val) -> Val:
-    """exp for x <= 0, which cannot overflow. It gives 0 below 2**-126, and is else as exact."""
-    fraction, rounded = _exp_parts(larger(x, -88))
+def exp_of_negative(x: Val, lift: int = 0) -> Val:
+    """exp(x) * 2**lift for x <= 0, which cannot overflow. It gives 0 below 2**-126, and is else as exact."""
+    fraction, rounded = _exp_parts(larger(x, -88 - lift * math.log(2)), lift)
     return fraction * _power_of_two(rounded.bits_as(I32))
 
 

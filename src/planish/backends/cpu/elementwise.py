@@ -75,8 +75,9 @@ def _shift(left: bool) -> Callable[[Val, Val], Val]:
     return shift
 
 
-def exp_of_negative(x: Val) -> Val:
-    return approximations.exp_of_negative(x) if x.dtype == F32 else c_function("exp", x)
+def exp_of_negative(x: Val, lift: int = 0) -> Val:
+    """In float32, the result is multiplied by 2**lift."""
+    return approximations.exp_of_negative(x, lift) if x.dtype == F32 else c_function("exp", x)
 
 
 _APPROXIMATED: dict[str, Callable[..., Val]] = {

@@ -7,12 +7,8 @@ from planish.backends.cpu.language import Int, Kernel, Lanes, Val, dot, larger, 
 from planish.backends.cpu.language.values import from_bits
 from planish.ir import dims, records
 from planish.ir.dims import Dim
-from planish.ir.graph import Op
 from planish.ir.tensors import Apply, Core, Expr, Literal, Load, Lookup, Position, Store, Tensor
-from planish.ir.types import BOOL, I64
-from planish.ops import Cast, Elementwise
-
-_STEADY = ("add", "sub", "mul", "neg", "abs", "min", "max", "where", "erf", "gelu", "sigmoid", "tanh", "round")
+from planish.ir.types import I64
 
 
 class Point:
@@ -123,13 +119,6 @@ def prefetch(k: Kernel, tensor: Tensor, index: Sequence[Int], near: bool = False
         *_, row_stride, column_stride = strides = load.position.strides
         if column_stride == 1 and row_stride != 0 and not load.position.lookups:
             (k.start_of(Tensor(tensor.shape, load)) + dot(index, k.dims(strides))).prefetch(near)
-
-
-def ignores_denormals(result: Tensor) -> bool:
-    """Whether an epilogue's value can only move by about a denormal if those count as zero. A logarithm's is not."""
-    applied = list(records.find(result.expr, Apply))
-    steady: set[Op] = set(map(Elementwise, _STEADY))
-    return all(x.op in steady or (isinstance(x.op, Cast) and x.dtype != BOOL) for x in applied)
 
 
 def cycles(tensor: Tensor) -> int:

@@ -1,6 +1,6 @@
 """The NVIDIA back end: kernels written as Triton text, with memory, streams and libraries from PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import planish.backends.cuda.kernels  # noqa: F401
@@ -11,6 +11,7 @@ from planish.backends.cuda.machine import Machine
 from planish.backends.cuda.planning import Planner
 from planish.backends.steps import executable_of
 from planish.ir import dims
+from planish.ir.dims import Symbol
 from planish.ir.dumps import dump, dumping
 from planish.ir.graph import Graph, Node
 from planish.ir.program import Program
@@ -48,7 +49,7 @@ class CudaDevice:
     def products(self) -> FastProducts:
         return FastProducts(halves=HALVES, byte_rows=I8)
 
-    def offers(self, node: Node, tf32: bool = False) -> Sequence[AutoTuneCombination]:
+    def offers(self, node: Node, sizes: Mapping[Symbol, int], tf32: bool = False) -> Sequence[AutoTuneCombination]:
         if type(node.op) not in CHOOSERS:
             return ()
         left_out = {0} if tf32 else {0, Tactic.TF32}

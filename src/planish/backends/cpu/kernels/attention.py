@@ -1,11 +1,11 @@
 """Attention, a head at a time: its keys and values are packed once, and a strip of scores never leaves the cache."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from planish.backends.cpu.elementwise import exp_of_negative
-from planish.backends.cpu.kernels.contraction import quickly
+from planish.backends.cpu.kernels.chains import CHAIN, Carry, is_deep
 from planish.backends.cpu.kernels.dots import Dot
 from planish.backends.cpu.kernels.registry import tactic_offers, tunes, working_dtype
 from planish.backends.cpu.kernels.tile import Repeats, Strips, Tile
@@ -26,13 +26,14 @@ from planish.backends.cpu.language import (
 )
 from planish.backends.cpu.points import Point
 from planish.backends.cpu.targets import Target
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, Symbol
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
-from planish.ir.types import BOOL, I64
+from planish.ir.types import BOOL, F64, I64
 from planish.ir.variants import Variant
 from planish.lowering.backend import AsExpression, AsView, Choice
 from planish.ops import Attention, PackedAttention
+from planish.ops.products import LONGEST_CHAIN
 from planish.runtime.system import CACHE_LINE
 from planish.tuning.combinations import AutoTuneCombination
 
@@ -85,16 +86,15 @@ class AttentionKernel:
         cycles = (queries // cuts + 8) * tokens * (depth + value_width + 32) // (2 * self.tile.lanes)
         tasks = [batch, heads, cuts]
         for start, stop in k.parallel(times(tasks), cycles + 200):
-            with quickly(k, result):
-                for (row, number), first, last in k.runs(tasks, start, stop):
-                    if not boundaries:
-                        head.emit(_Task(row, number, 0, queries, tokens), first, last, cuts)
-                        continue
-                    ends = k.start_of(boundaries[0]) + row
-                    begin = smaller(larger(ends[0], 0), all_tokens)
-                    length = smaller(smaller(ends[1], all_tokens) - begin, most_tokens)
-                    with k.when(length > 0):
-                        head.emit(_Task(0, number, begin, length, length), first, last, cuts)
+            for (row, number), first, last in k.runs(tasks, start, stop):
+                if not boundaries:
+                    head.emit(_Task(row, number, 0, queries, tokens), first, last, cuts)
+                    continue
+                ends = k.start_of(boundaries[0]) + row
+                begin = smaller(larger(ends[0], 0), all_tokens)
+                length = smaller(smaller(ends[1], all_tokens) - begin, most_tokens)
+                with k.when(length > 0):
+                    head.emit(_Task(0, number, begin, length, length), first, last, cuts)
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,7 @@ class _Head:
         rows = self.strips_per_block * tile.rows
         self.scores = k.scratch(tile.dtype, rows * self.score_stride)
         self.sums = k.scratch(tile.dtype, rows * self.sum_stride)
+        self.carried = k.scratch(F64, rows * self.sum_stride)
         self.scales = k.scratch(tile.dtype, rows)
         self.query_table, self.score_table = k.scratch(I64, rows), k.scratch(I64, rows)
 
@@ -135,6 +136,7 @@ class _Head:
         self.pack(task.batch, task.head // self.heads_per_key)
         for row in k.loop(self.strips_per_block * self.tile.rows):
             self.score_table[row] = (self.scores + row * self.score_stride).address
+        self.finite_from = k.variable(task.tokens)  # the first of the last tokens that are known to be finite
         self.strips = strips = Strips.of(task.queries, self.tile.rows)
         # Cuts fall between blocks, so that what a block skips does not depend on the number of threads.
         blocks = ceil_div(strips.count, self.strips_per_block)
@@ -168,7 +170,7 @@ class _Head:
         seen = k.variable(self.keys_in_sight([batch, head], top, rows))
         with k.repeat() as go_on_while:
             keys, lowest = seen.value, k.variable(0, tile.dtype)
-            for at, count, first, height in self.pieces(keys, first_strip, last_strip):
+            for at, count, first, height in self.pieces(0, keys, first_strip, last_strip):
                 tile.multiply(
                     k,
                     rows=height,
@@ -190,31 +192,43 @@ class _Head:
         keys = seen.value
         for row in k.loop(rows):
             self.scales[row] = self.exponentiate(self.scores + row * self.score_stride, self.scales[row], keys)
-        for at, count, first, height in self.pieces(keys, first_strip, last_strip):
-            tile.multiply(
-                k,
-                rows=height,
-                table=self.score_table + first,
-                left_offset=at,
-                depth=count,
-                resumes=at,
-                panels=self.packed_values + at * tile.width,
-                out=self.sums + first * self.sum_stride,
-                out_stride=self.sum_stride,
-                repeats=Repeats(ceil_div(self.value_width, tile.width), 0, self.tokens * tile.width, tile.width),
-            )
+        self.weigh_values(keys, first_strip, last_strip, rows)
         for row in k.loop(rows):
             for lanes in k.vectors(self.value_width, tile.lanes):
                 core = (self.sums + row * self.sum_stride)[Lanes(lanes.start, lanes.width)] * self.scales[row]
                 Point(k, [batch, top + row, head], lanes).write(self.result, core)
 
-    def pieces(self, keys: Int, first_strip: Int, last_strip: Int) -> Iterator[tuple[Int, Int, Int, Int]]:
+    def weigh_values(self, keys: Int, first_strip: Int, last_strip: Int, rows: Int) -> None:
+        k, tile, deep = self.k, self.tile, is_deep(self.tokens)
+        carry, chain = Carry(k, self.carried, rows * self.sum_stride), select(deep, CHAIN, LONGEST_CHAIN)
+        for _ in k.provided(deep):
+            carry.clear()
+        for start in k.loop(larger(keys, 1), step=chain):
+            for at, count, first, height in self.pieces(start, smaller(start + chain, keys), first_strip, last_strip):
+                tile.multiply(
+                    k,
+                    rows=height,
+                    table=self.score_table + first,
+                    left_offset=at,
+                    depth=count,
+                    resumes=at - start,
+                    panels=self.packed_values + at * tile.width,
+                    out=self.sums + first * self.sum_stride,
+                    out_stride=self.sum_stride,
+                    repeats=Repeats(ceil_div(self.value_width, tile.width), 0, self.tokens * tile.width, tile.width),
+                )
+            for _ in k.provided(deep):
+                carry.add(self.sums)
+        for _ in k.provided(deep):
+            carry.deliver(self.sums, 0, carry.count)
+
+    def pieces(self, start: Int, stop: Int, first_strip: Int, last_strip: Int) -> Iterator[tuple[Int, Int, Int, Int]]:
         """The first key and the number of keys, then the first row within the block and the number of rows."""
-        for at in self.k.loop(larger(keys, 1), step=_KEYS_AT_ONCE):
+        for at in self.k.loop(larger(stop, 1), start, _KEYS_AT_ONCE):
             for strip in self.k.loop(last_strip, first_strip):
                 top = self.strips.start(strip)
                 first, height = top - self.strips.start(first_strip), self.strips.start(strip + 1) - top
-                yield at, smaller(keys - at, _KEYS_AT_ONCE), first, height
+                yield at, smaller(stop - at, _KEYS_AT_ONCE), first, height
 
     def prefetch(self, token: Int, rows: Int) -> None:
         """A head's rows lie far apart, where the processor does not look for them."""
@@ -245,7 +259,25 @@ class _Head:
                 go_on_while(lanes.where(lowered <= _MASKED, True).fold(Val.__and__))
                 end.value = start
             most.value = larger(most.value, end.value)
-        return most.value
+        return larger(most.value, self.finite_tail(most.value))
+
+    def finite_tail(self, wanted: Int) -> Val:
+        """Where the tokens begin whose keys and values are all finite, looking back no further than `wanted`.
+
+        Only those may be skipped: a weight of zero makes NaN of the others, whichever rows share a block.
+        """
+        k, task = self.k, self.task
+        with k.repeat() as go_on_while:
+            token = self.finite_from.value - 1
+            go_on_while(token >= wanted)
+            zeros = k.variable(0, self.tile.dtype, self.tile.lanes)
+            for x in self.keys, self.values:
+                index = [task.batch, task.start + token, task.head // self.heads_per_key]
+                for lanes in k.vectors(k.dim(x.shape[3]), self.tile.lanes):
+                    zeros.value = zeros.value + Point(k, index, lanes).read(x) * 0
+            go_on_while(zeros.value.equals(0).fold(Val.__and__))
+            self.finite_from.value = token
+        return self.finite_from.value
 
     def mask(self, scores: Pointer, row: list[Int], keys: Int) -> Val:
         """Scale and mask a row, fill it up with minus infinity, and give its greatest score."""
@@ -261,14 +293,17 @@ class _Head:
     def exponentiate(self, scores: Pointer, peak: Val, keys: Int) -> Val:
         """Turn a row into weights, and give the factor that makes them add up to one."""
         k, width = self.k, self.step
-        total = k.variable(0, self.tile.dtype, width)
+        total = k.variable(0, F64)
         if self.op.zeroes_masked:
             peak = select(peak > -math.inf, peak, 0)
-        for at in k.loop(keys, step=width):
-            scores[Lanes(at, width)] = weight = exp_of_negative(scores[Lanes(at, width)] - peak)
-            total.value = total.value + weight
+        for start in k.loop(keys, step=LONGEST_CHAIN):  # of which each lane has only a part
+            sums = k.variable(0, self.tile.dtype, width)
+            for at in k.loop(smaller(start + LONGEST_CHAIN, keys), start, width):
+                scores[Lanes(at, width)] = weight = exp_of_negative(scores[Lanes(at, width)] - peak)
+                sums.value = sums.value + weight
+            total.value = total.value + sums.value.fold(Val.__add__).to(F64)
         # The sum is at least 1, unless there is no key at all.
-        scale = k.variable(1 / larger(total.value.fold(Val.__add__), 1))
+        scale = k.variable(1 / larger(total.value.to(self.tile.dtype), 1))
         if self.op.zeroes_nan:
             with k.when(scale.value.differs(scale.value)):
                 scale.value = 1
@@ -282,7 +317,9 @@ class _Head:
         return 2 * self.tile.lanes
 
 
-def _offers(op: Attention | PackedAttention, node: Node, target: Target) -> Sequence[AutoTuneCombination]:
+def _offers(
+    op: Attention | PackedAttention, node: Node, target: Target, sizes: Mapping[Symbol, int]
+) -> Sequence[AutoTuneCombination]:
     return tactic_offers((1, 2), filter(None, PLANS))
 
 

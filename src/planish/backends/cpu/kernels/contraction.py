@@ -1,10 +1,11 @@
 """The parallel driver of matmul and convolution. A convolution's rows are pixels, and each has several taps."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from planish.backends.cpu.kernels.chains import is_deep
 from planish.backends.cpu.kernels.dots import Dot
 from planish.backends.cpu.kernels.panels import Panels
 from planish.backends.cpu.kernels.tile import Strips, Tile
@@ -21,12 +22,12 @@ from planish.backends.cpu.language import (
     smaller,
     times,
 )
-from planish.backends.cpu.points import Point, ignores_denormals, prefetch
+from planish.backends.cpu.points import Point, prefetch
 from planish.backends.cpu.targets import Target
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.tensors import Tensor, coalesce, dense_strides
-from planish.ir.types import BOOL, I64
+from planish.ir.types import BOOL, F32, I64
 from planish.ops import Slide
 from planish.runtime.system import CACHE_LINE
 
@@ -85,8 +86,9 @@ def plans_for(target: Target, dot: Dot, depth: Dim, taps: int, columns: Dim, pac
         tile, usual = (x.tile(target, dot, depth * taps, columns, packed) for x in (plan, replace(plan, vectors=0)))
         if plan.vectors and (tile == usual or plan.vectors > target.tile_vectors + 1 or not _fills(tile, columns)):
             return False
-        is_deep = taps == 1 and depth % dot.group == 0 and depth * dot.left.itemsize >= 2 * plan.depth_bytes
-        return is_deep or not plan.depth_bytes
+        has_parts = taps == 1 and depth % dot.group == 0 and depth * dot.left.itemsize >= 2 * plan.depth_bytes
+        # A part resumes the chain of the one before it, and a deep sum has other chains.
+        return not plan.depth_bytes or (has_parts and not (dot.sums == F32 and is_deep(depth)))
 
     return [tactic for tactic, plan in PLANS.items() if tactic and suits(plan)]
 
@@ -111,11 +113,6 @@ class _Block(NamedTuple):
     last_strip: Int
     first_row: Int
     rows: Int
-
-
-def quickly(k: Kernel, result: Tensor) -> AbstractContextManager[None]:
-    """Products flush denormals, unless their epilogue might make much of one."""
-    return k.flushing_denormals() if ignores_denormals(result) else nullcontext()
 
 
 class Contraction:
@@ -160,14 +157,13 @@ class Contraction:
             if any(self.pads):
                 for d in k.loop(self.depth):
                     self.zeros[d * self.depth_stride] = 0
-            with quickly(k, self.result):
-                for (*batch, number), first_panel, last_panel in k.runs(tasks, start, stop):
-                    first_strip, last_strip = blocks.start(number), blocks.start(number + 1)
-                    first_row, last_row = strips.start(first_strip), strips.start(last_strip)
-                    self.fill_table(batch, first_row, last_row)
-                    block = _Block(batch, first_strip, last_strip, first_row, last_row - first_row)
-                    for panel, depth_start, kept in self.passes(first_panel, last_panel):
-                        self.emit_pass(block, panel, depth_start, kept, last_panel)
+            for (*batch, number), first_panel, last_panel in k.runs(tasks, start, stop):
+                first_strip, last_strip = blocks.start(number), blocks.start(number + 1)
+                first_row, last_row = strips.start(first_strip), strips.start(last_strip)
+                self.fill_table(batch, first_row, last_row)
+                block = _Block(batch, first_strip, last_strip, first_row, last_row - first_row)
+                for panel, depth_start, kept in self.passes(first_panel, last_panel):
+                    self.emit_pass(block, panel, depth_start, kept, last_panel)
 
     def strips_per_block(self) -> Int:
         """A block's rows should stay in the second-level cache while the panels stream past them."""

@@ -1,6 +1,6 @@
 """Convolution: as a contraction over taps, unless another algorithm is chosen."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.contraction import PLANS, Contraction, Plan, Problem, plans_for
@@ -14,6 +14,7 @@ from planish.backends.cpu.kernels.winograd import SCHEMES, choose_winograd, wino
 from planish.backends.cpu.language import Kernel
 from planish.backends.cpu.targets import Target
 from planish.ir import dims
+from planish.ir.dims import Symbol
 from planish.ir.graph import Node
 from planish.ir.program import Packing
 from planish.ir.tensors import Load, Position, Tensor
@@ -61,19 +62,19 @@ def _stays_in_place(node: Node, target: Target) -> bool:
     return x.node is None and dims.provably(_FEW_CHANNELS - x.shape[1]) and not dot_for(node, target).reads_words
 
 
-def _offers(op: Conv, node: Node, target: Target) -> Sequence[AutoTuneCombination]:
+def _offers(op: Conv, node: Node, target: Target, sizes: Mapping[Symbol, int]) -> Sequence[AutoTuneCombination]:
     if _is_depthwise(op, node) or is_thin(op, node, target):
-        return channels_last_offers(op, node, target)
+        return channels_last_offers(op, node, target, sizes)
     (x, weights), dot = node.inputs, dot_for(node, target)
     outputs, depth, *taps = weights.shape
     packed, last = isinstance(weights.op, Constant), "DHWC" if x.rank == 5 else "HWC"
     direct = plans_for(target, dot, depth, dims.evaluate(dims.product(taps), {}), outputs // op.groups, packed)
-    transformed = winograd_tactics(op, node)
     usual, other = f"{last}, LINEAR, {last}", f"LINEAR, LINEAR, {last}"
+    if transformed := winograd_tactics(op, node, target, sizes):
+        return [AutoTuneCombination(None, usual, some) for some in (transformed[:1], transformed[:1], transformed)]
     if _stays_in_place(node, target):
         return [*tactic_offers((), direct, other)[::2], *tactic_offers((), direct, usual)[::2]]
-    # On one axis the most points nearly always win. On two, a small picture may want fewer.
-    offers = tactic_offers(transformed[: min(len(taps), 2)], [*transformed, *direct], usual)
+    offers = tactic_offers((), direct, usual)
     return [*offers, AutoTuneCombination(None, other)] if x.node is None and not dot.reads_words else offers
 
 

@@ -1,12 +1,14 @@
 """Kernels that sweep along some axes, once or several times: reductions, softmax, norms and scans."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from planish.backends.cpu.elementwise import apply, exp_of_negative
 from planish.backends.cpu.halves import widen
 from planish.backends.cpu.kernels.registry import chooses_for, working_dtype
-from planish.backends.cpu.language import Int, Kernel, Lanes, Val, Variable, ceil_div, times
+from planish.backends.cpu.language import Int, Kernel, Lanes, Val, Variable, ceil_div, fma, larger, select, times
 from planish.backends.cpu.points import Point, cycles
 from planish.backends.cpu.targets import Target
 from planish.ir import dims
@@ -21,6 +23,8 @@ from planish.ops.reductions import Combiner, identity
 _CHAINS = 4
 # A float32 sum drifts, and stalls at 2**24 times its terms. After this many it is carried over into a float64.
 _TERMS_PER_CARRY = 256
+# A softmax's powers are all raised by this many bits, so that those which end as denormals are not lost on the way.
+_LIFT = 26
 
 
 @dataclass
@@ -52,33 +56,40 @@ class Line:
         return widen(point.read(self.x))
 
     def reduce(self, combiner: Combiner, term: Callable[[Val], Val] = lambda x: x) -> Val:
+        return self.reduce_all(combiner, [term])[0]
+
+    def reduce_all(self, combiner: Combiner, terms: Sequence[Callable[[Val], Val]]) -> list[Val]:
+        """Several reductions in one sweep."""
         dtype = working_dtype(self.x.dtype)
         nothing = identity(combiner, dtype)
-        total = self.k.variable(nothing, dtype, self.width)
-        points = self.carrying(total) if (combiner, dtype) == ("add", F32) and self.may_be_long else self.points()
+        totals = [self.k.variable(nothing, dtype, self.width) for _ in terms]
+        points = self.carrying(totals) if (combiner, dtype) == ("add", F32) and self.may_be_long else self.points()
         for point in points:
-            value = term(self.read(point))
-            total.value = apply(combiner, total.value, value if self.across else point.lanes.where(value, nothing))
-        return total.value if self.across else total.value.fold(lambda a, b: apply(combiner, a, b))
+            for total, term in zip(totals, terms):
+                value = term(self.read(point))
+                total.value = apply(combiner, total.value, value if self.across else point.lanes.where(value, nothing))
+        return [x.value if self.across else x.value.fold(partial(apply, combiner)) for x in totals]
 
     @property
     def may_be_long(self) -> bool:
         terms = times([*self.sizes[:-1], self.sizes[-1] if self.across else ceil_div(self.sizes[-1], self.width)])
         return isinstance(terms, Val) or terms > _TERMS_PER_CARRY
 
-    def carrying(self, total: Variable) -> Iterator[Point]:
-        """The points, for a float32 sum whose error must not grow with their number."""
-        carried, count = self.k.variable(0, F64, self.width), self.k.variable(0)
+    def carrying(self, totals: Sequence[Variable]) -> Iterator[Point]:
+        """The points, for float32 sums whose error must not grow with their number."""
+        carries, count = [self.k.variable(0, F64, self.width) for _ in totals], self.k.variable(0)
         for point in self.points():
             yield point
             count.value = count.value + 1
             with self.k.when(count.value.equals(_TERMS_PER_CARRY)):
-                carried.value, total.value, count.value = carried.value + total.value.to(F64), 0, 0
-        total.value = (carried.value + total.value.to(F64)).to(F32)
+                count.value = 0
+                for carried, total in zip(carries, totals):
+                    carried.value, total.value = carried.value + total.value.to(F64), 0
+        for carried, total in zip(carries, totals):
+            total.value = (carried.value + total.value.to(F64)).to(F32)
 
-    def mean(self, term: Callable[[Val], Val] = lambda x: x) -> Val:
-        total = self.reduce("add", term)
-        return total / self.k.value(times(self.sizes)).to(total.dtype)
+    def means(self, *terms: Callable[[Val], Val]) -> list[Val]:
+        return [total / self.k.value(times(self.sizes)).to(total.dtype) for total in self.reduce_all("add", terms)]
 
 
 def lines(k: Kernel, x: Tensor, result: Tensor, axes: Sequence[int], in_order: bool = False) -> Iterator[Line]:
@@ -129,14 +140,17 @@ class SoftmaxKernel:
 
     def emit_line(self, line: Line) -> None:
         peak = line.reduce("max")
-        scale = 1 / line.reduce("add", lambda x: exp_of_negative(x - peak))
+        scale = 1 / line.reduce("add", lambda x: exp_of_negative(x - peak, _LIFT))
         for point in line.points():
-            point.write(line.result, exp_of_negative(line.read(point) - peak) * scale)
+            point.write(line.result, exp_of_negative(line.read(point) - peak, _LIFT) * scale)
 
 
 @dataclass(frozen=True)
 class NormalizeKernel:
-    """The variance has a sweep of its own: from a sum of squares it would cancel when the mean is large."""
+    """The corrected two-pass algorithm: a second sweep finds the variance, and what rounding has left of the mean.
+
+    A line whose squares leave the range of its type is measured once more, multiplied by a power of two.
+    """
 
     op: Normalize
 
@@ -145,10 +159,29 @@ class NormalizeKernel:
             self.emit_line(line)
 
     def emit_line(self, line: Line) -> None:
-        mean = line.mean() if self.op.centres else 0
-        scale = 1 / apply("sqrt", line.mean(lambda x: (x - mean) * (x - mean)) + self.op.epsilon)
+        k, dtype = line.k, working_dtype(line.x.dtype)
+        rescue = self.op.rescue(dtype)
+        factor, mean, rest, variance = (k.variable(x, dtype, line.width if line.across else 1) for x in (1, 0, 0, 0))
+
+        def centred(x: Val) -> Val:
+            return fma(x, factor.value, -mean.value)
+
+        with k.repeat() as go_on_while:
+            if self.op.centres:
+                (mean.value,) = line.means(lambda x: x * factor.value)
+                rest.value, squares = line.means(centred, lambda x: centred(x) * centred(x))
+            else:
+                (squares,) = line.means(lambda x: centred(x) * centred(x))
+            variance.value = larger(squares - rest.value * rest.value, 0)
+            better = select(
+                squares < math.inf, select(squares < rescue.least, rescue.grow, factor.value), rescue.shrink
+            )
+            go_on_while(factor.value.equals(1).fold(Val.__and__) & better.differs(1).fold(Val.__or__))
+            factor.value = better
+        epsilon = select(factor.value.equals(1), k.value(self.op.epsilon, dtype), rescue.epsilon)
+        scale = 1 / apply("sqrt", variance.value + epsilon)
         for point in line.points():
-            point.write(line.result, (line.read(point) - mean) * scale)
+            point.write(line.result, (centred(line.read(point)) - rest.value) * scale)
 
 
 @dataclass(frozen=True)

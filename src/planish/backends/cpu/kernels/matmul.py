@@ -1,6 +1,6 @@
 """Matrix products, as a contraction without taps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.contraction import PLANS, Contraction, Plan, Problem, plans_for
@@ -11,7 +11,7 @@ from planish.backends.cpu.kernels.tile import Tile
 from planish.backends.cpu.language import Kernel
 from planish.backends.cpu.targets import Target
 from planish.ir import dims
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, Symbol
 from planish.ir.graph import Node
 from planish.ir.program import Packing
 from planish.ir.tensors import Tensor
@@ -71,7 +71,7 @@ def dot_for(node: Node, target: Target) -> Dot:
     return Dot.plain(node.output.dtype)
 
 
-def _offers(op: MatMul, node: Node, target: Target) -> Sequence[AutoTuneCombination]:
+def _offers(op: MatMul, node: Node, target: Target, sizes: Mapping[Symbol, int]) -> Sequence[AutoTuneCombination]:
     right = node.inputs[1]
     tactics = plans_for(
         target, dot_for(node, target), right.shape[-2], 1, right.shape[-1], isinstance(right.op, Constant)

@@ -1,10 +1,11 @@
 """The door through which kernels enter: each operator has a function that chooses one for a node."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from planish.backends.cpu.language import Kernel
 from planish.backends.cpu.targets import Target
+from planish.ir.dims import Symbol
 from planish.ir.graph import Node, Op
 from planish.ir.tensors import Tensor
 from planish.ir.types import F32, HALVES, DType
@@ -15,7 +16,7 @@ from planish.tuning.combinations import AutoTuneCombination
 SomeOp = TypeVar("SomeOp", bound=Op)
 
 CHOOSERS: dict[type[Op], Callable[..., Choice | Whole]] = {}
-OFFERS: dict[type[Op], Callable[[Any, Node, Target], Sequence[AutoTuneCombination]]] = {}
+OFFERS: dict[type[Op], Callable[[Any, Node, Target, Mapping[Symbol, int]], Sequence[AutoTuneCombination]]] = {}
 
 
 @runtime_checkable
@@ -36,7 +37,7 @@ def chooses_for(kind: type[SomeOp]) -> Callable[[Callable[[SomeOp, Node, Target]
 
 
 def tunes(
-    kind: type[SomeOp], offers: Callable[[SomeOp, Node, Target], Sequence[AutoTuneCombination]]
+    kind: type[SomeOp], offers: Callable[[SomeOp, Node, Target, Mapping[Symbol, int]], Sequence[AutoTuneCombination]]
 ) -> Callable[[Callable[[SomeOp, Node, Target, Variant | None], Choice]], None]:
     """The same for an operator with alternatives. Its chooser is also told which of the offers was taken."""
 

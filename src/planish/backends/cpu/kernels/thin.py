@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from planish.backends.cpu.kernels.chains import is_deep
 from planish.backends.cpu.kernels.window import Sweep, WindowKernel
 from planish.backends.cpu.language import Int, Kernel, Pointer, Val
 from planish.backends.cpu.targets import Target
@@ -42,6 +43,8 @@ def is_thin(op: Conv, node: Node, target: Target) -> bool:
     if not (isinstance(outputs, int) and isinstance(channels, int) and isinstance(taps, int)):
         return False
     vectors = -(-channels // target.lanes(F32))
+    if is_deep(taps * vectors):  # a tile cuts such sums into chains
+        return False
     return 0 < outputs * (_PER_PRODUCT * taps * vectors + _PER_OUTPUT) < taps * channels
 
 

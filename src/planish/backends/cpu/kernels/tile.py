@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from planish.backends.cpu.kernels.chains import CHAIN, Carry, is_deep
 from planish.backends.cpu.kernels.dots import Dot
 from planish.backends.cpu.language import (
     Function,
@@ -28,7 +29,7 @@ from planish.backends.cpu.language import (
 )
 from planish.backends.cpu.targets import Target
 from planish.ir.dims import Dim
-from planish.ir.types import I16, I64, U8, DType
+from planish.ir.types import F32, F64, I16, I64, U8, DType
 from planish.runtime.system import CACHE_LINE
 
 _UNROLL = 4
@@ -97,14 +98,51 @@ class Tile:
     ) -> None:
         """out[r, c] = the sum over taps t, depths d of table[t, r][left_offset + d * depth_stride] * panels[t, d, c].
 
-        If it `resumes`, the sums start from what `out` holds. Meanwhile it prefetches from `upcoming`, as much as one
-        in `upcoming_share` parts of a panel. A depth that is not known here must be whole groups.
+        If it `resumes`, the sums start from what `out` holds, and the caller sees to the length of their chains.
+        Meanwhile it prefetches from `upcoming`, as much as one in `upcoming_share` parts of a panel. A depth that is
+        not known here must be whole groups.
         """
         step = 0 if upcoming is None else smaller(ceil_div(self._bytes_per_prefetch, upcoming_share), CACHE_LINE)
         call = _Call(
-            rows, table.address, depth // self.dot.group, panels.address, out.address, out_stride, taps, table_stride,
+            rows, table.address, 0, panels.address, out.address, out_stride, taps, table_stride,
             depth_stride, left_offset, resumes, *repeats, 0 if upcoming is None else upcoming.address, step,
         )  # fmt: skip
+        for deep in k.either(self.dtype == F32 and not isinstance(resumes, Val) and is_deep(taps * depth)):
+            (self._many_chains if deep else self._one_chain)(k, call, depth)
+
+    def _many_chains(self, k: Kernel, call: _Call, depth: Int) -> None:
+        """A chain is a part of one tap's depth, or else as many whole taps as fit."""
+        cells, right_bytes = self.rows * self.width, self.dot.right.itemsize
+        sums, carry = (
+            k.stack(cells // 2).viewed_as(F32),
+            Carry(k, k.stack(cells).viewed_as(F64), call.rows * self.width),
+        )
+        together, whole = larger(CHAIN // depth, 1), depth // CHAIN * CHAIN
+
+        def add_chain(turn: Int, tap: Int, taps: Int, start: Int, length: Int) -> None:
+            right_offset = turn * call.right_step + (tap * round_up(depth, self.dot.group) + start) * self.width
+            part = call._replace(
+                table=call.table + tap * call.table_stride * I64.itemsize,
+                taps=taps,
+                left_offset=call.left_offset + turn * call.left_step + start * call.depth_stride,
+                panels=call.panels + right_offset * right_bytes,
+            )
+            self._one_chain(k, part._replace(out=sums.address, out_stride=self.width, times=1, upcoming=0), length)
+            carry.add(sums)
+
+        for turn in k.loop(call.times):
+            carry.clear()
+            for tap in k.loop(call.taps, step=together):
+                for start in k.loop(whole, step=CHAIN):
+                    add_chain(turn, tap, 1, start, CHAIN)
+                for _ in k.provided(depth > whole):
+                    add_chain(turn, tap, smaller(together, call.taps - tap), whole, depth - whole)
+            out = Pointer.at(k.value(call.out), F32) + turn * call.out_step
+            for row in k.loop(call.rows):
+                carry.deliver(out + row * call.out_stride, row * self.width, self.width)
+
+    def _one_chain(self, k: Kernel, call: _Call, depth: Int) -> None:
+        call = call._replace(steps=depth // self.dot.group)
         # What is known to be trivial is built into the routine, and so is a depth too short for a loop.
         limits = _Call(*[1] * len(call))._replace(steps=2 * _UNROLL - 1)
         known = tuple(x if isinstance(x, int) and 0 <= x <= limit else None for x, limit in zip(call, limits))

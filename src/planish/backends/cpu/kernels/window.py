@@ -1,8 +1,10 @@
 """Windows that keep their channels apart: pooling and depthwise convolution, in vectors of channels."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from planish.backends.cpu.elementwise import apply
+from planish.backends.cpu.kernels.chains import is_deep
 from planish.backends.cpu.kernels.registry import tunes, working_dtype
 from planish.backends.cpu.language import (
     Int,
@@ -21,10 +23,10 @@ from planish.backends.cpu.language import (
 )
 from planish.backends.cpu.points import Point
 from planish.backends.cpu.targets import Target
-from planish.ir.dims import Dim
+from planish.ir.dims import Dim, Symbol
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
-from planish.ir.types import F32
+from planish.ir.types import F32, F64
 from planish.ir.variants import Variant
 from planish.lowering.backend import AsDense, AsView, Choice
 from planish.lowering.layouts import channels_last
@@ -57,6 +59,8 @@ class Sweep:
         self.k, self.combiner, self.window = k, kernel.combiner, kernel.window
         self.result, self.x, self.weights = result, x, weights
         self.pixels, self.channels = k.dims(result.shape[:-1]), k.dim(x.shape[-1])
+        is_long = self.combiner == "add" and x.dtype == F32 and is_deep(times([slide.taps for slide in self.window]))
+        self.sums = F64 if is_long else x.dtype
         self.width = k.target.lanes(F32) * (2 if x.shape[-1] % (2 * k.target.lanes(F32)) == 0 else 1)
 
     def emit(self) -> None:
@@ -87,10 +91,10 @@ class Sweep:
             totals = self.fresh_totals(count)
             self.combine(totals, batch, corner, lanes, inside)
             for offset, total in enumerate(totals):
-                out[Lanes(offset * line + lanes.start, self.width)] = total.value
+                out[Lanes(offset * line + lanes.start, self.width)] = total.value.to(out.dtype)
 
     def fresh_totals(self, count: int) -> list[Variable]:
-        return [self.k.variable(identity(self.combiner, self.x.dtype), self.x.dtype, self.width) for _ in range(count)]
+        return [self.k.variable(identity(self.combiner, self.sums), self.sums, self.width) for _ in range(count)]
 
     def combine(
         self, totals: list[Variable], batch: Int, corner: list[Int], lanes: Lanes, inside: bool, output: Int = 0
@@ -141,11 +145,13 @@ class Sweep:
             if not inside:
                 exists = (column >= 0) & (column < k.dim(self.x.shape[-2]))
                 pixel = Pointer.at(select(exists, pixel.address, self.padding.address), pixel.dtype)
-            seen = pixel[lanes]
-            total.value = apply(self.combiner, total.value, seen) if weight is None else fma(seen, weight, total.value)
+            seen, old = pixel[lanes].to(self.sums), total.value
+            total.value = apply(self.combiner, old, seen) if weight is None else fma(seen, weight.to(self.sums), old)
 
 
-def channels_last_offers(op: Conv | Pool, node: Node, target: Target) -> list[AutoTuneCombination]:
+def channels_last_offers(
+    op: Conv | Pool, node: Node, target: Target, sizes: Mapping[Symbol, int]
+) -> list[AutoTuneCombination]:
     """There is no choice, but the neighbours' choices count on the layout."""
     last = "DHWC" if node.output.rank == 5 else "HWC"
     return [AutoTuneCombination(None, ", ".join([last, *["LINEAR"] * (len(node.inputs) - 1), last]))]

@@ -97,22 +97,6 @@ class Function:
         else:
             self.body.call("llvm.aarch64.hint", "void", "i32 1")
 
-    @contextmanager
-    def flushing_denormals(self) -> Iterator[None]:
-        """They count as zero meanwhile, on this thread. Some processors take a hundred cycles over each."""
-        if self.target.processor.architecture != "x86_64":
-            old = Val(self.body, self.body.call("llvm.aarch64.get.fpcr", "i64"), I64)
-            self.body.call("llvm.aarch64.set.fpcr", "void", str(old | 1 << 24))
-            yield
-            self.body.call("llvm.aarch64.set.fpcr", "void", str(old))
-            return
-        flags = self.stack(1).viewed_as(I32)
-        self.body.call("llvm.x86.sse.stmxcsr", "void", str(flags))
-        flags[1] = flags[0] | 0x8040
-        self.body.call("llvm.x86.sse.ldmxcsr", "void", str(flags + 1))
-        yield
-        self.body.call("llvm.x86.sse.ldmxcsr", "void", str(flags))
-
     def keep_order(self) -> None:
         """No instruction is moved past this place."""
         self.body.do('call void asm sideeffect "", ""()')
@@ -139,8 +123,11 @@ class Function:
         yield
         self.body.place(after)
 
-    def either(self, condition: Val) -> Iterator[bool]:
-        """`for holds in f.either(condition):` generates the two sides of a branch."""
+    def either(self, condition: Val | bool) -> Iterator[bool]:
+        """`for holds in f.either(condition):` generates the two sides of a branch, or the one that is known to run."""
+        if not isinstance(condition, Val):
+            yield condition
+            return
         otherwise, after = self.body.new_label(), self.body.new_label()
         self.jump_unless(condition, otherwise)
         yield True
@@ -148,6 +135,10 @@ class Function:
         self.body.place(otherwise)
         yield False
         self.body.place(after)
+
+    def provided(self, condition: Val | bool) -> Iterator[None]:
+        """`for _ in f.provided(condition):` is `when`, but generates nothing for a condition that is known to fail."""
+        return (None for holds in self.either(condition) if holds)
 
     def cases(self, selector: Val, choices: Sequence[int]) -> Iterator[int]:
         """Generates the body once per choice, and runs the one that equals the selector, if any."""

@@ -113,6 +113,9 @@ class Val:
             self.body, self.body.compute(instruction), self.dtype if dtype is None else dtype, width or self.width
         )
 
+    def like(self, number: float) -> Val:
+        return constant(self.body, number, self.dtype, self.width)
+
     def intrinsic(self, name: str, *others: Val) -> Val:
         full_name = f"llvm.{name}.{type_suffix(self.dtype, self.width)}"
         return Val(self.body, self.body.call(full_name, self.type, *map(str, (self, *others))), self.dtype, self.width)

@@ -105,7 +105,11 @@ class _Sweep:
             k.do(f"{peak} = {higher}")
             down = self.tokens(start, tile.columns, span.tokens, "[:, None]")
             values = Point(k, [span.batch, down, self.key_head, column]).read_or_zero(self.values, factors)
-            self.arithmetic.multiply(k, convert(k, weights, sums, factors), values, mixed)
+            # A tile's own sum keeps the chain short. Halves round far more than a long one would.
+            own = mixed if factors in HALVES else k.filled((tile.rows, width), 0, sums)
+            self.arithmetic.multiply(k, convert(k, weights, sums, factors), values, own)
+            if own != mixed:
+                k.do(f"{mixed} = {mixed} + {own}")
         # The total is at least 1, unless there is no key, every score is minus infinity, or one is NaN.
         is_zero = f"~({total} > {zero})" if self.op.zeroes_nan else f"{count} == 0"
         if self.op.zeroes_masked and not self.op.zeroes_nan:

@@ -17,6 +17,7 @@ from planish.ir.types import F32, FLOATS, I32, U8, DType
 from planish.lowering.backend import AsDense, AsView, Choice, Need
 from planish.lowering.layouts import channels_last
 from planish.ops import BlockMatMul, Conv, MatMul, Slide
+from planish.ops.products import LONGEST_CHAIN
 from planish.ops.views import fixed
 
 # All fit in 99 KB of shared memory, which is the least that a supported GPU has.
@@ -32,6 +33,8 @@ _FLOAT_TILES = Tile(64, 64, 16, warps=4, stages=3), Tile(128, 128, 16, 8, 3), Ti
 _PLAIN_TILES = (Tile(16, 16, 16, warps=4, stages=1),)
 # An input with so few channels is read where it lies, whatever its layout.
 _FEW_CHANNELS = 4
+# A deep sum is a sum of chains of this many terms. It is a multiple of every tile's depth.
+_CHAIN = 1024
 
 
 @dataclass(frozen=True)
@@ -67,9 +70,16 @@ def _contract(
         row = k.unravel(k.lanes(f"{down.text} * {tile.rows}", tile.rows, dims.product(rows), "[:, None]"), rows)
         column = k.lanes(f"{right.text} * {tile.columns}", tile.columns, columns, "[None, :]")
         total = k.filled((tile.rows, tile.columns), 0, kernel.arithmetic.sums)
-        if depth != 0:
+        corner = _Corner(k, tile, outer, row, column)
+        if kernel.arithmetic.sums == F32 and not dims.provably(LONGEST_CHAIN - depth):
+            with k.loop(k.size(depth), _CHAIN) as first:
+                chain = k.filled((tile.rows, tile.columns), 0, F32)
+                with k.loop(f"tl.minimum({k.size(depth)} - {first}, {_CHAIN})", tile.depth) as start:
+                    kernel.arithmetic.multiply(k, *factors(corner, k.let(f"{first} + {start}")), chain)
+                k.do(f"{total} = {total} + {chain}")
+        elif depth != 0:
             with k.loop(k.size(depth), tile.depth) as start:
-                kernel.arithmetic.multiply(k, *factors(_Corner(k, tile, outer, row, column), start), total)
+                kernel.arithmetic.multiply(k, *factors(corner, start), total)
         Point(k, [*outer, *row, column]).write(result, total)
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
+
 from planish.backends.cuda.elementwise import apply, convert
 from planish.backends.cuda.kernels.registry import Tactics, chooses_for
 from planish.backends.cuda.points import Point
@@ -129,19 +131,32 @@ class SoftmaxKernel:
 
 @dataclass(frozen=True)
 class NormalizeKernel:
-    """The variance has a sweep of its own: from a sum of squares it would cancel when the mean is large."""
+    """The corrected two-pass algorithm, on a line that is first multiplied by a power of two if it is far from 1."""
 
     op: Normalize
 
     def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
         with lines(script, "normalize", operands[0], result, range(self.op.axis, result.rank)) as tile:
             k, dtype = tile.k, tile.dtype
-            mean = tile.mean() if self.op.centres else literal(0, dtype)
-            variance = tile.mean(lambda x: f"({x} - {mean}) * ({x} - {mean})")
-            deviation = apply(k, "sqrt", dtype, k.let(f"{variance} + {literal(self.op.epsilon, dtype)}"))
-            scale = apply(k, "div", dtype, literal(1, dtype), deviation)
+            rescue, one, zero = self.op.rescue(dtype), literal(1, dtype), literal(0, dtype)
+            peak, limit = tile.reduce("max", lambda x: f"tl.abs({x})"), 2.0 ** (np.finfo(dtype).maxexp * 3 // 8)
+            if_small = f"tl.where({peak} < {literal(1 / limit, dtype)}, {literal(rescue.grow, dtype)}, {one})"
+            factor = k.let(f"tl.where({peak} > {literal(limit, dtype)}, {literal(rescue.shrink, dtype)}, {if_small})")
+            mean = rest = zero
+            if self.op.centres:
+                mean = tile.mean(lambda x: f"{x} * {factor}")
+                rest = tile.mean(lambda x: f"{x} * {factor} - {mean}")
+
+            def centred(x: str) -> str:
+                return k.let(f"{x} * {factor} - {mean} - {rest}")
+
+            variance = tile.mean(lambda x: "{0} * {0}".format(centred(x)))
+            epsilon = (
+                f"tl.where({factor} == {one}, {literal(self.op.epsilon, dtype)}, {literal(rescue.epsilon, dtype)})"
+            )
+            scale = apply(k, "div", dtype, one, apply(k, "sqrt", dtype, k.let(f"{variance} + {epsilon}")))
             with tile.sweep() as (point, x):
-                point.write(tile.result, k.let(f"({x} - {mean}) * {scale}"))
+                point.write(tile.result, k.let(f"{centred(x)} * {scale}"))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Windows that keep their channels apart: pooling and depthwise convolution."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,10 +13,11 @@ from planish.ir import dims
 from planish.ir.dims import Shape
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
-from planish.ir.types import DType
+from planish.ir.types import F32, F64, DType
 from planish.lowering.backend import AsDense, AsView, Choice
 from planish.lowering.layouts import channels_last
 from planish.ops import Conv, Pool, Slide
+from planish.ops.products import LONGEST_CHAIN
 from planish.ops.reductions import Combiner, identity
 
 
@@ -58,13 +60,18 @@ class WindowKernel:
             point.write(result, total)
 
 
+def _summing_dtype(op: Conv | Pool, node: Node) -> DType:
+    dtype = working_dtype(node.output.dtype)
+    return F64 if dtype == F32 and math.prod(slide.taps for slide in op.window) > LONGEST_CHAIN else dtype
+
+
 def choose_depthwise(op: Conv, node: Node) -> Choice:
-    (x, weights), dtype = node.inputs, working_dtype(node.output.dtype)
+    (x, weights), dtype = node.inputs, _summing_dtype(op, node)
     needs = AsView(x.dtype, 1), AsDense(weights.dtype, (*range(1, x.rank), 0))
     return Choice(WindowKernel("add", op.window, dtype), needs, dtype)
 
 
 @chooses_for(Pool)
 def _pool(op: Pool, node: Node) -> Tactics:
-    dtype = working_dtype(node.output.dtype)
+    dtype = _summing_dtype(op, node)
     return {0: Choice(WindowKernel(op.combiner, op.window, dtype), (AsView(node.output.dtype, 1),), dtype)}

@@ -2,18 +2,18 @@
 
 A block of patches is transformed, multiplied and transformed back while it is in the second-level cache. A dilated
 axis is so many interleaved plain ones, and a strided one their sum. A long window on one axis is cut into pieces, which
-lengthen the depth.
+lengthen the depth. A patch that the guard does not pass is computed by the direct method, from the plain weights.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
-from planish.backends.cpu.kernels.contraction import quickly
-from planish.backends.cpu.kernels.cook_toom import Strided, Transform
-from planish.backends.cpu.kernels.dots import Dot
 from planish.backends.cpu.kernels.tile import Strips, Tile
+from planish.backends.cpu.kernels.winograd.guard import Guard
+from planish.backends.cpu.kernels.winograd.transforms import Strided, Transform
 from planish.backends.cpu.language import (
     Int,
     Kernel,
@@ -29,39 +29,18 @@ from planish.backends.cpu.language import (
     times,
 )
 from planish.backends.cpu.points import Point, prefetch
-from planish.backends.cpu.targets import Target
-from planish.ir.graph import Node
-from planish.ir.program import Packing
 from planish.ir.tensors import Tensor, dense_strides
 from planish.ir.types import BOOL, F32, I64
-from planish.lowering.backend import AsView, Choice
 from planish.lowering.layouts import channels_last
-from planish.ops import Constant, Conv, Slide
+from planish.ops import Slide
 from planish.ops.views import fixed
 from planish.runtime.system import CACHE_LINE
 
-# With fewer channels the transforms cost more than they save. Nor is a filter that counts pixels then made inexact.
-_LEAST_CHANNELS = 16
-_LEAST_SAVING = 1.3
-# Each phase of a stride has its own points, and a patch must stay small.
-_WIDEST_STRIDE = 2
 # Threads that share a block each transform its inputs again, which so many columns each make up for.
 _LEAST_COLUMNS = 64
 _LINE = CACHE_LINE // F32.itemsize
 
-
-@dataclass(frozen=True)
-class Scheme:
-    points: int  # on each axis
-    strips: int  # of patches in a block
-
-
-# By tactic.
-SCHEMES = {
-    100 * hundreds + points: Scheme(points, strips)
-    for hundreds, strips in enumerate((4, 2, 8, 16), 1)
-    for points in (4, 6, 8)
-}
+Extent = TypeVar("Extent", int, Int)
 
 
 @dataclass(frozen=True)
@@ -73,25 +52,27 @@ class WinogradKernel:
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         order = channels_last(result.rank)
-        _Patches(k, self, result.transpose(order), operands[0].transpose(order), operands[1]).emit()
+        _Patches(k, self, result.transpose(order), operands[0].transpose(order), *operands[1:]).emit()
+
+
+def patches_along(extent: Extent, slide: Slide, transform: Transform | Strided) -> Extent:
+    span = transform.outputs * slide.dilation
+    return (extent + (span - 1)) // span * slide.dilation
 
 
 class _Patches:
     """Both `inputs` and `products` are [points, patches, channels]; the products are those of one panel."""
 
-    def __init__(self, k: Kernel, kernel: WinogradKernel, result: Tensor, x: Tensor, weights: Tensor) -> None:
+    def __init__(self, k: Kernel, kernel: WinogradKernel, result: Tensor, x: Tensor, *weights: Tensor) -> None:
         self.k, self.tile, self.window, self.transforms = k, kernel.tile, kernel.window, kernel.transforms
-        self.result, self.x, self.weights, self.strips = result, x, weights, kernel.strips
+        self.result, self.x, self.strips = result, x, kernel.strips
+        self.plain_weights, self.weights, self.channel_scales = map(k.start_of, weights)
         self.channels, self.columns = fixed((x.shape[-1], result.shape[-1]))
         self.pieces = -(-self.window[0].taps // self.transforms[0].taps)
         self.points = [transform.points for transform in self.transforms]
         self.point_strides = fixed(dense_strides(tuple(self.points)))
         self.extents = k.dims(result.shape[1:-1])
-        spans = [transform.outputs * slide.dilation for transform, slide in zip(self.transforms, self.window)]
-        counts = [
-            ceil_div(extent, span) * slide.dilation for extent, span, slide in zip(self.extents, spans, self.window)
-        ]
-        self.patches = [k.dim(result.shape[0]), *counts]
+        self.patches = [k.dim(result.shape[0]), *map(patches_along, self.extents, self.window, self.transforms)]
 
     def emit(self) -> None:
         k, tile, points = self.k, self.tile, math.prod(self.points)
@@ -106,6 +87,10 @@ class _Patches:
         )
         self.zeros, self.table = k.scratch(F32, self.row), k.scratch(I64, tile.rows)
         self.origins = k.scratch(I64, 2 * most_rows * len(self.patches))
+        taps = [slide.taps for slide in self.window]
+        self.fit, self.direct_table = k.scratch(BOOL, most_rows), k.scratch(I64, math.prod(taps) * tile.rows)
+        taps[0] -= (self.pieces - 1) * self.transforms[0].taps  # those that every piece has
+        self.guard = Guard(k, self.channel_scales, self.points, taps, [slide.stride for slide in self.window])
 
         total, panels = times(self.patches), ceil_div(self.columns, tile.width)
         strips = Strips.of(total, tile.rows)
@@ -118,16 +103,16 @@ class _Patches:
                 self.zeros[Lanes(at, tile.lanes)] = 0
             for row in range(tile.rows):
                 self.table[row] = (self.inputs + row * self.row).address
-            with quickly(k, self.result):
-                for (block,), first_cut, last_cut in k.runs([blocks.count, cuts], start, stop):
-                    first, last = (strips.start(blocks.start(block + side)) for side in (0, 1))
-                    ahead = smaller(total - last, most_rows)
-                    self.locate(first, last + ahead)
-                    self.transform_inputs(last - first)
-                    for panel in k.loop(last_cut * panels // cuts, first_cut * panels // cuts):
+            for (block,), first_cut, last_cut in k.runs([blocks.count, cuts], start, stop):
+                first, last = (strips.start(blocks.start(block + side)) for side in (0, 1))
+                ahead = smaller(total - last, most_rows)
+                self.locate(first, last + ahead)
+                any_fit = self.transform_inputs(last - first)
+                for panel in k.loop(last_cut * panels // cuts, first_cut * panels // cuts):
+                    with k.when(any_fit):
                         self.multiply(panel, last - first, ahead)
-                        for number in k.loop(last - first):
-                            self.finish_patch(number, panel)
+                    for number in k.loop(last - first):
+                        self.finish_patch(number, panel)
 
     def locate(self, first: Int, last: Int) -> None:
         place = self.k.variable(0)
@@ -139,32 +124,45 @@ class _Patches:
             for index in batch, *origin:
                 self.origins[place.value], place.value = index, place.value + 1
 
-    def transform_inputs(self, count: Int) -> None:
+    def transform_inputs(self, count: Int) -> Val:
+        """Also finds which patches are fit for the method, and gives whether any is."""
         k = self.k
+        any_fit = k.variable(False, BOOL)
         for number in k.loop(count):
             batch, *origin = self.origin(number)
             for piece in k.loop(self.pieces):
-                corner = [index * slide.stride - k.dim(slide.before) for index, slide in zip(origin, self.window)]
+                corner = self.corner(origin)
                 corner[0] += piece * (self.transforms[0].taps * self.window[0].dilation)
-                self.transform_patch(batch, corner, self.inputs + (number * self.row + piece * self.channels))
+                self.transform_patch(batch, corner, piece, self.inputs + (number * self.row + piece * self.channels))
+            self.fit[number] = is_fit = self.guard.passes(self.outputs_inside(origin))
+            any_fit.value = any_fit.value | is_fit
+        return any_fit.value
 
-    def transform_patch(self, batch: Int, corner: list[Int], place: Pointer) -> None:
+    def corner(self, output: Sequence[Int]) -> list[Int]:
+        """The index of the first input in an output's window."""
+        return [index * slide.stride - self.k.dim(slide.before) for index, slide in zip(output, self.window)]
+
+    def pixel(self, batch: Int, corner: Sequence[Int], steps: Sequence[Int]) -> Pointer:
+        """The channels of the input that lies so many taps from a corner. In the padding they are zeros."""
+        k, index = self.k, [c + step * slide.dilation for c, step, slide in zip(corner, steps, self.window)]
+        inside = k.value(True, BOOL)
+        for i, extent in zip(index, k.dims(self.x.shape[1:-1])):
+            inside &= (k.value(i) >= 0) & (k.value(i) < extent)
+        pixel = k.start_of(self.x) + dot([batch, *index], k.dims(self.x.strides[:-1]))
+        return Pointer.at(select(inside, pixel.address, self.zeros.address), F32)
+
+    def transform_patch(self, batch: Int, corner: list[Int], piece: Int, place: Pointer) -> None:
         """The last axis is transformed on the way in, and the others where they then lie."""
         k, lanes = self.k, self.tile.lanes
-        strides, extents = k.dims(self.x.strides[:-1]), k.dims(self.x.shape[1:-1])
         for outer in k.grid(self.points[:-1]):
-            sources = []
-            for point in range(self.points[-1]):
-                index = [c + i * slide.dilation for c, i, slide in zip(corner, [*outer, point], self.window)]
-                inside = k.value(True, BOOL)
-                for i, extent in zip(index, extents):
-                    inside &= (k.value(i) >= 0) & (k.value(i) < extent)
-                pixel = k.start_of(self.x) + dot([batch, *index], strides)
-                sources.append(Pointer.at(select(inside, pixel.address, self.zeros.address), F32))
-            line = place + dot(outer, self.point_strides[:-1]) * self.input_stride
+            sources = [self.pixel(batch, corner, [*outer, point]) for point in range(self.points[-1])]
+            line, energies = place + dot(outer, self.point_strides[:-1]) * self.input_stride, self.guard.start_row()
             for part in k.vectors(self.channels, lanes):
-                for point, value in enumerate(self.transforms[-1].forward([source[part] for source in sources])):
+                pixels = [source[part] for source in sources]
+                self.guard.add(energies, pixels, part)
+                for point, value in enumerate(self.transforms[-1].forward(pixels)):
                     (line + point * self.input_stride)[Lanes(part.start, lanes)] = value
+            self.guard.end_row(energies, outer, piece)
         for axis, transform in enumerate(self.transforms[:-1]):
             self.in_place(place, self.input_stride, self.channels, self.points, axis, transform.forward)
 
@@ -191,7 +189,7 @@ class _Patches:
         for point in k.loop(points):
             for number in k.loop((point + 1) * ahead // points, point * ahead // points):
                 self.prefetch_patch(rows + number, panel)
-            weights = k.start_of(self.weights) + (panel * points + point) * size
+            weights = self.weights + (panel * points + point) * size
             self.tile.multiply_strips(
                 k,
                 rows,
@@ -214,7 +212,7 @@ class _Patches:
         reach = [(slide.taps - 1) * slide.dilation - k.dim(slide.before) for slide in self.window]
         share = round_up(ceil_div(self.channels * width, self.columns), _LINE)
         for index in k.grid([transform.outputs for transform in self.transforms]):
-            pixel = [start + i * slide.dilation for start, i, slide in zip(origin, index, self.window)]
+            pixel = self.output_at(origin, index)
             for column in range(0, width, _LINE):
                 prefetch(k, self.result, [batch, *pixel, panel * width + column])
             for channel in k.loop(smaller((panel + 1) * share, self.channels), panel * share, _LINE):
@@ -222,70 +220,55 @@ class _Patches:
                     place = (i * s.stride + (far - b) for i, s, far, b in zip(pixel, self.window, reach, back))
                     prefetch(k, self.x, [batch, *place, channel])
 
+    def outputs_inside(self, origin: Sequence[Int]) -> list[Int]:
+        """How many outputs a patch has along each axis. At the far edges they are fewer."""
+        return [
+            smaller(ceil_div(larger(extent - start, 0), slide.dilation), transform.outputs)
+            for extent, start, slide, transform in zip(self.extents, origin, self.window, self.transforms)
+        ]
+
+    def output_at(self, origin: Sequence[Int], index: Sequence[Int]) -> list[Int]:
+        return [start + i * slide.dilation for start, i, slide in zip(origin, index, self.window)]
+
     def finish_patch(self, number: Int, panel: Int) -> None:
         k, width = self.k, self.tile.width
-        place, shape = self.products + number * width, list(self.points)
-        for axis, transform in enumerate(self.transforms):
-            self.in_place(place, self.product_stride, width, shape, axis, transform.inverse)
-            shape[axis] = transform.outputs
-        batch, *origin = self.origin(number)
-        dilations = [slide.dilation for slide in self.window]
-        inside = [
-            smaller(ceil_div(larger(extent - start, 0), dilation), outputs)
-            for extent, start, dilation, outputs in zip(self.extents, origin, dilations, shape)
-        ]
+        place, (batch, *origin) = self.products + number * width, self.origin(number)
+        inside = self.outputs_inside(origin)
+        for is_fit in k.either(self.fit[number]):
+            if is_fit:
+                self.transform_products(place)
+            else:
+                self.convolve_directly(place, panel, batch, origin, inside)
         for index in k.grid(inside):
-            pixel = [batch, *(start + i * dilation for start, i, dilation in zip(origin, index, dilations))]
             core = (place + dot(index, self.point_strides) * self.product_stride)[Lanes(0, width)]
             for lanes in k.vectors_between(panel, panel + 1, width, self.columns):
-                Point(k, pixel, lanes).write(self.result, core)
+                Point(k, [batch, *self.output_at(origin, index)], lanes).write(self.result, core)
 
+    def transform_products(self, place: Pointer) -> None:
+        shape = list(self.points)
+        for axis, transform in enumerate(self.transforms):
+            self.in_place(place, self.product_stride, self.tile.width, shape, axis, transform.inverse)
+            shape[axis] = transform.outputs
 
-def _transforms(window: Sequence[Slide], points: int) -> tuple[Transform | Strided, ...]:
-    """For a single axis, with the length of piece that takes the fewest products."""
-    if len(window) > 1 or window[0].stride > 1:
-        phases = [Transform(points if slide.taps > 1 else 1, -(-slide.taps // slide.stride)) for slide in window]
-        return tuple(Strided(x, s.taps, s.stride) if s.stride > 1 else x for x, s in zip(phases, window))
-    choices = [(Transform(points, taps),) for taps in range(2, min(window[0].taps, points - 1) + 1)]
-    return max(choices, key=lambda transforms: _saving(window, transforms))
-
-
-def _saving(window: Sequence[Slide], transforms: Sequence[Transform | Strided]) -> float:
-    if any(transform.outputs < 1 for transform in transforms):
-        return 0
-    pieces = -(-window[0].taps // transforms[0].taps)
-    return math.prod(slide.taps * t.outputs / t.points for slide, t in zip(window, transforms)) / pieces
-
-
-def winograd_tactics(op: Conv, node: Node) -> list[int]:
-    """Those that suit a convolution, the most promising first. Lower precisions could not absorb the error."""
-    x, weights = node.inputs
-    if not isinstance(weights.op, Constant) or (x.dtype, weights.dtype, op.groups) != (F32, F32, 1):
-        return []
-    if min(fixed(weights.shape[:2])) < _LEAST_CHANNELS or x.shape[1] != weights.shape[1]:
-        return []
-    wide_axes = sum(slide.taps > 1 for slide in op.window)
-    strided = [slide for slide in op.window if slide.stride > 1]
-    if not wide_axes or any(s.stride > _WIDEST_STRIDE or s.taps <= s.stride or s.dilation > 1 for s in strided):
-        return []
-    # Rounding errors multiply from axis to axis, and with a stride so do the weights.
-    order = {1: (8, 6, 4), 2: (4, 6) if strided else (6, 4)}.get(wide_axes, (4,))
-    saving = [points for points in order if _saving(op.window, _transforms(op.window, points)) >= _LEAST_SAVING]
-    tactics = [tactic for tactic, scheme in SCHEMES.items() if scheme.points in saving]
-    # Along one axis there is little arithmetic to hide a large block's fetching, unless the weights are large.
-    usual = 4 if wide_axes > 1 else 8 if math.prod(fixed(weights.shape[:2])) > 128 * 128 else 2
-    return sorted(tactics, key=lambda tactic: (SCHEMES[tactic].strips != usual, saving.index(SCHEMES[tactic].points)))
-
-
-def choose_winograd(op: Conv, node: Node, target: Target, scheme: Scheme) -> Choice:
-    outputs, channels, *taps = fixed(node.inputs[1].shape)
-    transforms, tile = _transforms(op.window, scheme.points), Tile.for_target(target, Dot.plain(F32), outputs)
-    first, *others = (transform.weight_matrix() for transform in transforms)
-    # Each point of the first axis has a row for each piece, which is zero outside that piece's own taps.
-    length = transforms[0].taps
-    spread = [
-        ([0.0] * start + row + [0.0] * taps[0])[: taps[0]] for row in first for start in range(0, taps[0], length)
-    ]
-    mixes = tuple(tuple(map(tuple, matrix)) for matrix in (spread, *others))
-    packing = Packing(F32, (outputs, channels, *taps), (*range(2, 2 + len(taps)), 1, 0), tile.width, mixes=mixes)
-    return Choice(WinogradKernel(tile, op.window, transforms, scheme.strips), (AsView(F32, 1), packing), F32)
+    def convolve_directly(self, place: Pointer, panel: Int, batch: Int, origin: list[Int], inside: list[Int]) -> None:
+        """A tile for each line of outputs. It leaves them where the inverse transform would."""
+        k, tile, taps = self.k, self.tile, [slide.taps for slide in self.window]
+        for outer in k.grid(inside[:-1]):
+            for first in k.loop(inside[-1], step=tile.rows):
+                rows = smaller(inside[-1] - first, tile.rows)
+                for row in k.loop(rows):
+                    corner, entry = self.corner(self.output_at(origin, [*outer, first + row])), k.variable(row)
+                    for tap in k.grid(taps):
+                        self.direct_table[entry.value] = self.pixel(batch, corner, tap).address
+                        entry.value = entry.value + tile.rows
+                tile.multiply(
+                    k,
+                    rows=rows,
+                    table=self.direct_table,
+                    table_stride=tile.rows,
+                    taps=math.prod(taps),
+                    depth=self.channels,
+                    panels=self.plain_weights + panel * (math.prod(taps) * self.channels * tile.width),
+                    out=place + dot([*outer, first], self.point_strides) * self.product_stride,
+                    out_stride=self.product_stride,
+                )

@@ -1,0 +1,132 @@
+"""When a convolution takes Winograd's method, and with how many points.
+
+The points decide the rounding, so a rule chooses them, and never a timing. Only the height of a block is a tactic.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from planish.backends.cpu.kernels.dots import Dot
+from planish.backends.cpu.kernels.tile import Tile
+from planish.backends.cpu.kernels.winograd.guard import channel_scales
+from planish.backends.cpu.kernels.winograd.kernel import WinogradKernel, patches_along
+from planish.backends.cpu.kernels.winograd.transforms import Strided, Transform
+from planish.backends.cpu.targets import Target
+from planish.ir import dims
+from planish.ir.dims import Symbol
+from planish.ir.graph import Node
+from planish.ir.payload import Payload
+from planish.ir.program import Packing, Weight
+from planish.ir.types import F32, Array
+from planish.lowering.backend import AsView, Choice
+from planish.ops import Constant, Conv, Slide
+from planish.ops.views import fixed
+
+# With fewer channels the transforms cost more than they save. Nor is a filter that counts pixels then made inexact.
+_LEAST_CHANNELS = 16
+# Each phase of a stride has its own points, and a patch must stay small.
+_WIDEST_STRIDE = 2
+# Times the greatest input that the guard lets through, such a weight is still far from an overflow.
+_WEIGHT_RANGE = 1e-10, 1e10
+_GUESS = 256
+_PER_WEIGHT, _PER_TRANSFORM, _LEAST_GAIN = 2.4, 12, 0.9
+
+
+@dataclass(frozen=True)
+class Scheme:
+    points: int  # on each axis
+    strips: int  # of patches in a block
+
+
+# By tactic.
+SCHEMES = {
+    100 * hundreds + points: Scheme(points, strips)
+    for hundreds, strips in enumerate((4, 2, 8, 16), 1)
+    for points in (4, 6, 8)
+}
+
+
+def winograd_tactics(op: Conv, node: Node, target: Target, sizes: Mapping[Symbol, int]) -> list[int]:
+    """Those with the points that the rule takes, its own first. None if it takes the direct method."""
+    shape = [dims.evaluate(size, _guesses(node, sizes)) for size in node.output.shape]
+    outputs, channels, *taps = fixed(node.inputs[1].shape) if (allowed := possible_points(op, node)) else (0, 0)
+    lanes = target.lanes(F32)
+
+    def cost(places: int, points: int, depth: int, transforming: float) -> float:
+        """In multiplications of vectors."""
+        arithmetic = places * points * (depth * outputs + transforming * (depth + outputs)) / lanes
+        return math.hypot(arithmetic, _PER_WEIGHT * points * depth * outputs)
+
+    costs = {0: _LEAST_GAIN * cost(shape[0] * math.prod(shape[2:]), math.prod(taps), channels, 0)}
+    for points in allowed:
+        transforms = _transforms(op.window, points)
+        patches = math.prod(map(patches_along, shape[2:], op.window, transforms))
+        depth = channels * -(-taps[0] // transforms[0].taps)
+        costs[points] = cost(shape[0] * patches, math.prod(x.points for x in transforms), depth, _PER_TRANSFORM)
+    best = min(costs, key=costs.__getitem__)
+    # Along one axis there is little arithmetic to hide a large block's fetching, unless the weights are large.
+    usual = 4 if sum(count > 1 for count in taps) > 1 else 8 if outputs * channels > 128 * 128 else 2
+    tactics = [tactic for tactic, scheme in SCHEMES.items() if scheme.points == best]
+    return sorted(tactics, key=lambda tactic: SCHEMES[tactic].strips != usual)
+
+
+def _guesses(node: Node, sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
+    batches = dims.symbols(node.output.shape[0])
+    guesses = {s: min(max(1 if s in batches else _GUESS, s.low), s.high) for s in dims.symbols(*node.output.shape)}
+    return guesses | dict(sizes)
+
+
+def possible_points(op: Conv, node: Node) -> list[int]:
+    """Those that are exact enough. Lower precisions could not absorb the error."""
+    x, weights = node.inputs
+    if not isinstance(weights.op, Constant) or (x.dtype, weights.dtype, op.groups) != (F32, F32, 1):
+        return []
+    if min(fixed(weights.shape[:2])) < _LEAST_CHANNELS or x.shape[1] != weights.shape[1]:
+        return []
+    wide_axes = sum(slide.taps > 1 for slide in op.window)
+    strided = [slide for slide in op.window if slide.stride > 1]
+    if not wide_axes or any(s.stride > _WIDEST_STRIDE or s.taps <= s.stride or s.dilation > 1 for s in strided):
+        return []
+    if not _are_ordinary(weights.op.payload.array):
+        return []
+    # Rounding errors multiply from axis to axis.
+    allowed = {1: (4, 6, 8), 2: (4, 6)}.get(wide_axes, (4,))
+    return [points for points in allowed if all(x.outputs > 1 or x.taps == 1 for x in _transforms(op.window, points))]
+
+
+def _are_ordinary(weights: Array) -> bool:
+    """Whether they are of a size that the transforms can take. A tap of zeros, as in a masked window, is not."""
+    by_tap = weights.reshape(math.prod(weights.shape[:2]), -1)
+    peaks = np.maximum(by_tap.max(axis=0), -by_tap.min(axis=0))
+    return bool(((peaks > _WEIGHT_RANGE[0]) & (peaks < _WEIGHT_RANGE[1])).all())
+
+
+def _transforms(window: Sequence[Slide], points: int) -> tuple[Transform | Strided, ...]:
+    """For a single axis, with the length of piece that takes the fewest products."""
+    if len(window) > 1 or window[0].stride > 1:
+        phases = [Transform(points if slide.taps > 1 else 1, -(-slide.taps // slide.stride)) for slide in window]
+        return tuple(Strided(x, s.taps, s.stride) if s.stride > 1 else x for x, s in zip(phases, window))
+    choices = [Transform(points, taps) for taps in range(2, min(window[0].taps, points - 1) + 1)]
+    return (max(choices, key=lambda x: x.outputs / -(-window[0].taps // x.taps)),)
+
+
+def choose_winograd(op: Conv, node: Node, target: Target, scheme: Scheme) -> Choice:
+    weights = node.inputs[1]
+    assert isinstance(weights.op, Constant)
+    outputs, channels, *taps = fixed(weights.shape)
+    transforms, tile = _transforms(op.window, scheme.points), Tile.for_target(target, Dot.plain(F32), outputs)
+    first, *others = (transform.weight_matrix() for transform in transforms)
+    # Each point of the first axis has a row for each piece, which is zero outside that piece's own taps.
+    length = transforms[0].taps
+    spread = [
+        ([0.0] * start + row + [0.0] * taps[0])[: taps[0]] for row in first for start in range(0, taps[0], length)
+    ]
+    mixes = tuple(tuple(map(tuple, matrix)) for matrix in (spread, *others))
+    transformed = Packing(F32, (outputs, channels, *taps), (*range(2, 2 + len(taps)), 1, 0), tile.width, mixes=mixes)
+    plain = Packing(F32, (outputs, channels, math.prod(taps)), (2, 1, 0), tile.width)
+    scales = Weight(Payload(channel_scales(weights.op.payload.array)), Packing(F32, (channels,), (0,)))
+    kernel = WinogradKernel(tile, op.window, transforms, scheme.strips)
+    return Choice(kernel, (AsView(F32, 1), plain), F32, (Weight(weights.op.payload, transformed), scales))
