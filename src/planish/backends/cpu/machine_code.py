@@ -21,19 +21,26 @@ def object_code(library: Library, name: str) -> bytes:
     text = library.module.text(
         f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" "tune-cpu"="generic"'
     )
-    module = llvm.parse_assembly(text)
-    module.triple, module.data_layout = triple, str(machine.target_data)
-    module.verify()
-    _optimize(module, machine)
-    if dumping():
-        dump(f"{name}.ll", str(module))
-        dump(f"{name}.s", machine.emit_assembly(module.clone()))
-    return bytes(machine.emit_object(module))
+    # A context keeps every constant and type that it has met, so each module has one of its own.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = triple, str(machine.target_data)
+        module.verify()
+        _optimize(module, machine)
+        if dumping():
+            dump(f"{name}.ll", str(module))
+            with module.clone() as copy:
+                dump(f"{name}.s", machine.emit_assembly(copy))
+        return bytes(machine.emit_object(module))
 
 
 def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     """Kernels come vectorised and unrolled, so LLVM only has to tidy up."""
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = options.loop_interleaving = False
-    builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    with llvm.create_pass_builder(machine, options) as builder:
+        passes = builder.getModulePassManager()
+        try:
+            passes.run(module, builder)
+        finally:  # the order of its base classes hides this method in llvmlite 0.50, so `close` frees nothing
+            llvm.NewPassManager._dispose(passes)
+            passes.detach()
