@@ -16,7 +16,6 @@ from unittest.mock import patch
 
 import llvmlite.binding as llvm
 import numpy as np
-from robust.arm_linker import link, program
 
 from planish.backends.cpu import CpuDevice
 from planish.backends.cpu.language import Library
@@ -24,6 +23,7 @@ from planish.backends.cpu.machine_code import object_code
 from planish.backends.cpu.pool import emit_pool
 from planish.runtime import system
 from planish.runtime.driver import Driver
+from planish.runtime.linker import Image
 from planish.runtime.pool import Pool
 from planish.runtime.weights import pack_weights
 
@@ -115,9 +115,11 @@ end:
 """
 
 
-class Linked(dict):
-    def detach(self):
-        pass
+def program(image, base, entry):
+    """An executable file with one segment."""
+    header = struct.pack("<4s4B8xHHIQQQIHHH6x", b"\x7fELF", 2, 1, 1, 0, 2, 183, 1, entry, 64, 0, 0, 64, 56, 1)
+    segment = struct.pack("<IIQQQQQQ", 1, 7, 1 << 16, base, base, len(image), len(image), 1 << 16)
+    return (header + segment).ljust(1 << 16, b"\0") + image
 
 
 class Emulator:
@@ -137,7 +139,7 @@ class Emulator:
         machine = llvm.Target.from_triple(target.processor.triple).create_target_machine(reloc="pic", codemodel="small")
         text = LIBRARY.replace("ARENA_BYTES", str(ARENA_BYTES)).replace("ARENA", str(ARENA))
         code = machine.emit_object(llvm.parse_assembly(text.replace("DESCRIPTOR", str(descriptor))))
-        image, self._library = link(code, ARENA - (1 << 20), None)
+        image, self._library = Image(code).at(ARENA - (1 << 20), None)
         (folder / "server").write_bytes(program(image, ARENA - (1 << 20), self._library["serve"]))
         (folder / "server").chmod(0o700)
         command, pipe = [qemu, "-cpu", model, folder / "server"], subprocess.PIPE
@@ -182,11 +184,11 @@ class Emulator:
         ):
             yield
 
-    def _link(self, code, *names):
-        place = self.allocate(len(code))
-        image, symbols = link(code, system.address_of(place), self._library.__getitem__)
-        place[: len(image)] = np.frombuffer(image, np.uint8)
-        return Linked(symbols)
+    def _link(self, code):
+        place = self.allocate((image := Image(code)).size)
+        contents, symbols = image.at(system.address_of(place), self._library.__getitem__)
+        place[:] = np.frombuffer(contents, np.uint8)
+        return symbols
 
     def _start_thread(self, function, argument, semaphore):
         top = system.address_of(self.allocate(STACK_BYTES)) + STACK_BYTES

@@ -1,10 +1,7 @@
 """What a long-lived process asks of its engines: forks, interrupts, idleness, and memory that comes back."""
 
-import ctypes
 import gc
 import logging
-import mmap
-import multiprocessing
 import os
 import pickle
 import signal
@@ -19,6 +16,7 @@ import numpy as np
 import onnx
 import pytest
 from engines import random
+from runtime.processes import in_a_fork, meanwhile
 
 import planish
 from planish.runtime import system
@@ -30,27 +28,6 @@ HEADER = '<ir_version: 10, opset_import: ["" : 21]>'
 @pytest.fixture(scope="module")
 def engine(model):
     return planish.compile(model, threads=3, tune="off")
-
-
-@contextmanager
-def meanwhile(work):
-    """Another thread does the work over and over."""
-    done = threading.Event()
-    thread = threading.Thread(target=lambda: [work() for _ in iter(done.is_set, True)])
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-
-
-def in_a_fork(work):
-    child = multiprocessing.get_context("fork").Process(target=work)
-    child.start()
-    child.join(60)
-    child.kill()
-    assert child.exitcode == 0
 
 
 def test_engines_share_one_pool_that_sleeps_when_idle(engine, make_feed, tmp_path):
@@ -103,24 +80,6 @@ def test_forks_load_and_save_while_another_thread_builds(model, engine, tmp_path
     with meanwhile(lambda: planish.compile(model, tune="off") and pickle.dumps(loaded) and None):
         for _ in range(8):
             in_a_fork(lambda: assert_right(pickle.loads(pickle.dumps(loaded)), make_feed()))
-
-
-@pytest.mark.parametrize("free_pages", [1, 2, 3])
-def test_code_links_where_the_nearest_free_pages_are_too_few(free_pages, engine, make_feed, assert_right):
-    contents, libc = pickle.dumps(engine), ctypes.CDLL(None)
-    libc.mmap.restype = ctypes.c_size_t
-
-    def reserve(size):
-        return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, ctypes.c_long(0))
-
-    def load_beyond_a_wall():
-        wall, gap = reserve(8 << 30), free_pages * mmap.PAGESIZE
-        while reserve(mmap.PAGESIZE) > wall:
-            pass
-        libc.munmap(ctypes.c_size_t(wall + (8 << 30) - gap), ctypes.c_size_t(gap))
-        assert_right(pickle.loads(contents), make_feed())
-
-    in_a_fork(load_beyond_a_wall)
 
 
 def code_bytes():

@@ -60,7 +60,7 @@ class Driver:
         self.inputs, self.outputs, self.layout = executable.inputs, executable.outputs, executable.layout
         self.checks, self.faults, self.host_calls = executable.checks, executable.faults, executable.host_calls
         self.weights, self.pool, self.threads, self._limits = weights, pool, threads, limits
-        self._library = link(executable.code, "run")
+        self._library = link(executable.code)
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._library["run"])
         self._input_words = [self.layout.address(slot) for slot in range(len(self.inputs))]
         self._output_words = [self.layout.address(len(self.inputs) + i) for i in range(len(self.outputs))]

@@ -22,7 +22,7 @@ class Limits:
     """Each figure is measured once."""
 
     def __init__(self, code: bytes) -> None:
-        self._library = link(code, "multiply", "read", "evict")
+        self._library = link(code)
         self._rates: dict[tuple[int, int | None], float] = {}
 
     def operations_per_second(self, threads: int) -> float:

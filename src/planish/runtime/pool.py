@@ -31,9 +31,10 @@ class Pool:
     """Workers start when a run first wants them, and again after a fork. They never end."""
 
     def __init__(self, code: bytes) -> None:
-        library = link(code, "launch", "timed_launch", "worker")
+        library = link(code)
         self.launch, self.timed_launch, self._worker = library["launch"], library["timed_launch"], library["worker"]
-        library.detach()  # workers may still be spinning in it while the interpreter shuts down
+        # It is never freed, since workers may still be spinning in it while the interpreter shuts down.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
         self._size = (PoolWord.SEATS + MOST_THREADS * SeatWord.SIZE) * 8
         self.address = system.allocate_for_good(self._size)
         self._forget_workers()

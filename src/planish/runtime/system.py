@@ -1,4 +1,4 @@
-"""All that is particular to Linux: processors, memory, native threads and unnamed files."""
+"""All that is particular to Linux: processors, memory, code, native threads and unnamed files."""
 
 import ctypes
 import math
@@ -14,6 +14,7 @@ from typing import IO
 import llvmlite.binding as llvm
 import numpy as np
 
+from planish.errors import UnsupportedError
 from planish.ir import records
 from planish.ir.types import U8, Array
 
@@ -22,9 +23,15 @@ CACHE_LINE = 64
 FINE_CLOCK, COARSE_CLOCK = 1, 6
 _HUGE_PAGE = 2 << 20
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
 _DESCRIPTORS = Path("/proc/self/fd")
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.calloc.restype = _libc.mmap.restype = ctypes.c_void_p
+
+# llvmlite holds one lock over every call. A fork while another thread has it would leave the child waiting for ever.
+if _lock := getattr(llvm.ffi.lib, "_lock", None):
+    os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
 
 
 @records.stored
@@ -90,10 +97,7 @@ def allocate(size: int) -> Array:
     if size < _HUGE_PAGE // 4:
         block, alignment = np.zeros(size + CACHE_LINE, U8), CACHE_LINE
     else:
-        try:
-            pages = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE + _HUGE_PAGE, mmap.MAP_PRIVATE)
-        except (OSError, OverflowError):
-            raise MemoryError from None
+        pages = _map(-(-size // _HUGE_PAGE) * _HUGE_PAGE + _HUGE_PAGE)
         with suppress(OSError):  # a kernel without huge pages
             pages.madvise(mmap.MADV_HUGEPAGE)
         block, alignment = np.frombuffer(pages, U8), _HUGE_PAGE
@@ -101,11 +105,49 @@ def allocate(size: int) -> Array:
     return block[start : start + size]
 
 
+def _map(size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError from None
+
+
 def allocate_for_good(size: int) -> int:
     """The address of zeroed bytes that outlive the interpreter, for threads that do."""
-    _libc.calloc.restype = ctypes.c_void_p
-    address: int = _libc.calloc(ctypes.c_size_t(size + 2 * CACHE_LINE), ctypes.c_size_t(1))
+    address: int | None = _libc.calloc(ctypes.c_size_t(size + 2 * CACHE_LINE), ctypes.c_size_t(1))
+    if address is None:
+        raise MemoryError
     return address + -address % (2 * CACHE_LINE)
+
+
+class CodeMemory:
+    """Pages for machine code, which last as long as this does. They are never writable and executable at once."""
+
+    def __init__(self, size: int) -> None:
+        self._pages = _map(size)
+        self.address = address_of(np.frombuffer(self._pages, U8))
+
+    def fill(self, code: bytearray) -> None:
+        self._pages[:] = code
+        place = ctypes.c_void_p(self.address), ctypes.c_size_t(len(code)), mmap.PROT_READ | mmap.PROT_EXEC
+        if not _libc.mprotect(*place):  # on Arm, Linux then brings the instruction cache up to date
+            return
+        # Under systemd's MemoryDenyWriteExecute, for one, code may only be mapped from a file, as a library's is.
+        if (descriptor := _libc.memfd_create(b"planish", _MFD_CLOEXEC)) >= 0:
+            with open(descriptor, "wb") as file:
+                file.write(code)
+                file.flush()
+                if _libc.mmap(*place, mmap.MAP_PRIVATE | _MAP_FIXED, descriptor, ctypes.c_long(0)) == self.address:
+                    return
+        raise UnsupportedError(
+            f"the system does not let this process run generated code: {os.strerror(ctypes.get_errno())}.",
+            hint="Allow it executable memory (systemd's MemoryDenyWriteExecute, SELinux's execmem), or memfd_create.",
+        )
+
+
+def c_symbol(name: str) -> int:
+    """The address of a function of the C library, or of its mathematical one."""
+    return ctypes.cast(_libc[name], ctypes.c_void_p).value or 0
 
 
 def start_thread(function: int, argument: int, semaphore: int) -> bool:
