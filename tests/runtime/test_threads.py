@@ -50,18 +50,50 @@ def test_many_callers_share_engines_of_different_thread_counts(model, make_feed,
         list(callers.map(lambda i: assert_right(engines[i % 2], make_feed(1 + i % 5, 20 + i)), range(300)))
 
 
+def quota(folder, cores):
+    return {f"{folder}/cpu.cfs_quota_us": int(cores * 100000), f"{folder}/cpu.cfs_period_us": 100000}
+
+
+def mounted(membership, *mounts):
+    """Each mount has the group that it shows, its folder, its type and its options."""
+    lines = ["27 1 8:1 / / rw - ext4  rw", *("36 27 0:3 {} {} rw shared:9 - {} none {}".format(*x) for x in mounts)]
+    return {"proc/self/cgroup": membership, "proc/self/mountinfo": "\n".join(lines)}
+
+
+UNIFIED = "/", "/groups", "cgroup2", "rw"
+
+
 @pytest.mark.parametrize(
-    ("membership", "files", "cores"),
+    ("files", "cores"),
     [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
-        ("0::/", {"cpu.max": "max 100000"}, 16),
-        ("3:cpu,cpuacct:/a", {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 1),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+        (mounted("0::/a/b", UNIFIED) | {"groups/a/b/cpu.max": "max 100000", "groups/a/cpu.max": "250000 100000"}, 3),
+        (mounted("0::/", UNIFIED) | {"groups/cpu.max": "max 100000"}, 16),
+        (mounted("3:cpu:/", ("/", "/cpu", "cgroup", "rw,cpu")) | quota("cpu", -1), 16),
+        # The controllers come in another order than in the folder's name, and a cpuset is not the processor's.
+        (
+            mounted("4:cpuacct,cpu:/a\n3:cpuset:/b\n0::/b", ("/", "/cpu,cpuacct", "cgroup", "rw,cpuacct,cpu"), UNIFIED)
+            | quota("cpu,cpuacct/a", 2)
+            | quota("cpu,cpuacct/b", 1),
+            2,
+        ),
+        # A container sees its own group at the top.
+        (mounted("3:cpu:/box/a", ("/box", r"/my\040cpu", "cgroup", "cpu")) | quota("my cpu/a", 4), 4),
+        (mounted("3:cpu:/", ("/box", "/cpu", "cgroup", "cpu")) | quota("cpu", 0.5), 1),
+        # Parts of /proc are missing.
+        ({"proc/self/cgroup": "3:cpuacct,cpu:/a"} | quota("sys/fs/cgroup/cpu,cpuacct/a", 2), 2),
+        ({"sys/fs/cgroup/cpu.max": "500000 100000"}, 5),
+        ({}, 16),
     ],
 )
-def test_the_default_follows_the_quota(membership, files, cores, tmp_path, monkeypatch):
+def test_the_default_follows_the_quota(files, cores, tmp_path, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(16)))
-    for name, text in {"proc/self/cgroup": membership, **{f"sys/fs/cgroup/{n}": t for n, t in files.items()}}.items():
+    for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
+        (tmp_path / name).write_text(f"{text}\n")
     assert system.usable_cores(tmp_path) == cores
+
+
+def test_the_processor_has_a_name_without_proc(monkeypatch, tmp_path):
+    whole = system.processor_name()
+    monkeypatch.setattr(system, "Path", lambda path: tmp_path / "absent")
+    assert system.processor_name.__wrapped__() == whole.split()[0]

@@ -1,10 +1,10 @@
 """All that is particular to Linux: processors, memory, code, native threads and unnamed files."""
 
 import ctypes
-import math
 import mmap
 import os
 import platform
+import resource
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +17,7 @@ import numpy as np
 from planish.errors import UnsupportedError
 from planish.ir import records
 from planish.ir.types import U8, Array
+from planish.runtime import cgroups
 
 CACHE_LINE = 64
 # For clock_gettime. The second moves only every few milliseconds, and costs next to nothing to read.
@@ -60,31 +61,23 @@ def this_processor() -> Processor:
 def processor_name() -> str:
     """Enough to tell apart processors on which different tactics may win."""
     described = ("model name", "cpu family", "model", "cache size", "CPU implementer", "CPU part")
-    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    facts = dict.fromkeys(fact.strip() for label, _, fact in lines if label.strip() in described)
+    facts: dict[str, None] = {}
+    with suppress(OSError):  # a sandbox may have no /proc
+        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+        facts = dict.fromkeys(fact.strip() for label, _, fact in lines if label.strip() in described)
     return " ".join([llvm.get_host_cpu_name(), *facts])
 
 
 def usable_cores(root: Path = Path("/")) -> int:
     """What the affinity mask allows, and the quota of this process's control group or of any above it."""
-    cores = len(os.sched_getaffinity(0))
-    top = root / "sys/fs/cgroup"
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            group = Path(name.lstrip("/"))
-            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            for folder in (group, *group.parents):
-                with suppress(OSError, ValueError):  # no such controller, or the quota is "max"
-                    quota, period = map(
-                        int, " ".join((top / controllers / folder / f).read_text() for f in files).split()
-                    )
-                    cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
-    return cores
+    return min([len(os.sched_getaffinity(0)), *cgroups.quotas(root)])
 
 
 def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    """Without /proc, only the most that there has been is known."""
+    with suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def address_of(array: Array) -> int:
