@@ -41,7 +41,7 @@ class Workshop:
         if tune != "off" and device.identity:
             from planish.tuning import cache, tuner  # only a build that measures pays for these
 
-            timings = cache.TimingCache(timing_cache, f"{device.identity}, release {release()}")
+            timings = cache.TimingCache(timing_cache, device.identity, release())
             self._tuner = tuner.Tuner(self, tune, timings)
 
     def build(self, graph: Graph) -> tuple[Executable, Runner | None]:

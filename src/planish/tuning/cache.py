@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +13,39 @@ import platformdirs
 
 _log = logging.getLogger("planish.tuning")
 
-_PATIENCE_SECONDS = 10
+_PATIENCE_SECONDS = 1
+_MOST_ROWS = 20_000  # a few megabytes
 _APPLICATION_ID = int.from_bytes(b"plan")
+
+# Files whose lock has outlasted our patience, as a stopped build's does. They are tried without waiting, until a write
+# gets through.
+_locked: set[Path] = set()
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("PLANISH_CACHE") or platformdirs.user_cache_path("planish"))
+    """Raises RuntimeError if it depends on a home folder, and there is none."""
+    # Older releases of platformdirs leave a "~" in the path instead.
+    return Path(os.environ.get("PLANISH_CACHE") or platformdirs.user_cache_path("planish")).expanduser()
 
 
 class TimingCache:
     """Whatever goes wrong with the file is a miss, and a file that is someone else's is never written."""
 
-    def __init__(self, path: str | os.PathLike[str] | None, scope: str) -> None:
-        """`scope` is part of every key: the processor, the threads and the release."""
-        self._is_ours = path is None
-        self._path, self._scope = cache_folder() / "timings.sqlite" if path is None else Path(path).expanduser(), scope
+    def __init__(self, path: str | os.PathLike[str] | None, scope: str, release: str = "") -> None:
+        """`scope` is part of every key: the processor and the threads. The file keeps only the rows of one release."""
+        self._is_ours, self._scope, self._prefix = path is None, scope, f"{release}:"
         self._seen: dict[str, Any] = {}
+        self._path: Path | None = None
+        try:
+            self._path = cache_folder() / "timings.sqlite" if path is None else Path(path).expanduser()
+        except RuntimeError as error:
+            _log.debug("the timing cache cannot be used: %s", error)
 
     def get(self, subject: str) -> Any:
         """None for a miss."""
         key = self._key(subject)
-        if key not in self._seen and os.path.exists(self._path):
-            for text, checksum in self._execute("SELECT verdict, checksum FROM timings WHERE key = ?", key):
+        if key not in self._seen and self._path and os.path.exists(self._path):
+            for text, checksum in self._execute(("SELECT verdict, checksum FROM timings WHERE key = ?", key)):
                 if checksum == _digest(f"{key}{text}"):
                     self._seen[key] = json.loads(text)
         return self._seen.get(key)
@@ -44,24 +55,38 @@ class TimingCache:
         key, text = self._key(subject), json.dumps(verdict)
         if (earlier := self.get(subject)) is not None:
             return earlier
-        self._execute("INSERT OR REPLACE INTO timings VALUES (?, ?, ?)", key, text, _digest(f"{key}{text}"))
+        self._execute(
+            ("INSERT OR REPLACE INTO timings VALUES (?, ?, ?)", key, text, _digest(f"{key}{text}")),
+            ("DELETE FROM timings WHERE instr(key, ?) != 1", self._prefix),
+            ("DELETE FROM timings WHERE rowid <= last_insert_rowid() - ?", _MOST_ROWS),
+        )
         self._seen[key] = json.loads(text)
         return self._seen[key]
 
     def _key(self, subject: str) -> str:
-        return _digest(f"{self._scope}\n{subject}")
+        return self._prefix + _digest(f"{self._scope}\n{subject}")
 
-    def _execute(self, statement: str, *parameters: str) -> list[Any]:
+    def _execute(self, *statements: tuple[Any, ...]) -> list[Any]:
+        """Run statements, each followed by its parameters, in one transaction. Gives the rows that they select."""
+        if not (path := self._path):
+            return []
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(self._path, _PATIENCE_SECONDS, isolation_level=None)) as database:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(path, 0 if path in _locked else _PATIENCE_SECONDS)) as database:
                 _claim(database)
-                return database.execute(statement, parameters).fetchall()
+                with database:
+                    rows = [row for text, *parameters in statements for row in database.execute(text, parameters)]
+                if database.total_changes:
+                    _locked.discard(path)
+                return rows
         except (sqlite3.Error, OSError, ValueError) as error:
-            _log.debug("the timing cache %s cannot be used: %s", self._path, error)
-            damaged = getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-            if damaged and self._is_ours and os.access(self._path.parent, os.W_OK):
-                self._path.unlink(missing_ok=True)
+            _log.debug("the timing cache %s cannot be used: %s", path, error)
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code == sqlite3.SQLITE_BUSY:
+                _locked.add(path)
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) and self._is_ours:
+                with suppress(OSError):
+                    path.unlink()
             return []
 
 
