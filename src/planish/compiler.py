@@ -82,7 +82,9 @@ def compile(
     fallback: whether an operator of PyTorch that has no converter may run in PyTorch.
     """
     # Loading and running an engine must not pay for these imports.
-    from planish.frontends.models import import_model
+    from planish.frontends.models import import_model, is_pytorch
+    from planish.passes.halves import widen_halves
+    from planish.passes.narrow.stored import use_stored_types
     from planish.precision import choose_precision
 
     options.check_choices(precision=precision, tune=tune)
@@ -92,7 +94,10 @@ def compile(
 
     def prepare(machine: Device) -> tuple[Graph, Workshop]:
         workshop = Workshop(machine, usual_sizes, feeds, tune, timing_cache)
-        return choose_precision(optimized[machine.kind], workshop, precision, tolerance, keep_f32), workshop
+        graph = use_stored_types(optimized[machine.kind], machine.products)
+        if not is_pytorch(model):  # whose every operator rounds
+            graph = widen_halves(graph, machine.products.halves)
+        return choose_precision(graph, workshop, precision, tolerance, keep_f32), workshop
 
     with _within_limits():
         _log.info("Reading the model")

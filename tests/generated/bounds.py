@@ -26,7 +26,9 @@ _CORRECTLY_ROUNDED = ("add", "sub", "mul", "div", "sqrt")
 _STEEPEST = {"sin": 1, "cos": 1, "gelu": 1.2}
 # In units of the last place. tests/kernels/test_approximations.py holds each function to less.
 _APPROXIMATED = 8
-# Winograd's transforms spread an error of this many units of the largest input over every output.
+# A sigmoid and a weight of attention end at the least normal number.
+_FLUSHED = float(np.finfo(F32).tiny)
+# Winograd's method may be off by this many units of the length of a window's own inputs, weighted by channel.
 _TRANSFORMED = 256
 
 
@@ -98,8 +100,9 @@ class _Encloser(_Interpreter):
             return ()
         result = _step(op, *operands)
         if self.has_winograd and isinstance(op, ops.Conv) and result.dtype in FLOATS:
-            x, weights = (np.abs(x.wide) + x.radius for x in operands)
-            reach = x.max(initial=0) * weights.sum(tuple(range(1, x.ndim))).reshape(-1, *[1] * len(op.window))
+            x, weights = (np.square(np.abs(x.wide) + x.radius) for x in operands)
+            by_channel = weights.mean(tuple(range(2, x.ndim)), keepdims=True)
+            reach = np.sqrt(replace(op, sums=None).reference(x, np.broadcast_to(by_channel, weights.shape)))
             result = _ball(result.value, result.radius + _TRANSFORMED * _epsilon(F32) * reach)
         if isinstance(op, ops.Constant | ops.Sizes) or (node.inputs and self.foldable.issuperset(node.inputs)):
             self.foldable.add(node.output)
@@ -160,7 +163,7 @@ def _radius(op, value, *operands):
         case ops.Softmax(axis):
             return _of_softmax(axis, value, x)
         case ops.Normalize():
-            return _around(value, _normalized(op, _working(x)))
+            return _of_norm(op, value, x) if x.is_exact else _around(value, _normalized(op, _working(x)))
         case ops.Attention():
             return _around(value, _attended(op, *operands))
     raise NotImplementedError(op)
@@ -181,11 +184,8 @@ def _epsilon(dtype):
 
 @cache
 def _least(dtype):
-    """Products flush the denormals of float32, and halves round to theirs."""
-    if dtype not in FLOATS:
-        return 0
-    info = ml_dtypes.finfo(dtype)
-    return max(float(info.smallest_subnormal), float(np.finfo(F64 if dtype == F64 else F32).tiny))
+    """What a rounding among the denormals can do."""
+    return 2 * float(ml_dtypes.finfo(dtype).smallest_subnormal) if dtype in FLOATS else 0
 
 
 def _rounding(dtype, units, magnitude):
@@ -234,6 +234,7 @@ def _of_function(function, value, operands):
         if function not in _NEVER_ROUNDED:
             is_basic = function in _CORRECTLY_ROUNDED
             error = _rounding(dtype, 2 if is_basic else _APPROXIMATED, a.wide if function == "gelu" else centre)
+            error = error + _FLUSHED * (function == "sigmoid" and dtype != F64)
             is_settled = ~np.isfinite(centre) | (is_basic & (doubt == 0) & (centre == value))
             is_settled |= (function == "pow") & (doubt == 0) & (a.wide == 0)
             radius = radius + np.where(is_settled, 0, error)
@@ -292,7 +293,7 @@ def _of_scatter(op, value, x, updates, *indices):
 
 
 def _of_product(op, value, a, b):
-    """Only a NaN in a row of a matrix is sure to come through: a kernel may skip what a mask or padding hides."""
+    """Only a NaN in a row of a matrix is sure to come through: a kernel may skip what padding hides."""
     dtype, (left, right) = value.dtype, (np.abs(x.wide) for x in (a, b))
     depth = a.shape[-1] if isinstance(op, ops.MatMul) else math.prod(b.shape[1:])
     relative = _rounding(dtype, depth / 2 + 8, 1)
@@ -300,6 +301,7 @@ def _of_product(op, value, a, b):
     radius = radius + op.reference(left, b.radius + _least(dtype)) + (depth + 1) * _least(dtype)
     if dtype not in FLOATS:
         return _unless_wrapped(value, op.reference(a.wide, b.wide), radius)
+    radius = np.where(op.reference(left, right) > _limits(_working_dtype(dtype))[1], np.inf, radius)  # in some order
     if isinstance(op, ops.MatMul):
         return np.where((np.isnan(left) & (a.radius == 0)).any(-1, keepdims=True), 0, radius)
     return radius
@@ -310,12 +312,16 @@ def _of_softmax(axis, value, x):
         return np.logaddexp.reduce(scores, axis, keepdims=True)
 
     scores = x.wide - x.wide.max(axis, keepdims=True)
-    reach = x.radius + np.where(np.isfinite(scores), np.abs(scores), 0) * _epsilon(_working(x).dtype)
+    reach = x.radius + np.where(np.isfinite(scores), np.abs(scores), 0) * _epsilon(_working_dtype(x.dtype))
     weights = np.exp(scores - log_total(scores))
     most = np.minimum(np.exp(scores + reach - log_total(scores - reach)), 1)
     least = np.exp(scores - reach - log_total(scores + reach))
     radius = np.maximum(most - weights, weights - least) + _rounding(x.dtype, x.shape[axis] + 2 * _APPROXIMATED, most)
     return np.where(np.isinf(x.radius).any(axis, keepdims=True), np.inf, np.where(np.isnan(weights), 0, radius))
+
+
+def _working_dtype(dtype):
+    return F32 if dtype in HALVES else dtype
 
 
 def _working(x):
@@ -332,6 +338,14 @@ def _around(value, spelled):
 def _apply(function, *operands):
     dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Ball))
     return _step(ops.Elementwise(function), *(x if isinstance(x, Ball) else Ball.exactly(x, dtype) for x in operands))
+
+
+def _of_norm(op, value, x):
+    """Of exact numbers it is well conditioned, however flat or huge they are."""
+    axes = tuple(range(op.axis, value.ndim))
+    peak = np.abs(value.astype(F64)).max(axes, keepdims=True)
+    units = math.prod(x.shape[op.axis :]) / 2 + 8
+    return np.where(np.isfinite(x.wide).all(axes, keepdims=True), _rounding(value.dtype, units, peak), np.inf)
 
 
 def _normalized(op, x):
@@ -352,5 +366,5 @@ def _attended(op, q, k, v, bias, keep):
     weights = _step(ops.Softmax(3), scores)
     zeroed = np.isnan(weights.wide) & op.zeroes_nan
     zeroed |= np.isneginf(scores.wide).all(-1, keepdims=True) & op.zeroes_masked
-    weights = Ball(np.where(zeroed, 0, weights.value).astype(q.dtype), weights.radius)
+    weights = Ball(np.where(zeroed, 0, weights.value).astype(q.dtype), weights.radius + _FLUSHED * (weights.radius > 0))
     return _step(by_head, _step(ops.MatMul(), weights, _step(by_head, v)))

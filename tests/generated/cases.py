@@ -7,19 +7,23 @@ import numpy as np
 from engines import ALL_SCHEDULES
 from generated import patterns  # noqa: F401  (its moves, and those that it imports)
 from generated.bounds import Ball, enclose
-from generated.draft import MOVES, Draft, numbers
+from generated.draft import MOVES, Draft, extremes, numbers
 from generated.guards import Guards
 from generated.tokens import TOKEN_MOVES, embedding
 
 from planish.backends.cpu import CpuDevice
+from planish.backends.cpu.kernels.winograd import SCHEMES, possible_points
 from planish.backends.cpu.targets import TARGETS
 from planish.ir import dims, records
-from planish.ir.rewrite import drop_dead_nodes
+from planish.ir.rewrite import drop_dead_nodes, rebuild
 from planish.ir.text import format_graph
-from planish.ir.types import BOOL, FLOATS, TensorType
+from planish.ir.types import BOOL, F32, FLOATS, HALVES, TensorType
+from planish.ir.variants import Variant
 from planish.ir.verify import verify
+from planish.ops import Cast, Conv
 from planish.ops.build import GraphBuilder
 from planish.passes import optimize
+from planish.passes.halves import widen_halves
 from planish.passes.narrow.stored import use_stored_types
 from planish.passes.padding import remove_padding
 from planish.passes.picks import move_picks
@@ -101,7 +105,13 @@ class Case:
         for number, sizes in enumerate(self.runs if dims.symbols(*sizes_of(self.graph.inputs)) else self.runs[:2]):
             rng, is_wild = Random(self._seed + number), self._is_wild and number % 2 and not self.is_ragged
             shapes = [tuple(dims.evaluate(size, sizes) for size in x.shape) for x in self.graph.inputs]
-            arrays = [numbers(rng, shape, x.dtype, is_wild) for x, shape in zip(self.graph.inputs, shapes)]
+            is_extreme = not (self._is_wild or self.is_ragged) and number % 2 and rng.random() < 0.7
+            arrays = [
+                extremes(rng, shape, x.dtype)
+                if is_extreme and rng.random() < 0.6
+                else numbers(rng, shape, x.dtype, is_wild)
+                for x, shape in zip(self.graph.inputs, shapes)
+            ]
             yield [_mask(rng, arrays[0]), *arrays[1:]] if self.is_ragged else arrays
 
     def wanted(self, arrays, has_winograd):
@@ -119,16 +129,22 @@ class Case:
         self.workshop = Workshop(CpuDevice(self.target, self.threads), rng.choice([{}, *self.runs]))
         verify(graph)
         if self.has_passes:
-            graph = optimize(graph)
+            widens, products = rng.random() < 0.5, self.workshop.device.products
+            graph = optimize(_with_explicit_casts(graph) if widens else graph)
             if self.is_ragged:
                 unpadded = remove_padding(graph, graph.input_names[0])
                 graph, self.token_outputs = optimize(unpadded.graph), list(unpadded.token_outputs)
-            graph = use_stored_types(move_picks(graph), self.workshop.device.products)
+            graph = use_stored_types(move_picks(graph), products)
+            graph = widen_halves(graph, rng.choice([products.halves, HALVES])) if widens else graph
             verify(graph)
         variants = {}
         for node in graph.walk():
             if (offers := self.workshop.offers(node)) and rng.random() < 0.75:
                 variants[node] = rng.choice(variants_of(offers, [x.type for x in (*node.inputs, node.output)]))
+            if isinstance(node.op, Conv) and (points := possible_points(node.op, node)) and rng.random() < 0.7:
+                # The rule would seldom take it for so small a picture.
+                tactics = [tactic for tactic, scheme in SCHEMES.items() if scheme.points in points]
+                variants[node] = Variant((F32,) * 3, ("HWC", "LINEAR", "HWC"), rng.choice(tactics))
         return graph, variants
 
     def __str__(self):
@@ -144,6 +160,16 @@ class Case:
             return "\n".join(lines)
         lines += ["After the passes:", format_graph(graph)] if self.has_passes else ["Without the passes."]
         return "\n".join(lines + [f"{node.output} has {variant}" for node, variant in variants.items()])
+
+
+def _with_explicit_casts(graph):
+    """As an ONNX model's own are."""
+
+    def visit(node, inputs):
+        is_rounding = isinstance(node.op, Cast) and node.output.dtype in HALVES
+        return [replace(node.op, is_explicit=True)(*inputs)] if is_rounding else None
+
+    return rebuild(graph, _Unfolding(), visit)
 
 
 def _mask(rng, like):

@@ -1,5 +1,6 @@
 """A graph while it grows: the values so far, and where a move gets its operands."""
 
+import ml_dtypes
 import numpy as np
 
 from planish.errors import ModelError
@@ -10,7 +11,7 @@ from planish.ir.types import BF16, BOOL, F16, F32, F64, FLOATS, I8, I16, I32, I6
 from planish.ops.build import apply, cast, gather, iota, narrow, reshape, transpose
 from planish.ops.folding import constant
 
-SOME_FLOATS = [F32] * 9 + [F16, BF16, F64]
+SOME_FLOATS = [F32] * 8 + [F16, F16, BF16, F64]
 SOME_INTEGERS = [I64, I64, I64, I32, I32, I8, U8, I16, U16, U32, U64]
 SOME_TYPES = SOME_FLOATS * 2 + SOME_INTEGERS + [BOOL] * 3
 _FIXED_SIZES = [1, 1, 1, 2, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17, 24, 33, 64] * 3 + [0]
@@ -42,6 +43,23 @@ def numbers(rng, shape, dtype, is_wild=False):
         odd = np.array([low, high, low + 1, high - 1], dtype)
     usual = np.asarray(usual).astype(dtype)
     return np.where(rng.random(shape) < 0.1, rng.choice(odd, shape), usual) if is_wild else usual
+
+
+def extremes(rng, shape, dtype):
+    """Floats as real data may be: flat, all huge or all tiny, or with a few pixels marked as missing."""
+    usual = numbers(rng, shape, dtype)
+    if dtype not in FLOATS:
+        return usual
+    greatest, least = float(ml_dtypes.finfo(dtype).max), float(ml_dtypes.finfo(dtype).tiny)
+    match rng.choice(["flat", "scaled", "marked", "marked"]):
+        case "flat":
+            levels = numbers(rng, [rng.choice([1, 1, size]) for size in shape], F64)
+            return np.broadcast_to(levels * rng.choice([1, 100, 1e4]), shape).astype(dtype, order="C")
+        case "scaled":
+            return np.asarray(usual.astype(F64) * rng.choice([greatest**0.55, greatest / 16, least**0.55]), dtype)
+    marker = rng.choice([np.nan, np.inf, -np.inf, -9999, -greatest, greatest**0.55])
+    places = np.random.default_rng(rng.getrandbits(32)).random(shape) < 2 / max(usual.size, 4)
+    return np.where(places, np.array(marker, dtype), usual)
 
 
 class Draft:

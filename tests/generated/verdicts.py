@@ -13,7 +13,6 @@ from generated.bounds import FailedCheck, Undecided
 from generated.cases import Case, sizes_of
 
 from planish.backends.cpu import machine_code
-from planish.backends.cpu.kernels.winograd import SCHEMES
 from planish.errors import InputError, ModelError
 from planish.ir.text import format_graph
 from planish.ir.types import HALVES
@@ -51,8 +50,8 @@ def _compare(case, verdict):
         graph, variants = case.compiled()
         engine = case.workshop.start(graph, variants)
     except ModelError as error:  # right only if no run can succeed
-        graph, variants, engine = case.graph, {}, _Refusing(error.message)
-    has_winograd = any(variant.tactic in SCHEMES for variant in variants.values())
+        graph, engine = case.graph, _Refusing(error.message)
+    has_winograd = any(step.name == "winograd" for step in engine.steps)
     for arrays in case.feeds():
         try:
             got = engine.run(arrays)
@@ -86,6 +85,7 @@ def _compare(case, verdict):
 @dataclass(frozen=True)
 class _Refusing:
     message: str
+    steps = ()
 
     def run(self, arrays):
         raise InputError(self.message)

@@ -204,6 +204,18 @@ def test_a_branch_that_no_sample_takes_stays_float32():
     engine = compiled(model, precision="auto", samples=feeds(2, flag=np.array(True)), tolerance=0.1)
     steps = {step.nodes[0]: step.dtype.name for step in engine.steps if step.name == "matmul"}
     assert steps == {"taken": "int8", "other": "float32"}
+    with pytest.raises(planish.AccuracyError, match="nothing to 'other'\\."):
+        compiled(model, precision="bf16", samples=feeds(1, flag=np.array(True)), tolerance=0.1)
+    both = [*feeds(1, flag=np.array(True)), *feeds(1, flag=np.array(False))]
+    assert 0 < compiled(model, precision="bf16", samples=both, tolerance=0.1).accuracy["y"] < 0.1
+
+
+@pytest.mark.parametrize(("precision", "rows"), [("int8", 0), ("bf16", 3)])
+def test_samples_that_are_empty_or_zero_vouch_for_nothing(precision, rows):
+    options = {"precision": precision, "samples": [{"x": np.zeros((rows, WIDTH), np.float32)}]}
+    assert compiled(**options).accuracy == {}
+    with pytest.raises(planish.AccuracyError, match="only zeros or nothing to 'block/loud'; 'block/quiet'"):
+        compiled(**options, tolerance=1e-6)
 
 
 def test_errors_that_grow_in_a_loop_are_seen():

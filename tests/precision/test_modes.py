@@ -7,7 +7,7 @@ from engines import assert_close, build, graph_of, random, tensor
 from planish.ir.types import BF16, BOOL, F16, F32, I8, I16, I64
 from planish.ir.verify import verify
 from planish.ops import Attention, Conv, MatMul, Slide
-from planish.ops.build import matmul
+from planish.ops.build import apply, matmul
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.ops.products import FastProducts
@@ -69,7 +69,7 @@ def test_each_picture_has_its_own_scale_and_its_own_faults(mode):
     x[3, 2, 1, 1] = np.nan
     got, wanted = results(convolution(), mode, x)
     assert max(map(relative_error, got[:3], wanted[:3])) < ERRORS[mode]
-    assert np.isnan(got[3][np.isnan(wanted[3])]).all()
+    assert relative_error(got[3], wanted[3]) < ERRORS[mode]  # with NaN in the same places
 
 
 @pytest.mark.parametrize("mode", ERRORS)
@@ -111,10 +111,17 @@ def test_a_channel_that_was_quiet_in_the_samples_may_speak():
 
 
 @pytest.mark.parametrize("products", [SHORTS, OTHERS])
-@pytest.mark.parametrize("least", [0, -np.inf])
-def test_calibrated_convolutions(least, products):
-    x = np.maximum(random((3, 8, 6, 7)), least)
-    assert relative_error(*results(convolution(groups=2), "int8", x, seen=x, products=products)) < ERRORS["int8"]
+def test_a_calibrated_convolution_takes_what_its_samples_never_held(products):
+    seen, x = np.abs(random((3, 8, 6, 7))), random((3, 8, 6, 7), seed=1) * np.float32([1, 30, 1]).reshape(3, 1, 1, 1)
+    x[2, 1, 4, 4] = np.nan
+    got, wanted = results(convolution(), "int8", x, seen=seen, products=products)
+    assert max(map(relative_error, got, wanted)) < ERRORS["int8"]
+
+
+def test_bytes_after_a_relu_have_twice_the_steps():
+    x, weights = np.abs(random((40, 64))), np.sign(random((64, 20)))
+    rectified = graph_of(lambda x: matmul(apply("max", x, 0), constant(weights)), tensor("rows", 64))
+    assert relative_error(*results(rectified, "int8", x)) < 0.6 * relative_error(*results(dense(weights), "int8", x))
 
 
 def test_weights_that_are_not_finite_are_no_layer():

@@ -19,7 +19,7 @@ def import_model(
     if not isinstance(samples, list | tuple | None):
         hint = "Pass samples=[feed], where a feed is a dict from input names to arrays."
         raise InputError(f"samples is a list of feeds, not a {type(samples).__name__}.", hint)
-    if _is_pytorch(model):
+    if is_pytorch(model):
         from planish.frontends.torch import import_torch
 
         graph = import_torch(model, samples or (), shapes, dims, fallback)
@@ -30,7 +30,7 @@ def import_model(
     return graph, feeds_of(graph.convention, samples or ())
 
 
-def _is_pytorch(model: Any) -> bool:
+def is_pytorch(model: Any) -> bool:
     if isinstance(model, str | os.PathLike) and str(os.fspath(model)).lower().endswith(".pt2"):
         if find_spec("torch") is None:
             raise UnsupportedError("reading a .pt2 file needs PyTorch.", "Install it: pip install 'planish[torch]'")

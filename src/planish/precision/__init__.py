@@ -15,11 +15,10 @@ from planish.ir.text import format_graph
 from planish.ops.plugins import Plugin
 from planish.options import thread_count
 from planish.passes.narrow.lowering import Lowering, Mix, Mode, modes_for
-from planish.passes.narrow.stored import use_stored_types
 from planish.precision.comparing import has_nan
 from planish.precision.search import Search, error_shares
 from planish.precision.speeds import Speeds
-from planish.precision.trials import Baseline, Switchboard
+from planish.precision.trials import Baseline, Switchboard, untested_layers
 from planish.workshop import Workshop
 
 _log = logging.getLogger("planish")
@@ -39,7 +38,6 @@ def choose_precision(
     _check_options(workshop, precision, tolerance)
     patterns = _patterns(graph, keep_f32)
     device = workshop.device
-    graph = use_stored_types(graph, device.products)
     if precision != "f32":
         free = (node for node in graph.walk() if not any(_matches(node, pattern) for pattern in patterns))
         modes = {node: own for node in free if (own := modes_for(node, device.products, device.kind == "cuda"))}
@@ -98,9 +96,17 @@ def _lowered(graph: Graph, workshop: Workshop, mix: Mix, tolerance: float | None
         return Lowering(products, {}).apply(graph, mix) if mix else graph
     _log.info("Measuring the error")
     measuring = _measuring(workshop)
-    baseline = Baseline(graph, measuring, [node for node, mode in mix.items() if mode == "int8"], len(feeds))
+    baseline = Baseline(graph, measuring, mix, len(feeds))
     lowering = Lowering(products, baseline.ranges)
     lowered = lowering.apply(graph, mix)
+    if untested := untested_layers(graph, baseline, mix):
+        if tolerance is None:
+            return lowered  # with no accuracy, which would flatter it
+        names = "; ".join(map(_layer_name, untested[:_MOST_BLAMED])) + "; and more" * (len(untested) > _MOST_BLAMED)
+        raise AccuracyError(
+            f"the samples cannot show that the tolerance is kept, since they give only zeros or nothing to {names}.",
+            hint='Pass real inputs as samples, name such layers in keep_f32=, or let precision="auto" choose.',
+        )
     errors = baseline.errors_of(lowered)
     lowered.accuracy = _worst(errors)
     name, error = max(lowered.accuracy, key=lambda pair: pair[1], default=("", 0))
@@ -112,7 +118,7 @@ def _lowered(graph: Graph, workshop: Workshop, mix: Mix, tolerance: float | None
     if not mix:
         raise AccuracyError(f"{message} Only plugins were lowered.", hint="Allow a larger tolerance.")
     _log.info("Finding the layers that are to blame")
-    board = Switchboard(graph, measuring, lowering, {node: [mode] for node, mode in mix.items()})
+    board = Switchboard(graph, measuring, lowering.layer, {node: [mode] for node, mode in mix.items()})
     shares = error_shares(board, mix, [worst_sample], len(mix))
     blamed = sorted(shares, key=lambda node: -shares[node])[:_MOST_BLAMED]
     alone = "; ".join(f"{_layer_name(node)} ({math.sqrt(shares[node]):.2g})" for node in blamed)
@@ -137,7 +143,7 @@ def _fastest_within(graph: Graph, workshop: Workshop, modes: dict[Node, list[Mod
     speeds = Speeds(graph, workshop, lowering, tested)
     if speeds.gains:
         _log.info("Searching for the fastest mix within the tolerance")
-        board = Switchboard(graph, measuring, lowering, {node: list(own) for node, own in speeds.gains.items()})
+        board = Switchboard(graph, measuring, lowering.layer, {node: list(own) for node, own in speeds.gains.items()})
         search = Search(graph, board, speeds, searched)
         target = tolerance * (_IN_SEARCH if count > 1 else _ON_ONE_SAMPLE)
         for _ in range(_MOST_LAST_CHECKS):

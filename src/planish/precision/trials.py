@@ -1,28 +1,31 @@
 """Builds that exist only to be measured."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from planish.errors import InputError, PluginError
 from planish.ir import dims
 from planish.ir.convention import plain_parcels
-from planish.ir.graph import Graph, Node, Value, builder
+from planish.ir.graph import Graph, Node, Op, Value, builder
 from planish.ir.rewrite import rebuild
 from planish.ir.types import F32, FLOATS, I8, TensorType
 from planish.ops import Conv, If
 from planish.ops.build import GraphBuilder, apply, as_value, broadcast, cast, concat, narrow, reduce, reshape
-from planish.passes.narrow.lowering import Lowering, Mix, Mode, Ranges, weights_of
+from planish.passes.narrow.lowering import Mix, Mode, Ranges, weights_of
 from planish.passes.plugins import restrict_plugins
 from planish.precision.comparing import pieces, relative_error
 from planish.runtime.runnable import Runnable
 from planish.workshop import Workshop
 
 _SWITCHES = "#switches"
+
+# Builds a node in a mode, from its operator and operands.
+Layer: TypeAlias = Callable[[Node, Mode, Op, tuple[Value, ...]], Value]
 
 
 class Baseline:
@@ -48,7 +51,6 @@ class Baseline:
         self.output_names = [name for name in self.results[0] if name not in probes]
         self.ranges: dict[Node, Ranges] = {}
         self.silent = set(watched)
-        after_state = _after_state(graph)
         for node, name in zip(watched, probes):
             seen = [array for results in self.results[:calibrating] for array in pieces(results[name])]
             if not seen:  # ragged batches without rows
@@ -57,9 +59,8 @@ class Baseline:
             if (lows >= 0).all() and (highs <= 0).all():
                 continue
             self.silent.remove(node)
-            # Shared weights must not be fitted to one layer, nor fixed steps to a state that may go on to grow.
-            may_fit = len(users[node.inputs[1]]) == 1 and not (isinstance(node.op, Conv) and node.output in after_state)
-            if may_fit and np.isfinite(sums).all():
+            # Shared weights must not be fitted to one layer.
+            if len(users[node.inputs[1]]) == 1 and np.isfinite(sums).all():
                 rows = int(counts[:, 0].sum())
                 self.ranges[node] = Ranges(lows.min(axis=0), highs.max(axis=0), (sums / rows).sum(axis=0), rows)
 
@@ -78,9 +79,7 @@ class Switchboard:
     Labels and flags flip too rarely for a few samples to show it, so the floats that decide them count as outputs too.
     """
 
-    def __init__(
-        self, graph: Graph, workshop: Workshop, lowering: Lowering, modes: Mapping[Node, Sequence[Mode]]
-    ) -> None:
+    def __init__(self, graph: Graph, workshop: Workshop, layer: Layer, modes: Mapping[Node, Sequence[Mode]]) -> None:
         self.modes, self.feeds = modes, workshop.feeds
         if graph.convention:  # every run starts from the first state, and the next one is an output like any other
             first = {state.input: state.initial.array for state in graph.convention.state}
@@ -101,7 +100,7 @@ class Switchboard:
                 if setting == 0:
                     return node.op(*inputs)
                 with builder().region() as then:
-                    then.outputs = [lowering.layer(node, modes[node][setting - 1], node.op, inputs)]
+                    then.outputs = [layer(node, modes[node][setting - 1], node.op, inputs)]
                 with builder().region() as otherwise:
                     otherwise.outputs = [from_setting(setting - 1)]
                 return If(then, otherwise, (node.output.type,), ())(apply("eq", switch, setting))
@@ -127,6 +126,23 @@ class Switchboard:
         return worst
 
 
+def untested_layers(graph: Graph, baseline: Baseline, mix: Mix) -> list[Node]:
+    """Those of whose error the samples say nothing: they get only zeros or no rows, or lie in a region that is idle."""
+    if not any(
+        array.size for results in baseline.results for y in baseline.output_names for array in pieces(results[y])
+    ):
+        return list(mix)
+    untested = baseline.silent.intersection(mix)
+    regions = [region for node in graph.walk() for region in node.regions]
+    if inner := {node: [mix[node]] for region in regions for node in region.nodes if node in mix}:
+        # Rounding may happen to change nothing. Doubling does so only if no output depends on the layers.
+        board = Switchboard(graph, baseline.workshop, lambda node, mode, op, inputs: op(*inputs) * 2, inner)
+        for layers in ({node: mix[node] for node in region.nodes if node in mix} for region in regions):
+            if layers and not board.error(layers, range(len(baseline.results))):
+                untested.update(layers)
+    return [node for node in mix if node in untested]
+
+
 def _run(trial: Runnable, feed: Mapping[str, Any], number: int) -> dict[str, Any]:
     try:
         return trial.run(feed)
@@ -140,16 +156,6 @@ def _errors(trial: Runnable, feed: Mapping[str, Any], wanted: Mapping[str, Any])
     except InputError:  # float32 took this feed, so it is the rounding that led to a bad index or size
         return dict.fromkeys(wanted, math.inf)
     return {name: relative_error(got[name], result) for name, result in wanted.items()}
-
-
-def _after_state(graph: Graph) -> set[Value]:
-    """The values that depend on what earlier runs have left."""
-    names = {state.input for state in graph.convention.state} if graph.convention else set()
-    found = {x for name, x in zip(graph.input_names, graph.inputs) if name in names}
-    for node in graph.nodes:
-        if not found.isdisjoint(node.reads()):
-            found.update(node.outputs)
-    return found
 
 
 def _statistics(layer: Node) -> Value:

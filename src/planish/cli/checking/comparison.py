@@ -25,10 +25,12 @@ from planish.cli.padding import unpadding_of, without_padding
 from planish.cli.ports import convention_of, value_text
 from planish.cli.terminal import log
 from planish.errors import PlanishError
+from planish.frontends.input_shapes import ShapesOption
 from planish.frontends.models import import_model
 from planish.ir.graph import Graph
 from planish.ir.types import BF16, F16, I8, U8
 from planish.options import thread_count
+from planish.passes.halves import widen_halves
 from planish.precision.comparing import is_real, pieces
 
 if TYPE_CHECKING:
@@ -90,7 +92,9 @@ class Comparison:
         log.info("Reading the model")
         shapes = {x.name: x.shape for x in self._subject.engine.inputs if x.kind == "tensor" and not x.optional}
         with warnings.catch_warnings(action="ignore"):  # the build has given them
-            return import_model(self._origin, None, None if is_pytorch(self._origin) else shapes, None, True)[0]
+            if is_pytorch(self._origin):
+                return import_model(self._origin, None, None, None, True)[0]
+            return _read_onnx(self._origin, shapes)
 
     def outcomes(self, feeds: Sequence[Feed]) -> list[Outcome]:
         """Without feeds, for one that is made."""
@@ -161,7 +165,11 @@ class Comparison:
     def _for_part(self, model: "ModelProto") -> oracles.Oracle:
         if self.against == "onnxruntime":
             return oracles.onnxruntime(model.SerializeToString(), self._threads)
-        return oracles.reference(import_model(model, None, None, None, True)[0])
+        return oracles.reference(_read_onnx(model))
+
+
+def _read_onnx(model: "Path | ModelProto", shapes: ShapesOption | None = None) -> Graph:
+    return widen_halves(import_model(model, None, shapes, None, True)[0], factors=())
 
 
 def _expect_same_inputs(subject: Opened, model: Path) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 
 from planish.ir.graph import Graph, Node, Op, Value
 from planish.ir.rewrite import rebuild
-from planish.ir.types import BF16, F16, F32, F64, HALVES, I8, I16, I32, U8, Array, DType
-from planish.ops import Attention, Conv, MatMul, PackedAttention
+from planish.ir.types import BF16, F16, F32, F64, HALVES, I8, I16, I32, Array, DType
+from planish.ops import Attention, Concat, Conv, Elementwise, MatMul, PackedAttention, Pool, Reshape, Slice, Transpose
 from planish.ops.build import GraphBuilder, apply, cast, reduce, where
 from planish.ops.folding import array_of, constant
 from planish.ops.products import FastProducts
@@ -95,9 +95,9 @@ class Lowering:
         if mode == "int16":
             return _in_shorts(op, weights)
         if ranges and isinstance(op, Conv):
-            return _in_calibrated_bytes(op, weights, ranges, self.products.byte_rows)
+            return _in_smoothed_pictures(op, weights, ranges, self.products.byte_rows)
         if ranges and weights.ndim == 2:
-            return _in_smoothed_bytes(op, weights, ranges, self.products.byte_rows)
+            return _in_smoothed_rows(op, weights, ranges, self.products.byte_rows)
         return _in_bytes(op, weights, self.products.byte_rows)
 
 
@@ -131,11 +131,20 @@ def _rounded(x: Value, dtype: DType, zero: int = 0) -> Value:
     return cast(steps + zero if zero else steps, dtype)
 
 
-def _in_shorts(op: Product, weights: Array) -> _Multiply:
-    """No sum exceeds the length of its row times that of its column (Cauchy and Schwarz), so those are what is fixed.
+def _greatest(op: Product, sizes: Value) -> tuple[Value, Value]:
+    """From the size of each row or pixel, the one that sets its step; and NaN for each result that it spoils, else 0.
 
-    A row that is not finite has a step that is not, which makes NaN of its results and of no others.
+    A picture's pixels share a step. One that is not finite has no say in it, and spoils only the windows that hold it.
     """
+    spoilt = cast(sizes * 0, F32)
+    if not isinstance(op, Conv):
+        return sizes, spoilt
+    finite = where(sizes < math.inf, sizes, 0)
+    return apply("max", reduce("max", finite, range(2, sizes.rank)), 0), Pool("add", op.window)(spoilt)
+
+
+def _in_shorts(op: Product, weights: Array) -> _Multiply:
+    """No sum exceeds the length of its row times that of its column (Cauchy and Schwarz), so those are fixed."""
     axes = summed_axes(op, weights.ndim)
     rounding = math.sqrt(math.prod(weights.shape[axis] for axis in axes)) / 2 + 1  # the most that it adds to a length
     column_length = (2**31 - 1) / (_ROW_LENGTH + rounding) - rounding
@@ -145,13 +154,12 @@ def _in_shorts(op: Product, weights: Array) -> _Multiply:
 
     def multiply(op: Product, x: Value) -> Value:
         wide = cast(x, F64)  # where the square of every float32 is in range
-        squares = reduce("add", wide * wide, [1 if isinstance(op, Conv) else -1])
+        squares, spoilt = _greatest(op, reduce("add", wide * wide, [1 if isinstance(op, Conv) else -1]))
         if isinstance(op, Conv):  # no window is longer than one that has a picture's longest pixel at every tap
-            longest = apply("max", reduce("max", squares, range(2, x.rank)), 0)
-            squares = longest * math.prod(slide.taps for slide in op.window)
+            squares = squares * math.prod(slide.taps for slide in op.window)
         step = apply("max", cast(apply("sqrt", squares) / _ROW_LENGTH, F32), _LEAST_STEP)
         sums = replace(op, sums=I32)(_rounded(x * (1 / step), I16), constant(codes))
-        return cast(sums, F32) * per_output(op, scales) * step
+        return cast(sums, F32) * per_output(op, scales) * (step + spoilt)
 
     return multiply
 
@@ -164,16 +172,31 @@ def _byte_weights(op: Product, weights: Array) -> tuple[ByteWeights, Array]:
 def _in_bytes(op: Product, weights: Array, byte_rows: DType) -> _Multiply:
     """Each row, or each picture, takes its own step at run time."""
     codes, scales = _byte_weights(op, weights)
-    zero = 128 if byte_rows == U8 else 0
 
     def multiply(op: Product, x: Value) -> Value:
-        peak = reduce("max", apply("abs", x), range(1, x.rank) if isinstance(op, Conv) else [-1])
-        # An infinite step would make infinities of whatever sign the meaningless codes give.
-        step = where(peak < math.inf, apply("max", peak / 127, _LEAST_STEP), math.nan)
+        is_signed = not _is_never_negative(x)
+        zero = int(np.iinfo(byte_rows).min) + 128 * is_signed
+        peak, spoilt = _greatest(op, reduce("max", apply("abs", x), [1 if isinstance(op, Conv) else -1]))
+        step = apply("max", peak / (127 if is_signed else 255), _LEAST_STEP)
         sums = integer_product(op, _rounded(x * (1 / step), byte_rows, zero), constant(zero, I32), codes, byte_rows)
-        return cast(sums, F32) * per_output(op, scales) * step
+        return cast(sums, F32) * per_output(op, scales) * (step + spoilt)
 
     return multiply
+
+
+def _is_never_negative(x: Value, depth: int = 5) -> bool:
+    """Whether the graph shows it, as after a ReLU. Such values can use all of a byte's codes."""
+    if (array := array_of(x)) is not None:
+        return bool((array >= 0).all())
+    operands = (depth > 0 and _is_never_negative(operand, depth - 1) for operand in x.operands)
+    match x.op:
+        case Elementwise("max"):
+            return any(operands)
+        case Elementwise("add" | "mul" | "min") | Pool("add") | Concat() | Reshape() | Transpose() | Slice():
+            return all(operands)
+        case Pool("max"):  # a window of nothing but padding gives minus infinity, which is spoilt anyway
+            return all(operands)
+    return False
 
 
 def _smoothing(reaches: Array, weight_peaks: Array) -> Array:
@@ -189,7 +212,7 @@ def _smoothing(reaches: Array, weight_peaks: Array) -> Array:
     return np.asarray(np.sqrt(excess(reaches) / excess(weight_peaks)), F32)
 
 
-def _in_smoothed_bytes(op: Product, weights: Array, ranges: Ranges, byte_rows: DType) -> _Multiply:
+def _in_smoothed_rows(op: Product, weights: Array, ranges: Ranges, byte_rows: DType) -> _Multiply:
     """x @ W = (x - m) / s @ (s * W) + m @ W. An outlier channel is often far from zero all the time."""
     means = ranges.means if ranges.rows >= _FEWEST_ROWS else np.zeros_like(ranges.means)
     factors = _smoothing(np.maximum(ranges.highs - means, means - ranges.lows), np.abs(weights).max(axis=1))
@@ -197,20 +220,9 @@ def _in_smoothed_bytes(op: Product, weights: Array, ranges: Ranges, byte_rows: D
     return lambda op, x: multiply(op, (x - constant(means)) * constant(1 / factors)) + constant(offsets)
 
 
-def _in_calibrated_bytes(op: Conv, weights: Array, ranges: Ranges, byte_rows: DType) -> _Multiply:
-    """The steps are constants, so the layer before can write bytes. What leaves the range of the samples saturates."""
-    if not (reaches := np.maximum(ranges.highs, -ranges.lows)).any():
-        return _in_bytes(op, weights, byte_rows)
+def _in_smoothed_pictures(op: Conv, weights: Array, ranges: Ranges, byte_rows: DType) -> _Multiply:
+    """The same without the means, which a window's padding would not have."""
     grouped = weights.reshape(op.groups, len(weights) // op.groups, weights.shape[1], -1)
-    factors = _smoothing(reaches, np.abs(grouped).max(axis=(1, 3)).ravel())
-    is_signed = bool(ranges.lows.min() < 0)
-    step = max(float((reaches / factors).max()) / (127 if is_signed else 255), _LEAST_STEP)
-    codes, scales = _byte_weights(op, (grouped * factors.reshape(op.groups, 1, -1, 1)).reshape(weights.shape))
-    zero = int(np.iinfo(byte_rows).min) + 128 * is_signed
-
-    def multiply(op: Product, x: Value) -> Value:
-        rows = _rounded(x * constant((1 / step / factors).reshape(-1, *[1] * (x.rank - 2))), byte_rows, zero)
-        sums = integer_product(op, rows, constant(zero, I32), codes, byte_rows)
-        return cast(sums, F32) * per_output(op, scales * step)
-
-    return multiply
+    factors = _smoothing(np.maximum(ranges.highs, -ranges.lows), np.abs(grouped).max(axis=(1, 3)).ravel())
+    multiply = _in_bytes(op, (grouped * factors.reshape(op.groups, 1, -1, 1)).reshape(weights.shape), byte_rows)
+    return lambda op, x: multiply(op, x * constant((1 / factors).reshape(-1, *[1] * (x.rank - 2))))

@@ -76,10 +76,14 @@ def _behind_views(x: Value) -> tuple[Value, list[Op]]:
     """Also skips a cast between floats that gives the type of x: it widens, or it rounds no more than the product."""
     views: list[Op] = []
     dtype = x.dtype
-    while x.op and (isinstance(x.op, _VIEWS) or (x.op == Cast(dtype) and {dtype, x.operands[0].dtype} <= {*FLOATS})):
+    while x.op and (isinstance(x.op, _VIEWS) or _is_float_cast(x, dtype)):
         views[:0] = [x.op] * isinstance(x.op, _VIEWS)
         x = x.operands[0]
     return x, views
+
+
+def _is_float_cast(x: Value, dtype: DType) -> bool:
+    return isinstance(x.op, Cast) and x.dtype == dtype and {dtype, x.operands[0].dtype} <= {*FLOATS}
 
 
 def _viewed(array: Array, views: list[Op]) -> Array:

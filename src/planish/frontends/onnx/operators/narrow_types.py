@@ -8,6 +8,7 @@ from planish.ir.graph import Value
 from planish.ir.types import (
     F32,
     F64,
+    HALVES,
     I8,
     I32,
     I64,
@@ -19,7 +20,7 @@ from planish.ir.types import (
     U64,
     DType,
 )
-from planish.ops import Bitcast, strings
+from planish.ops import Bitcast, Cast, strings
 from planish.ops.build import apply, cast, gather, where
 from planish.ops.folding import constant
 
@@ -41,7 +42,7 @@ def convert(x: Value, dtype: DType, saturate: bool = True, round_mode: str = "up
         # Doubles stay as they are, so that they round once. An integer too long for float32 overflows either way.
         codes = _float_codes(x if x.dtype == F64 else cast(x, F32), dtype, saturate)
     else:
-        return cast(x, dtype)
+        return Cast(dtype, is_explicit=dtype in HALVES)(x)
     return Bitcast(dtype)(cast(codes, U8))
 
 

@@ -5,7 +5,7 @@ from planish.frontends.shared.basics import mat_mul, widen
 from planish.frontends.shared.convolution import conv, conv_transpose
 from planish.frontends.shared.einsum import einsum
 from planish.ir.graph import Value
-from planish.ir.types import F16, F64, FLOATS
+from planish.ir.types import F64, FLOATS
 from planish.ops.build import cast, move_axis
 from planish.ops.checks import expect, require_stretchable
 
@@ -27,12 +27,9 @@ def gemm(
     transB: int = 0,
 ) -> Value:
     expect(b.rank == 2, f"the second factor must be a matrix, but is {b.type}")
-    given = a.dtype
-    if a.dtype == F16 and (alpha != 1 or beta not in (0, 1)):  # a term may overflow before it is scaled
-        a, b = widen(a), widen(b)
     product = mat_mul(move_axis(a, -1, -2) if transA and a.rank > 1 else a, move_axis(b, -1, -2) if transB else b)
     whole = float(alpha).is_integer() and float(beta).is_integer() and min(alpha, beta) >= 0
-    dtype = a.dtype if a.dtype in FLOATS or whole else F64
+    dtype = widen(product).dtype if a.dtype in FLOATS or whole else F64
 
     def scaled(x: Value, factor: float) -> Value:
         return cast(x, dtype) if factor == 1 else cast(x, dtype) * factor
@@ -41,4 +38,4 @@ def gemm(
     if c is not None and beta != 0:
         require_stretchable(c.shape, product.shape)
         result = result + scaled(c, beta)
-    return cast(result, given)
+    return cast(result, a.dtype)

@@ -94,7 +94,7 @@ def quantize_linear(
     blocks, scale, zero = _aligned(x, decoded(y_scale), y_zero_point, axis, block_size)
     working = dtype_of(precision) if precision else scale.dtype
     working = working if working in FLOATS else F64
-    steps = widen(cast(blocks, working) / cast(scale, working))
+    steps = widen(convert(widen(convert(blocks, working)) / widen(convert(scale, working)), working))
     return reshape(_quantized(steps, zero, dtype, bool(saturate)), x.shape)
 
 
