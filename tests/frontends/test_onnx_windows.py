@@ -3,9 +3,11 @@ import pytest
 from frontends.harness import check, parse
 from onnx import numpy_helper
 
+import planish
 from planish.frontends.onnx import import_onnx
 from planish.ops import Conv
 from planish.ops.folding import array_of
+from planish.ops.interpreter import interpret
 
 PICTURES = [[(1, 4, 7, 8)], [(2, 4, 10, 9)]]
 
@@ -71,6 +73,37 @@ def test_summing_pools(pool, window):
 @pytest.mark.parametrize("order", [0, 1])
 def test_max_pool_finds_the_first_maximum(window, order):
     check(parse("int8[n, 4, h, w] x", f"y, i = MaxPool <{window}, storage_order = {order}> (x)", "y, i"), *PICTURES)
+
+
+@pytest.mark.parametrize("rows", ["h", 2])
+def test_a_pool_has_one_window_where_that_is_a_little_too_long(rows):
+    window = "<kernel_shape = [4, 2], strides = [3, 2], pads = [1, 0, 0, 0]>"
+    body = f"""m, i = MaxPool {window} (x) a = AveragePool {window} (x) l = LpPool {window} (x)
+        again = MaxPool {window} (m)"""
+    runs = [[(1, 4, h, w)] for h, w in [(2, 1), (2, 9), (1, 2), (3, 3), (20, 5)] if rows in ("h", h)]
+    check(parse(f"float[1, 4, {rows}, w] x", body, "m, i, a, l, again"), *runs)
+
+
+@pytest.mark.parametrize(
+    ("node", "length"),
+    [
+        ("MaxPool <kernel_shape = [3]> (x)", 2),
+        ("MaxPool <kernel_shape = [2], strides = [3]> (x)", 0),
+        ("LpPool <kernel_shape = [4], strides = [2], ceil_mode = 1> (x)", 2),
+        ("AveragePool <kernel_shape = [3], strides = [3], count_include_pad = 1> (x)", 2),
+        ("Conv <strides = [3]> (x, w)", 2),
+        ("ConvTranspose <pads = [2, 1]> (x, w)", 1),
+    ],
+)
+def test_a_window_that_leaves_no_output_is_refused(node, length):
+    fixed, free = (
+        parse(f"float[1, 1, {size}] x", f"y = {node}", constants="float[1, 1, 3] w = {1, 2, 3}")
+        for size in (length, "n")
+    )
+    with pytest.raises(planish.ModelError, match=r"too small for a window|leave nothing"):
+        import_onnx(fixed)
+    with pytest.raises(planish.InputError, match=r"too small for a window|leave nothing"):
+        interpret(import_onnx(free), {"x": np.ones((1, 1, length), np.float32)})
 
 
 @pytest.mark.parametrize("pool", ["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"])

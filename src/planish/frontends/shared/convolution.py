@@ -102,7 +102,7 @@ def _crop(axis: WindowAxis, length: Dim, extra: int, wanted: Dim | None) -> tupl
     if wanted is not None:
         return axis.share(dims.maximum(full - wanted, 0))[0], wanted
     size = full - axis.before - axis.after
-    require(size, "the pads {} and {} remove more than the result of {}", axis.before, axis.after, full)
+    require(size - 1, "the pads {} and {} leave nothing of a result of {}", axis.before, axis.after, full)
     return axis.before, size
 
 

@@ -1,13 +1,14 @@
 """The geometry that convolutions and pools share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from planish.frontends.shared.basics import Ints, expect_choice
 from planish.ir import dims
 from planish.ir.dims import Dim, Shape
 from planish.ops import Slide
-from planish.ops.checks import expect
+from planish.ops.build import known
+from planish.ops.checks import expect, require
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,30 @@ def window_axes(
     return [WindowAxis(*setting, auto_pad) for setting in settings]
 
 
-def slides(axes: Sequence[WindowAxis], shape: Shape, ceil_mode: int = 0) -> tuple[Slide, ...]:
+def slides(axes: Sequence[WindowAxis], shape: Shape, ceil_mode: int = 0, overhangs: bool = False) -> tuple[Slide, ...]:
+    """Each has at least one output.
+
+    With `overhangs`, a lone window may be longer than its padded input, by less than a stride. onnxruntime's pools
+    allow that, since they round the number of strides towards zero, and deployed models count on it.
+    """
     expect(len(shape) == len(axes) + 2, f"a window over {len(axes)} axes does not fit the shape {shape}")
-    return tuple(axis.slide(length, ceil_mode) for axis, length in zip(axes, shape[2:]))
+    message, spans = "the shape {} is too small for a window of {}", tuple(axis.span for axis in axes)
+    window = []
+    for axis, length in zip(axes, shape[2:]):
+        slide = axis.slide(length, ceil_mode)
+        if overhangs and not (ceil_mode or axis.pads_itself or axis.stride == 1):
+            for room in (length - 1, length + axis.before + axis.after - axis.span + axis.stride - 1):
+                require(room, message, shape, spans)
+            if not known(slide.outputs - 1):
+                slide = replace(slide, outputs=_at_least_one_output(axis, length))
+        require(slide.outputs - 1, message, shape, spans)
+        window.append(slide)
+    return tuple(window)
+
+
+def _at_least_one_output(axis: WindowAxis, length: Dim) -> Dim:
+    """A chain of pools gets one maximum, and not one inside another."""
+    match dims.as_atom(length):
+        case dims.Call("max", 1, inner) if dims.provably(1 - axis.slide(1).outputs):
+            length = inner
+    return dims.maximum(axis.slide(length).outputs, 1)

@@ -115,8 +115,8 @@ def _average_pool(
 
     def pool(x: Value) -> Value:
         if count_include_pad:
-            window = slides(window_axes(kernel_shape, strides, None, pads, auto_pad), x.shape, ceil_mode)
-            return Pool("add", window)(x) / math.prod(kernel_shape)
+            axes = window_axes(kernel_shape, strides, None, pads, auto_pad)
+            return Pool("add", slides(axes, x.shape, ceil_mode, overhangs=True))(x) / math.prod(kernel_shape)
         return average_pool(
             x, kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode, pads=pads, strides=strides
         )

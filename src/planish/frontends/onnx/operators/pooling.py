@@ -27,7 +27,7 @@ def max_pool(
     strides: Ints | None = None,
     outputs: int,
 ) -> tuple[Value, ...]:
-    window = slides(window_axes(kernel_shape, strides, dilations, pads, auto_pad), x.shape, ceil_mode)
+    window = slides(window_axes(kernel_shape, strides, dilations, pads, auto_pad), x.shape, ceil_mode, overhangs=True)
     peaks = Pool("max", window)(x)
     return (peaks,) if outputs == 1 else (peaks, peak_indices(x, peaks, window, storage_order))
 
@@ -46,7 +46,8 @@ def average_pool(
 ) -> Value:
     expect_floats(x)
     axes = window_axes(kernel_shape, strides, dilations, pads, auto_pad)
-    window = slides(axes, x.shape, ceil_mode)
+    # Whether the padding goes on as far as a window overhangs, onnxruntime's own kernels do not agree.
+    window = slides(axes, x.shape, ceil_mode, overhangs=not count_include_pad)
     sums = Pool("add", window)(widen(x))
     divisor = constant(1, sums.dtype)
     for index, (axis, slide, length) in enumerate(zip(axes, window, x.shape[2:])):
@@ -81,7 +82,7 @@ def lp_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    window = slides(window_axes(kernel_shape, strides, dilations, pads, auto_pad), x.shape, ceil_mode)
+    window = slides(window_axes(kernel_shape, strides, dilations, pads, auto_pad), x.shape, ceil_mode, overhangs=True)
     return cast(apply("pow", Pool("add", window)(_powers(x, p)), 1 / p), x.dtype)
 
 
