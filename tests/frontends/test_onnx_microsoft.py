@@ -183,6 +183,37 @@ def test_grouped_attention(arguments):
     check(grouped(*arguments), *prompts, step(1, 4, [5, 3]), step(1, 9, [5, 2]), step(3, 4, [7]))
 
 
+@pytest.mark.parametrize("attributes", ["", ", softcap = 1.5"])
+def test_a_query_of_left_padding_gives_zeros(attributes):
+    feed = step(3, 0, [3, 3])
+    feed[11] = np.where([[[[0, 0, 1]]], [[[1, 1, 1]]]], np.zeros(feed[11]), -np.inf)
+    y = outputs_of(grouped(attributes, ', "", "", "", bias'), *feed)[0]
+    np.testing.assert_array_equal(y.any(-1), [[0, 0, 1], [1, 1, 1]])
+    assert np.isfinite(y).all()
+
+
+@pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min])
+def test_left_padding_under_a_causal_mask(low):
+    mask = np.array([[0, 0, 1], [0, 1, 1]])
+    bias = np.where(mask[:, None, None], np.zeros((2, 1, 3, 3)), low)
+    inputs = "float[b, s, 8] x, float[8, 24] w, float[24] c, int32[b, s] m, float[b, 1, s, s] z, int32[b] last, int32 n"
+    settings = "num_heads = 2, unidirectional = 1, mask_filter_value = 1.0"
+    model = parse(
+        inputs,
+        f"""a = com.microsoft.MultiHeadAttention <{settings}> (x, x, x, "", m)
+        d = com.microsoft.MultiHeadAttention <{settings}> (x, x, x, "", "", z)
+        e = com.microsoft.Attention <{settings}> (x, w, c, m)
+        wide = Concat <axis = 2> (x, x)
+        f, k, v = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 2>
+            (wide, wide, wide, "", "", last, n, "", "", "", z)""",
+        "a, d, e, f",
+    )
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    for node in model.graph.node[:3]:
+        node.attribute[2].f = low
+    check(model, [(2, 3, 8), (8, 24), (24,), mask, bias, [2, 2], 3])
+
+
 def test_grouped_attention_in_half_precision_without_a_past():
     inputs = "float16[b, s, 16] q, float16[b, s, 8] k, int32[b] last, int32 total"
     node = 'GroupQueryAttention <num_heads = 2, kv_num_heads = 1> (q, k, k, "", "", last, total)'
@@ -215,12 +246,13 @@ def test_what_is_not_supported_is_named():
 @pytest.mark.parametrize(
     ("node", "message"),
     [
+        ("MultiHeadAttention <num_heads = 2, unidirectional = 2> (x, x, x)", "'unidirectional' must be 0 or 1"),
         ('QuickGelu <alpha = "big"> (x)', "'alpha' must be of type FLOAT, not STRING"),
         ("MultiHeadAttention <num_heads = [2]> (x, x, x)", "'num_heads' must be of type INT, not INTS"),
         ("FusedConv <strides = 2> (x, x)", "'strides' must be of type INTS, not INT"),
     ],
 )
-def test_an_attribute_of_the_wrong_type_is_named(node, message):
+def test_an_attribute_of_the_wrong_type_or_value_is_named(node, message):
     with pytest.raises(planish.ModelError, match=message):
         planish.compile(contrib("float[2, 4, 4] x", node))
 

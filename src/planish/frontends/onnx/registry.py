@@ -16,6 +16,15 @@ from planish.ir.graph import Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Attributes that are 0 or 1. Runtimes differ on other values, which some test for 1 and others for 0.
+_FLAGS = {
+    "align_corners", "allowzero", "antialias", "causal", "ceil_mode", "center_point_box", "channels_last",
+    "count_include_pad", "detect_negative", "detect_positive", "do_rotary", "exclude_outside", "exclusive", "fmod",
+    "input_forget", "interleaved", "inverse", "is_case_sensitive", "is_causal", "keepdims", "largest", "layout",
+    "new_axis", "noop_with_empty_axes", "onesided", "reverse", "rotary_interleaved", "saturate", "select_last_index",
+    "sorted", "storage_order", "training_mode", "unidirectional", "upper",
+}  # fmt: skip
+
 
 class Converter:
     def __init__(self, function: Callable[..., Any], tensors_only: bool) -> None:
@@ -33,6 +42,9 @@ class Converter:
         for name, parameter in self.attributes.items():
             if parameter.default is parameter.empty and name not in attributes:
                 raise ModelError(f"the attribute {name!r} is missing")
+        for name in sorted(_FLAGS.intersection(attributes)):
+            if attributes[name] not in (0, 1):
+                raise ModelError(f"the attribute {name!r} must be 0 or 1, but is {attributes[name]}")
         results = self.function(*operands, **attributes, **({"outputs": outputs} if self.counts_outputs else {}))
         return results if isinstance(results, tuple) else (results,)
 

@@ -120,9 +120,9 @@ class Attending:
         sink = broadcast(along(cast(self.sink, scores.dtype), 1, 4), (*scores.shape[:3], 1))
         return narrow(Softmax(3)(concat([scores, sink], 3)), 3, 0, scores.shape[3])
 
-    def sees_nothing(self) -> Value:
-        """Flags for the rows of scores in which the masks hide every key."""
-        visible = self._keep() & ~apply("eq", self._bias(), -math.inf)
+    def sees_nothing(self, hiding: float = -math.inf) -> Value:
+        """Flags for the rows of scores in which the masks hide every key. A bias of `hiding` or less hides one."""
+        visible = self._keep() & ~(widen(self._bias()) <= hiding)
         return ~reduce("max", reshape(visible, (*[1] * (4 - visible.rank), *visible.shape)), [3])
 
     def _bias(self) -> Value:

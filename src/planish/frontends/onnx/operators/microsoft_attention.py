@@ -1,5 +1,7 @@
 """The attention operators of onnxruntime's own domain. Where their schemas are silent, its CPU kernels decide."""
 
+import math
+
 import ml_dtypes
 
 from planish.errors import ModelError, UnsupportedError
@@ -17,15 +19,18 @@ from planish.frontends.onnx.operators.attention import (
 from planish.frontends.onnx.operators.common import MICROSOFT
 from planish.frontends.onnx.operators.indexing import tensor_scatter
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import Ints, integer, one_size, pick, scalar
+from planish.frontends.shared.basics import Ints, integer, one_size, pick, scalar, widen
 from planish.frontends.shared.cutting import pad_with
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import BOOL, I64
+from planish.ir.types import BOOL, F32, HALVES, I64
 from planish.ops.build import broadcast, cast, concat, gather, iota, matmul, narrow, reduce, reshape, where
 from planish.ops.checks import expect, require, require_equal
 from planish.ops.folding import constant, sizes
+
+# What onnxruntime writes where it means minus infinity, also among halves.
+_LEAST = float(ml_dtypes.finfo(F32).min)
 
 
 def _refuse(**features: object) -> None:
@@ -61,13 +66,19 @@ def _visible_keys(mask: Value, batch: Dim, keys: Dim) -> Value:
 def _masked(
     q: Value, k: Value, v: Value, scale: float, mask: Value | None, penalty: float, bias: Value | None, causal: int
 ) -> Attending:
-    """A masked key only has the penalty added to its score."""
+    """A masked key only has the penalty added to its score, and a key in the future the least float.
+
+    So a query of padding, whose past is masked throughout, weighs its future. It stays finite, and so do the real
+    tokens of the next layer, whose weight of 0 for it would not cancel a NaN.
+    """
     (batch, queries), keys = q.shape[:2], k.shape[1]
-    biases = [] if bias is None else [bias]
-    if mask is not None:
-        biases.append(where(_visible_keys(mask, batch, keys), 0, constant(penalty, q.dtype)))
+    dtype = F32 if q.dtype in HALVES else q.dtype
+    penalties = [] if mask is None else [where(_visible_keys(mask, batch, keys), 0, constant(penalty, dtype))]
     conditions = window(queries, keys, keys - queries, -1, 0 if causal else -1)
-    return Attending(q, k, v, scale or None, biases, conditions)
+    if causal and (bias is not None or (penalties and penalty <= _LEAST)):  # else the future never has a weight
+        penalties, conditions = [where(conditions[0], penalties[0] if penalties else 0, constant(_LEAST, dtype))], []
+    biases = [] if bias is None else [widen(bias) if penalties else bias]
+    return Attending(q, k, v, scale or None, biases + penalties, conditions)
 
 
 @onnx_op("Attention", domain=MICROSOFT)
@@ -223,8 +234,9 @@ def group_query_attention(
     k, v = map(swap_heads, present)
     attending = Attending(q, k, v, scale or None, biases, conditions, softcap, sink)
     y = attending.result()
-    if local_window_size > 0:  # padding that lies further than the window from any key
-        y = where(swap_heads(attending.sees_nothing()), 0, y)
+    if biases or local_window_size > 0:  # padding sees no key, and a NaN of its own would spread in the next layer
+        hiding = _LEAST if causal and not softcap else -math.inf  # onnxruntime has a kernel of its own for those
+        y = where(swap_heads(attending.sees_nothing(hiding)), 0, y)
     return merge_heads(y), *present
 
 
