@@ -55,13 +55,20 @@ def matching(pattern):
 
 def test_patterns_mean_what_they_do_in_re2():
     texts = ["7", "٣", "a", "a{,2}", "-\v", "-\t", "+\v", "+ ", "a\n"]
-    check(matching(r"\d|a{,2}\z|-\s|\+[^\S]"), [texts])
+    texts += ["é", "É", "λ", "Q", "w" * 200 + "!"]
+    check(matching(r"\d|a{,2}\z|-\s|\+[^\S]|(?i:é)|\p{Greek}|[[:upper:]]|(w+\s?)+"), [texts])
 
 
-@pytest.mark.parametrize("pattern", ["[[:alpha:]]", r"\p{Greek}", "(?i)é", "("])
-def test_other_patterns_are_refused(pattern):
-    with pytest.raises(planish.UnsupportedError, match="cannot use the pattern"):
+@pytest.mark.parametrize("pattern", ["(", r"(a)\1", "a(?=b)"])
+def test_other_patterns_are_refused(pattern, capfd):
+    with pytest.raises(planish.ModelError, match="cannot use the pattern"):
         planish.compile(matching(pattern))
+    assert capfd.readouterr().err == ""
+
+
+def test_half_of_a_character_is_refused():
+    with pytest.raises(planish.InputError, match="half of a character"):
+        planish.compile(matching(".")).run({"x": ["\ud83d"]})
 
 
 def test_casts_to_and_from_strings():

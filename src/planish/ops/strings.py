@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from planish.errors import InputError
+from planish.errors import InputError, ModelError
 from planish.ir.dims import Symbol
 from planish.ir.types import BOOL, F32, F64, I64, STRING, U64, Array, DType, TensorType
 from planish.ops.checks import broadcast_shapes, expect, expect_dtype
@@ -68,8 +68,38 @@ class ChangeCase(HostOp):
 
 
 @dataclass(frozen=True)
+class MatchRegex(HostOp):
+    """Whether the whole of each string matches a pattern of RE2, which takes time in proportion to the string."""
+
+    pattern: str
+
+    def infer(self, x: TensorType) -> TensorType:
+        expect_dtype((STRING,), x)
+        self._compiled()
+        return TensorType(BOOL, x.shape)
+
+    def reference(self, x: Array) -> Array:
+        compiled = self._compiled()
+        try:
+            return _each(lambda text: compiled.fullmatch(text.encode()) is not None, x, BOOL)
+        except UnicodeEncodeError as error:
+            raise InputError(f"a string holds {error.object[error.start]!r}, which is half of a character") from None
+
+    def _compiled(self) -> Any:
+        import re2  # few models need it
+
+        options = re2.Options()
+        options.log_errors, options.never_capture = False, True
+        try:
+            return re2.compile(self.pattern.encode(), options)
+        except re2.error as error:
+            reason = error.args[0].decode(errors="replace")
+            raise ModelError(f"cannot use the pattern {self.pattern!r}: {reason}") from None
+
+
+@dataclass(frozen=True)
 class MatchStrings(HostOp):
-    """Whether the whole of each string matches a pattern in Python's syntax, whose classes are those of ASCII."""
+    """Like `MatchRegex`, with a pattern in Python's syntax. Only stored engines have it."""
 
     pattern: str
 

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import warnings
 from collections.abc import Sequence
 
 from planish.errors import UnsupportedError
@@ -55,29 +54,9 @@ def string_normalizer(
     return reshape(narrow(concat([words, constant([""], STRING)], 0), 0, 0, count), (*x.shape[:-1], count))
 
 
-# What Python would read otherwise than RE2, in which ONNX's patterns are written.
-_IN_CLASSES = {r"\s": r"\t\n\f\r\x20", r"\S": r"\x00-\x08\x0b\x0e-\x1f!-\U0010ffff"}
-_ELSEWHERE = {r"\z": r"\Z", "{,": r"\{,", **{escape: f"[{members}]" for escape, members in _IN_CLASSES.items()}}
-
-
 @onnx_op("RegexFullMatch", since=20)
 def regex_full_match(x: Value, *, pattern: str = "") -> Value:
-    def translated(match: re.Match[str]) -> str:
-        if not match[0].startswith("["):
-            return _ELSEWHERE.get(match[0], match[0])
-        if re.search(r"\[:\^?\w+:\]", match[0][1:]):
-            raise re.error("POSIX classes are not supported")
-        return re.sub(r"\\.", lambda escape: _IN_CLASSES.get(escape[0], escape[0]), match[0])
-
-    try:
-        if re.search(r"\(\?[a-zA-Z]*i", pattern) and not pattern.isascii():
-            raise re.error("case can be ignored only within ASCII")
-        python = re.sub(r"\\.|\{,|\[\^?\]?(?:\\.|[^\]\\])*\]", translated, pattern)
-        with warnings.catch_warnings(action="ignore"):
-            re.compile(python, re.ASCII)
-    except (re.error, OverflowError, ValueError) as error:
-        raise UnsupportedError(f"cannot use the pattern {pattern!r}: {error}") from None
-    return strings.MatchStrings(python)(x)
+    return strings.MatchRegex(pattern)(x)
 
 
 @onnx_op("TfIdfVectorizer", since=9)
