@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from frontends.harness import check, outputs_of, parse
 
-from planish.errors import InputError
+from planish.errors import InputError, ModelError
 from planish.frontends.onnx import import_onnx
 from planish.ops import Bind, Gather
 
@@ -85,3 +85,11 @@ def test_constant_scales_count_beside_computed_ones():
 def test_a_bad_scale_is_refused(scale):
     with pytest.raises(InputError, match="scale of axis 0"):
         outputs_of(parse("float[n] x, float[1] scales", 'y = Resize(x, "", scales)'), (3,), [scale])
+
+
+def test_an_absurd_result_is_refused_before_any_axis_is_resized():
+    body, huge = 'y = Resize <mode = "cubic"> (x, "", "", sizes)', [400, 4 * 10**9]
+    with pytest.raises(InputError, match=r"resizing \(4, 4\) to \(400, 4000000000\) would take"):
+        outputs_of(parse("float[4, 4] x, int64[2] sizes", body), (4, 4), huge)
+    with pytest.raises(ModelError, match="more than a terabyte"):
+        import_onnx(parse("float[4, 4] x", body, constants="int64[2] sizes = {400, 4000000000}"))

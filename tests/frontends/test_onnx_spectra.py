@@ -3,6 +3,8 @@ import pytest
 from frontends.harness import check, feed_for, outputs_of, parse, run
 
 import planish
+from planish.frontends.onnx import import_onnx, operators
+from planish.ops import Constant
 
 
 def as_complex(x):
@@ -19,6 +21,14 @@ def test_fixed_lengths_of_one_two_and_three_factors_and_a_large_prime(length, pa
     model = parse(f"float[b, {length}, {parts}] x", "y = DFT(x)")
     feed = feed_for(model, (3, length, parts))
     assert_close(as_complex(run(model, feed)[0][0]), np.fft.fft(as_complex(feed["x"])))
+
+
+def test_the_roots_of_a_long_transform_are_computed_in_the_run(monkeypatch):
+    for length in 2**24, 2**24 + 43:
+        graph = import_onnx(parse(f"float[1, {length}, 2] x", "y = DFT(x)"))
+        assert sum(node.op.payload.array.nbytes for node in graph.nodes if isinstance(node.op, Constant)) < length
+    monkeypatch.setattr(operators.spectra, "_LONGEST_TABLE", 100)
+    test_fixed_lengths_of_one_two_and_three_factors_and_a_large_prime(400, 2)
 
 
 def test_a_run_time_length_cuts_or_pads_the_signal():

@@ -8,17 +8,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from planish.frontends.shared.basics import along, clip, expect_choice, widen
+from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import F32, F64, FLOATS, I64, NUMBERS
 from planish.ops.build import apply, as_value, cast, dims_of, gather, iota, reduce, reshape, where
-from planish.ops.checks import expect_dtype
+from planish.ops.checks import expect_dtype, require
 from planish.ops.folding import array_of, constant
 
 _COORDINATES = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )  # fmt: skip
+# The axes are resized in turn, and the first may well fit into memory and take seconds, when the last never could.
+_MOST_BYTES = 1 << 40
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,11 @@ class Resampler:
         expect_choice("mode", self.mode, ("nearest", "linear", "cubic"))
         expect_choice("coordinate_transformation_mode", self.coordinates, _COORDINATES)
         changing = [s for s in stretches if s.crop or s.size != s.length or s.fixed_scale != 1]
+        new_sizes = {stretch.axis: stretch.size for stretch in changing}
+        shape = tuple(new_sizes.get(axis, length) for axis, length in enumerate(x.shape))
+        if changing:
+            room = _MOST_BYTES // x.dtype.itemsize - dims.product(shape)
+            require(room, "resizing {} to {} would take more than a terabyte", x.shape, shape)
         y = x
         if changing and self.mode != "nearest":
             expect_dtype(NUMBERS, x.type)

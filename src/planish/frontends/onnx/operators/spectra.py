@@ -47,6 +47,8 @@ from planish.ops.regions import holds
 
 # Up to this length one product with the whole table of roots is cheaper than two with transposes between them.
 _LARGEST_RADIX = 128
+# A longer table of roots is computed in each run, which takes a third longer, and spares the build gigabytes.
+_LONGEST_TABLE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,11 @@ def _roots(exponents: Value, order: Dim, dtype: DType) -> _Complex:
 
 
 def _counting(size: Dim) -> Value:
-    return constant(np.arange(size), I64) if isinstance(size, int) else iota(size)
+    return constant(np.arange(size), I64) if isinstance(size, int) and size <= _LONGEST_TABLE else iota(size)
 
 
 def _products(rows: Dim, columns: Dim) -> Value:
-    if isinstance(rows, int) and isinstance(columns, int):
+    if isinstance(rows, int) and isinstance(columns, int) and rows * columns <= _LONGEST_TABLE:
         return constant(np.outer(range(rows), range(columns)), I64)
     return iota(rows, 1) * iota(columns)
 
