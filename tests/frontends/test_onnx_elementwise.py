@@ -2,6 +2,10 @@ import numpy as np
 import pytest
 from frontends.harness import check, outputs_of, parse
 
+from planish.frontends.onnx import import_onnx
+from planish.ir import dims
+from planish.ops.checks import Check
+
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -1.5, 0.5, 2.5]
 
 
@@ -55,3 +59,17 @@ def test_clip_in_both_forms():
 def test_casts():
     body = "i = Cast <to = 6> (x) b = Cast <to = 9> (x) h = Cast <to = 10> (x) y = CastLike(b, x)"
     check(parse("float[n] x", body, "i, b, h, y"), [[-2.7, 0, 0.4, 1000.1]])
+
+
+def test_no_formula_grows_with_the_number_of_unnamed_batches():
+    def chain(count):
+        inputs = ", ".join(f"float[?, 2] x{i}" for i in range(count))
+        half = ", ".join(f"x{i}" for i in range(count // 2))
+        adds = " ".join(f"t{i + 1} = Add(t{i}, x{i})" for i in range(count // 2, count))
+        return parse(inputs, f"t{count // 2} = Sum({half}) {adds}", f"t{count}")
+
+    graph = import_onnx(chain(40))
+    assert max(len(dims.symbols(node.op.condition)) for node in graph.nodes if isinstance(node.op, Check)) <= 8
+    (batch, _) = graph.convention.outputs[0].shape
+    assert batch == f"broadcast({', '.join(sorted(f'x{i}_0' for i in range(40)))})"
+    check(chain(9), [(1, 2)] * 8 + [(3, 2)], [(0, 2), (1, 2), (0, 2)] * 3)

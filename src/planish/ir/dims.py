@@ -164,6 +164,10 @@ def as_atom(dim: Dim) -> Atom | None:
     return None
 
 
+def is_broadcast(dim: Dim) -> bool:
+    return isinstance(atom := as_atom(dim), Call) and atom.function == "broadcast"
+
+
 def complexity(dim: Dim) -> int:
     """For choosing between two spellings of one size."""
     return 0 if isinstance(dim, int) else len(str(dim))
@@ -323,10 +327,15 @@ def _bounds(dim: Dim, depth: int) -> Bounds:
         low, high = low + span[0], high + span[1]
     # Intervals forget that the two n in n - min(n, 8) are one number. Opening a call brings them together again.
     for monomial, factor in dim.terms if depth else ():
-        if len(monomial) == 1 and isinstance(monomial[0], Call):
+        if len(monomial) == 1 and isinstance(monomial[0], Call) and not _is_wide_broadcast(monomial[0]):
             inner_low, inner_high = _opened_bounds(dim - _collect([(monomial, factor)]), factor, monomial[0], depth - 1)
             low, high = max(low, inner_low), min(high, inner_high)
     return low, high
+
+
+def _is_wide_broadcast(atom: Call) -> bool:
+    """One of three sizes or more may be any of them, so opening it takes long and proves next to nothing."""
+    return atom.function == "broadcast" and any(is_broadcast(side) for side in (atom.left, atom.right))
 
 
 def _opened_bounds(rest: Dim, factor: int, atom: Call, depth: int) -> Bounds:

@@ -1,6 +1,7 @@
 """A whole model: its opset, inputs and outputs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -8,13 +9,14 @@ import onnx
 from planish.errors import ModelError, PlanishError, UnsupportedError
 from planish.frontends.carrying import Item
 from planish.frontends.input_shapes import DimsOption, ShapesOption, resolve_input_shapes
+from planish.frontends.long_sizes import spelled_out
 from planish.frontends.onnx.declarations import Declared, declared
 from planish.frontends.onnx.library import Library, Opsets, opsets_of
 from planish.frontends.onnx.reading import ModelFile, ModelSource, check_text
 from planish.frontends.onnx.scope import Malformed, Scope, inputs_of
 from planish.frontends.parcels import add_output, add_packed_input, plain_parcel
 from planish.ir.convention import Convention, Parcel
-from planish.ir.graph import Graph
+from planish.ir.graph import Graph, Value
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ir.types import TensorType
 from planish.ops.build import GraphBuilder
@@ -37,8 +39,10 @@ def import_onnx(model: ModelSource, shapes: ShapesOption | None = None, dims: Di
         if absent := [name for name, result in named.items() if result is None]:
             raise ModelError(f"nothing defines the output {absent[0]!r}")
         outputs = tuple(add_output(graph, name, result) for name, result in named.items())
-    convention = Convention(tuple(parcel for parcel, _ in inputs), outputs)
-    if not all(parcel.is_plain for parcel in convention.inputs + outputs):
+    shapes_shown = spelled_out(graph, {name: y.shape for name, y in named.items() if isinstance(y, Value)})
+    spelled = tuple(replace(parcel, shape=shapes_shown.get(parcel.name, parcel.shape)) for parcel in outputs)
+    convention = Convention(tuple(parcel for parcel, _ in inputs), spelled)
+    if spelled != outputs or not all(parcel.is_plain for parcel in convention.inputs + outputs):
         graph.convention = convention
     return drop_dead_nodes(graph)
 

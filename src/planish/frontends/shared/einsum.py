@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from planish.frontends.long_sizes import with_short_sizes
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
@@ -55,6 +56,7 @@ def einsum(*operands: Value, equation: str) -> Value:
         needed = {*output, *(label for term in rest for label in term.labels)}
         a, b = result.summed_except({*needed, *other.labels}), other.summed_except({*needed, *result.labels})
         result = _contract(a, b, needed)
+        result = _Term(with_short_sizes(result.value), result.labels) if rest else result
     return result.summed_except(output).arranged(output)
 
 

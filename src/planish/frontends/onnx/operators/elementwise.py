@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 
+from planish.frontends.long_sizes import chained
 from planish.frontends.onnx.operators.narrow_types import convert
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
@@ -34,7 +34,7 @@ def _binary(function: str) -> Callable[[Value, Value], Value]:
 
 
 def _variadic(function: str) -> Callable[..., Value]:
-    return lambda first, *rest: functools.reduce(_binary(function), rest, first)
+    return lambda first, *rest: chained(_binary(function), first, *rest)
 
 
 for _name in [*_UNARY.split(), *_TRIGONOMETRIC.split()]:
@@ -58,7 +58,7 @@ def greater_or_equal(a: Value, b: Value) -> Value:
 
 @onnx_op("Mean")
 def mean(first: Value, *rest: Value) -> Value:
-    return cast(sum(map(widen, rest), widen(first)) / (1 + len(rest)), first.dtype)
+    return cast(chained(_binary("add"), *map(widen, (first, *rest))) / (1 + len(rest)), first.dtype)
 
 
 @onnx_op("Reciprocal")
