@@ -125,6 +125,16 @@ def test_layer_norm_is_one_step_and_survives_a_large_mean():
     assert step_names(engine) == ["normalize"]
 
 
+def test_norms_of_flat_and_huge_lines():
+    rows = [np.full(99, 0.1), np.full(99, -1e38), np.linspace(-1e30, 3e30, 99), np.linspace(1e6, 1e6 + 9, 99)]
+    check(Normalize(1, 1e-12), tensor(4, 99), feeds=[[rows]])
+
+
+def test_a_deep_sum_is_cut_into_chains():
+    feeds = [[np.full((2, k), 0.1), np.full((k, 3), 0.1)] for k in (0, 1030, 20_000)]
+    check(matmul, tensor(2, "k"), tensor("k", 3), feeds=feeds, tolerance=2e-6)
+
+
 def test_nan_and_infinities_in_lines():
     x = random((5, 7))
     x[0, 6], x[1, 2], x[2], x[3, :4] = np.nan, np.inf, -np.inf, -np.inf

@@ -228,6 +228,10 @@ def _of_function(function, value, operands):
         if function in ("div", "pow"):
             has_pole = b.may_be_zero if function == "div" else a.may_be_zero & (b.wide < b.radius)
             radius = np.where(has_pole, np.inf, radius)
+        if function in ("mul", "div"):  # a scale may move into a product's weights, and make its terms overflow
+            radius = np.where(
+                radius / (8 * _epsilon(_working_dtype(dtype))) > _limits(_working_dtype(dtype))[1], np.inf, radius
+            )
         if function == "pow":  # of a negative base it is NaN, except exactly at a whole exponent
             may_be_whole = (b.radius > 0) & (np.abs(b.wide - np.round(b.wide)) <= b.radius)
             radius = np.where((a.wide < 0) & may_be_whole, np.inf, radius)

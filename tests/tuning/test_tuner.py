@@ -83,7 +83,7 @@ def test_a_challenger_must_win_by_more_than_the_noise(path):
     assert tactics(Bench({1: lambda: 0.98 * np.exp(rng.normal() / 4)}), path, scope="noisy") == [0, 0]
 
 
-@pytest.mark.parametrize(("fault", "message"), [("wrong", "differs from the reference"), ("failing", "no room")])
+@pytest.mark.parametrize(("fault", "message"), [("wrong", "differs from the first candidate"), ("failing", "no room")])
 def test_a_bad_candidate_is_dropped_with_a_warning_that_the_cache_repeats(path, fault, message):
     for bench in (Bench({1: 0.1}, **{fault: [1]}), Bench({})):
         with pytest.warns(UserWarning, match=f"tactic 1 .* is dropped.*{message}"):

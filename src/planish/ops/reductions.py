@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from planish.ir.graph import Op
-from planish.ir.types import BOOL, FLOATS, I64, ORDERED, Array, DType, TensorType
+from planish.ir.types import BOOL, F64, FLOATS, I64, ORDERED, Array, DType, TensorType
 from planish.ops.checks import expect, expect_axes, expect_dtype
 from planish.ops.elementwise import FUNCTIONS, widened
 
@@ -131,10 +131,16 @@ class Normalize(Op):
         return Rescue(shrink, 1, 0, float(limits.tiny))
 
     def reference(self, x: Array) -> Array:
-        def mean(y: Array) -> Any:
-            return y.sum(tuple(range(self.axis, x.ndim)), keepdims=True) / np.prod(x.shape[self.axis :])
+        axes = tuple(range(self.axis, x.ndim))
 
-        wide = widened(x)
+        def mean(y: Array) -> Any:
+            return y.sum(axes, keepdims=True) / np.prod(x.shape[self.axis :])
+
+        # A power of two brings each line near 1, so that even the squares of doubles stay in range.
+        exponent = np.frexp(np.abs(widened(x)).max(axes, keepdims=True, initial=0))[1]
+        exponent = np.maximum(exponent, 0) if self.epsilon else exponent
+        wide, least = np.ldexp(widened(x), -exponent), min(self.epsilon, np.finfo(F64).tiny)
         for _ in range(2 * self.centres):  # the second time takes away what rounding has left
             wide = wide - mean(wide)
-        return np.asarray(wide / np.sqrt(mean(wide**2) + self.epsilon)).astype(x.dtype)
+        epsilon = np.maximum(np.ldexp(np.float64(self.epsilon), -2 * exponent), least)
+        return np.asarray(wide / np.sqrt(mean(wide**2) + epsilon)).astype(x.dtype)
