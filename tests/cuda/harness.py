@@ -45,7 +45,7 @@ class Built(Runnable):
 
     @property
     def context(self):
-        ((context,),) = self.runner._idle.values()
+        (context,) = self.runner._idle.contexts
         return context
 
     def agrees(self, feed, tolerance=2e-5):

@@ -47,7 +47,7 @@ def test_a_ragged_encoder():
     model = tiny_encoder.encoder(tiny_encoder.PACKABLE)
     on_gpu, on_cpu = assert_runs_alike(model, padded(5, 2), padded(5, 3), padded(1, 5), ragged="mask")
     assert "attention" in {step.name for step in on_gpu.steps} and {step.where for step in on_gpu.steps} == {"gpu"}
-    ((context,),) = on_gpu._runner._idle.values()
+    (context,) = on_gpu._runner._idle.contexts
     assert [replay is not None for replay in context.captures.values()][-2:] == [True, True]  # for three token counts
 
     feed = {"ids": planish.Ragged([[1, 2, 3], [4]])}

@@ -1,8 +1,12 @@
 """Other threads, other processes and signals."""
 
 import multiprocessing
+import os
+import signal
 import threading
 from contextlib import contextmanager
+
+import pytest
 
 
 @contextmanager
@@ -24,3 +28,14 @@ def in_a_fork(work):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+@contextmanager
+def interrupted():
+    """Gives a function that presses Ctrl-C after so many seconds."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield lambda seconds: threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGINT]).start()
+    finally:
+        signal.signal(signal.SIGINT, previous)

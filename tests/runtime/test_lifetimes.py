@@ -4,19 +4,17 @@ import gc
 import logging
 import os
 import pickle
-import signal
 import sys
 import threading
 import time
 import weakref
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from engines import random
-from runtime.processes import in_a_fork, meanwhile
+from runtime.processes import in_a_fork, interrupted, meanwhile
 
 import planish
 from planish.runtime import system
@@ -125,33 +123,6 @@ def test_memory_is_flat_over_runs_of_changing_sizes(model, monkeypatch):
     # The sizes of 256 feeds are remembered, so both figures are taken at the same point of that cycle.
     first, second = objects_after(range(512)), objects_after(range(512, 1536))
     assert second - first < 200
-
-
-@contextmanager
-def interrupted():
-    """Gives a function that presses Ctrl-C after so many seconds."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            yield lambda seconds: threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGINT]).start()
-    finally:
-        signal.signal(signal.SIGINT, previous)
-
-
-def test_ctrl_c_ends_an_endless_loop_however_long_its_rounds():
-    endless = """loop (float[n, n] x, bool go) => (y) {
-        y = Loop("", go, x) <body = body (int64 i, bool go, float[n, n] a) => (go, b) { b = MatMul(a, a) }>
-    }"""
-    engine = planish.compile(onnx.parser.parse_model(HEADER + endless), tune="off")
-
-    def work():
-        for size in (1, 2000):  # thousands of the long rounds would outlast the wait for the fork
-            with interrupted() as press:
-                press(0.1)
-                engine(np.zeros((size, size), np.float32), True)
-        assert engine([[2.0]], False) == 2
-
-    in_a_fork(work)
 
 
 def product():

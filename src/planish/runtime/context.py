@@ -9,19 +9,39 @@ from planish.ir.dims import Shape, Symbol
 from planish.ir.types import Array, DType
 from planish.runtime import system
 from planish.runtime.frame import FrameLayout, Word
+from planish.runtime.idle import Reusable
 
 # Slots start this much further into their pages, one after another, or they would all fight over the same cache sets.
 _STAGGER = 17 * system.CACHE_LINE
 
 
-class Context:
+class Context(Reusable):
     """A run has one to itself, and leaves it to the next."""
 
-    def __init__(self, layout: FrameLayout) -> None:
+    def __init__(self, layout: FrameLayout, threads: int) -> None:
+        super().__init__()
         self.layout = layout
         self.frame = (ctypes.c_int64 * layout.size)()
         self.address = ctypes.addressof(self.frame)
+        self.is_reusable = True
         self._memory: dict[int, Array] = {}  # by address, since loops exchange the memory of slots
+        self._tickets = system.allocate(8 * threads)
+        self.frame[Word.THREADS], self.frame[Word.TICKETS] = threads, system.address_of(self._tickets)
+        self._used_words = slice(layout.used(0), None, layout.used(1) - layout.used(0))
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(memory.size for memory in list(self._memory.values()))
+
+    @property
+    def used_bytes(self) -> int:
+        return int(sum(self.frame[self._used_words]) + self.frame[Word.SCRATCH_USED] * self.frame[Word.THREADS])
+
+    def forget_use(self) -> None:
+        self.frame[self._used_words], self.frame[Word.SCRATCH_USED] = [0] * self.layout.slots, 0
+
+    def free(self) -> None:
+        self.is_reusable, self._memory = False, {}
 
     def symbols(self) -> dict[Symbol, int]:
         return {symbol: self.frame[self.layout.symbol(symbol)] for symbol in self.layout.symbols}
@@ -42,11 +62,19 @@ class Context:
         return self._memory.get(self.frame[self.layout.address(slot)])
 
     def reserve(self, slot: int, size: int, keep: bool = False) -> None:
-        if self.frame[self.layout.capacity(slot)] < size:
-            self._grow(self.layout.address(slot), size, 1, slot % 64 * _STAGGER, keep)
+        frame, layout = self.frame, self.layout
+        if frame[layout.capacity(slot)] < size:
+            self._grow(layout.address(slot), size, 1, slot % 64 * _STAGGER, keep)
+        frame[layout.used(slot)] = max(frame[layout.used(slot)], size)
 
     def reserve_scratch(self, size: int) -> None:
         self._grow(Word.SCRATCH, size, self.frame[Word.THREADS], 0, keep=False)
+
+    def halve_threads(self) -> None:
+        """For the rest of this run, to save their scratch. Only between two kernels."""
+        self.is_reusable = False
+        self.frame[Word.THREADS] //= 2
+        self._empty(Word.SCRATCH)
 
     def _grow(self, word: int, needed: int, copies: int, stagger: int, keep: bool) -> None:
         """`word` holds an address, and the next word its capacity."""
@@ -54,10 +82,16 @@ class Context:
         # Sizes that creep up, as in a decoder, should not cost an allocation each.
         capacity = max(needed, old_capacity * 2 if keep else old_capacity * 5 // 4)
         capacity += -capacity % (2 * system.CACHE_LINE)
+        if not keep:
+            self._empty(word)
         memory = system.allocate(capacity * copies + stagger)[stagger:]
         address = system.address_of(memory)
         if keep:
             ctypes.memmove(address, old_address, old_capacity)
-        self._memory[address] = memory
+            self._empty(word)
+        self._memory[address], self.review_at = memory, 0
         frame[word : word + 2] = [address, capacity]
-        self._memory.pop(old_address, None)
+
+    def _empty(self, word: int) -> None:
+        address, self.frame[word : word + 3] = self.frame[word], [0, 0, 0]
+        self._memory.pop(address, None)

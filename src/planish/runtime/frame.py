@@ -20,23 +20,31 @@ class Status(IntEnum):
     NEEDS_MORE_MEMORY = 2  # the same, without losing what is there
     NEEDS_SCRATCH = 3  # AMOUNT bytes per thread
     HOST_STEP = 4  # the one numbered SUBJECT
-    BREATHER = 5
+    BREATHER = 5  # the DEADLINE has passed, or the run is cancelled
     FAILED_CHECK = 6  # the one numbered SUBJECT
     BAD_INDEX = 7  # AMOUNT is the index, and FAULT - 1 the number of its fault
+    LONG_CHUNKS = 8  # a kernel cannot be cut into short ones, and waits for MAY_BLOCK
 
 
 class Word:
     """The places of the frame's first words."""
 
-    RESUME, SUBJECT, AMOUNT, FAULT, TICK, FRESH_DRAW, REPEATABLE_DRAW = range(7)
-    LAUNCH, POOL, THREADS, SCRATCH, SCRATCH_PER_THREAD, TIMES = range(7, 13)
-    COUNT = 13
+    RESUME, SUBJECT, AMOUNT, FAULT, FRESH_DRAW, REPEATABLE_DRAW = range(6)
+    LAUNCH, POOL, THREADS, TIMES = range(6, 10)
+    SCRATCH, SCRATCH_PER_THREAD, SCRATCH_USED = range(10, 13)  # as a slot's three words
+    DEADLINE = 13  # the time of the next breather, in nanoseconds
+    MAY_BLOCK = 14  # whether the caller can do without breathers for seconds
+    CANCELLATION = 15  # the address of a flag, or 0
+    # Where the chunks that a kernel has yet to run are listed, in a ticket for each thread. While a breather holds the
+    # kernel up, the next word has the number of tickets, and else it is 0.
+    TICKETS, TICKETS_LEFT = 16, 17
+    COUNT = 18
 
 
 @records.stored
 @dataclass(frozen=True)
 class FrameLayout:
-    """After the first words come the symbols, and then each slot's address and capacity in bytes."""
+    """After the first words come the symbols, and then each slot's address, capacity and use in bytes."""
 
     symbols: tuple[Symbol, ...]
     slots: int
@@ -55,10 +63,14 @@ class FrameLayout:
         return self._symbol_words[symbol]
 
     def address(self, slot: int) -> int:
-        return Word.COUNT + len(self.symbols) + 2 * slot
+        return Word.COUNT + len(self.symbols) + 3 * slot
 
     def capacity(self, slot: int) -> int:
         return self.address(slot) + 1
+
+    def used(self, slot: int) -> int:
+        """The most that a temporary's slot was asked for since Python last cleared this. Never above its capacity."""
+        return self.address(slot) + 2
 
     @property
     def size(self) -> int:

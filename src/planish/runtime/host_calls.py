@@ -12,7 +12,6 @@ from planish.ir.types import I64, STRING, U8, Array, DType
 from planish.ops.plugins import PluginCall
 from planish.runtime.context import Context
 from planish.runtime.executable import HostCall
-from planish.runtime.frame import Word
 from planish.runtime.strings import StringTable
 
 
@@ -57,8 +56,7 @@ def _call_plugin(
     outputs = []
     for slot, y in call.results:
         shape = sizes(y.shape)
-        context.frame[Word.AMOUNT] = size = min(math.prod(shape) * y.dtype.itemsize, 2**62)  # in case it is too much
-        context.reserve(slot, size)
+        context.reserve(slot, math.prod(shape) * y.dtype.itemsize)
         outputs.append(lend(slot, 0, y.dtype, shape))
     try:
         op.call(inputs, outputs)

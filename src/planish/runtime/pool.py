@@ -14,7 +14,7 @@ MOST_THREADS = 1024
 
 class PoolWord:
     BUSY, WORKERS = 0, 1
-    KERNEL, FRAME, ARGUMENTS, TEAM = range(16, 20)
+    KERNEL, FRAME, ARGUMENTS, TEAM, CHUNKS = range(16, 21)
     DONE = 32
     SEATS = 48
 
@@ -37,26 +37,33 @@ class Pool:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
         self._size = (PoolWord.SEATS + MOST_THREADS * SeatWord.SIZE) * 8
         self.address = system.allocate_for_good(self._size)
+        self._words = (ctypes.c_int64 * (self._size // 8)).from_address(self.address)
         self._forget_workers()
         os.register_at_fork(after_in_child=self._forget_workers)
 
     def _forget_workers(self) -> None:
         ctypes.memset(self.address, 0, self._size)
         self._lock = threading.Lock()
-        self.threads = 1
+        self.asked_for = 1  # threads
+
+    @property
+    def threads(self) -> int:
+        """With the caller's."""
+        return int(self._words[PoolWord.WORKERS]) + 1
 
     def grow(self, threads: int) -> None:
         """If the system grants fewer threads, runs make do with those."""
-        words = (ctypes.c_int64 * (self._size // 8)).from_address(self.address)
         with self._lock:
-            for thread in range(words[PoolWord.WORKERS] + 1, threads):
+            first, words = self.threads, self._words
+            for thread in range(first, first + system.affordable_threads(threads - first)):
                 seat = PoolWord.SEATS + thread * SeatWord.SIZE
-                words[seat + SeatWord.THREAD] = thread
+                # Counted first: Ctrl-C may leave a seat empty, which does no harm, but must not have it taken twice.
+                words[seat + SeatWord.THREAD] = words[PoolWord.WORKERS] = thread
                 start = self.address + seat * 8
                 if not system.start_thread(self._worker, start, start + SeatWord.SEMAPHORE * 8):
+                    words[PoolWord.WORKERS] = thread - 1
                     break
-                words[PoolWord.WORKERS] = thread
-            self.threads = max(self.threads, threads)
+            self.asked_for = max(self.asked_for, threads)
 
 
 _pools: dict[None, Pool] = {}

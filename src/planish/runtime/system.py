@@ -24,6 +24,8 @@ CACHE_LINE = 64
 FINE_CLOCK, COARSE_CLOCK = 1, 6
 _HUGE_PAGE = 2 << 20
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+# Kernels need a few kilobytes. The usual 8 MB are never touched, but count against a limit on memory.
+_STACK_BYTES = 1 << 20
 _MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
 _DESCRIPTORS = Path("/proc/self/fd")
 
@@ -85,15 +87,23 @@ def address_of(array: Array) -> int:
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
+class OutOfMemory(MemoryError):
+    def __init__(self, size: int) -> None:
+        super().__init__(f"one buffer needs {size:,} bytes or more")
+
+
 def allocate(size: int) -> Array:
     """Zeroed bytes that start on a cache line, in huge pages if there are enough of them. Raises MemoryError."""
-    if size < _HUGE_PAGE // 4:
-        block, alignment = np.zeros(size + CACHE_LINE, U8), CACHE_LINE
-    else:
-        pages = _map(-(-size // _HUGE_PAGE) * _HUGE_PAGE + _HUGE_PAGE)
-        with suppress(OSError):  # a kernel without huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        block, alignment = np.frombuffer(pages, U8), _HUGE_PAGE
+    try:
+        if size < _HUGE_PAGE // 4:
+            block, alignment = np.zeros(size + CACHE_LINE, U8), CACHE_LINE
+        else:
+            pages = _map(-(-size // _HUGE_PAGE) * _HUGE_PAGE + _HUGE_PAGE)
+            with suppress(OSError):  # a kernel without huge pages
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            block, alignment = np.frombuffer(pages, U8), _HUGE_PAGE
+    except MemoryError:
+        raise OutOfMemory(size) from None
     start = -address_of(block) % alignment
     return block[start : start + size]
 
@@ -143,11 +153,24 @@ def c_symbol(name: str) -> int:
     return ctypes.cast(_libc[name], ctypes.c_void_p).value or 0
 
 
+def affordable_threads(wanted: int) -> int:
+    """As many of them as leave most of the memory that the process may still take to its real work."""
+    while wanted > 0:
+        with suppress(MemoryError), _map(8 * _STACK_BYTES * wanted):
+            break
+        wanted //= 2
+    return wanted
+
+
 def start_thread(function: int, argument: int, semaphore: int) -> bool:
     """Run a native function on a thread that Python does not know of, with a semaphore to sleep on."""
     _libc.sem_init(ctypes.c_void_p(semaphore), 0, 0)
-    handle = ctypes.c_void_p()
-    return not _libc.pthread_create(ctypes.byref(handle), None, ctypes.c_void_p(function), ctypes.c_void_p(argument))
+    handle, attributes = ctypes.byref(ctypes.c_void_p()), (ctypes.c_int64 * 16)()
+    _libc.pthread_attr_init(attributes)
+    _libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_BYTES))
+    failed = _libc.pthread_create(handle, attributes, ctypes.c_void_p(function), ctypes.c_void_p(argument))
+    _libc.pthread_attr_destroy(attributes)
+    return not failed
 
 
 def unnamed_file(folder: Path) -> IO[bytes] | None:

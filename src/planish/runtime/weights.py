@@ -20,8 +20,11 @@ def pack_weights(weights: Sequence[Weight], threads: int) -> list[Array]:
     starts = [0, *itertools.accumulate(size + -size % system.CACHE_LINE for size in sizes)]
     block = system.allocate(starts[-1])
     places = [block[start : start + size] for start, size in zip(starts, sizes)]
-    with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as workers:
-        list(workers.map(_pack, weights, places))
+    try:
+        with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as workers:
+            list(workers.map(_pack, weights, places))
+    except RuntimeError:  # no thread can be started, for lack of memory or because the interpreter is ending
+        list(map(_pack, weights, places))
     return places
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from planish.backends.cpu.kernels.registry import Generator
 from planish.backends.cpu.language import Function, Int, Kernel, Library, Pointer, Val, larger, select, smaller, times
 from planish.backends.cpu.language.kernels import emit_dim
-from planish.backends.cpu.pool import now
+from planish.backends.cpu.pool import is_due, now
 from planish.ir import dims, records
 from planish.ir.dims import Atom, Dim, Shape
 from planish.ir.program import (
@@ -38,8 +38,8 @@ from planish.runtime.executable import HostCall
 from planish.runtime.frame import FrameLayout, Status, Word
 from planish.runtime.system import COARSE_CLOCK
 
-# A loop returns to Python each time that this bit of the clock's nanoseconds turns, so that Ctrl-C can end it.
-_BREATHER_BIT = 26
+# A run returns to Python so often, so that Ctrl-C can end it. Each time, its threads wait for the last of their chunks.
+_NANOSECONDS_PER_BREATHER = 100_000_000
 # No buffer can be this large, and a few such numbers can still be added.
 _SATURATED = 2**58
 
@@ -67,7 +67,11 @@ class Entry(Function):
             self.frame = Pointer.at(self.parameters[0], I64)
         self.step_numbers = {id(step): number for number, step in enumerate(work_of(program))}
         self.stand_ins: dict[tuple[int, DType], Buffer] = {}
-        with self.resumable(self.frame[Word.RESUME]) as self.marks:
+        frame = self.frame
+        with self.when(frame[Word.RESUME].equals(0)):
+            frame[Word.FAULT] = frame[Word.DEADLINE] = frame[Word.MAY_BLOCK] = frame[Word.TICKETS_LEFT] = 0
+        frame[Word.DEADLINE] = larger(frame[Word.DEADLINE], now(self, COARSE_CLOCK) + _NANOSECONDS_PER_BREATHER)
+        with self.resumable(frame[Word.RESUME]) as self.marks:
             self.emit_block(program.body)
             self.finish(Status.DONE)
 
@@ -115,7 +119,7 @@ class Entry(Function):
         address = self.frame[self.layout.address(self.program.slots[load.buffer])]
         return Pointer.at(address, load.dtype) + self.dim(load.position.offset)
 
-    def stop(self, status: Status, subject: Int = 0, resume: int = 0) -> None:
+    def stop(self, status: Int, subject: Int = 0, resume: int = 0) -> None:
         self.frame[Word.SUBJECT], self.frame[Word.RESUME] = subject, resume
         self.finish(status)
 
@@ -131,9 +135,14 @@ class Entry(Function):
             case Allocate(buffer, shape, keeps):
                 here, slot = self.marks.place(), self.program.slots[buffer]
                 size = self.saturated((buffer.dtype.itemsize, *shape))
-                with self.when(frame[layout.capacity(slot)] < size):
-                    frame[Word.AMOUNT] = size
-                    self.stop(Status.NEEDS_MORE_MEMORY if keeps else Status.NEEDS_MEMORY, slot, here)
+                # An output has new memory in each run.
+                is_output = slot < len(self.program.inputs) + len(self.program.outputs)
+                with self.when(frame[layout.capacity(slot) if is_output else layout.used(slot)] < size):
+                    with self.when(frame[layout.capacity(slot)] < size):
+                        frame[Word.AMOUNT] = size
+                        self.stop(Status.NEEDS_MORE_MEMORY if keeps else Status.NEEDS_MEMORY, slot, here)
+                    if not is_output:
+                        frame[layout.used(slot)] = size
             case Require(condition):
                 with self.when(self.margin(condition) < 0):
                     self.stop(Status.FAILED_CHECK, len(self.checks))
@@ -157,7 +166,7 @@ class Entry(Function):
                     HostCall(op, given, tuple((slots[y.load.buffer], y.type) for y in results), sources)
                 )
             case Swap(first, second):
-                for word_of in (layout.address, layout.capacity):
+                for word_of in (layout.address, layout.capacity, layout.used):
                     a, b = word_of(self.program.slots[first]), word_of(self.program.slots[second])
                     frame[a], frame[b] = frame[b], frame[a]
             case Branch(condition, then, otherwise):
@@ -168,8 +177,7 @@ class Entry(Function):
                     here = self.marks.place()
                     go_on_while(self.start_of(condition.load)[0])
                     self.emit_block(body)
-                    with self.when((tick := now(self, COARSE_CLOCK) >> _BREATHER_BIT).differs(frame[Word.TICK])):
-                        frame[Word.TICK] = tick
+                    with self.when(is_due(self, frame)):
                         self.stop(Status.BREATHER, resume=here)
 
     def emit_launch(self, launch: Launch | CallKernel) -> None:
@@ -197,10 +205,9 @@ class Entry(Function):
             lambda: self.generate(generator, list(arguments.values()), results, operands),
         )
         step = self.step_numbers[id(launch)]
-        with self.when(
-            self.call(self.frame[Word.LAUNCH], self.parameters[0], self.address_of(kernel), table, step) < 0
-        ):
-            self.stop(Status.NEEDS_SCRATCH, resume=here)
+        answer = self.call(self.frame[Word.LAUNCH], self.parameters[0], self.address_of(kernel), table, step)
+        with self.when(answer < 0):
+            self.stop(-answer, resume=here)
         if any(records.find(launch, IndexFault)):
             with self.when(self.frame[Word.FAULT].differs(0)):
                 self.stop(Status.BAD_INDEX)

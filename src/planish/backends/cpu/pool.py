@@ -3,16 +3,19 @@
 The caller of a kernel gives each thread a range of chunks. A thread takes its own from the front, and then others'
 from the back. A kernel is done when its chunks are, so nobody ever waits for a thread that is asleep or descheduled
 without one; and on a quiet machine each thread meets the same rows in one kernel after another.
+
+After each of its chunks the caller looks whether a breather is due. If so it takes back what is left of the ranges, and
+waits for the chunks under way. Nothing runs while Python has its turn, and the next launch goes on with those ranges.
 """
 
 from collections.abc import Callable
 
-from planish.backends.cpu.language import Function, Int, Library, Pointer, Val, select, smaller
+from planish.backends.cpu.language import Function, Int, Library, Pointer, Val, larger, select, smaller
 from planish.backends.cpu.language.kernels import COUNT_CHUNKS
-from planish.ir.types import I64
-from planish.runtime.frame import Word
+from planish.ir.types import BOOL, I64
+from planish.runtime.frame import Status, Word
 from planish.runtime.pool import PoolWord, SeatWord
-from planish.runtime.system import FINE_CLOCK
+from planish.runtime.system import COARSE_CLOCK, FINE_CLOCK
 
 # Between kernels a worker spins. After the first time it offers its core to others, and after the second it sleeps.
 _POLITE_NANOSECONDS = 30_000
@@ -29,16 +32,36 @@ def _seat(pool: Pointer, thread: Int) -> Pointer:
     return pool + (PoolWord.SEATS + thread * SeatWord.SIZE)
 
 
-def _has_chunks(ticket: Val) -> Val:
-    """A ticket holds the next chunk in its upper half, and the end of the range in its lower."""
-    return (ticket >> 32) < (ticket & 0xFFFFFFFF)
+def _ticket(start: Int, stop: Val) -> Val:
+    """A range of chunks in one word."""
+    return stop | start << 32
+
+
+def _range(ticket: Val) -> tuple[Val, Val]:
+    return ticket >> 32, ticket & 0xFFFFFFFF
+
+
+def _count(ticket: Val) -> Val:
+    start, stop = _range(ticket)
+    return stop - start
+
+
+def is_due(f: Function, frame: Pointer) -> Val:
+    """Whether the run should take a breather."""
+    due = f.variable(now(f, COARSE_CLOCK) > frame[Word.DEADLINE])
+    with f.when((flag := frame[Word.CANCELLATION]).differs(0)):
+        due.value = due.value | Pointer.at(flag, I64).atomic_load().differs(0)
+    return due.value
 
 
 def _emit_drain(library: Library) -> Function:
-    """Run chunks until none is left. Having taken one keeps the job alive until this thread reports at the end."""
+    """Run chunks until none is left. Having taken one keeps the job alive until this thread reports at the end.
+
+    The caller stops early if a breather is due, and then gives 1.
+    """
     f = Function(library, "drain", 2)
     pool, thread = Pointer.at(f.parameters[0], I64), f.parameters[1]
-    done, visited = f.variable(0), f.variable(0)
+    done, visited, due = f.variable(0), f.variable(0), f.variable(False, BOOL)
     with f.repeat() as go_on_while:
         own = visited.value.equals(0)
         victim = f.variable(thread)
@@ -46,12 +69,17 @@ def _emit_drain(library: Library) -> Function:
             victim.value = (thread + visited.value) % pool[PoolWord.TEAM]
         place = _seat(pool, victim.value) + SeatWord.TICKET
         ticket = place.atomic_load()
-        for found in f.either(_has_chunks(ticket)):
+        start, stop = _range(ticket)
+        for found in f.either(start < stop):
             if found:
                 with f.when(place.compare_exchange(ticket, select(own, ticket + (1 << 32), ticket - 1))):
-                    chunk = select(own, ticket >> 32, (ticket & 0xFFFFFFFF) - 1)
-                    f.call(pool[PoolWord.KERNEL], pool[PoolWord.FRAME], pool[PoolWord.ARGUMENTS], chunk, thread)
+                    chunk, frame = select(own, start, stop - 1), Pointer.at(pool[PoolWord.FRAME], I64)
                     done.value = done.value + 1
+                    with f.when(chunk < pool[PoolWord.CHUNKS]):
+                        f.call(pool[PoolWord.KERNEL], frame, pool[PoolWord.ARGUMENTS], chunk, thread)
+                        with f.when(thread.equals(0)):
+                            due.value = is_due(f, frame)
+                            go_on_while(~due.value)
             else:
                 # A worker that got none of its own may be looking at a later job, in which it has no part.
                 go_on_while((done.value > 0) | thread.equals(0))
@@ -59,33 +87,64 @@ def _emit_drain(library: Library) -> Function:
                 go_on_while(visited.value < pool[PoolWord.TEAM])
     with f.when(done.value > 0):
         (pool + PoolWord.DONE).atomic_add(done.value)
-    f.finish()
+    f.finish(due.value.to(I64))
     return f
 
 
 def _emit_launch(library: Library, drain: Function) -> Function:
+    """Gives 0, or minus the status that the run must stop with before it launches the same kernel again."""
     f = Function(library, "launch", 4, exported=True)
     frame_address, kernel, arguments, _step = f.parameters
     frame = Pointer.at(frame_address, I64)
-    pool = Pointer.at(frame[Word.POOL], I64)
+    pool, tickets = (Pointer.at(frame[word], I64) for word in (Word.POOL, Word.TICKETS))
     chunks = f.call(kernel, frame, arguments, COUNT_CHUNKS, 0)
-    with f.when(chunks > 1), f.when((pool + PoolWord.BUSY).compare_exchange(0, 1)):
-        team = smaller(smaller(frame[Word.THREADS], chunks), pool[PoolWord.WORKERS] + 1)
+    with f.when(chunks <= 0):
+        f.finish(chunks)
+
+    threads = f.variable(frame[Word.TICKETS_LEFT])
+    for is_resumed in f.either(threads.value > 0):
+        if is_resumed:
+            frame[Word.TICKETS_LEFT] = 0
+        else:
+            threads.value = smaller(frame[Word.THREADS], chunks)
+            for thread in f.loop(threads.value):
+                tickets[thread] = _ticket(thread * chunks // threads.value, (thread + 1) * chunks // threads.value)
+    team = threads.value
+
+    def break_off() -> None:
+        frame[Word.TICKETS_LEFT] = team
+        f.finish(-Status.BREATHER)
+
+    with f.when(team > 1), f.when((pool + PoolWord.BUSY).compare_exchange(0, 1)):
         pool[PoolWord.KERNEL], pool[PoolWord.FRAME], pool[PoolWord.ARGUMENTS] = kernel, frame_address, arguments
-        pool[PoolWord.TEAM], pool[PoolWord.DONE] = team, 0
+        pool[PoolWord.TEAM], pool[PoolWord.CHUNKS], pool[PoolWord.DONE] = team, chunks, 0
+        dealt = f.variable(0)
         for thread in f.loop(team):
-            seat = _seat(pool, thread)
-            (seat + SeatWord.TICKET).exchange((thread * chunks // team) << 32 | (thread + 1) * chunks // team)
+            # A worker with no chunk of its own would not help the others, so it gets one that does not exist.
+            seat, ticket = _seat(pool, thread), tickets[thread]
+            (seat + SeatWord.TICKET).exchange(select(_count(ticket) > 0, ticket, _ticket(chunks, chunks + 1)))
+            dealt.value = dealt.value + larger(_count(ticket), 1)
             asleep = seat + SeatWord.ASLEEP
             with f.when(asleep.atomic_load().differs(0)), f.when(asleep.exchange(0).differs(0)):
                 f.call_c("sem_post", seat + SeatWord.SEMAPHORE)
-        f.call(drain, pool, 0)
-        _wait(f, lambda: (pool + PoolWord.DONE).atomic_load() < chunks, lambda: None)
+        with f.when(due := f.call(drain, pool, 0).differs(0)):
+            for thread in f.loop(team):
+                tickets[thread] = ticket = (_seat(pool, thread) + SeatWord.TICKET).exchange(0)
+                dealt.value = dealt.value - _count(ticket)
+        _wait(f, lambda: (pool + PoolWord.DONE).atomic_load() < dealt.value, lambda: None)
         (pool + PoolWord.BUSY).exchange(0)
+        with f.when(due):
+            break_off()
         f.finish()
-    for chunk in f.loop(chunks):
-        f.call(kernel, frame, arguments, chunk, 0)
-    f.finish(smaller(chunks, 0))
+
+    for thread in f.loop(team):
+        start, stop = _range(tickets[thread])
+        for chunk in f.loop(smaller(stop, chunks), start):
+            f.call(kernel, frame, arguments, chunk, 0)
+            tickets[thread] = _ticket(chunk + 1, stop)
+            with f.when(is_due(f, frame)):
+                break_off()
+    f.finish()
     return f
 
 
@@ -95,8 +154,7 @@ def _emit_timed_launch(library: Library, launch: Function) -> None:
     row = Pointer.at(Pointer.at(f.parameters[0], I64)[Word.TIMES], I64) + 2 * f.parameters[3]
     start = now(f)
     status = f.call(launch, *f.parameters)
-    with f.when(status >= 0):
-        row[0], row[1] = row[0] + (now(f) - start), row[1] + 1
+    row[0], row[1] = row[0] + (now(f) - start), row[1] + (status >= 0).to(I64)
     f.finish(status)
 
 
@@ -114,7 +172,7 @@ def _emit_worker(library: Library, drain: Function) -> None:
     pool = seat + -(PoolWord.SEATS + thread * SeatWord.SIZE)
 
     def idle() -> Val:
-        return ~_has_chunks((seat + SeatWord.TICKET).atomic_load())
+        return _count((seat + SeatWord.TICKET).atomic_load()) <= 0
 
     def sleep() -> None:
         (seat + SeatWord.ASLEEP).exchange(1)

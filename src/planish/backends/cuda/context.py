@@ -13,23 +13,28 @@ from planish.backends.cuda.plan import GpuPlan, GpuView, Spare
 from planish.backends.cuda.sizes import NARROW_LIMIT, Sizes
 from planish.backends.cuda.writing import stored_dtype
 from planish.ir.types import I64
+from planish.runtime.idle import Reusable
 
 # Slots start at multiples of this, as CUDA's own allocations do. cuBLAS counts on it for its best kernels.
 SPACING = 256
 MOST_CAPTURES = 64
 
 
-class Context:
+class Context(Reusable):
     """A run has one to itself, and leaves it to the next on the same stream."""
 
-    def __init__(self, machine: Machine, plan: GpuPlan, weights: Mapping[int, TorchTensor], faults: int) -> None:
-        self.machine = machine
+    def __init__(
+        self, machine: Machine, stream: Hashable, plan: GpuPlan, weights: Mapping[int, TorchTensor], faults: int
+    ) -> None:
+        super().__init__()
+        self.machine, self.stream = machine, stream
         self.words = np.zeros(plan.words, I64)
         self.frame = tensors.allocate(machine, self.words.nbytes, "a run's sizes").view(torch.int64)
         self.faults = tensors.allocate(machine, 16 * faults, "a run's checks").zero_()
         self.memory: dict[int, TorchTensor] = {}  # the bytes of each slot
         self.captures: OrderedDict[Hashable, Job | None] = OrderedDict()  # None for what was seen only once
         self._capacities: dict[int, int] = {}  # of the slots that lie in the arena
+        self._used: dict[int, int] = {}
         self._large: set[int] = set()
         self._uploaded = b""
         self._record = machine.recorder()
@@ -40,6 +45,22 @@ class Context:
     def is_large(self) -> bool:
         """Whether some slot is too large to be indexed in 32 bits."""
         return bool(self._large)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(self._capacities.values())
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(self._used.values())
+
+    def forget_use(self) -> None:
+        self._used = {}
+
+    def free(self) -> None:
+        """PyTorch hands the memory out again only for work that comes later on the same stream."""
+        self.captures.clear()
+        self.memory, self._capacities = {}, {}
 
     def place(self, slot: int, memory: TorchTensor) -> None:
         self.memory[slot], self.words[slot] = memory, memory.data_ptr()
@@ -52,6 +73,7 @@ class Context:
 
     def reserve(self, needs: Mapping[int, int], keep: bool) -> None:
         """Plan the arena anew if a slot is too small. With `keep`, every slot holds on to its contents."""
+        self._used |= {slot: size for slot, size in needs.items() if size > self._used.get(slot, 0)}
         grown = {slot: size for slot, size in needs.items() if size > self._capacities.get(slot, -1)}
         if not grown:
             return
@@ -68,7 +90,7 @@ class Context:
             if slot in self._capacities:
                 memory[: self._capacities[slot]].copy_(self.memory[slot])
             self.place(slot, memory)
-        self._capacities = capacities
+        self._capacities, self.review_at = capacities, 0
 
     def swap(self, first: int, second: int) -> None:
         a, b = self.memory[first], self.memory[second]

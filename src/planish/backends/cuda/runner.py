@@ -4,7 +4,6 @@ import itertools
 import math
 import os
 import time
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -26,6 +25,7 @@ from planish.ir.program import Require, Weight
 from planish.ir.types import I64, STRING, Array, DType
 from planish.runtime.executable import Executable
 from planish.runtime.feeds import bind_sizes
+from planish.runtime.idle import Idle
 from planish.runtime.refusals import Refusals
 from planish.runtime.runner import StepTimes
 from planish.runtime.strings import StringTable
@@ -44,7 +44,8 @@ class GpuRunner:
         }
         self._symbols, self._step_count = executable.layout.symbols, len(executable.steps)
         self._runs = itertools.count()
-        self._idle: dict[Hashable, list[Context]] = defaultdict(list)
+        # Dropping a CUDA graph on a thread of our own could break a capture of the user's, so only runs do that.
+        self._idle = Idle[Context](on_host=False)
         with self._turn():
             for source in self.plan.sources:
                 machine.load(source, False)
@@ -88,11 +89,7 @@ class GpuRunner:
         shapes = [tuple(array.shape) for array in arrays]
         symbols = bind_sizes(self.inputs, shapes)
         with self._turn() as stream:
-            try:
-                context = self._idle[stream].pop()
-            except IndexError:
-                self.machine.borrow(self._block)
-                context = Context(self.machine, self.plan, self._weights, len(self.faults))
+            context = self._context_for(stream)
             run = _Run(self, context, shapes, symbols, next(self._runs), timed, cold)
             try:
                 run.start(arrays)
@@ -102,7 +99,14 @@ class GpuRunner:
                 raise
             finally:
                 context.release(range(len(self.inputs) + len(self.outputs)))
-                self._idle[stream].append(context)
+                self._idle.put(context)
+
+    def _context_for(self, stream: Hashable) -> Context:
+        for context in self._idle.contexts[::-1]:
+            if context.stream == stream and self._idle.take(context):
+                return context
+        self.machine.borrow(self._block)
+        return Context(self.machine, stream, self.plan, self._weights, len(self.faults))
 
 
 def _upload_weights(machine: Machine, weights: Sequence[Weight]) -> tuple[TorchTensor, list[TorchTensor]]:

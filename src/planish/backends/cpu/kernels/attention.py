@@ -39,6 +39,8 @@ from planish.tuning.combinations import AutoTuneCombination
 
 # A task with fewer strips of queries than this spends too much of its time on packing.
 _LEAST_STRIPS = 8
+# A run stops only between two tasks, so each has about this many queries at most.
+_MOST_QUERIES = 1024
 # Keys whose panels stay in cache while each strip of a block of queries meets them. A multiple of every tile's width.
 _KEYS_AT_ONCE = 256
 # A key that a mask lowers by this much has a weight of exactly zero, beside any that it lowers by a tenth as much.
@@ -77,12 +79,14 @@ class AttentionKernel:
         all_tokens = tokens
         if self.longest is not None:
             batch, most_tokens = k.dim(boundaries[0].shape[0] - 1), smaller(k.dim(self.longest), tokens)
-            queries = tokens = ceil_div(all_tokens, larger(batch, 1))  # on average
+            average = ceil_div(all_tokens, larger(batch, 1))
+            queries = tokens = select(most_tokens > 4 * _MOST_QUERIES, most_tokens, average)
         head = _Head(k, self, result, operands[:5], tokens if self.longest is None else most_tokens)
 
-        # A head is cut into several tasks only if the threads would otherwise have too few to share.
+        # A head is cut into several tasks only if the threads would otherwise have too few to share, or if it is long.
         most_cuts = queries // (_LEAST_STRIPS * self.tile.rows)
         cuts = larger(smaller(ceil_div(self.plan.tasks_per_thread * k.threads, larger(batch, 1) * heads), most_cuts), 1)
+        cuts = larger(cuts, queries // _MOST_QUERIES)
         cycles = (queries // cuts + 8) * tokens * (depth + value_width + 32) // (2 * self.tile.lanes)
         tasks = [batch, heads, cuts]
         for start, stop in k.parallel(times(tasks), cycles + 200):

@@ -37,7 +37,7 @@ class OrderedLoop:
         target = Tensor(result.shape, result.load)
         independent = target.strides[-1] == 1 and all(p.strides[-1] == 0 for p in target.positions[1:])
         *rows, columns = k.dims(result.shape)
-        for _ in k.parallel(1, 1):
+        for _ in k.parallel(1, times([*rows, columns]) * cycles(result)):
             for row in k.grid(rows):
                 for lanes in k.vectors(columns, k.target.lanes(F32) if independent else 1):
                     Point(k, row, lanes).write(result)

@@ -10,16 +10,20 @@ from planish.backends.cpu.language.values import Int, Val, larger, round_up, sel
 from planish.ir.dims import Atom, Dim, Symbol
 from planish.ir.tensors import Buffer, IndexFault, Tensor
 from planish.ir.types import I64, U8, DType
-from planish.runtime.frame import Word
+from planish.runtime.frame import Status, Word
 
-# A kernel that is called with this chunk only answers how many chunks it has, or SHORT_OF_SCRATCH.
+# A kernel that is called with this chunk answers how many chunks it has, or minus the status that the run must stop
+# with. If it has next to nothing to do, it does that at once and answers 0.
 COUNT_CHUNKS = -1
-SHORT_OF_SCRATCH = -1
 
 # Handing a chunk to another core costs about a microsecond, so a chunk should take several.
 _LEAST_CYCLES_PER_CHUNK = 8000
 # Enough that a thread that was held up can be helped out by the others.
 _CHUNKS_PER_THREAD = 12
+# A run can stop only between two chunks, so each should take no more than milliseconds.
+_MOST_CYCLES_PER_CHUNK = 1 << 24
+_LONG_CHUNK_CYCLES = 1 << 27  # as when a single item is a huge line to sort
+_MOST_CHUNKS = 1 << 20  # so that a chunk's number times the items cannot overflow
 
 
 def emit_dim(
@@ -117,14 +121,21 @@ class Kernel(Function):
 
     def parallel(self, items: Int, cycles_per_item: Int) -> Iterator[tuple[Int, Int]]:
         """The start and stop of this call's share of the items. No result may depend on where the cuts fall."""
-        most = select(self.threads > 1, smaller(items, self.threads * _CHUNKS_PER_THREAD), 1)
-        chunks = larger(smaller(most, items * cycles_per_item // _LEAST_CYCLES_PER_CHUNK), 1)
+        frame, cycles = self._frame, self.value(items * cycles_per_item)
+        shared = select(self.threads > 1, self.threads * _CHUNKS_PER_THREAD, 1)
+        brief = smaller(cycles // _MOST_CYCLES_PER_CHUNK, _MOST_CHUNKS)
+        chunks = larger(smaller(larger(smaller(shared, cycles // _LEAST_CYCLES_PER_CHUNK), brief), items), 1)
         with self.when(self._chunk.equals(COUNT_CHUNKS)):
-            with self.when(self._frame[Word.SCRATCH_PER_THREAD] < self._scratch_bytes):
-                self._frame[Word.AMOUNT] = self._scratch_bytes
-                self.finish(SHORT_OF_SCRATCH)
-            self.finish(chunks)
-        yield self._chunk * items // chunks, (self._chunk + 1) * items // chunks
+            with self.when(frame[Word.SCRATCH_USED] < self._scratch_bytes):
+                with self.when(frame[Word.SCRATCH_PER_THREAD] < self._scratch_bytes):
+                    frame[Word.AMOUNT] = self._scratch_bytes
+                    self.finish(-Status.NEEDS_SCRATCH)
+                frame[Word.SCRATCH_USED] = self._scratch_bytes
+            with self.when((cycles >= _LEAST_CYCLES_PER_CHUNK) | (chunks > 1)):
+                blocks = (cycles > chunks * _LONG_CHUNK_CYCLES) & frame[Word.MAY_BLOCK].equals(0)
+                self.finish(select(blocks, -Status.LONG_CHUNKS, chunks))
+        chunk = larger(self._chunk, 0)
+        yield chunk * items // chunks, (chunk + 1) * items // chunks
 
     def report(self, fault: IndexFault, index: Val) -> None:
         """The run stops after this kernel."""
