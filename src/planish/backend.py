@@ -18,11 +18,12 @@ __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 
 class _Prepared(BackendRep):
     def __init__(self, source: ModelSource, threads: int | None) -> None:
-        model = ModelFile(source).model
+        file = ModelFile(source)
+        model = file.model
         self._inputs = [value.name for value in inputs_of(model.graph)]
         self._outputs = [value.name for value in model.graph.output]
         self._results = namedtupledict("Outputs", self._outputs)
-        self._variants = Variants(source, model, threads)
+        self._variants = Variants(file, threads)
 
     def run(self, inputs: Any, **ignored: Any) -> tuple[Any, ...]:
         """Takes a list in the model's order, a dict, or a lone array. The result is indexed by place or by name."""

@@ -8,6 +8,11 @@ import numpy as np
 import pytest
 from cli.harness import WEIGHTS, X, fail, save_matmul, succeed
 from huggingface_hub import constants, errors
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
+
+import planish
+from planish.frontends.onnx import import_onnx
+from planish.ops.folding import array_of
 
 COMMIT = "c0ffee00" * 5
 
@@ -18,7 +23,8 @@ def asked(folder, monkeypatch):
     repo = folder / "cache" / "models--owner--repo"
     for part in ["refs", "blobs", f"snapshots/{COMMIT}/onnx"]:
         (repo / part).mkdir(parents=True)
-    for branch in ["main", "v2"]:
+    for branch in ["main", "v2", "refs/pr/1"]:
+        (repo / "refs" / branch).parent.mkdir(parents=True, exist_ok=True)
         (repo / "refs" / branch).write_text(COMMIT)
     snapshot = repo / "snapshots" / COMMIT / "onnx"
     save_matmul(snapshot / "model.onnx", data="weights.bin")
@@ -27,7 +33,8 @@ def asked(folder, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     requests, download = [], huggingface_hub.hf_hub_download
 
-    def from_cache(repo, file, revision):
+    def from_cache(repo, file, repo_type, revision):
+        assert repo_type == "model"
         requests.append((file, revision))
         return download(repo, file, revision=revision, cache_dir=folder / "cache", local_files_only=True, token=False)
 
@@ -35,12 +42,37 @@ def asked(folder, monkeypatch):
     return requests
 
 
-@pytest.mark.parametrize(("repo", "revision"), [("owner/repo", None), ("owner/repo@v2", "v2")])
+@pytest.mark.parametrize(
+    ("repo", "revision"),
+    [
+        ("owner/repo", None),
+        ("models/owner/repo@v2", "v2"),
+        ("owner/repo@refs/pr/1", "refs/pr/1"),
+        ("owner/repo@refs%2Fpr%2F1", "refs/pr/1"),
+    ],
+)
 def test_a_model_comes_with_its_data_from_one_commit(asked, repo, revision):
     succeed("run", f"hf://{repo}/onnx/model.onnx", "-i", "in.npz", "-o", "out.npz")
     assert asked == [("onnx/model.onnx", revision), ("onnx/weights.bin", COMMIT)]
     with np.load("out.npz") as outputs:
         np.testing.assert_array_equal(outputs["y"], X @ WEIGHTS)
+
+
+@pytest.mark.parametrize("shared", [["model.onnx"], ["weights.bin"], ["model.onnx", "weights.bin"]])
+def test_files_may_lie_in_the_store_that_repositories_share(asked, folder, shared):
+    snapshot = folder / "cache/models--owner--repo/snapshots" / COMMIT / "onnx"
+    for digit, name in enumerate(shared):
+        blob = (snapshot / name).resolve()
+        assert publish_blob_to_shared_store(
+            blob_path=str(blob), xet_hash=str(digit) * 64, cache_dir=folder / "cache", expected_size=blob.stat().st_size
+        )
+    assert any(np.array_equal(array_of(node.output), WEIGHTS) for node in import_onnx(snapshot / "model.onnx").nodes)
+    # A model from elsewhere has no business in the cache.
+    Path("stranger").mkdir()
+    Path("stranger/model.onnx").write_bytes((snapshot / "model.onnx").read_bytes())
+    Path("stranger/weights.bin").symlink_to(snapshot / "weights.bin")
+    with pytest.raises(planish.ModelError, match="a link leads outside"):
+        import_onnx("stranger/model.onnx")
 
 
 def test_data_outside_the_models_folder_is_not_fetched(asked):
@@ -71,7 +103,9 @@ def test_the_hubs_refusals(monkeypatch, kind, message):
     assert message in fail("build", "hf://owner/repo@v3/model.onnx", "-o", "engine")
 
 
-@pytest.mark.parametrize("address", ["hf://", "hf://owner/repo", "hf://owner/repo/", "hf://owner/repo/../x"])
+@pytest.mark.parametrize(
+    "address", ["hf://", "hf://owner/repo", "hf://owner/repo/", "hf://owner/repo/../x", "hf://buckets/a/b/x"]
+)
 def test_an_address_without_a_file(asked, address):
     assert "hf://owner/repo/path" in fail("build", address, "-o", "engine")
     assert not asked

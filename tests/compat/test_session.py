@@ -107,14 +107,19 @@ def test_mistakes_are_named(tmp_path):
             session.run(names, given)
 
 
-def test_a_replaced_file_is_never_built_in_place_of_the_first(tmp_path):
-    path = tmp_path / "model.onnx"
-    onnx.save(parse("float[n] a, float[n] b", "y = Add(a, b)"), path)
+@pytest.mark.parametrize("small_bytes", [0, 1 << 20])
+def test_a_session_outlives_its_files_and_their_links(tmp_path, monkeypatch, small_bytes):
+    monkeypatch.setattr("planish.frontends.onnx.files._SMALL_BYTES", small_bytes)
+    model = parse("float[n] a, float[n] b, float gain", "y = Sum(a, b, gain, bias)", constants="float gain = {0}")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([100]), "bias"))
+    path, data = tmp_path / "model.onnx", tmp_path / "weights"
+    onnx.save(model, path, save_as_external_data=True, location=data.name, size_threshold=0)
+    data.symlink_to(data.rename(tmp_path / "blob"))
     session = planish.InferenceSession(path)
     onnx.save(parse("float[n] a, float[n] b", "y = Mean(a, b)"), path)
-    assert session.run(None, {"a": [1], "b": [2]})[0].tolist() == [3]
-    with pytest.raises(planish.ModelError, match="has changed"):
-        session.run(None, {"a": [1], "b": [2, 3]})
+    data.write_bytes(b"")
+    data.unlink()
+    assert session.run(None, {"a": [1], "b": [2, 3], "gain": 10})[0].tolist() == [113, 114]
 
 
 def test_the_backend_runs_models_and_nodes():

@@ -174,11 +174,16 @@ def save_with_external_weights(folder, **entries):
     return folder / "model.onnx"
 
 
-def test_external_data_is_mapped_and_not_copied(tmp_path):
-    owner = array_of(import_onnx(save_with_external_weights(tmp_path / "model")).outputs[1])
+@pytest.mark.parametrize("has_room", [True, False])
+def test_large_external_data_is_mapped_from_a_private_copy(tmp_path, monkeypatch, has_room):
+    monkeypatch.setattr("planish.frontends.onnx.files._SMALL_BYTES", 8)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path if has_room else tmp_path / "absent"))
+    owner = weights = array_of(import_onnx(save_with_external_weights(tmp_path / "model")).outputs[1])
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    assert isinstance(owner.obj, mmap.mmap)
+    assert isinstance(getattr(owner, "obj", owner), mmap.mmap if has_room else bytes)
+    (tmp_path / "model" / "weights.bin").write_bytes(bytes(16))
+    assert weights.tolist() == [1, 2, 3]
 
 
 def test_external_data_lies_beside_the_link(tmp_path):

@@ -1,7 +1,6 @@
 """The files behind the argument MODEL: a model with its external data, or an engine, on disk or on the hub."""
 
 import posixpath
-import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Sequence
@@ -13,7 +12,6 @@ from planish.cli.terminal import is_verbose, log
 from planish.errors import ModelError, PlanishError
 from planish.runtime.engine_file import EngineFile, release
 
-_HUB_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.*[^/])")
 # No protobuf message of ONNX begins as a zip does.
 _ZIP_MAGIC = b"PK\x03\x04"
 
@@ -82,42 +80,45 @@ def _external_files(path: Path) -> list[str]:
     if not path.is_file() or is_engine(path) or zipfile.is_zipfile(path):
         return []
     # Running an engine must not import onnx.
-    from planish.cli.onnx_files import external_tensors
-    from planish.frontends.onnx.reading import ModelFile
+    from planish.frontends.onnx.reading import ModelFile, external_tensors, location_of
 
-    entries = (entry for tensor in external_tensors(ModelFile(path).model) for entry in tensor.external_data)
-    names = {posixpath.normpath(entry.value) for entry in entries if entry.key == "location"}
+    names = {posixpath.normpath(location_of(tensor)) for tensor in external_tensors(ModelFile(path).model)}
     return sorted(name for name in names if name.split("/")[0] not in ("", ".", ".."))
 
 
 def _download_model(address: str) -> Path:
-    if not (match := _HUB_ADDRESS.fullmatch(address)) or ".." in match["file"].split("/"):
-        raise ModelError(f"{address!r} names no file.", "Write hf://owner/repo/path, or hf://owner/repo@revision/path.")
-    file = PurePosixPath(match["file"])
-    path = _download(match["repo"], match["revision"], file)
+    try:
+        from huggingface_hub import errors, parse_hf_uri
+    except ImportError:
+        message = "hf:// models need planish's extra 'hub', which is not installed or too old."
+        raise PlanishError(message, "Run: pip install --upgrade huggingface_hub") from None
+    forms = "Write hf://owner/repo/path, or hf://owner/repo@revision/path."
+    try:
+        uri = parse_hf_uri(address)
+    except errors.HfUriError as error:
+        raise ModelError(f"{address!r} names no file: {error}", forms) from None
+    file = PurePosixPath(uri.path_in_repo)
+    if not uri.is_repo or not file.name or ".." in file.parts:
+        raise ModelError(f"{address!r} names no file of a repository.", forms)
+    path = _download(uri.id, uri.type, uri.revision, file)
     # The cache keeps a folder per commit. Asking for that commit puts the data beside its own model.
     commit = path.parents[len(file.parts) - 1].name
     for name in _external_files(path):
-        _download(match["repo"], commit, file.parent / name)
+        _download(uri.id, uri.type, commit, file.parent / name)
     return path
 
 
-def _download(repo: str, revision: str | None, file: PurePosixPath) -> Path:
-    try:
-        import huggingface_hub
-        from huggingface_hub import errors
-        from huggingface_hub.utils.tqdm import disable_progress_bars
-    except ImportError:
-        raise PlanishError(
-            "hf:// models need planish's extra 'hub', which is not installed.", "Run: pip install huggingface_hub"
-        ) from None
+def _download(repo: str, kind: str, revision: str | None, file: PurePosixPath) -> Path:
+    import huggingface_hub
+    from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
     if not is_verbose():
         log.root.getChild("huggingface_hub").setLevel("ERROR")
     log.info("Fetching %s from %s", file, repo)
     try:
-        return Path(huggingface_hub.hf_hub_download(repo, str(file), revision=revision))
+        return Path(huggingface_hub.hf_hub_download(repo, str(file), repo_type=kind, revision=revision))
     except errors.RepositoryNotFoundError as error:
         hint = "Check the name. For a private or gated one, log in with `hf auth login`."
         raise ModelError(f"the hub has no repository {repo!r} that you may read.", hint) from error

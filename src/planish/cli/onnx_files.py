@@ -1,7 +1,7 @@
 """Walking through an ONNX file, and cutting parts out of it."""
 
 import graphlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +9,9 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from planish.frontends.onnx.library import name_of
-from planish.frontends.onnx.reading import ModelFile
+from planish.frontends.onnx.reading import ModelFile, external_tensors
 from planish.frontends.onnx.scope import initializers_of, inputs_of
 from planish.ir.types import Array, DType
-
-
-def external_tensors(message: Any) -> Iterator[TensorProto]:
-    if isinstance(message, TensorProto):
-        yield from [message] * (message.data_location == TensorProto.EXTERNAL)
-        return
-    for field, value in message.ListFields():
-        if field.message_type:
-            for part in [value] if hasattr(value, "ListFields") else value:
-                yield from external_tensors(part)
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:

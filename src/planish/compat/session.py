@@ -2,59 +2,27 @@
 
 from __future__ import annotations
 
-import enum
-import os
+import copy
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import onnx
 
+from planish.compat.foreign_options import is_foreign, read_session_options, refuse_adapters
+from planish.compat.session_options import ExecutionMode, GraphOptimizationLevel, SessionOptions, apply_options
 from planish.compat.variants import Variants
 from planish.errors import InputError, PlanishError
 from planish.frontends.input_shapes import Size
 from planish.frontends.onnx.declarations import Declared, declared
-from planish.frontends.onnx.reading import ModelFile
+from planish.frontends.onnx.reading import ModelFile, ModelSource
 from planish.frontends.onnx.scope import initializers_of
 from planish.runtime.engine import Port
 
+__all__ = ["ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "SessionOptions", "get_available_providers"]
+
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
-
-
-class GraphOptimizationLevel(enum.IntEnum):
-    ORT_DISABLE_ALL = 0
-    ORT_ENABLE_BASIC = 1
-    ORT_ENABLE_EXTENDED = 2
-    ORT_ENABLE_LAYOUT = 3
-    ORT_ENABLE_ALL = 99
-
-
-class ExecutionMode(enum.IntEnum):
-    ORT_SEQUENTIAL = 0
-    ORT_PARALLEL = 1
-
-
-@dataclass
-class SessionOptions:
-    """Only `intra_op_num_threads` has an effect; 0 takes every usable core. Any other option may be set, in vain."""
-
-    intra_op_num_threads: int = 0
-    inter_op_num_threads: int = 0
-    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
-    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
-    enable_cpu_mem_arena: bool = True
-    enable_mem_pattern: bool = True
-    log_severity_level: int = -1
-    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
-
-    def add_session_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
-
-    def get_session_config_entry(self, key: str) -> str:
-        if key not in self._entries:
-            raise PlanishError(f"these options have no entry {key!r}.")
-        return self._entries[key]
 
 
 @dataclass(frozen=True)
@@ -95,7 +63,7 @@ class InferenceSession:
 
     def __init__(
         self,
-        path_or_bytes: str | os.PathLike[str] | bytes,
+        path_or_bytes: ModelSource,
         sess_options: SessionOptions | None = None,
         providers: Providers | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
@@ -103,12 +71,15 @@ class InferenceSession:
     ) -> None:
         _warn_of_missing(providers)
         self._options = sess_options or SessionOptions()
-        if not hasattr(self._options, "intra_op_num_threads"):  # onnxruntime's own class serves too
+        if not isinstance(self._options, SessionOptions) and not is_foreign(self._options, "SessionOptions"):
             message = f"sess_options must be a SessionOptions, not {type(sess_options).__name__}."
             raise PlanishError(message, "Pass providers by name, as providers=[...].")
-        model = ModelFile(path_or_bytes).model
+        file = ModelFile(copy.deepcopy(path_or_bytes) if isinstance(path_or_bytes, onnx.ModelProto) else path_or_bytes)
+        model, options = file.model, self._options
+        options = options if isinstance(options, SessionOptions) else read_session_options(options, model)
+        apply_options(options, file)
         graph, defaults = model.graph, initializers_of(model.graph)
-        self._variants = Variants(path_or_bytes, model, self._options.intra_op_num_threads or None)
+        self._variants = Variants(file, max(options.intra_op_num_threads, 0) or None)
         inputs = [_node_arg(value.name, declared(value.type)) for value in graph.input]
         self._inputs = [arg for arg in inputs if arg.name not in defaults]
         self._overridable = [arg for arg in inputs if arg.name in defaults]
@@ -135,6 +106,10 @@ class InferenceSession:
             raise InputError(message, "Call it as session.run(None, feed) or session.run([name], feed).")
         if unknown := [name for name in output_names or () if name not in known]:
             raise InputError(f"there is no output {unknown[0]!r}.", f"The outputs are: {', '.join(map(repr, known))}.")
+        if getattr(run_options, "terminate", False):
+            raise PlanishError("the run was not begun, since its options say to terminate.")
+        if self._overridable and is_foreign(run_options, "RunOptions"):
+            refuse_adapters(run_options)
         results = self._variants.run(input_feed)
         return [results[name] for name in output_names or known]
 

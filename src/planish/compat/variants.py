@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,7 @@ from planish import compiler
 from planish.errors import InputError, ModelError
 from planish.frontends.onnx.declarations import declared
 from planish.frontends.onnx.library import opsets_of, schema_of
-from planish.frontends.onnx.reading import ModelFile, ModelSource
+from planish.frontends.onnx.reading import ModelFile
 from planish.frontends.onnx.scope import initializers_of
 from planish.runtime.engine import Engine
 from planish.runtime.feeds import as_array
@@ -36,11 +34,10 @@ class _Variant:
 
 
 class Variants:
-    """`model` is what `source` holds, and is not kept. `plain` is None if a feed must be seen before any build."""
+    """`plain` is None if a feed must be seen before any build."""
 
-    def __init__(self, source: ModelSource, model: onnx.ModelProto, threads: int | None) -> None:
-        self._source = copy.deepcopy(source) if isinstance(source, bytes | onnx.ModelProto) else Path(source).absolute()
-        self._stamp, self._threads = self._file_stamp(), threads
+    def __init__(self, file: ModelFile, threads: int | None) -> None:
+        model, self._threads = file.model, threads
         self._engines: dict[_Variant, Engine] = {}
         self._lock = threading.Lock()
         self._defaults = {value.name for value in model.graph.input} & set(initializers_of(model.graph))
@@ -51,16 +48,20 @@ class Variants:
         self._always_untied: frozenset[str] = frozenset()
         self.plain: Engine | None = None
         needed = {name: type.shape for name, type in self._tensors.items() if name not in self._defaults}
-        if None in needed.values() or not self._choosing_axes.isdisjoint(needed):
-            return
+        waits = None in needed.values() or not self._choosing_axes.isdisjoint(needed)
         uses = Counter(size for shape in needed.values() for size in shape or () if isinstance(size, str))
+        tied = frozenset(name for name, count in uses.items() if count > 1)
+        self._reopen = file.kept() if waits or tied or self._defaults else None
+        if waits:
+            return
         try:
-            self.plain = self._engine(_Variant())
+            self.plain = self._build(file, _Variant())
         except ModelError:  # sizes with one name may be bound to differ
-            self._always_untied = frozenset(name for name, count in uses.items() if count > 1)
-            if not self._always_untied:
+            if not tied:
                 raise
-            self.plain = self._engine(_Variant(self._always_untied))
+            self._always_untied = tied
+            self.plain = self._build(file, _Variant(tied))
+        self._engines[_Variant(self._always_untied)] = self.plain
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(feed, Mapping):
@@ -89,17 +90,15 @@ class Variants:
             return engine
         with self._lock:
             if variant not in self._engines:
-                engine = self._build(variant)
+                assert self._reopen
+                engine = self._build(self._reopen(), variant)
                 if len(self._engines) == _MOST_ENGINES:
                     del self._engines[next(key for key, old in self._engines.items() if old is not self.plain)]
                 self._engines[variant] = engine
             return self._engines[variant]
 
-    def _build(self, variant: _Variant) -> Engine:
-        if self._file_stamp() != self._stamp:
-            message = f"this feed needs another engine, but the model {str(self._source)!r} has changed or is gone."
-            raise ModelError(message, "Leave the file in place, or pass its bytes.")
-        source = self._edited(variant) if variant.overridden or variant.pinned else self._source
+    def _build(self, file: ModelFile, variant: _Variant) -> Engine:
+        self._edit(file.model.graph, variant)
         constant = (self._defaults - variant.overridden) | {name for name, _, _ in variant.pinned}
         ranks = dict(variant.ranks)
         shapes = {
@@ -110,11 +109,9 @@ class Variants:
             for name, type in self._tensors.items()
             if name not in constant
         }
-        return compiler.compile(source, shapes=shapes, threads=self._threads)
+        return compiler.compile(file, shapes=shapes, threads=self._threads)
 
-    def _edited(self, variant: _Variant) -> onnx.ModelProto:
-        model = ModelFile(copy.deepcopy(self._source)).model
-        graph = model.graph
+    def _edit(self, graph: onnx.GraphProto, variant: _Variant) -> None:
         for tensor in [tensor for tensor in graph.initializer if tensor.name in variant.overridden]:
             graph.initializer.remove(tensor)
         for sparse in [sparse for sparse in graph.sparse_initializer if sparse.values.name in variant.overridden]:
@@ -122,18 +119,6 @@ class Variants:
         for name, shape, data in variant.pinned:
             array = np.frombuffer(data, self._tensors[name].dtype).reshape(shape)
             graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-        if isinstance(self._source, Path):
-            try:
-                onnx.load_external_data_for_model(model, str(self._source.parent))
-            except (OSError, ValueError, onnx.checker.ValidationError) as error:
-                raise ModelError(f"cannot read the external data of {str(self._source)!r}: {error}") from None
-        return model
-
-    def _file_stamp(self) -> tuple[int, int] | None:
-        if not isinstance(self._source, Path) or not self._source.exists():
-            return None
-        status = self._source.stat()
-        return status.st_size, status.st_mtime_ns
 
 
 def _behind_axes(model: onnx.ModelProto) -> set[str]:

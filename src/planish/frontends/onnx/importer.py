@@ -22,9 +22,11 @@ from planish.ir.types import TensorType
 from planish.ops.build import GraphBuilder
 
 
-def import_onnx(model: ModelSource, shapes: ShapesOption | None = None, dims: DimsOption | None = None) -> Graph:
+def import_onnx(
+    model: ModelSource | ModelFile, shapes: ShapesOption | None = None, dims: DimsOption | None = None
+) -> Graph:
     """`shapes` fixes, frees or renames an input's dimensions, and `dims` gives named ones (least, usual, most)."""
-    file = ModelFile(model)
+    file = model if isinstance(model, ModelFile) else ModelFile(model)
     proto, opsets, library = file.model.graph, opsets_of(file.model), Library(file.model)
     _check_opset(opsets)
     check_text(*(value.name for value in (*proto.input, *proto.output)))

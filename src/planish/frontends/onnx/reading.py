@@ -1,11 +1,14 @@
 """Getting a model and its tensors out of files."""
 
+import copy
+import io
 import math
-import mmap
 import os
 import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -14,9 +17,11 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import TensorProto, numpy_helper
 
 from planish.errors import ModelError, UnsupportedError
+from planish.frontends.onnx.files import Contents, ExternalData, PrivateCopy, normal_location
 from planish.ir.types import DTYPES, NARROW_FLOATS, NARROW_INTEGERS, STRING, Array, DType
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+Part = TypeVar("Part")
 
 _DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
 
@@ -56,12 +61,30 @@ def _stored_bits(dtype: DType) -> int:
     return int(ml_dtypes.iinfo(dtype).bits) if dtype in NARROW_INTEGERS else 8 * dtype.itemsize
 
 
-class ModelFile:
-    """A parsed model, with the folder in which its external data lies."""
+def parts_of(message: Any, kind: type[Part]) -> Iterator[Part]:
+    """Every message of that kind within another, which may be one itself. Tensors are not looked into."""
+    if isinstance(message, kind):
+        yield message
+    for field, value in () if isinstance(message, TensorProto) else message.ListFields():
+        if field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from parts_of(part, kind)
 
-    def __init__(self, source: ModelSource) -> None:
+
+def external_tensors(message: Any) -> Iterator[TensorProto]:
+    return (tensor for tensor in parts_of(message, TensorProto) if tensor.data_location == TensorProto.EXTERNAL)
+
+
+def location_of(tensor: TensorProto) -> str:
+    return {entry.key: str(entry.value) for entry in tensor.external_data}.get("location", "")
+
+
+class ModelFile:
+    """A parsed model, with its external data."""
+
+    def __init__(self, source: ModelSource, external: ExternalData | None = None) -> None:
         self._path: Path | None = None
-        self._mapped: dict[Path, mmap.mmap | bytes] = {}
+        self._contents: dict[Path, Contents] = {}
         if isinstance(source, onnx.ModelProto):
             data, label = b"", "the ModelProto"
         elif isinstance(source, bytes):
@@ -82,6 +105,20 @@ class ModelFile:
         if not self.model.graph.output:
             hint = next((hint for start, hint in _LOOKALIKES.items() if data.startswith(start)), "")
             raise ModelError(f"{label} is not an ONNX model, or is cut short: it holds no graph with outputs", hint)
+        self.data = external or ExternalData(self._path)
+
+    def kept(self) -> Callable[[], "ModelFile"]:
+        """What opens the model again as it is now, whatever becomes of its files. Bytes never go to disk."""
+        data = self.data
+        for location in set(map(location_of, external_tensors(self.model))):
+            with suppress(OSError, ValueError):  # it is told again if a build needs the tensor
+                data.keep(location)
+        if self._path is None:
+            model = copy.deepcopy(self.model)
+            return lambda: ModelFile(copy.deepcopy(model), data)
+        contents = self.model.SerializeToString()
+        private = PrivateCopy(io.BytesIO(contents), len(contents))
+        return lambda: ModelFile(bytes(private.contents()), data)
 
     def array(self, tensor: TensorProto | onnx.SparseTensorProto) -> Array:
         name = tensor.name if isinstance(tensor, TensorProto) else tensor.values.name
@@ -112,20 +149,12 @@ class ModelFile:
 
     def _external(self, tensor: TensorProto, dtype: DType) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        location = entries.get("location", "")
+        location = location_of(tensor)
         if dtype == STRING:
             raise ValueError("strings cannot be external data")
-        if self._path is None:
-            raise ValueError(f"its data is in the file {location!r}, which is found only when the model is a path")
-        relative = Path(os.path.normpath(location))
-        if relative.anchor or ".." in relative.parts:
-            raise ValueError(f"its data is said to be in {location!r}, which is outside the model's folder")
-        # A download cache links a model and its data to files with unrelated names, but in one folder.
-        homes = os.path.realpath(self._path.parent), os.path.dirname(os.path.realpath(self._path))
-        path = self._path.parent / relative
-        if path not in self._mapped and not any(map(Path(os.path.realpath(path)).is_relative_to, homes)):
-            raise ValueError(f"its data is in {location!r}, where a link leads outside the model's folder")
-        data = self._map(path)
+        if (key := normal_location(location)) not in self._contents:
+            self._contents[key] = self.data.contents(location)
+        data = self._contents[key]
         count, bits = math.prod(tensor.dims), _stored_bits(dtype)
         needed = -(-count * bits // 8)
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
@@ -137,15 +166,6 @@ class ModelFile:
             packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data[offset : offset + needed])
             return numpy_helper.to_array(packed)
         return np.frombuffer(data, dtype, count, offset).reshape(tensor.dims)
-
-    def _map(self, path: Path) -> mmap.mmap | bytes:
-        if path not in self._mapped:
-            if not path.is_file():
-                raise ValueError(f"its data should be in {str(path)!r}, but there is no such file")
-            with path.open("rb") as file:
-                empty = path.stat().st_size == 0  # cannot be mapped
-                self._mapped[path] = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return self._mapped[path]
 
 
 def _contents(path: Path) -> bytes:

@@ -1,0 +1,128 @@
+"""Reading onnxruntime's own SessionOptions and RunOptions.
+
+What was added to them cannot be read back. So onnxruntime is handed a model without nodes that has the user's names,
+and shows what they do to it. Whoever passes such an object has imported onnxruntime already.
+"""
+
+import secrets
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from planish.compat.session_options import ENTRIES_THAT_COUNT, SessionOptions, constants_of
+from planish.errors import UnsupportedError
+from planish.frontends.onnx.reading import external_tensors
+
+_USE_OURS = "Use planish.SessionOptions, which has the same methods."
+
+
+def is_foreign(options: object, kind: str) -> bool:
+    return isinstance(options, getattr(sys.modules.get("onnxruntime"), kind, ()))
+
+
+def read_session_options(foreign: Any, model: onnx.ModelProto) -> SessionOptions:
+    """Those of ours that do the same to this model."""
+    ours = SessionOptions(
+        foreign.intra_op_num_threads,
+        enable_profiling=foreign.enable_profiling,
+        optimized_model_filepath=foreign.optimized_model_filepath,
+    )
+    for key in ENTRIES_THAT_COUNT:
+        with suppress(RuntimeError):  # there is no such entry
+            ours.add_session_config_entry(key, foreign.get_session_config_entry(key))
+    with _without_side_effects(foreign):
+        try:
+            _read_replacements(foreign, model, ours)
+        except Exception as error:  # its errors have no common base
+            message = (
+                f"cannot tell what onnxruntime's SessionOptions do to the model, as with external initializers: {error}"
+            )
+            raise UnsupportedError(message, _USE_OURS) from None
+        if any(True for _ in external_tensors(model)) and not _reads_data_from_disk(foreign):
+            raise UnsupportedError("cannot read the files that onnxruntime's SessionOptions hold in memory.", _USE_OURS)
+    return ours
+
+
+@contextmanager
+def _without_side_effects(foreign: Any) -> Iterator[None]:
+    quiet = {"optimized_model_filepath": "", "enable_profiling": False, "log_severity_level": 4}
+    quiet["use_per_session_threads"] = True
+    changed = {name: getattr(foreign, name) for name, value in quiet.items() if getattr(foreign, name) != value}
+    try:
+        for name in changed:
+            setattr(foreign, name, quiet[name])
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for name, value in changed.items():
+            setattr(foreign, name, value)
+
+
+def _read_replacements(foreign: Any, model: onnx.ModelProto, ours: SessionOptions) -> None:
+    """Each constant is a mark that comes out again unless it is replaced. Each label of a size is an empty input."""
+    mark = np.frombuffer(secrets.token_bytes(16), np.uint8)
+    names = list(dict(constants_of(model)).keys() - {""} | {mark.tobytes().hex()})
+    dims = [dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim]
+    labels = {(dim.dim_param, "") for dim in dims if dim.dim_param} | {("", d.denotation) for d in dims if d.denotation}
+    inputs = {secrets.token_hex(16): label for label in labels}
+    probe = _probe([onnx.numpy_helper.from_array(mark, name) for name in names])
+    for input_name, (name, denotation) in inputs.items():
+        probe.graph.input.append(helper.make_tensor_value_info(input_name, TensorProto.UINT8, [name or None, 0]))
+        probe.graph.input[-1].type.tensor_type.shape.dim[0].denotation = denotation
+    session = _session(probe, foreign)
+    sizes = {arg.name: arg.shape[0] for arg in session.get_inputs() if isinstance(arg.shape[0], int)}
+    for input_name, size in sizes.items():
+        name, denotation = inputs[input_name]
+        if name:
+            ours.add_free_dimension_override_by_name(name, size)
+        else:
+            ours.add_free_dimension_override_by_denotation(denotation, size)
+    feed = {name: np.empty((sizes.get(name, 1), 0), np.uint8) for name in inputs}
+    for name, array in zip(names, session.run(names, feed)):
+        if not np.array_equal(array, mark):
+            ours.add_initializer(name, array)
+
+
+def _reads_data_from_disk(foreign: Any) -> bool:
+    """Asked for a file that does not exist, it names the path that it has tried, if it has tried one."""
+    tensor = TensorProto(name="absent", data_type=TensorProto.UINT8, dims=[1], data_location=TensorProto.EXTERNAL)
+    tensor.external_data.add(key="location", value=(location := secrets.token_hex(16)))
+    try:
+        _session(_probe([tensor]), foreign)
+    except Exception as error:
+        return f"/{location}" in str(error)
+    return False
+
+
+def refuse_adapters(run_options: Any) -> None:
+    """An adapter adds inputs to the feed, which a model without inputs refuses."""
+    try:
+        _session_without_inputs().run(None, {}, run_options)
+    except Exception as error:
+        message = f"cannot serve these RunOptions, as with an active adapter: {error}"
+        raise UnsupportedError(message, "Put the adapter's parameters into the feed.") from None
+
+
+@cache
+def _session_without_inputs() -> Any:
+    options = sys.modules["onnxruntime"].SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return _session(_probe([helper.make_tensor("one", TensorProto.UINT8, [], [1])]), options)
+
+
+def _probe(constants: Sequence[TensorProto]) -> onnx.ModelProto:
+    outputs = [helper.make_tensor_value_info(tensor.name, tensor.data_type, None) for tensor in constants]
+    graph = helper.make_graph([], "probe", [], outputs, constants)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
+
+
+def _session(probe: onnx.ModelProto, options: Any) -> Any:
+    make = sys.modules["onnxruntime"].capi.onnxruntime_inference_collection.InferenceSession
+    return make(probe.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False)

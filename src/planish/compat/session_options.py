@@ -1,0 +1,167 @@
+"""The options of a session. Each one that changes results is honoured or refused, and the rest only steer speed."""
+
+from __future__ import annotations
+
+import enum
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import GraphProto, TensorProto
+
+from planish.errors import ModelError, PlanishError, UnsupportedError
+from planish.frontends.onnx.reading import ModelFile, parts_of
+
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+# Entries that change what a model or its inputs mean, with the one value that planish serves.
+_FIXED_ENTRIES = {"session.gqa_value_layout": "BNSH", "session.load_model_format": "ONNX"}
+ENTRIES_THAT_COUNT = (_DATA_FOLDER, *_FIXED_ENTRIES)
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+@dataclass(slots=True)
+class SessionOptions:
+    """Stands for onnxruntime's class of this name. Of the attributes, only `intra_op_num_threads` has an effect."""
+
+    intra_op_num_threads: int = 0  # 0 takes every usable core
+    inter_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    enable_mem_reuse: bool = True
+    execution_order: int = 0
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str = ""
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, TensorProto] = field(default_factory=dict, init=False, repr=False)
+    _must_exist: set[str] = field(default_factory=set, init=False, repr=False)
+    _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
+    _sizes_by_name: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _sizes_by_denotation: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise PlanishError(f"these options have no entry {key!r}.")
+        return self._entries[key]
+
+    def add_initializer(self, name: str, value: Any) -> None:
+        """Replace the initializer of this name, if the model has one, by a copy of an array or an OrtValue."""
+        if name in self._initializers:
+            raise PlanishError(f"these options have an initializer {name!r} already.")
+        array = value.numpy() if hasattr(value, "numpy") else value
+        if not isinstance(array, np.ndarray) or array.dtype.kind in "OSU":
+            raise PlanishError(f"the initializer {name!r} must be an array of numbers or an OrtValue.")
+        self._initializers[name] = onnx.numpy_helper.from_array(array)
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        """Like `add_initializer`, for several that the model must have."""
+        if len(names) != len(values):
+            raise PlanishError(f"there are {len(names)} names for {len(values)} initializers.")
+        for name, value in zip(names, values):
+            self.add_initializer(name, value)
+        self._must_exist.update(names)
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        """The buffers stand for the files of external data that have these names."""
+        if not len(names) == len(buffers) == len(lengths):
+            raise PlanishError(f"there are {len(names)} names, {len(buffers)} buffers and {len(lengths)} lengths.")
+        self._files.update((name, bytes(buffer)[:length]) for name, buffer, length in zip(names, buffers, lengths))
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        self._sizes_by_name[name] = size
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        self._sizes_by_denotation[denotation.lower()] = size
+
+    def register_custom_ops_library(self, path: str) -> None:
+        raise UnsupportedError(f"cannot use the operators of {path!r}, which is for onnxruntime.", "Write a plugin.")
+
+
+def apply_options(options: SessionOptions, file: ModelFile) -> None:
+    """Make the model the one that the options ask for."""
+    for key, served in _FIXED_ENTRIES.items():
+        if (value := options._entries.get(key) or served) != served:
+            raise UnsupportedError(f"the session's entry {key!r} must be {served!r}, not {value!r}.")
+    for name, instead in [("optimized_model_filepath", "engine.save"), ("enable_profiling", "engine.profile")]:
+        if getattr(options, name):
+            warnings.warn(f"planish writes no file for the option {name}. See {instead}.", stacklevel=3)
+    if folder := options._entries.get(_DATA_FOLDER):
+        file.data.folder = Path(folder).absolute()
+    for location, contents in options._files.items():
+        file.data.give(location, contents)
+    for value in file.model.graph.input:
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            _fix_size(options, dim, f"axis {axis} of input {value.name!r}")
+    if options._initializers:
+        _replace_initializers(options, file)
+
+
+def _fix_size(options: SessionOptions, dim: onnx.TensorShapeProto.Dimension, place: str) -> None:
+    by_name = options._sizes_by_name.get(dim.dim_param) if dim.dim_param else None
+    by_denotation = options._sizes_by_denotation.get(dim.denotation.lower()) if dim.denotation else None
+    for size in (size for size in (by_name, by_denotation) if size is not None):
+        if size < 0 or (dim.HasField("dim_value") and dim.dim_value >= 0 and dim.dim_value != size):
+            raise ModelError(f"the session's options cannot give {place} the size {size}.")
+        dim.dim_value = size
+
+
+def _replace_initializers(options: SessionOptions, file: ModelFile) -> None:
+    """Each becomes external data that is given in memory, so that the model holds no further copy."""
+    found = [(name, holder) for name, holder in constants_of(file.model) if name in options._initializers]
+    if missing := sorted(options._must_exist - {name for name, _ in found}):
+        raise ModelError(f"the session's options replace the initializer {missing[0]!r}, which the model lacks.")
+    locations = {name: f"/options/{number}" for number, name in enumerate(dict(found))}  # no file's is absolute
+    for name, location in locations.items():
+        file.data.give(location, options._initializers[name].raw_data)
+    for name, tensor in found:
+        new = options._initializers[name]
+        if tensor is None:
+            raise UnsupportedError(f"the session's options replace {name!r}, which is no dense tensor in the model.")
+        if (tensor.data_type, tensor.dims) != (new.data_type, new.dims):
+            raise ModelError(f"the session's options replace {name!r}, a {_described(tensor)}, by a {_described(new)}.")
+        tensor.CopyFrom(TensorProto(name=tensor.name, data_type=new.data_type, dims=new.dims))
+        tensor.data_location = TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=locations[name])
+
+
+def constants_of(model: onnx.ModelProto) -> list[tuple[str, TensorProto | None]]:
+    """What onnxruntime counts as initializers, in any subgraph. None stands for one that is no dense tensor."""
+    found: list[tuple[str, TensorProto | None]] = []
+    for graph in parts_of(model.graph, GraphProto):
+        found += [(tensor.name, tensor) for tensor in graph.initializer]
+        found += [(sparse.values.name, None) for sparse in graph.sparse_initializer]
+        for node in (node for node in graph.node if node.op_type == "Constant" and node.output):
+            found.append((node.output[0], next((each.t for each in node.attribute if each.HasField("t")), None)))
+    return found
+
+
+def _described(tensor: TensorProto) -> str:
+    return f"{TensorProto.DataType.Name(tensor.data_type).lower()}{list(tensor.dims)}"
