@@ -22,9 +22,11 @@ class Result(NamedTuple):
 
 
 def planish(*arguments):
-    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err, pytest.raises(SystemExit) as end:
+    """Binary output is the `out` that encodes to it with errors="surrogateescape"."""
+    out = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)
+    with redirect_stdout(out), redirect_stderr(io.StringIO()) as err, pytest.raises(SystemExit) as end:
         main([str(argument) for argument in arguments])
-    return Result(end.value.code, out.getvalue(), err.getvalue())
+    return Result(end.value.code, out.buffer.getvalue().decode(errors="surrogateescape"), err.getvalue())
 
 
 def succeed(*arguments):

@@ -1,3 +1,5 @@
+import io
+import json
 import os
 import subprocess
 import sys
@@ -7,7 +9,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from cli.harness import WEIGHTS, X, fail, save_copies, save_matmul, succeed
+from cli.harness import WEIGHTS, X, fail, planish, save_copies, save_matmul, succeed
 from onnx import TensorProto
 
 from planish import load
@@ -127,9 +129,45 @@ def test_no_source_is_overwritten(command, output):
     assert Path(output).read_bytes() == before
 
 
-def test_only_an_ordinary_file_is_replaced():
-    os.mkfifo("pipe")
-    assert "not an ordinary file" in fail("build", "model.onnx", "-o", "pipe")
+def test_a_dash_is_stdout_and_the_report_then_goes_to_stderr():
+    status, engine, report = planish("build", "model.onnx", "-o", "-", "--tune", "off")
+    assert status == 0 and report.startswith("Built stdout")
+    Path("engine").write_bytes(engine.encode(errors="surrogateescape"))
+    arrays = planish("run", "engine", "-i", "in.npz", "-o", "/dev/stdout").out.encode(errors="surrogateescape")
+    np.testing.assert_array_equal(np.load(io.BytesIO(arrays))["y"], X @ WEIGHTS)
+    assert json.loads(planish("run", "engine", "-i", "in.npz", "-o", "-", "--json").out) == {
+        "y": (X @ WEIGHTS).tolist()
+    }
+    assert planish("inspect", "engine", "--html", "-").out.lower().startswith("<!doctype html>")
+    assert "both go to stdout" in fail("inspect", "engine", "--html", "-", "--json")
+    assert "needs a file's name" in fail("verify", "model.onnx", "-o", "-")
+    assert "needs a file's name" in fail("build", "model.onnx", "-o", "engine", "--timing-cache", "-")
+    assert not Path("-").exists()
+    succeed("build", "engine", "-o", "./-")
+    assert load("-").inputs[0].name == "x"
+
+
+def test_pipes_and_open_files_are_written_where_they_are_and_terminals_get_only_text():
+    succeed("build", "model.onnx", "-o", "engine", "--tune", "off")
+    run, line = ["run", "engine", "-i", "in.npz", "-o"], json.dumps({"y": (X @ WEIGHTS).tolist()}).encode() + b"\n"
+    os.mkfifo("pipe.json")
+    with open(os.open("pipe.json", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        succeed(*run, "pipe.json")
+        assert pipe.read() == line
+    with open("log", "ab") as log:
+        for _ in range(2):
+            succeed(*run, f"/dev/fd/{log.fileno()}", "--json")
+    assert Path("log").read_bytes() == line * 2
+    master, terminal = os.openpty()
+    assert "is a terminal" in fail(*run, os.ttyname(terminal))
+    succeed(*run, os.ttyname(terminal), "--json")
+    assert os.read(master, 8) == line[:8]
+    for descriptor in master, terminal:
+        os.close(descriptor)
+
+
+def test_what_cannot_be_written_is_refused():
+    assert "cannot write a .csv file" in fail("run", "model.onnx", "-i", "in.npz", "-o", "out.csv")
     assert "not an ordinary file" in fail("build", "model.onnx", "-o", ".")
     assert "folder does not exist" in fail("build", "model.onnx", "-o", "absent/engine")
 

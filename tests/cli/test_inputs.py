@@ -40,8 +40,10 @@ def test_each_form_gives_the_same_feed(monkeypatch):
 
 
 def test_later_sources_add_and_override(pair):
-    feed = read_feed(['{"ids": [[1]], "mask": [[1]]}', "mask=[[0.0]]", "gain=[0.5, -0.0, 1e30]"], pair)
-    assert repr(feed) == repr({"ids": [[1]], "mask": [[0]], "gain": [0.5, -0.0, 1e30]})
+    feed = read_feed(
+        ['{"ids": [[1]], "mask": [[1]]}', "mask=[[0.0]]", "gain=[0.5, -0.0, 1e30, 9007199254740993.0]"], pair
+    )
+    assert repr(feed) == repr({"ids": [[1]], "mask": [[0]], "gain": [0.5, -0.0, 1e30, 2**53 + 1]})
 
 
 @pytest.mark.parametrize(
@@ -53,21 +55,29 @@ def test_later_sources_add_and_override(pair):
         ('{"ids": [[1,]]}', "line 1 column"),
         ("[" * 100_000, "cannot read"),
         ('{"ids": [[1.5]], "mask": [[1]], "gain": []}', "'ids'"),
-        ('{"ids": [[1], [1, 2]], "mask": [[1]], "gain": []}', "'ids' is not an array"),
+        ('{"ids": [[1], [1, 2]], "mask": [[1]], "gain": []}', "row [0] has 1, but row [1] has 2"),
         ('{"ids": [[1]], "mask": [[1]], "gain": [null]}', "one has null"),
         ('{"ids": [[1, "n/a"]]}', 'has 1 and "n/a"'),
-        ('{"ids": [[1]], "mask": [[1]], "gain": ["1,5"]}', "'gain'"),
+        ('{"ids": [[1]], "mask": [[1]], "gain": ["1,5"]}', "'gain' holds text, such as '1,5'"),
+        ('{"ids": [[1]], "mask": [[1]], "gain": [1e39]}', "1e+39, which is outside float32"),
+        ('{"gain": [1e999]}', "'1e999' is too large"),
+        ("empty", "it is empty"),
+        ('{"ids": [[1]]}\n{"ids": [[2]]}', "JSON Lines"),
+        ("table", "CSV"),
+        ("lr=0.1/typo.json", "cannot read 'lr=0.1/typo.json'"),
     ],
-    ids=range(10),
+    ids=range(16),
 )
 def test_a_doubtful_input_is_refused(pair, source, message):
+    Path("empty").write_text("\n", "utf-8-sig")
+    Path("table").write_text("1,2\n3,4\n")
     assert message in fail("run", pair, "-i", source, "-o", "out.npz")
 
 
 def test_json_holds_sequences_strings_and_absent_optionals():
     inputs = "seq(float[?]) s, string[1] t, optional(float[1]) o"
     onnx.save(parse(inputs, "a = Identity(s)  b = Identity(t)  c = Identity(o)", "a, b, c"), "m.onnx")
-    succeed("run", "m.onnx", "-i", '{"s": [[1], [2, 3]], "t": ["größe"], "o": null}', "-o", "out.json", "--json")
+    succeed("run", "m.onnx", "-i", '{"s": [[1], [2, 3]], "t": ["größe"], "o": null}', "-o", "out.json")
     assert json.loads(Path("out.json").read_text()) == {"a": [[1], [2, 3]], "b": ["größe"], "c": None}
 
 

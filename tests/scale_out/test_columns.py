@@ -146,7 +146,8 @@ def test_an_empty_batch():
         ("float", {"x": [[1.0], [[1.0]]]}, "numbers of axes"),
         ("float", {"x": np.ones((2, 1, 1, 1))}, "in row 0 .* 3 axes"),
         ("float", {"x": np.ones((1, 1), np.uint8)}, "holds uint8, but the model takes float32"),
-        ("float", {"x": [["1"]]}, "but the model takes float32"),
+        ("float", {"x": [["1"]]}, "text, such as '1', but the model takes float32"),
+        ("float16", {"x": np.float32([[70000]])}, "70000.0, which is outside float16"),
         ("float", {"x": [[1e300]]}, "outside float32"),
         ("int32", {"x": [[2**31]]}, "2147483648, which is outside int32"),
         ("uint64", {"x": [[-1]]}, "-1, which is outside uint64"),
@@ -201,3 +202,7 @@ def test_a_predictor_pickles_again_and_again():
 def test_the_module_loads_on_first_use_and_imports_no_more():
     script = "import sys, planish; planish.ray.Predictor; assert not {'ray', 'onnx', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_integers_of_any_length_stand_for_floats():
+    assert listed(predict(DOUBLE.format("double"), x=[[10**20, 1]])["y"]) == [[2e20, 2]]

@@ -5,23 +5,24 @@
 
 import io
 import json
+import math
 import os
 import re
 import sys
 import zipfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import numpy as np
 
+from planish.cli.destinations import Destination
 from planish.cli.models import declared_shapes
 from planish.cli.ports import AnyPort, value_text
 from planish.errors import InputError, PlanishError
 from planish.ir.types import BF16, F32, STRING, Array
-from planish.runtime.atomic import replacing
 from planish.runtime.feeds import as_array
 
 Feed: TypeAlias = Mapping[str, Any]
@@ -42,7 +43,7 @@ def read_feed(sources: Sequence[str], model: Path) -> dict[str, Any]:
     feed: dict[str, Any] = {}
     for source in sources:
         name, place = _split(source)
-        contents = _read(place)
+        contents = _read(place, source)
         if name is None and isinstance(contents, dict):
             feed |= contents
             continue
@@ -87,7 +88,7 @@ def _quoted(place: str) -> str:
     return repr(place if len(place) <= _LONGEST_QUOTE else f"{place[:_LONGEST_QUOTE]}...")
 
 
-def _read(place: str) -> Any:
+def _read(place: str, source: str) -> Any:
     """The format is told by the contents."""
     try:
         data = _contents(place)
@@ -96,11 +97,11 @@ def _read(place: str) -> Any:
                 return {name.removesuffix(".npy"): _read_array(archive.open(name)) for name in archive.namelist()}
         if data.startswith(np.lib.format.MAGIC_PREFIX):
             return _read_array(io.BytesIO(data))
-        contents = json.loads(data, object_pairs_hook=_without_twins, parse_float=_number)
-        for value in contents.values() if isinstance(contents, dict) else [contents]:
-            _expect_one_kind(value)
-        return contents
+        return _parsed(data)
     except OSError as error:
+        if isinstance(error, FileNotFoundError) and source != place:
+            hint = f"Nor is there {_quoted(place)}, if it is meant as NAME=FILE."
+            raise InputError(f"cannot read {_quoted(source)}: {error.strerror}.", hint) from None
         raise InputError(f"cannot read {_quoted(place)}: {error.strerror or error}.") from None
     except Exception as error:  # arbitrary bytes fail in arbitrary ways
         raise InputError(f"cannot read {_quoted(place)} as an .npz, .npy or JSON file: {error}", _FORMS) from None
@@ -118,13 +119,43 @@ def _read_array(stream: IO[bytes]) -> Array:
     return array.view(BF16) if array.dtype == _STORED_BF16 else array
 
 
+def _parsed(data: bytes) -> Any:
+    try:
+        contents = json.loads(data, object_pairs_hook=_without_twins, parse_float=_number)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"it is binary, or text in another encoding than UTF-8 (at byte {error.start}).") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(_what_it_is(error)) from None
+    for name, value in contents.items() if isinstance(contents, dict) else [(None, contents)]:
+        _expect_one_kind(name, value)
+    return contents
+
+
+def _what_it_is(error: json.JSONDecodeError) -> str:
+    """Of text that is not JSON."""
+    text, rest = error.doc.strip(), error.doc[error.pos :]
+    if not text:
+        return "it is empty."
+    if text[0] in "{[":
+        if error.msg == "Extra data" and rest[0] in "{[":
+            return f"it is like JSON Lines, with another document in line {error.lineno}, but a feed is one document."
+    elif re.search(r"[,;\t]|\d\s+[-\d]", text):
+        return "it looks like CSV or another table, which says neither the inputs' names nor their shapes."
+    return f"{error.msg}: line {error.lineno} column {error.colno}."
+
+
 def _number(text: str) -> float:
     """JSON has one kind of number, so 1.0 will do for an integer."""
     number = float(text)
-    return int(number) if number.is_integer() and abs(number) <= 2**53 and repr(number) != "-0.0" else number
+    if math.isinf(number):
+        raise ValueError(f"the number {_quoted(text)} is too large for any type.")
+    if number.is_integer() and 0 < abs(number) <= 2**64:
+        exact = Decimal(text)  # the float may have lost digits
+        return int(exact) if exact == exact.to_integral_value() else number
+    return 0 if repr(number) == "0.0" else number
 
 
-def _expect_one_kind(value: Any) -> None:
+def _expect_one_kind(name: str | None, value: Any) -> None:
     """NumPy would make text of numbers that stand beside text, and numbers of booleans."""
     examples: dict[type, Any] = {}
     pending = list(value) if isinstance(value, list) else []
@@ -134,8 +165,9 @@ def _expect_one_kind(value: Any) -> None:
         else:
             examples.setdefault(int if type(item) is float else type(item), item)
     if len(examples) > 1 or not examples.keys() <= {int, bool, str}:
-        shown = " and ".join(map(json.dumps, examples.values()))
-        raise ValueError(f"an array holds only numbers, only booleans or only strings, but one has {shown}")
+        shown = " and ".join(json.dumps(example)[:_LONGEST_QUOTE] for example in examples.values())
+        where = "" if name is None else f" in {name!r}"
+        raise ValueError(f"an array holds only numbers, only booleans or only strings, but one has {shown}{where}.")
 
 
 def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -144,10 +176,10 @@ def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def write_feed(path: Path, values: Feed, as_json: bool, role: str = "output") -> None:
+def write_feed(output: Destination, values: Feed, as_json: bool, role: str = "output") -> None:
     """Only JSON holds sequences, strings and absent optionals. The other form is an .npz file."""
     if as_json:
-        with writing(path) as stream:
+        with output.writing() as stream:
             stream.write(json.dumps(values, default=np.ndarray.tolist).encode() + b"\n")
         return
     for name, value in values.items():
@@ -157,7 +189,7 @@ def write_feed(path: Path, values: Feed, as_json: bool, role: str = "output") ->
         # A zip ends a name at NUL, and numpy.load answers "y.npy" with the array "y".
         if "\0" in name or (name.endswith(".npy") and name.removesuffix(".npy") in values):
             raise PlanishError(f"an .npz file cannot keep the name of {role} {name!r}.", USE_JSON)
-    with writing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+    with output.writing() as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, array in values.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 _write_array(member, array)
@@ -166,13 +198,3 @@ def write_feed(path: Path, values: Feed, as_json: bool, role: str = "output") ->
 def _write_array(stream: IO[bytes], array: Array) -> None:
     """bfloat16 is widened, which loses nothing."""
     np.lib.format.write_array(stream, array.astype(F32) if array.dtype == BF16 else array, allow_pickle=False)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that is there already is replaced only by a whole new one."""
-    try:
-        with replacing(path) as stream:
-            yield stream
-    except OSError as error:
-        raise PlanishError(f"cannot write {str(path)!r}: {error.strerror}.") from None

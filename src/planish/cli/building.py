@@ -74,6 +74,8 @@ class Building:
     def options(self, path: Path) -> dict[str, Any]:
         """For `compile`. Only those that were given, so that it alone knows the defaults. Imports the plugins."""
         import_plugins(self.plugin or ())
+        if self.timing_cache == Path("-"):
+            raise PlanishError("--timing-cache is read and written, so it needs a file's name.")
         shapes, dims = self.sizes()
         if self.min_shapes or self.opt_shapes or self.max_shapes:
             profile = parse_profile(self.min_shapes or (), self.opt_shapes or (), self.max_shapes or ())

@@ -3,7 +3,7 @@
 import posixpath
 import warnings
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -60,19 +60,10 @@ def declared_shapes(path: Path) -> dict[str, Sequence[int | str | None] | None]:
     return {value.name: declared(value.type).shape for value in inputs_of(ModelFile(path).model.graph)}
 
 
-def check_destination(output: Path, model: Path, other_sources: Iterable[Path]) -> None:
-    """Before any long work: `output` can be a file, and is none of those that are read."""
-    if not output.resolve().parent.is_dir():
-        raise PlanishError(f"cannot write {str(output)!r}: its folder does not exist.")
-    if not output.exists():
-        return
-    if not output.is_file():
-        raise PlanishError(f"cannot write {str(output)!r}: it is not an ordinary file.")
-    for source in [model, *other_sources, *(model.parent / name for name in _external_files(model))]:
-        if source.exists() and output.samefile(source):
-            raise PlanishError(
-                f"writing {str(output)!r} would destroy a file that is being read.", "Choose another name."
-            )
+def files_behind(model: Path, others: Iterable[Path]) -> Iterator[Path]:
+    """All that a command reads. The model is opened only if its data is asked for."""
+    yield from (model, *others)
+    yield from (model.parent / name for name in _external_files(model))
 
 
 def _external_files(path: Path) -> list[str]:

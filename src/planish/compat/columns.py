@@ -14,7 +14,6 @@ from planish.ir.types import (
     F64,
     FLOATS,
     I8,
-    I64,
     INTEGERS,
     NARROW_FLOATS,
     NARROW_INTEGERS,
@@ -23,6 +22,8 @@ from planish.ir.types import (
     DType,
 )
 from planish.runtime.engine import Engine, Port
+from planish.runtime.feeds import memory_for
+from planish.runtime.lists import expect_even, fitted, is_plain, plain_array
 from planish.runtime.ragged import Ragged
 
 # One array if the rows have one shape, and else a list of them.
@@ -42,6 +43,7 @@ class Columns:
             _expect_tensor(port, may_be_absent=False)
         self.engine, self._unpadding = engine, engine._convention.unpadding
 
+    @memory_for("this batch")
     def run(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The columns that are no inputs, and then one for each output."""
         if not isinstance(batch, Mapping):
@@ -172,13 +174,16 @@ def _dense(port: Port, row: Any) -> Array:
         is_nest = isinstance(item, list | tuple) or (isinstance(item, np.ndarray) and item.dtype == object)
         return [nested(part) for part in item] if is_nest and np.iterable(item) else item
 
-    try:
-        array = np.asarray(nested(row), STRING if port.dtype == STRING else None)
-    except ValueError:
-        raise InputError(f"column {port.name!r} holds lists of unequal lengths, which are no tensor.") from None
-    if array.size:  # as in a feed, Python's own integers may stand for floats
-        is_plain = isinstance(row, list | tuple | int) and array.dtype == I64
-        return array.astype(F64) if is_plain and port.dtype in FLOATS else array
+    is_written = is_plain(row) and not isinstance(row, float)
+    what, row = f"column {port.name!r}", nested(row)
+    if port.dtype != STRING and is_written:  # as in a feed, Python's own integers may stand for floats
+        array = plain_array(what, port.dtype, row)
+    else:
+        if isinstance(row, list):
+            expect_even(what, row)
+        array = np.asarray(row, STRING if port.dtype == STRING else None)
+    if array.size:
+        return array
     # An empty list tells neither its type nor the sizes within it.
     inner = (size if isinstance(size, int) else 0 for size in port.shape[array.ndim + 1 :])
     return np.empty((*array.shape, *inner), port.dtype)
@@ -194,12 +199,9 @@ def _converted(port: Port, array: Array) -> Array:
         hint = "Convert it first, if that is what you mean."
         if wanted in INTEGERS and array.dtype == F64 and np.isnan(array).any():
             hint = "Integers with nulls among them arrive as floats. Filter such rows out, or fill them."
-        raise InputError(f"column {port.name!r} holds {array.dtype}, but the model takes {wanted}.", hint)
-    with np.errstate(all="ignore"):
-        converted = array.astype(wanted)
-    if (lost := converted != array if are_integers else np.isinf(converted) & ~np.isinf(array)).any():
-        raise InputError(f"column {port.name!r} holds {array[lost][0]}, which is outside {wanted}.")
-    return converted
+        held = "text" if array.dtype.kind in "US" else array.dtype
+        raise InputError(f"column {port.name!r} holds {held}, but the model takes {wanted}.", hint)
+    return fitted(f"column {port.name!r}", wanted, array)
 
 
 def _stacked(rows: list[Array]) -> Rows:

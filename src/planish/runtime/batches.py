@@ -9,7 +9,7 @@ from planish.errors import InputError
 from planish.ir import dims
 from planish.ir.convention import Convention, Parcel, Unpadding
 from planish.ir.types import Array
-from planish.runtime.feeds import as_array
+from planish.runtime.feeds import as_array, memory_for
 from planish.runtime.parcels import check_parcel_names, run_parcels
 from planish.runtime.ragged import Ragged
 from planish.runtime.runner import Runner
@@ -17,6 +17,7 @@ from planish.runtime.runner import Runner
 Feed = Mapping[str, Any]
 
 
+@memory_for("a ragged batch")
 def run_ragged(runner: Runner, convention: Convention, feed: Feed) -> dict[str, Any]:
     def run(feed: Feed) -> dict[str, Any]:
         return run_parcels(runner, convention, feed, on_host=True)[0]
@@ -40,7 +41,13 @@ def run_ragged(runner: Runner, convention: Convention, feed: Feed) -> dict[str, 
     for name in unpadding.inputs:
         padded[name] = np.zeros((*real.shape, *feed[name].shape[2:]), feed[name].dtype)
         padded[name][real] = feed[name].values
-    outputs, (kept, *packed) = run_parcels(runner, convention, padded, packed=True, on_host=True)
+    try:
+        outputs, (kept, *packed) = run_parcels(runner, convention, padded, packed=True, on_host=True)
+    except InputError as error:
+        if f"input {unpadding.mask!r}" not in error.message:
+            raise
+        origin = f"That mask was made from the lengths of the rows of {unpadding.inputs[0]!r}."
+        raise InputError(error.message, f"{origin} {error.hint}".strip()) from None
     if (kept & ~real)[lengths > 0].any():  # a head, such as one on the last position, read padding that we made up
         return row_by_row()
     wanted = real[kept]  # an empty row keeps a position

@@ -1,14 +1,17 @@
 """Checking a feed against an engine's inputs, before native code sees any of it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
 
 import numpy as np
 
-from planish.errors import InputError
+from planish.errors import InputError, PlanishError
 from planish.ir import dims
 from planish.ir.dims import Symbol
-from planish.ir.types import BOOL, FLOATS, INTEGERS, STRING, Array, DType, TensorType
+from planish.ir.types import BOOL, INTEGERS, STRING, Array, DType, TensorType
+from planish.runtime.lists import expect_even, is_plain, plain_array
 
 Inputs = Sequence[tuple[str, TensorType]]
 # Checks what was given for an input of some name and type. A GPU's lets the GPU's own tensors through.
@@ -30,36 +33,53 @@ def _listed(inputs: Sequence[tuple[str, object]]) -> str:
     return f"The inputs are: {', '.join(f'{name!r} {wanted}' for name, wanted in inputs) or 'none'}."
 
 
+@contextmanager
+def memory_for(what: str) -> Iterator[None]:
+    """A view can stand for more elements than any memory holds, and then a copy of it fails."""
+    try:
+        yield
+    except (MemoryError, ValueError) as error:
+        if isinstance(error, ValueError) and not re.search("is too (big|large)|Maximum allowed", str(error)):
+            raise
+        raise PlanishError(f"there is not enough memory for {what}.", str(error)) from None
+
+
 def as_array(name: str, dtype: DType, given: Any) -> Array:
+    is_ready = type(given) is np.ndarray and given.dtype == dtype and given.flags.c_contiguous and given.flags.aligned
+    if is_ready and dtype != STRING:
+        return cast(Array, given)
     if given is None:
         raise InputError(f"input {name!r} is None, but it is not optional.")
-    if dtype == STRING:
-        texts = np.asarray(given, STRING)
-        if strays := [item for item in texts.flat if not isinstance(item, str)]:
-            raise InputError(f"input {name!r} holds a {type(strays[0]).__name__}, but the model takes str.")
-        return texts
-    if type(given) is np.ndarray and given.dtype == dtype and given.flags.c_contiguous and given.flags.aligned:
-        return given
+    what = f"input {name!r}"
+    with memory_for(what):
+        convert = _texts if dtype == STRING else plain_array if is_plain(given) else _same_kind
+        return np.require(convert(what, dtype, given), dtype, ["C", "A", "E"])
+
+
+def _texts(what: str, dtype: DType, given: Any) -> Array:
+    if is_plain(given):
+        expect_even(what, given)
+    texts = np.asarray(given, dtype, order="C")
+    for item in texts.flat:
+        if not isinstance(item, str):
+            raise InputError(f"{what} holds a {type(item).__name__}, but the model takes str.")
+    return texts
+
+
+def _same_kind(what: str, dtype: DType, given: Any) -> Array:
+    """What has a type of its own must have the model's, or one of narrower integers."""
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"input {name!r} is not an array: {error}") from None
-    # Python's numbers have no width of their own, so their kind is all that must fit.
-    plain = isinstance(given, list | tuple | int | float) and not isinstance(given, np.generic)
-    if dtype in INTEGERS and array.dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        fits = np.can_cast(array.dtype, dtype) or plain
-        if plain and array.size and not limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
-            raise InputError(f"input {name!r} holds numbers from {array.min()} to {array.max()}, outside {dtype}.")
-    elif plain and (array.size == 0 or (dtype in FLOATS and array.dtype.kind in "iuf")):
-        fits = True
-    else:
-        fits = np.can_cast(array.dtype, dtype, "equiv")
-    if not fits:
-        convertible = array.dtype.kind in "iufb" and dtype != BOOL
-        hint = f"Convert it with .astype({dtype.name!r}) if that is what you mean." * convertible
-        raise InputError(f"input {name!r} has dtype {array.dtype}, but the model takes {dtype}.", hint)
-    return np.require(array, dtype, ["C", "A", "E"])
+        raise InputError(f"{what} is not an array: {error}") from None
+    widens = dtype in INTEGERS and array.dtype.kind in "iu"
+    if np.can_cast(array.dtype, dtype, "safe" if widens else "equiv"):
+        return array
+    if array.dtype.kind in "US":
+        raise InputError(f"{what} holds text, but the model takes {dtype}.")
+    hint = f"Convert it with .astype({dtype.name!r}) if that is what you mean."
+    convertible = array.dtype.kind in "iufb" and dtype != BOOL
+    raise InputError(f"{what} has dtype {array.dtype}, but the model takes {dtype}.", hint * convertible)
 
 
 def arrays_for(inputs: Inputs, feed: Mapping[str, Any], accept: Accept = as_array) -> list[Array]:

@@ -8,7 +8,7 @@ import numpy as np
 from planish.errors import InputError
 from planish.ir.convention import MOST_AXES, ROW_HEAD, ROW_WIDTH, Convention, Parcel, shares, table_row
 from planish.ir.types import BOOL, I64, Array
-from planish.runtime.feeds import Accept, as_array, check_names
+from planish.runtime.feeds import Accept, as_array, check_names, memory_for
 from planish.runtime.runner import Runner
 
 
@@ -62,7 +62,9 @@ def _pack(parcel: Parcel, given: Any, accept: Accept) -> Iterator[Array]:
     else:
         raise InputError(f"input {parcel.name!r} is a {type(given).__name__}, but the model takes a list of arrays.")
     vectors = [piece.reshape(-1) for piece in pieces]
-    yield vectors[0] if len(vectors) == 1 else np.concatenate([np.empty(0, parcel.dtype), *vectors])
+    with memory_for(f"input {parcel.name!r}"):
+        elements = vectors[0] if len(vectors) == 1 else np.concatenate([np.empty(0, parcel.dtype), *vectors])
+    yield elements
     table, start = np.empty((len(pieces), ROW_WIDTH), I64), 0
     for row, piece in zip(table, pieces):
         row[:] = table_row(start, piece.shape)

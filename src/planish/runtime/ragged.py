@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from planish.errors import InputError, UnsupportedError
 from planish.ir.types import Array
+from planish.runtime.feeds import memory_for
 
 _Extents = tuple[int | None, ...]
 
@@ -29,6 +30,7 @@ class Ragged:
 
     __slots__ = ("_buffer", "_extents", "_offsets", "_sizes", "_strides")
 
+    @memory_for("a Ragged")
     def __init__(self, arrays: Iterable[ArrayLike]) -> None:
         """Copies the arrays into a new buffer, end to end."""
         if isinstance(arrays, Ragged):
@@ -42,6 +44,7 @@ class Ragged:
             self._pack(np.empty(0, np.float32), np.empty((0, 0)), ())
 
     @classmethod
+    @memory_for("a Ragged")
     def from_padded(cls, array: ArrayLike, mask_or_lengths: ArrayLike) -> "Ragged":
         """Copies the real tokens of `array` [batch, tokens, ...], named by a mask [batch, tokens] or lengths [batch].
 
@@ -54,6 +57,7 @@ class Ragged:
         return cls.from_offsets(padded[mask], _boundaries(mask.sum(axis=1)))
 
     @classmethod
+    @memory_for("a Ragged")
     def from_offsets(cls, values: ArrayLike, boundaries: ArrayLike) -> "Ragged":
         """Piece i is `values[boundaries[i]:boundaries[i + 1]]`, a view. Boundaries run from 0 to `len(values)`."""
         rows, cuts = _array("values", values), _integers("boundaries", _array("boundaries", boundaries))
@@ -166,6 +170,7 @@ class Ragged:
         """The pieces, as views."""
         return tuple(self)
 
+    @memory_for("a padded array of this Ragged")
     def to_padded(self, fill: complex = 0) -> Array:
         """A new array [batch, *max_size], with each piece at the start of every axis and `fill` behind it."""
         padded = np.full((len(self), *self.max_size), _scalar(fill, self.dtype))
@@ -176,6 +181,7 @@ class Ragged:
                 padded[at, ...][tuple(map(slice, piece.shape))] = piece
         return padded
 
+    @memory_for("a nested tensor of this Ragged")
     def to_torch(self, *, layout: Any = None) -> Any:
         """A nested tensor that shares the buffer: jagged where the pieces lie as that layout needs, else strided.
 
@@ -265,6 +271,7 @@ class Ragged:
         width = self._buffer.itemsize
         return np.ndarray(shape, self.dtype, self._buffer, offset * width, [stride * width for stride in strides])
 
+    @memory_for("a copy of this Ragged")
     def _flat(self) -> Array:
         """A copy of the pieces, end to end."""
         return np.concatenate([self._buffer[:0], *self], axis=None)

@@ -1,6 +1,7 @@
 """`planish build`: a model becomes an engine file."""
 
 import shlex
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -11,7 +12,8 @@ from typer import Option
 from planish.cli.arrays import files_of
 from planish.cli.building import Building, open_engine
 from planish.cli.commands.arguments import Model
-from planish.cli.models import check_destination, local_path
+from planish.cli.destinations import Destination
+from planish.cli.models import files_behind, local_path
 from planish.cli.padding import unused_mask
 from planish.cli.ports import say_accuracy, say_ports
 from planish.cli.terminal import log, progress, say
@@ -22,7 +24,7 @@ _PRODUCTS = ("matmul", "blockmatmul", "conv", "thin", "winograd")
 
 def build(
     model: Model,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Where the engine goes.")],
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="Where the engine goes, or - for stdout.")],
     *,
     building: Building,
 ) -> None:
@@ -30,21 +32,34 @@ def build(
 
     Given an engine, save it again with code that suits this processor and release.
     """
-    with progress():
-        path = local_path(model)
-        options = building.options(path)
-        check_destination(output, path, files_of(building.samples))
-        start = time.perf_counter()
-        engine = open_engine(path, options)
-        log.info("Saving the engine")
-        engine.save(output)
-        size, seconds = output.stat().st_size, time.perf_counter() - start
-        mask = unused_mask(path, options, engine.inputs)
-    say(f"Built {output} ({size / 1e6:.1f} MB) in {seconds:.1f} s")
-    say_ports(engine.inputs, engine.outputs)
-    _report_precision(engine, options.get("precision", "f32") != "f32")
-    if mask:
-        say(f"Hint: --ragged {shlex.quote(mask)} would skip the work on padding in batches of uneven rows.")
+    destination = Destination(output)
+    with destination.aside():
+        with progress():
+            path = local_path(model)
+            options = building.options(path)
+            destination.check(files_behind(path, files_of(building.samples)))
+            start = time.perf_counter()
+            engine = open_engine(path, options)
+            log.info("Saving the engine")
+            size, seconds = _save(engine, destination), time.perf_counter() - start
+            mask = unused_mask(path, options, engine.inputs)
+        say(f"Built {destination} ({size / 1e6:.1f} MB) in {seconds:.1f} s")
+        say_ports(engine.inputs, engine.outputs)
+        _report_precision(engine, options.get("precision", "f32") != "f32")
+        if mask:
+            say(f"Hint: --ragged {shlex.quote(mask)} would skip the work on padding in batches of uneven rows.")
+
+
+def _save(engine: Engine, destination: Destination) -> int:
+    """Gives the number of bytes."""
+    if not destination.is_stream:
+        engine.save(destination.path)
+        return destination.path.stat().st_size
+    with tempfile.TemporaryDirectory(prefix="planish-") as folder:
+        engine.save(path := Path(folder, "engine"))
+        with path.open("rb") as file:
+            destination.send(file)
+        return path.stat().st_size
 
 
 def _report_precision(engine: Engine, may_be_lowered: bool) -> None:

@@ -2,27 +2,28 @@
 
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from planish.cli.arrays import Feed, files_of, read_feed, writing
+from planish.cli.arrays import Feed, files_of, read_feed
 from planish.cli.building import Building, expect_built, without
 from planish.cli.commands.arguments import Inputs, Json, Model
+from planish.cli.destinations import Destination
 from planish.cli.inspecting.report import Build, Report, Survey
 from planish.cli.inspecting.summary import record, say_report
-from planish.cli.models import check_destination, is_engine, is_pytorch, local_path
+from planish.cli.models import files_behind, is_engine, is_pytorch, local_path
 from planish.cli.opening import Opened, opened
 from planish.cli.terminal import log, progress, say, say_json
-from planish.errors import InputError, PluginError, UnsupportedError
+from planish.errors import InputError, PlanishError, PluginError, UnsupportedError
 
 
 def inspect(
     model: Model,
     html: Annotated[
-        Path | None, Option(metavar="FILE", help="Also write a page with the fused graph and the time per step.")
+        str | None, Option(metavar="FILE", help="Also write a page with the fused graph and its times; - is stdout.")
     ] = None,
     input: Inputs = None,
     json: Json = False,
@@ -34,31 +35,38 @@ def inspect(
     For a model, all that is unsupported or would run in Python is listed. An engine is neither run nor rebuilt, except
     that --html times it if it runs here as it is. Of its targets, --target picks the one to describe.
     """
+    page_file = Destination(html) if html else None
+    if page_file and page_file.is_stdout and json:
+        raise PlanishError("the page and the JSON cannot both go to stdout.", "Name a file after --html.")
+    with page_file.aside() if page_file else nullcontext():
+        report = _report(model, building, input, page_file)
+        if page_file:
+            from planish.cli.inspecting.page import page
+
+            with page_file.writing() as stream:
+                stream.write(page(report))
+        if json:
+            say_json(record(report))
+        else:
+            say_report(report)
+            if page_file:
+                say("")
+                say(f"Wrote {page_file}")
+
+
+def _report(model: str, building: Building, input: list[str] | None, html: Destination | None) -> Report:
     with progress():
         path = local_path(model)
         options = building.options(path)
         if html:
-            check_destination(html, path, files_of(input, building.samples))
+            html.check(files_behind(path, files_of(input, building.samples)), is_text=True)
         feed = read_feed(input, path) if input else options.get("samples", [None])[0]
         if is_engine(path):
-            report = Report(model, "engine", {}, _engine(path, building, options, feed, bool(html)))
-        else:
-            from planish.cli.inspecting.survey import count_operators  # an engine needs no onnx
+            return Report(model, "engine", {}, _engine(path, building, options, feed, bool(html)))
+        from planish.cli.inspecting.survey import count_operators  # an engine needs no onnx
 
-            found = _model(path, building, options, feed, bool(html))
-            report = Report(model, "model", {} if is_pytorch(path) else count_operators(path), found)
-        if html:
-            from planish.cli.inspecting.page import page
-
-            with writing(html) as stream:
-                stream.write(page(report))
-    if json:
-        say_json(record(report))
-    else:
-        say_report(report)
-        if html:
-            say("")
-            say(f"Wrote {html}")
+        found = _model(path, building, options, feed, bool(html))
+        return Report(model, "model", {} if is_pytorch(path) else count_operators(path), found)
 
 
 def _engine(path: Path, building: Building, options: Mapping[str, Any], feed: Feed | None, timed: bool) -> Build:

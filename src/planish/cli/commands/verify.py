@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from planish.cli.arrays import files_of, read_feed, write_feed, writing
+from planish.cli.arrays import files_of, read_feed, write_feed
 from planish.cli.building import Building, without
 from planish.cli.commands.arguments import Inputs, Json, Model
-from planish.cli.models import check_destination, is_engine, is_pytorch, local_path
+from planish.cli.destinations import Destination
+from planish.cli.models import files_behind, is_engine, is_pytorch, local_path
 from planish.cli.opening import opened
 from planish.cli.ports import say_port, value_text
 from planish.cli.terminal import progress, say, say_json, say_table
@@ -66,10 +67,12 @@ def verify(
         if output:
             if is_engine(origin) or is_pytorch(origin):
                 raise PlanishError("-o cuts a part out of an ONNX model, and there is none.", "Name it with --model.")
+            if Destination(str(output)).is_stream:
+                raise PlanishError("-o writes two files, a model and its inputs, so it needs a file's name.")
             if output.suffix.lower() in (".npz", ".json"):
                 raise PlanishError(f"{str(output)!r} is the name that its inputs would get.", "End it in .onnx.")
             for file in output, output.with_suffix(".npz"), output.with_suffix(".json"):
-                check_destination(file, origin, [path, *files_of(input, building.samples)])
+                Destination(str(file)).check(files_behind(origin, [path, *files_of(input, building.samples)]))
         feeds = [read_feed(input, path)] if input else options.get("samples", [])
         with opened(path, options, feeds[0] if feeds else None) as subject:
             comparison = Comparison(subject, origin, against, building, options, is_engine(path))
@@ -125,9 +128,9 @@ def _investigate(comparison: "Comparison", worst: "Outcome", output: Path | None
         case = search.smallest()
         is_plain = all(getattr(x, "dtype", STRING) != STRING for x in case.feed.values())
         inputs = output.with_suffix(".npz" if is_plain else ".json")
-        with writing(output) as stream:
+        with Destination(str(output)).writing() as stream:
             stream.write(case.model.SerializeToString())
-        write_feed(inputs, case.feed, not is_plain, "input")
+        write_feed(Destination(str(inputs)), case.feed, not is_plain, "input")
         options = search.options_for(case) | {"tolerance": comparison.standard.tolerance, "plugin": building.plugin}
         words = ["planish", "verify", str(output), "-i", str(inputs), "--against", comparison.against, *_flags(options)]
         nodes = [node.name for node in case.model.graph.node]
