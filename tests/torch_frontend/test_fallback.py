@@ -44,3 +44,28 @@ def test_a_failure_in_pytorch_is_an_input_error():
     engine = built(lambda x: torch.linalg.inv(x), (torch.eye(2),))
     with pytest.raises(planish.InputError, match="singular"):
         engine(torch.zeros(2, 2))
+
+
+@torch.library.custom_op("planish_tests::number_", mutates_args=["parts"])
+def number_(parts: list[torch.Tensor], step: torch.Tensor) -> torch.Tensor:
+    for count, part in enumerate(parts, 1):
+        part.add_(count * step)
+    return step + 1
+
+
+number_.register_fake(lambda parts, step: torch.empty_like(step))
+
+
+@pytest.mark.filterwarnings("ignore:these operators")
+def test_a_custom_operator_writes_through_views():
+    def model(x, step):
+        y = x.T + 1
+        double_(y[1])
+        double_(y[:, 1:].T)
+        double_(x[:, ::2])
+        other = x * 3
+        return number_([y[0], other, y[2:]], step), y, other
+
+    check(model, (rand(3, 4), rand()), (rand(5, 4), rand()), fallback=True)
+    with pytest.raises(planish.InputError, match="views that overlap"):
+        built(lambda x: number_([x[:2], x[1:]], x[0] + 0), (rand(3),))(rand(3))

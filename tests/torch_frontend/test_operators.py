@@ -216,3 +216,14 @@ def test_the_nearest_pixel_of_a_reflection_between_two(axes):
 def test_a_max_pool_points_at_its_first_peak_but_its_last_nan():
     x = torch.tensor([[[2.0, 2.0, 1.0, torch.nan, 5.0, torch.nan]]])
     check(lambda x: torch.nn.functional.max_pool1d(x, 3, return_indices=True)[1], (x,))
+
+
+@pytest.mark.filterwarnings("ignore:these operators")
+def test_where_eager_s_kernels_have_ways_of_their_own():
+    def model(x, labels):
+        last = x.contiguous(memory_format=torch.channels_last)
+        nearest = [F.interpolate(y, scale_factor=(1.2, 1.6)) for y in (x, last, x[..., :5])]
+        column = F.interpolate(x, size=(3, 1), mode="bilinear", antialias=True)
+        return nearest, column, F.multilabel_margin_loss(x[0, 0, 0, :3], labels)
+
+    check(model, (rand(1, 4, 4, 90), torch.tensor([1, -1, 2])), fallback=True)

@@ -20,7 +20,7 @@ from torch.fx.node import map_arg
 from planish.compiler import compile
 from planish.errors import PlanishError, UnsupportedError
 from planish.frontends.torch import import_torch
-from planish.frontends.torch.decompositions import decompositions
+from planish.frontends.torch.decompositions import decompositions, keeping_whole
 from planish.frontends.torch.operators.layouts import base_of, dense_order
 from planish.frontends.torch.program import Program
 from planish.ir.convention import Leaf, Nest, Signature
@@ -48,9 +48,9 @@ def backend(module: Any, examples: Sequence[Any], options: Mapping[str, Any] | N
         roles = torch._guards.TracingContext.get().fw_metadata
         return _Piece(functional, set(roles.static_input_indices) - set(roles.mutated_inp_runtime_indices), options)
 
-    compiled: Callable[..., Any] = aot_autograd(fw_compiler=compile_piece, decompositions=decompositions())(
-        module, examples
-    )
+    lower = aot_autograd(fw_compiler=compile_piece, decompositions=decompositions())
+    with keeping_whole():
+        compiled: Callable[..., Any] = lower(module, examples)
     return compiled
 
 

@@ -30,6 +30,7 @@ class IndexFault:
     size: Dim
     sources: tuple[str, ...]
     inputs: tuple[str, ...]  # the engine's inputs that the index was computed from
+    wraps: bool = True  # whether a negative index counts from the end, or is out of range
 
 
 @dataclass(frozen=True)

@@ -113,10 +113,10 @@ class _Scheduler:
                 return here.tensor(node.inputs[0]).slice(axis, start, size, step)
             case ops.Reshape(shape):
                 return here.tensor(node.inputs[0]).reshape(shape) or here.row_major(node.inputs[0]).reshape(shape)
-            case ops.Gather(axis, clamps):
+            case ops.Gather() as gather:
                 x, *indices = node.inputs
                 table = here.tensor(x) if here.tensor(x).positions else here.operand(x, AsView(x.dtype))
-                return self.indexed(here, node, table, axis, indices, node.output.shape, clamps)
+                return self.indexed(here, node, gather, table, indices, node.output.shape)
         return None
 
     def emit(self, here: Placement, node: Node) -> None:
@@ -164,17 +164,17 @@ class _Scheduler:
         self,
         here: Placement,
         node: Node,
+        op: ops.Gather | ops.Scatter,
         table: Tensor,
-        axis: int,
         indices: Sequence[Value],
         shape: Shape,
-        clamps: bool,
     ) -> Tensor:
+        clamps = isinstance(op, ops.Gather) and op.clamps
         faults = [
-            None if clamps else IndexFault(size, node.sources, self.inputs_behind(index))
-            for size, index in zip(table.shape[axis:], indices)
+            None if clamps else IndexFault(size, node.sources, self.inputs_behind(index), op.wraps)
+            for size, index in zip(table.shape[op.axis :], indices)
         ]
-        return table.gather(axis, [here.tensor(index) for index in indices], shape, faults)
+        return table.gather(op.axis, [here.tensor(index) for index in indices], shape, faults)
 
     def inputs_behind(self, *values: Value) -> tuple[str, ...]:
         seen, pending = set(values), list(values)
@@ -193,7 +193,7 @@ class _Scheduler:
         for index in indices:
             picked = tuple(map(dims.broadcast, picked, (1,) * (rank - index.rank) + index.shape))
         shape = (*x.shape[: scatter.axis], *picked, *x.shape[scatter.axis + len(indices) :])
-        target = self.indexed(here, node, whole, scatter.axis, indices, shape, clamps=False)
+        target = self.indexed(here, node, scatter, whole, indices, shape)
         value = here.tensor(updates).broadcast(shape).expr
         if scatter.combine:
             value = Apply(ops.Elementwise(scatter.combine), x.dtype, (target.expr, value))

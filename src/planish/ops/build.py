@@ -138,8 +138,8 @@ def concat(pieces: Sequence[Value], axis: int) -> Value:
     return Concat(axis_of(axis, pieces[0].rank))(*pieces)
 
 
-def gather(x: Value, axis: int, *indices: Value, clamps: bool = False) -> Value:
-    return Gather(axis_of(axis, x.rank), clamps)(x, *indices)
+def gather(x: Value, axis: int, *indices: Value, clamps: bool = False, wraps: bool = True) -> Value:
+    return Gather(axis_of(axis, x.rank), clamps, wraps)(x, *indices)
 
 
 def iota(size: Dim, trailing_axes: int = 0) -> Value:

@@ -28,10 +28,10 @@ def indexed_shape(x: TensorType, axis: int, indices: tuple[TensorType, ...]) -> 
     return shape
 
 
-def _key(x: Array, axis: int, indices: tuple[Array, ...], clamps: bool = False) -> tuple[Any, ...]:
+def _key(x: Array, axis: int, indices: tuple[Array, ...], wraps: bool, clamps: bool = False) -> tuple[Any, ...]:
     key: list[Any] = [slice(None)] * axis
     for index, size in zip(indices, x.shape[axis:]):
-        if not clamps and (outside := index[(index < -size) | (index >= size)]).size:
+        if not clamps and (outside := index[(index < (-size if wraps else 0)) | (index >= size)]).size:
             raise InputError(f"index {outside[0]} is outside an axis of size {size}")
         key.append(np.clip(index, 0, max(size - 1, 0)) if clamps else index)
     return (*key, ...)
@@ -41,17 +41,19 @@ def _key(x: Array, axis: int, indices: tuple[Array, ...], clamps: bool = False) 
 class Gather(Op):
     """NumPy's x[:, ..., i, j, ...]: the indices broadcast together, and stand for the axes from `axis` on.
 
-    A negative index counts from the end, and one out of range is an error; or, with `clamps`, both go to the edge.
+    An index out of range is an error, or with `clamps` goes to the edge. A negative one is out of range too, unless
+    the operator `wraps` and does not clamp: then it counts from the end.
     """
 
     axis: int
     clamps: bool = False
+    wraps: bool = True
 
     def infer(self, x: TensorType, *indices: TensorType) -> TensorType:
         return x.with_shape(*indexed_shape(x, self.axis, indices))
 
     def reference(self, x: Array, *indices: Array) -> Any:
-        key = _key(x, self.axis, indices, self.clamps)
+        key = _key(x, self.axis, indices, self.wraps, self.clamps)
         if not x.size:  # the result is empty too, but NumPy wants an element to clamp to
             end = self.axis + len(indices)
             x = np.empty([size or int(self.axis <= axis < end) for axis, size in enumerate(x.shape)], x.dtype)
@@ -64,6 +66,7 @@ class Scatter(Op):
 
     axis: int
     combine: Literal["add", "mul", "min", "max"] | None = None
+    wraps: bool = True  # as in Gather
 
     def infer(self, x: TensorType, updates: TensorType, *indices: TensorType) -> TensorType:
         expect_dtype(FUNCTIONS[self.combine].dtypes if self.combine else (x.dtype,), x, updates)
@@ -71,7 +74,7 @@ class Scatter(Op):
         return x
 
     def reference(self, x: Array, updates: Array, *indices: Array) -> Array:
-        result, key = x.copy(), _key(x, self.axis, indices)
+        result, key = x.copy(), _key(x, self.axis, indices, self.wraps)
         if self.combine:
             ufunc: Any = FUNCTIONS[self.combine].meaning
             ufunc.at(result, key, updates)

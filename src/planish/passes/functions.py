@@ -4,6 +4,7 @@ import math
 
 from planish.ir import dims
 from planish.ir.graph import Value
+from planish.ir.types import F64
 from planish.ops import Cast, Normalize, Reduce
 from planish.ops.build import apply
 from planish.ops.folding import elements_of
@@ -37,6 +38,27 @@ def layer_norm(x: Value, total: Reduce, count: Value, norm: Normalize) -> Outcom
     return Normalize(norm.axis, norm.epsilon)(x)
 
 
+def _over_deviation(
+    x: Pattern, total: Hole, count: Pattern, wide: Hole, back: Hole, wide_count: Pattern, epsilon: Pattern
+) -> Pattern:
+    deviation = wide(x) - total(wide(x)) / wide_count
+    root = call("sqrt", back(total(deviation * deviation) / wide_count) + epsilon)
+    centred = x - total(x) / count
+    return (centred / root) | (centred * (1 / root))
+
+
+@rewrite(_over_deviation)
+def layer_norm_with_wide_variance(
+    x: Value, total: Reduce, count: Value, wide: Cast, back: Cast, wide_count: Value, epsilon: float
+) -> Outcome:
+    """(x - mean(x)) / sqrt(var(x) + epsilon), where the variance is taken in a wider type, as PyTorch does."""
+    if objection := _not_a_trailing_mean(x, total, count) or _not_a_trailing_mean(x, total, wide_count):
+        return objection
+    if wide.dtype != F64 or not 0 <= epsilon < math.inf:
+        return Declined(f"the variance is taken in {wide.dtype}, and epsilon is {epsilon}")
+    return Normalize(total.axes[0], epsilon)(x)
+
+
 def _not_a_trailing_mean(x: Value, total: Reduce, count: Value) -> Declined | None:
     if total.combiner != "add" or not total.axes or total.axes != tuple(range(total.axes[0], x.rank)):
         return Declined(f"{total} is not a sum over the last axes")
@@ -65,4 +87,4 @@ def gelu(x: Value) -> Outcome:
     return apply("gelu", x)
 
 
-RULES = (rms_norm, layer_norm, gelu)
+RULES = (rms_norm, layer_norm, layer_norm_with_wide_variance, gelu)

@@ -39,7 +39,7 @@ def gather_as_view(gather: Gather, result: Value) -> Outcome:
     cuts = []
     for axis, count in enumerate(counts, gather.axis):
         length, start = x.shape[axis], count.start
-        if not gather.clamps and dims.provably(-start - count.size):
+        if gather.wraps and not gather.clamps and dims.provably(-start - count.size):
             start += length
         elif not dims.provably(start):
             return Declined("the indices may be negative")

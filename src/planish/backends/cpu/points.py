@@ -103,13 +103,13 @@ class Point:
         index, size = self._evaluate(lookup.index).to(I64), self.k.dim(lookup.size)
         if lookup.fault is None:
             return smaller(larger(index, 0), size - 1)
-        outside = (index < -size) | (index >= size)
+        outside = (index < (-size if lookup.fault.wraps else 0)) | (index >= size)
         offending = select(outside, index, 0)
         if index.width > 1:
             offending = self.lanes.where(offending, 0)
         with self.k.when(offending.differs(0).fold(Val.__or__)):
             self.k.report(lookup.fault, offending.fold(lambda a, b: select(a.differs(0), a, b)))
-        valid: Val = select(outside, 0, select(index < 0, index + size, index))
+        valid: Val = select(outside, 0, select(index < 0, index + size, index) if lookup.fault.wraps else index)
         return valid
 
 

@@ -97,7 +97,8 @@ class Point:
         k.script.counts_to(lookup.size)
         if lookup.fault is None:
             return replace(given, text=k.let(f"tl.minimum(tl.maximum({index}, 0), {size} - 1).to(INDEX)"))
-        outside = k.let(f"({index} < -{size}) | ({index} >= {size})")
+        least = f"-{size}" if lookup.fault.wraps else "0"
+        outside = k.let(f"({index} < {least}) | ({index} >= {size})")
         # Whichever lane wins the race to these two words leaves an index that is wrong, and so not 0.
         record = k.let(f"{k.pointer(k.script.faults, 2 * k.script.fault_number(lookup.fault))} + {index} * 0")
         wrong = k.let(Index("", given.masks | {outside}).mask)

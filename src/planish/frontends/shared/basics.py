@@ -9,8 +9,9 @@ from typing import TypeAlias
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Operand, Value
-from planish.ir.types import F32, FLOATS, HALVES, INTEGERS
-from planish.ops.build import apply, axis_of, cast, dims_of, iota, known, matmul, narrow, reshape, settled, where
+from planish.ir.types import F32, FLOATS, HALVES, INTEGERS, DType
+from planish.ops import MatMul
+from planish.ops.build import apply, axis_of, cast, dims_of, iota, known, narrow, reshape, settled, where
 from planish.ops.checks import expect, require
 from planish.ops.folding import constant, elements_of
 
@@ -128,11 +129,12 @@ def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
     return x if high is None else apply("min", x, high)
 
 
-def mat_mul(a: Value, b: Value) -> Value:
+def mat_mul(a: Value, b: Value, sums: DType | None = None) -> Value:
     """A vector is a row on the left and a column on the right."""
     for operand in (a, b):
         expect_rank("a factor", operand, 1)
-    product = matmul(reshape(a, (1, *a.shape)) if a.rank == 1 else a, reshape(b, (*b.shape, 1)) if b.rank == 1 else b)
+    rows, columns = reshape(a, (1, *a.shape)) if a.rank == 1 else a, reshape(b, (*b.shape, 1)) if b.rank == 1 else b
+    product = MatMul(sums)(rows, columns)
     return without_axes(product, [axis for axis, operand in ((-2, a), (-1, b)) if operand.rank == 1])
 
 

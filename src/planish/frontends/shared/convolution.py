@@ -9,6 +9,7 @@ from planish.frontends.shared.windows import WindowAxis, per_axis, slides, windo
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
+from planish.ir.types import DType
 from planish.ops import Conv, Slide
 from planish.ops.build import narrow, reshape, transpose
 from planish.ops.checks import expect, require, require_equal
@@ -45,9 +46,10 @@ def conv(
     kernel_shape: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
+    sums: DType | None = None,
 ) -> Value:
     w, taps = with_kernel_shape(w, kernel_shape)
-    return add_bias(Conv(slides(window_axes(taps, strides, dilations, pads, auto_pad), x.shape), group)(x, w), b)
+    return add_bias(Conv(slides(window_axes(taps, strides, dilations, pads, auto_pad), x.shape), group, sums)(x, w), b)
 
 
 def conv_transpose(
@@ -63,6 +65,7 @@ def conv_transpose(
     output_shape: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
+    sums: DType | None = None,
 ) -> Value:
     """Output q * stride + r takes taps r, r + stride, ... from inputs q, q - 1, ...
 
@@ -83,7 +86,7 @@ def conv_transpose(
         dilation = axis.dilation if axis.stride == 1 else 1
         outputs = dims.ceildiv(before % axis.stride + size, axis.stride)
         window.append(Slide(length, 1, dilation, (length - 1) * dilation - before // axis.stride, outputs))
-    phases = Conv(tuple(window), group)(x, weights)
+    phases = Conv(tuple(window), group, sums)(x, weights)
 
     batch, depth, steps = x.shape[0], w.shape[1], [axis.stride for axis in axes]
     y = reshape(phases, (batch, group, *steps, depth, *phases.shape[2:]))

@@ -29,8 +29,8 @@ def element_indices(x: Value, indices: Value, axis: int) -> list[Value]:
     return [indices if other == axis_of(axis, x.rank) else positions(indices, other) for other in range(x.rank)]
 
 
-def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return gather(x, 0, *element_indices(x, indices, axis))
+def gather_elements(x: Value, indices: Value, *, axis: int = 0, wraps: bool = True) -> Value:
+    return gather(x, 0, *element_indices(x, indices, axis), wraps=wraps)
 
 
 def true_positions(flags: Value) -> Value:

@@ -9,7 +9,7 @@ import torch
 
 from planish.errors import UnsupportedError
 from planish.frontends.shared.basics import pick, scalar
-from planish.frontends.torch.fallback import changed_by
+from planish.frontends.torch.mutation import functionalized
 from planish.frontends.torch.scalars import as_tensor, number_in
 from planish.frontends.torch.tensors import Complex
 from planish.ir.dims import Dim
@@ -76,17 +76,6 @@ def scan(
 
 def map_rows(scope: Scope, node: Any, body: Any, scanned: Sequence[Any], fixed: Sequence[Any]) -> list[Any]:
     return scan(scope, node, body, [], scanned, fixed)
-
-
-def functionalized(scope: Scope, node: Any, target: Any, **arguments: Any) -> Any:
-    """Gives the operator's results, or None for none, and then the new values of the arguments that it changes."""
-    if (bases := arguments.pop("_all_bases", None)) is not None:
-        # This form names each changed argument by its place among whole tensors, and describes views of those.
-        places = {name: arguments.pop(f"_{name}_base_index", None) for name in changed_by(target)}
-        if list(places.values()) != list(range(len(bases))) or any(name.startswith("_") for name in arguments):
-            raise UnsupportedError(f"{target.name()} writes to a view or a list of tensors, which is not supported")
-        arguments |= dict(zip(places, bases))
-    return scope.call(target, (), arguments, node, node.meta.get("val"))
 
 
 def with_effects(scope: Scope, node: Any, token: None, target: Any, *args: Any, **kwargs: Any) -> list[Any]:

@@ -66,6 +66,8 @@ def in_pytorch(
             return builder().fresh_symbol()
 
     def described(item: Any) -> tuple[DType, tuple[Dim | Symbol, ...]]:
+        if isinstance(item, Value):
+            return item.dtype, item.shape
         if isinstance(item, bool | torch.SymBool):
             return BOOL, ()
         if isinstance(item, int | torch.SymInt):
@@ -88,6 +90,8 @@ def in_pytorch(
     def ours(item: Any) -> Any:
         if item is None:
             return None
+        if isinstance(item, Value):
+            return next(results)
         if not isinstance(item, torch.Tensor):
             return number_in(next(results))
         return Complex(next(results)) if item.is_complex() else next(results)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils._sympy.printers import PythonPrinter
 
 from planish.errors import ModelError, PlanishError, UnsupportedError
-from planish.frontends.torch.decompositions import decompositions
+from planish.frontends.torch.decompositions import autocasting_parts, decompositions
 from planish.frontends.torch.trees import Path, tree_of
 from planish.ir.convention import Leaf, Signature, Tree
 
@@ -89,17 +89,23 @@ def _guards(exported: Any, lowered: Any) -> list[str]:
     return list(dict.fromkeys(guards))
 
 
+def _has_autocast(exported: Any) -> bool:
+    nodes = (node for part in exported.graph_module.modules() if hasattr(part, "graph") for node in part.graph.nodes)
+    return torch.is_autocast_enabled("cpu") or any("autocast" in getattr(node.target, "__name__", "") for node in nodes)
+
+
 def _lowered(exported: Any) -> Any:
     # With these, PyTorch would make a Python function of the guards' text, and run it.
     exported = copy.copy(exported)
     exported._guards_code, exported._example_inputs = [], None
     if shape_env := _shape_env(exported):
         _mend_example_sizes(shape_env)
+    autocast = autocasting_parts if _has_autocast(exported) else nullcontext
     try:
-        with tracing("PyTorch cannot decompose the program"):
+        with tracing("PyTorch cannot decompose the program"), autocast():
             return exported.run_decompositions(decompositions())
     except ModelError:  # a decomposition may need to know what depends on data, where the whole operator does not
-        with tracing("PyTorch cannot remove the program's side effects"):
+        with tracing("PyTorch cannot remove the program's side effects"), autocast():
             return exported.run_decompositions({})
 
 

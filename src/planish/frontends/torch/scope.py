@@ -87,6 +87,9 @@ class Scope:
         assert isinstance(found, int | Polynomial)
         return found
 
+    def site(self, node: Any) -> Site:
+        return Site(node, self.look_up, self.size_of, self.symbols)
+
     def _define(self, node: Any, result: Any) -> None:
         self.values[node] = result
         self._learn(node.meta.get("val"), result)
@@ -129,9 +132,7 @@ class Scope:
                     _check_types(list(arguments.values()), traced)
                 dtype = dtype_of(first.dtype) if isinstance(first, torch.Tensor) else None
                 with np.errstate(all="ignore"):
-                    results = CONVERTERS[name](
-                        schema, arguments, dtype, Site(node, self.look_up, self.size_of, self.symbols)
-                    )
+                    results = CONVERTERS[name](schema, arguments, dtype, self.site(node))
                 return _as_traced(results, traced, node)
         except UnsupportedError as error:
             reason = error.message

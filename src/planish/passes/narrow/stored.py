@@ -50,9 +50,11 @@ def half_product(op: Product, x: Value, weights: Array, products: FastProducts) 
 
 
 def _may_be_narrow(node: Node) -> bool:
-    if not isinstance(node.op, MatMul | Conv) or node.op.sums or node.output.dtype not in (I32, F32, *HALVES):
+    if not isinstance(node.op, MatMul | Conv) or node.output.dtype not in (I32, F32, *HALVES):
         return False
     weights = node.inputs[1]
+    if node.op.sums and weights.dtype not in HALVES:
+        return False
     return weights.type.size != 0 and (array_of(weights) is None or weights.dtype in HALVES)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from planish.ir import dims
 from planish.ir.graph import Node, Value
 from planish.ir.tensors import inverse
 from planish.ir.types import F32, HALVES
-from planish.ops.build import apply, broadcast, cast, gather, iota, reduce, reshape, transpose, where
+from planish.ops.build import apply, broadcast, cast, iota, reduce, reshape, transpose, where
 from planish.ops.folding import constant
 from planish.ops.reductions import Combiner, identity
 from planish.passes.broadcasts import unexpanded
@@ -84,16 +84,16 @@ class Picking:
 
     def build(self, node: Node, packing: Packing, packed: Sequence[Value], padded: Mapping[Value, Value]) -> Value:
         ((x, axes),) = self.sources
-        clamps = isinstance(node.op, ops.Gather) and node.op.clamps
+        pick = replace(node.op, axis=0) if isinstance(node.op, ops.Gather) else ops.Gather(0)
         indices, places = self._indices(node, padded), [axis for axis, parts in enumerate(axes) if parts]
         order = self._row_first()
         slots = transpose(reshape(packing.slots, (x.shape[places[i]] for i in order)), order)
-        slots = gather(slots, 0, *(indices[axis] for axis in places), clamps=clamps)
+        slots = pick(slots, *(indices[axis] for axis in places))
 
         others = remaining(axes)
         indexed, whole = [axis for axis in others if axis in indices], [axis for axis in others if axis not in indices]
         table = transpose(packed[0], [0, *(1 + others.index(axis) for axis in (*indexed, *whole))])
-        result = gather(table, 0, slots, *(indices[axis] for axis in indexed), clamps=clamps)
+        result = pick(table, slots, *(indices[axis] for axis in indexed))
 
         # The result has the rows if they were not indexed, then the picked axes, then the whole ones.
         given, picked = _indexed_axes(node)

@@ -11,6 +11,7 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import I64, DType
 from planish.ops.build import axis_of, broadcast, cast, dims_of, iota, reduce, reshape, transpose
+from planish.ops.checks import require
 
 Dims: TypeAlias = Sequence[Dim]
 Operand: TypeAlias = Value | Scalar
@@ -38,6 +39,16 @@ def fixed(what: str, given: Dim | Dims, count: int = 0) -> list[int]:
 
 def filled(shape: Dims, fill: Operand, dtype: DType) -> Value:
     return broadcast(converted(fill, dtype), shape)
+
+
+def refuse_any(wrong: Value, message: str, *details: Dim) -> None:
+    """Stop every run in which one of the flags is set, as eager checks an operand's values."""
+    (found,) = dims_of(reduce("max", wrong, range(wrong.rank)), 0, 1)
+    require(-found, message, *details)
+
+
+def require_shares(x: Value, what: str) -> None:
+    refuse_any(~((x >= 0) & (x <= 1)), f"{what} must be between 0 and 1")
 
 
 def bit_length(size: Dim) -> Dim:

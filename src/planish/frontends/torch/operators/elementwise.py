@@ -12,8 +12,8 @@ import numpy as np
 
 from planish.errors import UnsupportedError
 from planish.frontends.shared.basics import clip, gelu, is_nan, modulo
-from planish.frontends.torch.operators.common import Operand
-from planish.frontends.torch.registry import Function, aten
+from planish.frontends.torch.operators.common import Operand, refuse_any
+from planish.frontends.torch.registry import Function, Site, aten
 from planish.frontends.torch.scalars import Scalar
 from planish.frontends.torch.tensors import converted, promoted, working
 from planish.ir.graph import Value
@@ -21,20 +21,33 @@ from planish.ir.types import BOOL, F64, FLOATS, U8, DType
 from planish.ops import Bitcast
 from planish.ops.build import apply, broadcast, cast, where
 from planish.ops.folding import constant
+from planish.ops.regions import holds
 
 
 def _operand(x: Operand, dtype: DType) -> Value:
-    """A tensor is rounded to the result's type first. A number, with or without a tensor around it, is not."""
-    wide = U8 if dtype == BOOL else working(dtype)
-    return converted(converted(x, dtype) if dtype == BOOL or (isinstance(x, Value) and x.rank) else x, wide)
+    """Rounds a tensor or a number to the result's type, and gives it in the type to compute in."""
+    return converted(converted(x, dtype), U8 if dtype == BOOL else working(dtype))
 
 
-def arithmetic(names: str) -> Callable[[Function], Function]:
+def _factor(x: Operand, dtype: DType) -> Value:
+    """Like `_operand`, but a number, with or without a tensor around it, is not rounded to half precision."""
+    is_number = not isinstance(x, Value) or not x.rank
+    return _operand(x, working(dtype) if is_number else dtype)
+
+
+def _divisor(a: Value, b: Value) -> Value:
+    """Gives `b`, which must hold no zero if it divides integers."""
+    if b.dtype not in FLOATS:
+        refuse_any(apply("eq", b, 0) & holds(a.type.size - 1), "an integer is divided by 0")
+    return b
+
+
+def arithmetic(names: str, prepare: Callable[[Operand, DType], Value] = _operand) -> Callable[[Function], Function]:
     """Serve operators with a function whose tensors and numbers all arrive as tensors of the type to compute in."""
 
     def register(function: Function) -> Function:
         def convert(*operands: Operand | None, result: DType) -> Any:
-            return function(*(None if x is None else _operand(x, result) for x in operands))
+            return function(*(None if x is None else prepare(x, result) for x in operands))
 
         aten(names)(convert)
         return function
@@ -50,7 +63,8 @@ for _name in _SAME_NAME.split():
 def _binary(function: str, a: Operand, b: Operand, *, result: DType) -> Value:
     if result == BOOL and function in ("mul", "and", "or", "xor"):  # masks stay flags, which passes understand
         return apply("and" if function == "mul" else function, converted(a, BOOL), converted(b, BOOL))
-    return apply(function, _operand(a, result), _operand(b, result))
+    a, b = _operand(a, result), (_factor if function in ("mul", "div") else _operand)(b, result)
+    return apply(function, a, _divisor(a, b) if function == "rem" else b)
 
 
 for _name, _function in {
@@ -77,26 +91,32 @@ def scaled(x: Value, factor: Scalar) -> Value:
     return x if _is_one(factor) else x * converted(factor, x.dtype)
 
 
-@aten("add.Tensor add.Scalar")
-def add(a: Operand, b: Operand, factor: Scalar = 1, *, alpha: Scalar = 1, result: DType) -> Value:
-    return _operand(a, result) + scaled(scaled(_operand(b, result), factor), alpha)
+def _combined(
+    function: str, a: Operand, b: Operand, factor: Scalar = 1, *, alpha: Scalar = 1, result: DType, site: Site
+) -> Value:
+    """Eager rounds the numbers in a sum to half precision on a CPU, but not on a GPU."""
+    term = _operand if site.node.meta["val"].is_cpu else _factor
+    first, second = term(a, result), term(b, result)
+    for number in (factor, alpha):
+        second = second if _is_one(number) else second * term(number, result)
+    return apply(function, first, second)
 
 
-@aten("sub.Tensor sub.Scalar")
-def sub(a: Operand, b: Operand, factor: Scalar = 1, *, alpha: Scalar = 1, result: DType) -> Value:
-    return _operand(a, result) - scaled(scaled(_operand(b, result), factor), alpha)
+aten("add.Tensor add.Scalar")(functools.partial(_combined, "add"))
+aten("sub.Tensor sub.Scalar")(functools.partial(_combined, "sub"))
 
 
-@aten("div.Tensor_mode div.Scalar_mode")
-def div(a: Operand, b: Operand, *, rounding_mode: str | None, result: DType) -> Value:
-    a, b = _operand(a, result), _operand(b, result)
+@aten("div.Tensor_mode div.Scalar_mode floor_divide floor_divide.Scalar")
+def div(a: Operand, b: Operand, *, rounding_mode: str | None = "floor", result: DType) -> Value:
+    is_number = not isinstance(b, Value) or not b.rank
+    a = _operand(a, result)
+    b = _divisor(a, _factor(b, result))
     if rounding_mode == "floor":
-        return floor_divide(a, b)
-    return trunc(cast(a / b, result)) if rounding_mode == "trunc" else a / b
+        return floored_quotient(a, b)
+    return trunc(a / b if is_number else cast(a / b, result)) if rounding_mode == "trunc" else a / b
 
 
-@arithmetic("floor_divide floor_divide.Scalar")
-def floor_divide(a: Value, b: Value) -> Value:
+def floored_quotient(a: Value, b: Value) -> Value:
     """As Python divides: 1 // 0.1 is 9, since the remainder is taken away first."""
     rest = apply("rem", a, b)
     crosses = cast(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), a.dtype)
@@ -107,7 +127,7 @@ def floor_divide(a: Value, b: Value) -> Value:
 
 @arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
 def remainder(a: Value, b: Value) -> Value:
-    return modulo(a, b)
+    return modulo(a, _divisor(a, b))
 
 
 @aten("pow.Tensor_Scalar")
@@ -115,7 +135,7 @@ def power(x: Value, exponent: Scalar, *, result: DType) -> Value:
     x = _operand(x, result)
     if exponent in (0.5, -0.5):
         return apply("sqrt", x) if exponent == 0.5 else rsqrt(x)
-    return apply("pow", x, converted(exponent, x.dtype))
+    return apply("pow", x, _operand(exponent, result))
 
 
 @arithmetic("rsqrt")
@@ -127,11 +147,11 @@ arithmetic("reciprocal")(lambda x: 1 / x)
 arithmetic("log2")(lambda x: apply("log", cast(x, F64)) / math.log(2))  # wide, so that powers of 2 come out exact
 arithmetic("log10")(lambda x: apply("log", cast(x, F64)) / math.log(10))
 arithmetic("exp2")(lambda x: apply("pow", 2, x))
-arithmetic("ldexp.Tensor")(lambda x, exponent: x * apply("pow", 2, exponent))
+arithmetic("ldexp.Tensor", _factor)(lambda x, exponent: x * apply("pow", 2, exponent))
 arithmetic("angle")(lambda x: where(is_nan(x), x, cast(x < 0, x.dtype) * math.pi))
 arithmetic("relu")(lambda x: apply("max", x, 0))
 arithmetic("clamp clamp.Tensor hardtanh")(clip)
-arithmetic("leaky_relu")(lambda x, slope: where(x < 0, x * slope, x))
+arithmetic("leaky_relu", _factor)(lambda x, slope: where(x < 0, x * slope, x))
 arithmetic("sign")(lambda x: cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
 arithmetic("fmax")(lambda a, b: where(is_nan(a) | (a < b), b, a))
 arithmetic("fmin")(lambda a, b: where(is_nan(a) | (a > b), b, a))
@@ -214,7 +234,7 @@ def erfc(x: Value) -> Value:
     return where(wide > 3, apply("exp", -wide * wide) / math.sqrt(math.pi) / fraction, 1 - apply("erf", wide))
 
 
-@arithmetic("elu")
+@arithmetic("elu", _factor)
 def elu(x: Value, alpha: Value, scale: Value, input_scale: Value) -> Value:
     return where(x > 0, x * scale, apply("expm1", x * input_scale) * (alpha * scale))
 

@@ -1,20 +1,24 @@
-"""Gathers and scatters, and the operators whose sizes depend on data."""
+"""Gathers and scatters, and the operators whose sizes depend on data.
+
+A negative index counts from the end only in subscripts, `take`, `put` and `index_fill`. Elsewhere eager refuses it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from planish.errors import UnsupportedError
-from planish.frontends.shared.basics import along, pick, widen
+from planish.frontends.shared.basics import along, pick, widen, with_axis
 from planish.frontends.shared.picking import element_indices, gather_elements, non_zero, true_positions
-from planish.frontends.torch.operators.common import Operand, bit_length, filled, lifted, untransposed
-from planish.frontends.torch.operators.elementwise import floor_divide
+from planish.frontends.torch.operators.common import Dims, Operand, bit_length, filled, lifted, refuse_any, untransposed
+from planish.frontends.torch.operators.elementwise import floored_quotient, scaled
 from planish.frontends.torch.registry import aten
+from planish.frontends.torch.scalars import Scalar
 from planish.frontends.torch.tensors import converted, promoted
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import BOOL, FLOATS, I64, U8
+from planish.ir.types import BOOL, F64, FLOATS, I64, U8
 from planish.ops import Scan, Scatter
 from planish.ops.build import (
     apply,
@@ -24,6 +28,7 @@ from planish.ops.build import (
     concat,
     dims_of,
     gather,
+    iota,
     narrow,
     reduce,
     reshape,
@@ -34,15 +39,23 @@ from planish.ops.checks import broadcast_shapes, require, require_equal
 from planish.ops.reductions import Combiner, identity
 from planish.ops.regions import for_each
 
-aten("embedding")(lambda table, indices, *_: gather(table, 0, indices))
-aten("index_select")(lambda x, axis, indices: gather(lifted(x), axis, lifted(indices)))
+aten("embedding")(lambda table, indices, *_: gather(table, 0, indices, wraps=False))
+aten("index_select")(lambda x, axis, indices: gather(lifted(x), axis, lifted(indices), wraps=False))
 
 
 @aten("gather")
 def gather_(x: Value, axis: int, indices: Value) -> Value:
     if indices.type.size == 0:
         return filled(indices.shape, 0, x.dtype)
-    return gather_elements(lifted(x), lifted(indices), axis=axis)
+    return gather_elements(lifted(x), lifted(indices), axis=axis, wraps=False)
+
+
+@aten("one_hot")
+def one_hot(indices: Value, classes: Dim) -> Value:
+    """The lookup changes nothing, but refuses a class that there is not."""
+    if classes == -1:
+        raise UnsupportedError("the number of classes depends on data")
+    return apply("eq", with_axis(gather(iota(classes), 0, indices, wraps=False), -1), iota(classes))
 
 
 @aten("nonzero")
@@ -75,10 +88,15 @@ def index(x: Value, given: Sequence[Value | None]) -> Value:
     return gather(transpose(x, order), axis, *indices)
 
 
-def _scattered(x: Value, axis: int, combine: Combiner | None, updates: Value, indices: Sequence[Value]) -> Value:
+def _scattered(
+    x: Value, axis: int, combine: Combiner | None, updates: Value, indices: Sequence[Value], wraps: bool = True
+) -> Value:
     if x.dtype == BOOL and combine in ("add", "mul"):
         combine = "max" if combine == "add" else "min"
-    return Scatter(axis, combine)(x, cast(updates, x.dtype), *indices)
+    updates = cast(updates, x.dtype)
+    if combine in ("add", "mul"):
+        x, updates = widen(x), widen(updates)
+    return Scatter(axis, combine, wraps)(x, updates, *indices)
 
 
 @aten("index_put _unsafe_index_put")
@@ -108,7 +126,7 @@ def scatter(x: Value, axis: int, indices: Value, source: Operand, *, reduce: str
     x, indices, source = lifted(x), lifted(indices), converted(source, x.dtype)
     for other, size in enumerate(indices.shape if source.rank else ()):
         source = narrow(source, other, 0, size)
-    return _scattered(x, 0, _COMBINERS[reduce], source, element_indices(x, indices, axis))
+    return _scattered(x, 0, _COMBINERS[reduce], source, element_indices(x, indices, axis), wraps=False)
 
 
 aten("scatter_add")(lambda x, axis, indices, source: scatter(x, axis, indices, source, reduce="add"))
@@ -123,7 +141,9 @@ def scatter_reduce(x: Value, axis: int, indices: Value, source: Value, reduce: s
         return combined
     counts = scatter(filled(x.shape, include_self, I64), axis, indices, 1, reduce="add")
     counts = apply("max", counts, 1)
-    return combined / cast(counts, x.dtype) if x.dtype in FLOATS else floor_divide(cast(combined, I64), counts)
+    return (
+        combined / cast(counts, combined.dtype) if x.dtype in FLOATS else floored_quotient(cast(combined, I64), counts)
+    )
 
 
 @aten("index_reduce")
@@ -131,6 +151,32 @@ def index_reduce(x: Value, axis: int, indices: Value, source: Value, reduce: str
     source = lifted(source)
     spread = broadcast(along(indices, axis_of(axis, source.rank), source.rank), source.shape)
     return scatter_reduce(x, axis, spread, source, reduce, include_self=include_self)
+
+
+def _rows_written(x: Value, axis: int, combine: Combiner | None, indices: Value, source: Value) -> Value:
+    x, indices, source = lifted(x), lifted(indices), lifted(source)
+    require_equal(indices.shape[0], source.shape[axis], "there are {} indices for {} slices")
+    return _scattered(x, axis_of(axis, x.rank), combine, source, [indices], wraps=False)
+
+
+@aten("index_add")
+def index_add(x: Value, axis: int, indices: Value, source: Value, *, alpha: Scalar) -> Value:
+    return _rows_written(x, axis, "add", indices, scaled(widen(source), alpha))
+
+
+aten("index_copy")(lambda x, axis, indices, source: _rows_written(x, axis, None, indices, source))
+
+
+@aten("index_fill.int_Scalar index_fill.int_Tensor")
+def index_fill(x: Value, axis: int, indices: Value, fill: Operand) -> Value:
+    return Scatter(axis_of(axis, lifted(x).rank))(lifted(x), converted(fill, x.dtype), lifted(indices))
+
+
+@aten("max_unpool2d max_unpool3d")
+def max_unpool(x: Value, indices: Value, lengths: Dims, *_: Dims) -> Value:
+    outer = x.shape[: -len(lengths)]
+    peaks, places = (reshape(y, (*outer, dims.product(x.shape[len(outer) :]))) for y in (x, indices))
+    return reshape(scatter(filled((*outer, dims.product(lengths)), 0, x.dtype), -1, places, peaks), (*outer, *lengths))
 
 
 def _flat(x: Value, shape: Sequence[Dim]) -> Value:
@@ -180,6 +226,15 @@ def repeat_interleave(counts: Value, *, output_size: Dim | None = None) -> Value
     return _owners(Scan("add", 0)(counts) - counts, total)
 
 
+def _check_offsets(offsets: Value, count: Dim, ends: bool) -> None:
+    """With `ends`, no index may follow the last offset: only eager's fast sums leave those out."""
+    at, before = iota(offsets.shape[0]), gather(offsets, 0, iota(offsets.shape[0]) - 1, clamps=True)
+    wrong = (offsets < where(at > 0, before, 0)) | (offsets > where(at > 0, count, 0))
+    if ends:
+        wrong |= apply("eq", at, offsets.shape[0] - 1) & (offsets < count)
+    refuse_any(wrong, f"the offsets must rise from 0 to {'' if ends else 'at most '}the number of indices, {{}}", count)
+
+
 @aten("_embedding_bag _embedding_bag_forward_only")
 def embedding_bag(
     table: Value,
@@ -194,8 +249,9 @@ def embedding_bag(
 ) -> tuple[Value]:
     """The modes are sum, mean and max. What belongs to no bag goes to a spare one."""
     bags, width = offsets.shape[0] - include_last_offset, table.shape[1]
+    _check_offsets(cast(offsets, I64), indices.shape[0], include_last_offset and (mode != 0 or table.dtype == F64))
     owners = where(apply("eq", indices, padding), bags, _owners(offsets, indices.shape[0]))
-    rows = widen(gather(table, 0, indices))
+    rows = widen(gather(table, 0, indices, wraps=False))
     rows = rows if weights is None else rows * along(widen(weights), 0, 2)
     combiner: Combiner = "max" if mode == 2 else "add"
     totals = Scatter(0, combiner)(filled([bags + 1, width], identity(combiner, rows.dtype), rows.dtype), rows, owners)
@@ -210,7 +266,7 @@ def searchsorted(
 ) -> Value:
     """A binary search of all elements at once, whose steps double as bits of the result from the highest down."""
     dtype, length = promoted(ordered, x), ordered.shape[-1]
-    ordered = cast(ordered if sorter is None else gather_elements(ordered, sorter, axis=-1), dtype)
+    ordered = cast(ordered if sorter is None else gather_elements(ordered, sorter, axis=-1, wraps=False), dtype)
     wanted, right = converted(x, dtype), right or side == "right"
     if length == 0:
         return filled(wanted.shape, 0, I64)

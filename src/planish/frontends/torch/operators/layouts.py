@@ -18,7 +18,7 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import I64
 from planish.ops import Scatter
-from planish.ops.build import concat, gather, iota, narrow, reshape, transpose
+from planish.ops.build import concat, gather, iota, known, narrow, reshape, transpose
 from planish.ops.checks import require
 
 NEEDS_STRIDES = "aten::as_strided", "aten::resize", "aten::sym_stride", "aten::sym_storage", "aten::sym_is_contiguous"
@@ -44,7 +44,7 @@ def base_of(node: Any) -> Any:
     return base_of(maker.args[0]) if is_view else node
 
 
-def _storage(node: Any, site: Site) -> tuple[Value, list[int], Dim]:
+def storage(node: Any, site: Site) -> tuple[Value, list[int], Dim]:
     """The tensor's elements as they lie in memory, the order of its axes there, and where they begin."""
     x, traced = site.look_up(node), node.meta["val"]
     if (order := dense_order(traced)) is None:
@@ -52,12 +52,19 @@ def _storage(node: Any, site: Site) -> tuple[Value, list[int], Dim]:
     return reshape(transpose(x, order), [x.type.size]), order, site.size_of(traced.storage_offset())
 
 
-def _places(shape: Dims, strides: Dims, start: Dim, length: Dim) -> Value:
+def from_storage(elements: Value, shape: Dims, order: list[int]) -> Value:
+    """Undoes `storage`."""
+    return untransposed(reshape(elements, (shape[axis] for axis in order)), order)
+
+
+def places_in(shape: Dims, strides: Dims, start: Dim, length: Dim) -> Value:
+    """Where each element of a view lies among so many."""
     last = start + dims.total((size - 1) * stride for size, stride in zip(shape, strides))
     inside = dims.either(dims.both(start, length - 1 - last), -dims.product(shape))
-    require(
-        inside, "a view of {} with strides {} leaves its tensor's {} elements", tuple(shape), tuple(strides), length
-    )
+    message = "a view of {} with strides {} leaves its tensor's {} elements"
+    if known(dims.negation(inside)):  # it may still lie in a storage of which an input is only a part
+        raise UnsupportedError(message.format(tuple(shape), tuple(strides), length))
+    require(inside, message, tuple(shape), tuple(strides), length)
     steps = (iota(size, len(shape) - 1 - axis) * stride for axis, (size, stride) in enumerate(zip(shape, strides)))
     return sum(steps, filled((), start, I64))
 
@@ -68,24 +75,24 @@ def _start(offset: Dim | None, site: Site) -> Dim:
 
 @aten("as_strided as_strided_copy")
 def as_strided(x: Value, shape: Dims, strides: Dims, offset: Dim | None, *, site: Site) -> Value:
-    elements, _, first = _storage(base_of(site.node.args[0]), site)
+    elements, _, first = storage(base_of(site.node.args[0]), site)
     if elements.dtype != x.dtype:
         raise UnsupportedError("it reads the memory of a tensor of another type")
-    return gather(elements, 0, _places(shape, strides, _start(offset, site) - first, elements.shape[0]), clamps=True)
+    return gather(elements, 0, places_in(shape, strides, _start(offset, site) - first, elements.shape[0]), clamps=True)
 
 
 @aten("as_strided_scatter")
 def as_strided_scatter(x: Value, source: Value, shape: Dims, strides: Dims, offset: Dim | None, *, site: Site) -> Value:
-    elements, order, first = _storage(site.node.args[0], site)
-    written = Scatter(0)(elements, source, _places(shape, strides, _start(offset, site) - first, elements.shape[0]))
-    return untransposed(reshape(written, (x.shape[axis] for axis in order)), order)
+    elements, order, first = storage(site.node.args[0], site)
+    places = places_in(shape, strides, _start(offset, site) - first, elements.shape[0])
+    return from_storage(Scatter(0)(elements, source, places), x.shape, order)
 
 
 @aten("resize")
 def resize(x: Value, shape: Dims, *, memory_format: Any, site: Site) -> Value:
     if memory_format not in (None, torch.contiguous_format):
         raise UnsupportedError("only a resize to the contiguous layout is supported")
-    elements, count = _storage(site.node.args[0], site)[0], dims.product(shape)
+    elements, count = storage(site.node.args[0], site)[0], dims.product(shape)
     return reshape(narrow(concat([elements, filled([count], 0, x.dtype)], 0), 0, 0, count), shape)
 
 

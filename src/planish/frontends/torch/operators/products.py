@@ -2,46 +2,60 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from planish.errors import UnsupportedError
 from planish.frontends.shared.basics import mat_mul, widen
 from planish.frontends.shared.einsum import einsum
+from planish.frontends.torch.operators.common import filled
 from planish.frontends.torch.operators.elementwise import scaled
 from planish.frontends.torch.registry import aten
-from planish.frontends.torch.scalars import Scalar
+from planish.frontends.torch.scalars import Scalar, as_tensor
 from planish.frontends.torch.tensors import converted
 from planish.ir import dims
 from planish.ir.graph import Value
-from planish.ir.types import BOOL, F16, DType
+from planish.ir.types import BOOL, F32, HALVES, DType
 from planish.ops import Attention
-from planish.ops.build import apply, broadcast, cast, iota, move_axis, reshape, transpose
-from planish.ops.checks import broadcast_shapes
+from planish.ops.build import apply, broadcast, cast, iota, move_axis, reshape, transpose, where
+from planish.ops.checks import broadcast_shapes, require_equal
 from planish.ops.folding import constant
 
 aten("mm bmm matmul mv dot vdot")(mat_mul)
 
 
+def _wide_product(a: Value, b: Value) -> Value:
+    """The sums of halves stay float32, so that they are scaled and biased before they are rounded."""
+    return mat_mul(a, b, F32 if a.dtype in HALVES else None)
+
+
 @aten("linear")
 def linear(x: Value, weights: Value, bias: Value | None) -> Value:
-    y = mat_mul(x, move_axis(weights, 0, -1))
-    return y if bias is None else y + cast(bias, y.dtype)
+    weights = move_axis(weights, 0, -1)
+    return mat_mul(x, weights) if bias is None else _scaled_sum(bias, x, weights, beta=1, alpha=1)
 
 
-def _scaled_sum(
-    multiply: Callable[[Value, Value], Value], bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar
-) -> Value:
-    """With beta=0 the bias is not read, so its NaNs do not spread."""
-    if a.dtype == F16 and (alpha != 1 or beta not in (0, 1)):  # a term may overflow before it is scaled
-        a, b = widen(a), widen(b)
-    product = scaled(multiply(a, b), alpha)
-    return product if beta == 0 else product + scaled(cast(bias, product.dtype), beta)
+@aten("addmm addmv baddbmm")
+def _scaled_sum(bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar) -> Value:
+    """A term whose factor is 0 is not read, so its NaNs do not spread."""
+    product = _term(_wide_product(a, b), alpha)
+    return product if beta == 0 else product + _term(cast(bias, product.dtype), beta)
 
 
-aten("addmm addmv baddbmm")(functools.partial(_scaled_sum, mat_mul))
-aten("addbmm")(functools.partial(_scaled_sum, functools.partial(einsum, equation="bmk,bkn->mn")))
+def _term(x: Value, factor: Scalar) -> Value:
+    if isinstance(factor, int | float):
+        return scaled(x, factor) if factor else filled(x.shape, 0, x.dtype)
+    return where(cast(as_tensor(factor), BOOL), scaled(x, factor), 0)
+
+
+@aten("addbmm")
+def summed_products(bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar) -> Value:
+    """One product, whose depth runs through all matrices of the batch."""
+    require_equal(a.shape[0], b.shape[0], "there are {} matrices on the left and {} on the right")
+    require_equal(a.shape[2], b.shape[1], "cannot multiply matrices of shapes {} and {}", a.shape, b.shape)
+    depth = a.shape[0] * a.shape[2]
+    rows = reshape(move_axis(a, 0, 1), (a.shape[1], depth))
+    return _scaled_sum(bias, rows, reshape(b, (depth, b.shape[2])), beta=beta, alpha=alpha)
 
 
 @aten("bilinear")

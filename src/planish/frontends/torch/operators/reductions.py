@@ -11,14 +11,14 @@ from planish.errors import UnsupportedError
 from planish.frontends.shared.basics import is_nan, positions, widen, with_axis, without_axes
 from planish.frontends.shared.picking import gather_elements, matches, position_of, top, true_positions
 from planish.frontends.shared.statistics import log_softmax, log_sum_exp, mean
-from planish.frontends.torch.operators.common import axes_in, bit_length, lifted
+from planish.frontends.torch.operators.common import axes_in, bit_length, lifted, require_shares
 from planish.frontends.torch.registry import aten
 from planish.frontends.torch.scalars import Scalar
 from planish.frontends.torch.tensors import converted
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import BOOL, FLOATS, I64, DType
+from planish.ir.types import BOOL, F16, F32, F64, FLOATS, I64, DType
 from planish.ops import ArgSort, Scan, Scatter, Softmax
 from planish.ops.build import apply, axis_of, cast, gather, iota, narrow, reduce, reshape, where
 from planish.ops.checks import require
@@ -65,7 +65,10 @@ def with_position(combiner: Combiner, x: Value, axis: int, keep: bool) -> tuple[
 
 
 def scan(combiner: Combiner, x: Value, axis: int, *, result: DType) -> Value:
-    return Scan(combiner, axis_of(axis, lifted(x).rank))(_summed_as(lifted(x), result))
+    x = _summed_as(lifted(x), result)
+    if combiner == "mul" and result == F32:  # eager's running product may leave the range of float32 and come back
+        x = cast(x, F64)
+    return Scan(combiner, axis_of(axis, x.rank))(x)
 
 
 def running(combiner: Combiner, x: Value, axis: int) -> tuple[Value, Value]:
@@ -95,9 +98,10 @@ def mean_(x: Value, axes: Axes = None, keep: bool = False, *, result: DType) -> 
 
 @aten("var_mean.correction")
 def var_mean(x: Value, axes: Axes, *, correction: Scalar | None, keepdim: bool) -> tuple[Value, Value]:
-    axes = axes_in(x, axes)
+    """Works in a wider type, as eager does: the squares may overflow where the variance or its root does not."""
+    x, axes = cast(x, F32 if x.dtype == F16 else F64), axes_in(x, axes)
     centre, count = mean(x, axes), dims.product(x.shape[axis] for axis in axes)
-    deviation = widen(x) - centre
+    deviation = x - centre
     freedom = converted(count, centre.dtype)
     if correction != 0:
         freedom = apply("max", freedom - converted(1 if correction is None else correction, centre.dtype), 0)
@@ -107,6 +111,17 @@ def var_mean(x: Value, axes: Axes, *, correction: Scalar | None, keepdim: bool) 
 @aten("var.correction")
 def var(x: Value, axes: Axes, *, correction: Scalar | None, keepdim: bool) -> Value:
     return var_mean(x, axes, correction=correction, keepdim=keepdim)[0]
+
+
+@aten("std_mean.correction")
+def std_mean(x: Value, axes: Axes, *, correction: Scalar | None, keepdim: bool) -> tuple[Value, Value]:
+    variance, centre = var_mean(x, axes, correction=correction, keepdim=keepdim)
+    return apply("sqrt", variance), centre
+
+
+@aten("std.correction")
+def std(x: Value, axes: Axes, *, correction: Scalar | None, keepdim: bool) -> Value:
+    return std_mean(x, axes, correction=correction, keepdim=keepdim)[0]
 
 
 @aten("logsumexp")
@@ -132,6 +147,8 @@ def running_logsumexp(x: Value, axis: int) -> Value:
 def norm(x: Value, order: Scalar, axes: Sequence[int]) -> Value:
     if not isinstance(order, int | float):
         raise UnsupportedError("the order of a norm must be known when building")
+    if order != 0 and all(x.shape[axis] == 1 for axis in axes):  # eager takes no power here, so none overflows
+        return apply("abs", x)
     if order == 2:
         return apply("sqrt", reduce("add", x * x, axes))
     if order == 0:
@@ -144,6 +161,13 @@ def norm(x: Value, order: Scalar, axes: Sequence[int]) -> Value:
 @aten("linalg_vector_norm")
 def vector_norm(x: Value, order: Scalar, axes: Axes, keep: bool, *, result: DType) -> Value:
     return _kept(norm(widen(cast(x, result)), order, axes_in(x, axes)), axes_in(x, axes), keep)
+
+
+@aten("_weight_norm_interface")
+def weight_norm(direction: Value, length: Value, axis: int) -> tuple[Value, Value]:
+    others = [other for other in range(direction.rank) if other != axis_of(axis, direction.rank)]
+    present = norm(widen(direction), 2, others)
+    return widen(direction) * (cast(length, present.dtype) / present), present
 
 
 @aten("embedding_renorm")
@@ -165,6 +189,18 @@ def pairwise_distances(x: Value, order: Scalar) -> Value:
     above = true_positions(reshape(iota(count, 1) < iota(count), [count * count]))
     above = narrow(above, 0, 0, count * (count - 1) // 2)
     return gather(reshape(distances(x, x, order), [count * count]), 0, above, clamps=True)
+
+
+@aten("binary_cross_entropy")
+def binary_cross_entropy(x: Value, target: Value, weights: Value | None, reduction: int) -> Value:
+    """The reductions are none, mean and sum. PyTorch's own decomposition leaves out the checks."""
+    x, target = widen(x), widen(target)
+    require_shares(x, "every element of the input")
+    require_shares(target, "every element of the target")
+    loss = (target - 1) * apply("max", apply("log1p", -x), -100) - target * apply("max", apply("log", x), -100)
+    loss = loss if weights is None else loss * cast(weights, loss.dtype)
+    axes = range(loss.rank)
+    return mean(loss, axes) if reduction == 1 else reduce("add", loss, axes) if reduction else loss
 
 
 @aten("_softmax")

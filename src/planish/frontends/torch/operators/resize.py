@@ -10,7 +10,8 @@ from planish.errors import UnsupportedError
 from planish.frontends.shared.resampling import Resampler, Stretch
 from planish.frontends.shared.sampling import grid_sample
 from planish.frontends.torch.operators.common import Dims
-from planish.frontends.torch.registry import aten
+from planish.frontends.torch.operators.layouts import dense_order
+from planish.frontends.torch.registry import Site, aten
 from planish.frontends.torch.scalars import Scalar, compute
 from planish.frontends.torch.tensors import converted, working
 from planish.ir import dims
@@ -58,24 +59,35 @@ def _stretch(axis: int, length: Dim, size: Dim, step: Value) -> Stretch:
     return Stretch(axis, length, size, constant(1, step.dtype), step)
 
 
-def nearest(exact: bool, x: Value, given: Dims | None, *scales: Any) -> Value:
+def _has_channels_last(site: Site) -> bool:
+    traced = site.node.args[0].meta["val"]
+    long = [axis for axis in (0, *range(2, traced.dim()), 1) if str(traced.shape[axis]) != "1"]
+    return traced.dim() > 3 and [axis for axis in dense_order(traced) or () if axis in long] == long
+
+
+def nearest(exact: bool, x: Value, given: Dims | None, *scales: Any, site: Site) -> Value:
     outputs, factors = _outputs(x, given, scales)
+    # For small pictures and for channels last, eager takes a kernel that ignores the factor if a size stays or doubles.
+    rounds = _SMALL_PICTURE - dims.total(outputs) if x.rank == 4 else -1
+    rounds = dims.either(rounds, x.shape[1] - 4) if _has_channels_last(site) else rounds
     stretches = []
     for axis, (length, size, factor) in enumerate(zip(x.shape[2:], outputs, factors), 2):
         step = _step(length, size, factor, F32)
-        if x.rank == 4 and not exact and factor is not None and factor not in (1, 2):
-            # That kernel ignores the factor where the size stays or doubles.
-            small = _SMALL_PICTURE - dims.total(outputs)
+        if not exact and factor is not None and factor not in (1, 2):
             for times in (1, 2):
-                step = _chosen(dims.both(small, dims.equal(size, times * length)), 1 / times, step)
+                step = _chosen(dims.both(rounds, dims.equal(size, times * length)), 1 / times, step)
         stretches.append(_stretch(axis, length, size, step))
     return Resampler("nearest", "tf_half_pixel_for_nn" if exact else "asymmetric", "floor")(x, stretches)
 
 
-def filtered(mode: str, antialias: bool, x: Value, given: Dims | None, align_corners: bool, *scales: Any) -> Value:
+def filtered(
+    mode: str, antialias: bool, x: Value, given: Dims | None, align_corners: bool, *scales: Any, site: Site
+) -> Value:
     if x.dtype not in FLOATS:
         raise UnsupportedError("it interpolates bytes in fixed point")
     outputs, factors = _outputs(x, given, scales)
+    if antialias and site.node.meta["val"].is_cpu and (x.shape[1] == 1 or not _has_channels_last(site)):
+        _require_no_single_column(x, *outputs)
     stretches, dtype = [], working(x.dtype)
     for axis, (length, size, factor) in enumerate(zip(x.shape[2:], outputs, factors), 2):
         if align_corners:
@@ -87,6 +99,14 @@ def filtered(mode: str, antialias: bool, x: Value, given: Dims | None, align_cor
         stretches.append(_stretch(axis, length, size, step))
     coordinates = "asymmetric" if align_corners and not antialias else "half_pixel"
     return Resampler(mode, coordinates, "floor", -0.5 if antialias else -0.75, antialias, antialias)(x, stretches)
+
+
+def _require_no_single_column(x: Value, height: Dim, width: Dim) -> None:
+    """Eager's result is then not that of its own filter, and only its kernel can give it."""
+    usual = dims.either(dims.either(width - 2, 1 - height), dims.equal(height, x.shape[2]))
+    if known(dims.negation(usual)):
+        raise UnsupportedError("it antialiases to a width of 1")
+    require(usual, "antialiasing to the size {} needs a fixed size, since it must run in PyTorch", (height, width))
 
 
 def _serve(names: str, function: Any, *settings: Any) -> None:

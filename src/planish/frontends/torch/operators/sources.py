@@ -10,7 +10,7 @@ import numpy as np
 from planish.errors import UnsupportedError
 from planish.frontends.shared.random import between, normal, uniform
 from planish.frontends.torch import scalars
-from planish.frontends.torch.operators.common import Dims, Operand, filled
+from planish.frontends.torch.operators.common import Dims, Operand, filled, require_shares
 from planish.frontends.torch.registry import Site, aten
 from planish.frontends.torch.scalars import Real, Scalar, compute
 from planish.frontends.torch.tensors import Complex, converted, working
@@ -119,7 +119,9 @@ def randperm(count: Dim) -> Value:
 
 @aten("bernoulli bernoulli.p")
 def bernoulli(x: Value, chance: Scalar | None = None) -> Value:
-    return uniform(x.shape, F64, None) < converted(x if chance is None else chance, F64)
+    chances = converted(x if chance is None else chance, F64)
+    require_shares(chances, "a probability")
+    return uniform(x.shape, F64, None) < chances
 
 
 @aten("native_dropout")

@@ -20,7 +20,7 @@ from planish.frontends.torch.registry import aten
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import FLOATS, I64
+from planish.ir.types import F32, FLOATS, HALVES, I64
 from planish.ops import Pool, Slide
 from planish.ops.build import apply, cast, gather, iota, narrow, reduce, reshape, where
 from planish.ops.checks import require
@@ -47,6 +47,8 @@ def convolution(
         "dilations": fixed("the dilation", dilations, count),
         "group": fixed("the number of groups", groups)[0],
     }
+    if x.dtype in HALVES and bias is not None:  # it is added before the sums are rounded
+        bias, settings["sums"] = widen(bias), F32
     if transposed:
         y = conv_transpose(x, weights, bias, output_padding=fixed("the output padding", extras, count), **settings)
     else:
