@@ -10,10 +10,11 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from planish import options
-from planish.backends.choosing import device_for_stored, find_devices
+from planish.backends.choosing import device_for_stored, find_device, find_devices
 from planish.backends.device import Device
 from planish.errors import PlanishError, UnsupportedError
 from planish.ir import records
@@ -26,6 +27,7 @@ from planish.runtime.engine import Engine
 from planish.runtime.engine_file import EngineFile, release
 from planish.runtime.executable import Executable
 from planish.runtime.runner import Runner
+from planish.runtime.storing import Draft
 from planish.workshop import Workshop
 
 # Each stage announces itself at the level INFO. The command shows that as its progress.
@@ -109,11 +111,13 @@ def compile(
             optimized[kind] = _optimized(graph, kind, precision, ragged)
         del graph  # with the weights that the passes have replaced
         # Each target gets the code that it would get alone. The one that is to run comes last, to save memory.
-        further = [_finish(*prepare(machine))[1] for machine in others]
-        engine = build(*prepare(first), further)
+        draft = Draft()
+        for machine in others:
+            _add(draft, *prepare(machine))
+        engine = build(*prepare(first), draft)
     is_large = any(map(_is_large, optimized.values()))
     optimized.clear()
-    further.clear()
+    del draft
     return _swept(engine, is_large)
 
 
@@ -146,16 +150,24 @@ def _optimized(graph: Graph, kind: str, precision: str, ragged: str | None) -> G
     return move_picks(graph)  # only now, since removing the padding expects every layer to have all tokens
 
 
-def build(graph: Graph, workshop: Workshop, further: Sequence[Executable] = ()) -> Engine:
-    """The code for `further` targets is only stored."""
-    graph, executable, runner = _finish(graph, workshop)
-    return Engine(executable, runner, EngineFile.create(graph, workshop.usual_sizes, [executable, *further]), _unpickle)
+def build(graph: Graph, workshop: Workshop, draft: Draft | None = None) -> Engine:
+    """The targets that the `draft` has already are only stored."""
+    draft = draft or Draft()
+    return _engine(draft, workshop.device, *_add(draft, graph, workshop, first=True))
 
 
-def _finish(graph: Graph, workshop: Workshop) -> tuple[Graph, Executable, Runner | None]:
+def _engine(draft: Draft, machine: Device, executable: Executable, runner: Runner | None) -> Engine:
+    # Of a file with targets of both kinds, `load` takes the CPU's. A pickle stays on the kind that it ran on.
+    unpickle = partial(_unpickle, device="cuda") if runner and machine.kind == "cuda" else _unpickle
+    return Engine(executable, runner, draft.finish(executable, runner), _complete, unpickle)
+
+
+def _add(draft: Draft, graph: Graph, workshop: Workshop, first: bool = False) -> tuple[Executable, Runner | None]:
     _log.info("Generating code")
     graph, executable, runner = workshop.finish(graph)
-    return graph, replace(executable, accuracy=graph.accuracy), runner
+    executable = replace(executable, accuracy=graph.accuracy)
+    draft.add(graph, workshop.usual_sizes, executable, first)
+    return executable, runner
 
 
 def load(
@@ -171,29 +183,56 @@ def load(
 
 def _open(file: EngineFile, threads: int, device: str | None, rebuild: bool) -> Engine:
     machine, usable = device_for_stored(file.targets, device, threads)
+    is_current = not rebuild and file.release == release()
+    draft = Draft(file, keeps_code=is_current)
+    if usable and is_current and usable not in file.unbuilt:
+        executable = draft.executable(usable)
+        return _engine(draft, machine, executable, machine.start(executable))
     if not rebuild:
-        if usable and file.release == release():
-            executable = file.executable(usable)
-            runner = machine.start(executable)
-            file.check_unread()
-            return Engine(executable, runner, file, _unpickle)
-        reason = "by another release of planish" if usable else f"for {' and '.join(map(repr, file.targets))}"
+        built = " and ".join(repr(target) for target in file.targets if target not in file.unbuilt)
+        reason = "by another release of planish" if usable and not is_current else f"for {built}"
         warnings.warn(
             f"this engine was built {reason}, so it is being rebuilt. Save it to load it faster.", stacklevel=3
         )
-    from planish.passes.plugins import restrict_plugins
-
-    graph, usual_sizes = file.graph()
-    workshop = Workshop(machine, usual_sizes, tune="quick" if graph.is_tuned else "off")
-    engine, is_large = build(restrict_plugins(graph, None, machine.kind), workshop), _is_large(graph)
-    del graph
+    graph, workshop = _stored_graph(draft, usable, machine)
+    engine, is_large = build(graph, workshop, draft), _is_large(graph)
+    del graph, workshop, draft
     return _swept(engine, is_large)
 
 
-def _unpickle(contents: bytes) -> Engine:
+def _stored_graph(draft: Draft, target: str | None, machine: Device) -> tuple[Graph, Workshop]:
+    """The graph that was stored for a target, ready to be built for a device."""
+    from planish.passes.plugins import restrict_plugins
+
+    graph, usual_sizes = draft.graph(target)
+    workshop = Workshop(machine, usual_sizes, tune="quick" if graph.is_tuned else "off")
+    return restrict_plugins(graph, None, machine.kind), workshop
+
+
+def _complete(file: EngineFile) -> EngineFile:
+    """Build the targets that a rebuild has left without code. Only a save pays for them, and none can prevent it."""
+    for target in file.unbuilt:
+        try:
+            with _within_limits():
+                file = _with_code_for(target, file)
+        except Exception as error:  # whatever it is, the engine's state must not be lost over it
+            message = f"the engine is saved without code for {target!r}, which will be built where it is loaded"
+            warnings.warn(f"{message}: {error}", stacklevel=4)
+        gc.collect()  # the graph, with its plain weights
+    return file
+
+
+def _with_code_for(target: str, file: EngineFile) -> EngineFile:
+    draft = Draft(file)
+    _add(draft, *_stored_graph(draft, target, find_device("cpu", target, options.thread_count(None))))
+    return draft.finish()
+
+
+def _unpickle(contents: bytes, device: str | None = None) -> Engine:
     """Pickles name this function, so it stays where it is."""
     with _within_limits():
-        return _open(EngineFile(io.BytesIO(contents), "the pickled engine"), options.thread_count(None), None, False)
+        file = EngineFile.in_zip(io.BytesIO(contents), "the pickled engine")
+        return _open(file, options.thread_count(None), device, False)
 
 
 def _dump_graph(stage: str, graph: Graph) -> None:

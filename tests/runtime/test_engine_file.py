@@ -1,5 +1,4 @@
 import io
-import json
 import os
 import pickle
 import resource
@@ -13,6 +12,7 @@ import numpy as np
 import onnx
 import pytest
 from engines import HOST
+from runtime.files import edit_manifest
 
 import planish
 from planish.runtime import system
@@ -22,15 +22,6 @@ from planish.runtime import system
 def saved(model, tmp_path):
     planish.compile(model).save(tmp_path / "model.planish")
     return tmp_path / "model.planish"
-
-
-def edit_manifest(path, **changes):
-    with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    members["manifest.json"] = json.dumps(json.loads(members["manifest.json"]) | changes)
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, contents in members.items():
-            archive.writestr(name, contents)
 
 
 @pytest.mark.filterwarnings("error")
@@ -128,7 +119,7 @@ def test_overwriting_the_model_changes_nothing(model, tmp_path, make_feed, asser
 
 
 @pytest.mark.parametrize("harm", ["noise", "truncated", "another engine"])
-def test_overwriting_the_engine_file_harms_no_run_and_no_other_file(saved, model, make_feed, assert_right, harm):
+def test_overwriting_the_engine_file_harms_no_run_and_no_save(saved, model, make_feed, assert_right, harm):
     engine, other, whole = planish.load(saved), saved.with_name("other"), saved.read_bytes()
     if harm == "another engine":  # with each member in the same place
         copy = onnx.ModelProto.FromString(model.SerializeToString())
@@ -137,11 +128,9 @@ def test_overwriting_the_engine_file_harms_no_run_and_no_other_file(saved, model
         saved.write_bytes(other.read_bytes())
     else:
         saved.write_bytes(np.random.default_rng(0).bytes(len(whole)) if harm == "noise" else whole[:-20000])
-    other.write_text("kept")
     assert_right(engine, make_feed())
-    with pytest.raises(planish.EngineFileError, match="overwritten"):
-        engine.save(other)
-    assert other.read_text() == "kept"
+    engine.save(other)
+    assert other.read_bytes() == whole and whole in pickle.dumps(engine)
 
 
 def test_an_engine_outlives_its_file(saved, make_feed, assert_right):

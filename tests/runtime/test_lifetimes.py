@@ -149,8 +149,6 @@ def test_ctrl_c_ends_a_build(stage, caplog, tmp_path, monkeypatch):
 def test_a_cache_folder_that_nobody_can_use_costs_only_time(tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()
     monkeypatch.setenv("PLANISH_CACHE", str(tmp_path / "file" / "cache"))
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "file" / "temporary"))
-    monkeypatch.setattr("planish.runtime.engine_file._SPILLED_BYTES", 0)
     with caplog.at_level(logging.DEBUG, "planish.tuning"):
         engine = planish.compile(product())
     assert "cannot be used" in caplog.text

@@ -5,7 +5,6 @@ import struct
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
@@ -41,25 +40,13 @@ class Archive:
         return list(self._members)
 
     def read(self, name: str) -> Array:
-        (whole,) = self.pieces(name, self._member(name).file_size + 1)
-        return whole
-
-    def pieces(self, name: str, size: int) -> Iterator[Array]:
-        """At least one. The checksum is verified after the last."""
-        member, checksum = self._member(name), 0
+        member = self._members[name]
         start = member.header_offset + _HEADER.size
         start += sum(_HEADER.unpack(self._bytes(member.header_offset, _HEADER.size).data))
-        for offset in range(0, member.file_size or 1, size):
-            piece = self._bytes(start + offset, min(size, member.file_size - offset))
-            checksum = zlib.crc32(piece.data, checksum)
-            yield piece
-        if checksum != member.CRC:
+        contents = self._bytes(start, member.file_size)
+        if zlib.crc32(contents.data) != member.CRC:
             raise ValueError(f"the CRC-32 of {name!r} is wrong")
-
-    def _member(self, name: str) -> zipfile.ZipInfo:
-        if name not in self._members:
-            raise ValueError(f"it has no member {name!r}")
-        return self._members[name]
+        return contents
 
     def _bytes(self, start: int, count: int) -> Array:
         """A file's position is never used, since a fork shares it."""

@@ -3,11 +3,13 @@
 import io
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from planish.errors import PlanishError
 from planish.ir.convention import Kind, Parcel, default_signature
 from planish.ir.types import Array, DType
 from planish.runtime.calls import call, host_array
@@ -38,6 +40,14 @@ def _port(parcel: Parcel) -> Port:
     return Port(parcel.name, parcel.dtype, shape, parcel.kind, parcel.optional)
 
 
+@contextmanager
+def _memory_to(verb: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise PlanishError(f"there is not enough memory to {verb} this engine.") from None
+
+
 class Engine(Runnable):
     """A compiled model, from `planish.compile` or `planish.load`. Any number of threads may run it at once.
 
@@ -50,10 +60,16 @@ class Engine(Runnable):
     accuracy: dict[str, float]  # the relative error of each output on the samples, if the precision was lowered
 
     def __init__(
-        self, executable: Executable, runner: Runner | None, file: EngineFile, unpickle: Callable[[bytes], "Engine"]
+        self,
+        executable: Executable,
+        runner: Runner | None,
+        file: EngineFile,
+        complete: Callable[[EngineFile], EngineFile],
+        unpickle: Callable[[bytes], "Engine"],
     ) -> None:
+        """`complete` builds the code that a file's other targets lack."""
         super().__init__(executable, runner)
-        self._file, self._unpickle, self._costs = file, unpickle, executable.costs
+        self._file, self._complete, self._unpickle, self._costs = file, complete, unpickle, executable.costs
         convention = self._convention
         state_outputs = {state.output for state in convention.state}
         self.inputs = [_port(parcel) for parcel in convention.inputs if parcel.name not in self._state]
@@ -79,20 +95,27 @@ class Engine(Runnable):
 
     def profile(self, feed: Mapping[str, Any]) -> Profile:
         """Run a feed several times, and give each step's time, operations, bytes and share of the machine's limit."""
-        return profile(self._runner or self._refuse(), partial(self._run_on, feed=feed), self.steps, self._costs)
+        with _memory_to("profile"):
+            return profile(self._runner or self._refuse(), partial(self._run_on, feed=feed), self.steps, self._costs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `planish.load`. A file that is there already is replaced only by a whole new one."""
-        self._file.save(path, self._saved_state())
+        with _memory_to("save"):
+            self._whole_file().save(path, self._saved_state())
+
+    def _whole_file(self) -> EngineFile:
+        if self._file.unbuilt:
+            self._file = self._complete(self._file)
+        return self._file
 
     def _saved_state(self) -> list[Array]:
         state = self._state  # a run replaces it as a whole
         return [host_array(state[each.input]) for each in self._convention.state]
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Engine"], tuple[bytes]]:
-        contents = io.BytesIO()
-        self._file.copy_to(contents, self._saved_state())
-        return self._unpickle, (contents.getvalue(),)
+        with _memory_to("pickle"):
+            self._whole_file().write(contents := io.BytesIO(), self._saved_state())
+            return self._unpickle, (contents.getvalue(),)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(repr(port.name) for port in ports) for ports in (self.inputs, self.outputs))

@@ -1,25 +1,18 @@
-"""The engine file: an uncompressed zip, described in docs/engine-file.md.
-
-Every engine has one behind it, a temporary one until it is saved. That is where the plain weights stay, so that memory
-holds only the packed ones. Runs never touch it.
-"""
+"""Reading and writing the engine file: an uncompressed zip, described in docs/engine-file.md."""
 
 from __future__ import annotations
 
 import hashlib
-import io
 import json
 import os
 import stat
-import tempfile
 import zipfile
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
@@ -32,14 +25,17 @@ from planish.ir.types import U8, Array, DType
 from planish.ir.verify import verify
 from planish.runtime.archive import Archive, new_member
 from planish.runtime.atomic import replacing
-from planish.runtime.codec import Decoder, Encoder
+from planish.runtime.codec import Decoder
 from planish.runtime.executable import Executable
 
 FORMAT = 1
-# An engine that is smaller than this keeps its file in memory.
-_SPILLED_BYTES = 1 << 22
-_COPIED_BYTES = 1 << 22
-_STATE = "state/"
+STATE, _MANIFEST = "state/", "manifest.json"
+_NO_ENGINE, _DAMAGED = "is not an engine file, or was cut short", "is damaged"
+
+# Gives a member's bytes.
+Member: TypeAlias = Callable[[], Array]
+# The member that holds each payload, and the type in which it does.
+Places: TypeAlias = dict[Payload, tuple[str, DType]]
 
 
 @cache
@@ -52,14 +48,15 @@ def release() -> str:
 
 
 class EngineFile:
-    def __init__(self, stream: IO[bytes], name: str) -> None:
-        self._name = name
-        with self._reading("is not an engine file, or was cut short"):
-            self._archive = Archive(stream)
-            self._unread = set(self._archive.names)
-            manifest = json.loads(self._read("manifest.json").tobytes())
+    """Its members may lie in a zip, or in memory."""
+
+    def __init__(self, members: Mapping[str, Member], name: str) -> None:
+        self.members, self._name = members, name
+        with _reading(name, _NO_ENGINE):
+            manifest = json.loads(members[_MANIFEST]().tobytes())
             version, self.release = manifest["planish"], str(manifest["release"])
             self.targets = [str(target) for target in manifest["targets"]]
+            self.unbuilt = [target for target in self.targets if target in manifest.get("unbuilt", ())]
             if version > FORMAT:
                 raise EngineFileError(
                     f"{name} has format {version}, and this release of planish reads formats up to {FORMAT}.",
@@ -72,32 +69,60 @@ class EngineFile:
         try:
             if stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):  # a pipe would block
                 raise EngineFileError(f"cannot open {name}: Not a regular file.")
-            return EngineFile(open(path, "rb"), name)
+            return EngineFile.in_zip(open(path, "rb"), name)
         except OSError as error:
             raise EngineFileError(f"cannot open {name}: {error.strerror}.") from None
 
     @staticmethod
-    def create(graph: Graph, usual_sizes: Mapping[Symbol, int], executables: Sequence[Executable]) -> EngineFile:
-        documents, arrays = _contents(graph, usual_sizes, executables)
-        name = "the engine's temporary file"
-        if sum(array.nbytes for array in arrays.values()) >= _SPILLED_BYTES:
-            with suppress(OSError):  # with no room for temporary files, an engine only takes more memory
-                return EngineFile(_written(tempfile.TemporaryFile(), documents, arrays), name)
-        return EngineFile(_written(io.BytesIO(), documents, arrays), name)
+    def in_zip(stream: IO[bytes], name: str) -> EngineFile:
+        """The stream is closed once nothing may read from it any more."""
 
-    def graph(self) -> tuple[Graph, dict[Symbol, int]]:
-        """With the usual values of its inputs' symbols."""
-        with self._reading("is damaged"):
-            graph, usual_sizes = self._decode("graph.json", lambda *member: Payload(self._array(*member)))
+        def read(member: str) -> Array:
+            with _reading(name, _DAMAGED):
+                return archive.read(member)
+
+        with _reading(name, _NO_ENGINE):
+            archive = Archive(stream)
+            if _MANIFEST not in archive.names:
+                raise ValueError(f"it has no member {_MANIFEST!r}")
+        return EngineFile({member: partial(read, member) for member in archive.names}, name)
+
+    def member(self, name: str) -> Member:
+        if name not in self.members:
+            raise EngineFileError(f"{self._name} {_DAMAGED}: it has no member {name!r}")
+        return self.members[name]
+
+    def graph_name(self, target: str | None) -> str:
+        return own if target and (own := f"graphs/{target}.json") in self.members else "graph.json"
+
+    def graph(self, target: str | None = None, places: Places | None = None) -> tuple[Graph, dict[Symbol, int]]:
+        """A target's own, or else the first's, with the usual values of its inputs' symbols. It fills in `places`."""
+        with _reading(self._name, _DAMAGED):
+            graph, usual_sizes = self._decode(self.graph_name(target), places, lambda stored: Payload(stored.array))
             verify(graph)
             graph.convention = self._as_saved(graph.convention)
             return graph, dict(usual_sizes)
 
-    def executable(self, target: str) -> Executable:
+    def executable(self, target: str, places: Places | None = None) -> Executable:
         """Its weights are read only when they are packed."""
-        with self._reading("is damaged"):
-            executable: Executable = self._decode(f"code/{target}.json", lambda *member: _Stored(self, *member))
+        with _reading(self._name, _DAMAGED):
+            executable: Executable = self._decode(f"code/{target}.json", places, lambda stored: stored)
             return replace(executable, convention=self._as_saved(executable.convention))
+
+    def write(self, stream: IO[bytes], state: Sequence[Array] = ()) -> None:
+        tensors: dict[str, Member] = {f"{STATE}{number}": partial(raw, array) for number, array in enumerate(state)}
+        with zipfile.ZipFile(stream, "w") as archive:
+            for name, member in {**self.members, **tensors}.items():
+                with new_member(archive, name) as written:
+                    written.write(member().data)
+
+    def save(self, path: str | os.PathLike[str], state: Sequence[Array] = ()) -> None:
+        name = _quoted(path)
+        try:
+            with replacing(path) as stream:
+                self.write(stream, state)
+        except OSError as error:
+            raise EngineFileError(f"cannot write {name}: {error.strerror}.") from None
 
     def _as_saved(self, convention: Convention | None) -> Convention | None:
         """With the state that the engine had when it was saved."""
@@ -106,66 +131,48 @@ class EngineFile:
         saved = []
         for number, state in enumerate(convention.state):
             first = state.initial.array
-            saved.append(replace(state, initial=Payload(self._array(f"{_STATE}{number}", first.dtype, first.shape))))
+            saved.append(
+                replace(state, initial=Payload(self._stored(f"{STATE}{number}", first.dtype, first.shape).array))
+            )
         return replace(convention, state=tuple(saved))
 
-    def check_unread(self) -> None:
-        """Damage is best found at once, even where it does no harm until the engine is saved or rebuilt."""
-        for name in list(self._unread):
-            for _ in self._pieces(name, "is damaged"):
-                pass
+    def _stored(self, name: str, dtype: DType, shape: tuple[int, ...]) -> StoredPayload:
+        def read() -> Array:
+            with _reading(self._name, _DAMAGED):
+                return np.frombuffer(self.member(name)().data.toreadonly(), dtype).reshape(shape)
 
-    def copy_to(self, stream: IO[bytes], state: Sequence[Array] = ()) -> None:
-        with zipfile.ZipFile(stream, "w") as copy:
-            for name in self._archive.names:
-                if not name.startswith(_STATE):
-                    with new_member(copy, name) as member:
-                        for piece in self._pieces(name, "has been overwritten since this engine was loaded from it"):
-                            member.write(piece.data)
-            for number, array in enumerate(state):
-                _write_array(copy, f"{_STATE}{number}", array)
+        return StoredPayload(read, name)
 
-    def save(self, path: str | os.PathLike[str], state: Sequence[Array] = ()) -> None:
-        name = _quoted(path)
-        try:
-            with replacing(path) as stream:
-                self.copy_to(stream, state)
-        except OSError as error:
-            raise EngineFileError(f"cannot write {name}: {error.strerror}.") from None
+    def _decode(self, name: str, places: Places | None, convert: Callable[[StoredPayload], Payload]) -> Any:
+        def fetch(member: str, dtype: DType, shape: tuple[int, ...]) -> Payload:
+            payload = convert(self._stored(member, dtype, shape))
+            # State changes from save to save, so no constant that happens to be equal may be looked for there.
+            if places is not None and not member.startswith(STATE):
+                places[payload] = member, dtype
+            return payload
 
-    def _pieces(self, name: str, problem: str) -> Iterator[Array]:
-        with self._reading(problem):
-            yield from self._archive.pieces(name, _COPIED_BYTES)
-
-    def _read(self, name: str) -> Array:
-        self._unread.discard(name)
-        return self._archive.read(name)
-
-    def _array(self, name: str, dtype: DType, shape: tuple[int, ...]) -> Array:
-        with self._reading("is damaged"):
-            return np.frombuffer(self._read(name).data.toreadonly(), dtype).reshape(shape)
-
-    def _decode(self, name: str, fetch: Any) -> Any:
-        return Decoder(fetch).decode(json.loads(self._read(name).tobytes()))
-
-    @contextmanager
-    def _reading(self, problem: str) -> Iterator[None]:
-        try:
-            yield
-        except (EngineFileError, MemoryError):
-            raise
-        except Exception as error:  # arbitrary bytes fail in arbitrary ways
-            raise EngineFileError(f"{self._name} {problem}: {error}") from None
+        return Decoder(fetch).decode(json.loads(self.member(name)().tobytes()))
 
 
-class _Stored(Payload):
-    def __init__(self, file: EngineFile, name: str, dtype: DType, shape: tuple[int, ...]) -> None:
-        self._file, self._member = file, (name, dtype, shape)
-        self._key = dtype, shape, name
+class StoredPayload(Payload):
+    """It is read each time that it is asked for."""
+
+    def __init__(self, read: Callable[[], Array], member: str) -> None:
+        self._read, self._key = read, member
 
     @property
     def array(self) -> Array:
-        return self._file._array(*self._member)
+        return self._read()
+
+
+@contextmanager
+def _reading(name: str, problem: str) -> Iterator[None]:
+    try:
+        yield
+    except (EngineFileError, MemoryError):
+        raise
+    except Exception as error:  # arbitrary bytes fail in arbitrary ways
+        raise EngineFileError(f"{name} {problem}: {error}") from None
 
 
 def _quoted(path: object) -> str:
@@ -175,53 +182,5 @@ def _quoted(path: object) -> str:
     return repr(os.fspath(path))
 
 
-def _contents(
-    graph: Graph, usual_sizes: Mapping[Symbol, int], executables: Sequence[Executable]
-) -> tuple[dict[str, Any], dict[str, Array]]:
-    names: dict[Payload, str] = {}
-    arrays: dict[str, Array] = {}
-    alike: dict[object, list[str]] = {}
-
-    def store(payload: Payload) -> str:
-        """Each target converts weights for itself, often to the same numbers."""
-        if payload not in names:
-            array = payload.array
-            key = (array.dtype, array.shape, zlib.crc32(_raw(array).data)) if len(executables) > 1 else payload
-            twins = (name for name in alike.setdefault(key, []) if np.array_equal(_raw(arrays[name]), _raw(array)))
-            name = names[payload] = next(twins, f"weights/{len(arrays)}")
-            arrays.setdefault(name, array)
-            alike[key].append(name)
-        return names[payload]
-
-    encoder = Encoder(store)
-    documents = {
-        "manifest.json": {"planish": FORMAT, "release": release(), "targets": [each.target for each in executables]},
-        "graph.json": encoder.encode((graph, tuple(usual_sizes.items()))),
-        **{f"code/{each.target}.json": encoder.encode(each) for each in executables},
-    }
-    state = graph.convention.state if graph.convention else ()
-    return documents, arrays | {f"{_STATE}{number}": each.initial.array for number, each in enumerate(state)}
-
-
-def _written(stream: IO[bytes], documents: Mapping[str, Any], arrays: Mapping[str, Array]) -> IO[bytes]:
-    try:
-        with zipfile.ZipFile(stream, "w") as archive:
-            for name, document in documents.items():
-                with new_member(archive, name) as member:
-                    member.write(json.dumps(document, separators=(",", ":")).encode())
-            for name, array in arrays.items():
-                _write_array(archive, name, array)
-        stream.flush()
-    except BaseException:
-        stream.close()
-        raise
-    return stream
-
-
-def _write_array(archive: zipfile.ZipFile, name: str, array: Array) -> None:
-    with new_member(archive, name) as member:
-        member.write(_raw(array).data)
-
-
-def _raw(array: Array) -> Array:
+def raw(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(U8)

@@ -50,6 +50,10 @@ class _Timing:
     def inputs(self) -> Sequence[tuple[str, TensorType]]:
         return self._runner.inputs
 
+    @property
+    def weights(self) -> Sequence[Any]:
+        return self._runner.weights
+
     def accept(self, name: str, dtype: DType, given: Any, /) -> Array:
         return self._runner.accept(name, dtype, given)
 

@@ -21,6 +21,10 @@ class Runner(Protocol):
     @property
     def inputs(self) -> Sequence[tuple[str, TensorType]]: ...
 
+    @property
+    def weights(self) -> Sequence[Any]:
+        """The bytes of each of the executable's weights, packed, as an array or a GPU's tensor."""
+
     def accept(self, name: str, dtype: DType, given: Any, /) -> Array:
         """What a user gave for an input, checked, in the form that `run` takes."""
 

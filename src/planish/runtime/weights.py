@@ -1,13 +1,13 @@
-"""Packing an engine's weights into one block of memory, each as its kernel reads it."""
+"""Packing an engine's weights into one block of memory, each as its kernel reads it, and unpacking them."""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from planish.ir.program import Weight
+from planish.ir.program import Packing, Weight
 from planish.ir.types import Array
 from planish.runtime import system
 
@@ -33,20 +33,31 @@ def _pack(weight: Weight, place: Array) -> None:
     source = weight.payload.array.reshape(packing.shape)
     for matrix in packing.mixes:  # each product puts its new axis last, so they come round in order
         source = np.tensordot(source, np.array(matrix, source.dtype), (source.ndim - len(packing.mixes), 1))
-    source = source.transpose(packing.order)
-    packed = place.view(packing.dtype).reshape(packing.packed_shape)
+    for plain, packed in _parts(packing, source, place):
+        packed[...] = plain
+
+
+def unpack(packing: Packing, place: Array) -> Array:
+    """The weight in the packing's own shape and type. Mixes cannot be undone."""
+    assert not packing.mixes
+    weight = np.empty(packing.shape, packing.dtype)
+    for plain, packed in _parts(packing, weight, place):
+        plain[...] = packed
+    return weight
+
+
+def _parts(packing: Packing, weight: Array, place: Array) -> Iterator[tuple[Array, Array]]:
+    """Views that cover a weight, each with the view of the packed bytes that holds the same elements."""
+    weight = weight.transpose(packing.order)
+    packed = np.ndarray(packing.packed_shape, packing.dtype, place)
     if not (width := packing.panel_width):
-        packed[...] = source
+        yield weight, packed
         return
     packed = packed.reshape(*packed.shape[:-1], width, packing.interleave)
+    whole, left = divmod(weight.shape[-1], width)
     for turn in range(packing.interleave):
-        rows = source[..., turn :: packing.interleave, :]
-        _fill_panels(np.moveaxis(packed[..., : rows.shape[-2], :, turn], packing.batch_axes, -2), rows)
-
-
-def _fill_panels(panels: Array, source: Array) -> None:
-    width = panels.shape[-1]
-    whole, left = divmod(source.shape[-1], width)
-    panels[..., :whole, :] = source[..., : whole * width].reshape(*source.shape[:-1], whole, width)
-    if left:
-        panels[..., whole, :left] = source[..., whole * width :]
+        rows = weight[..., turn :: packing.interleave, :]
+        panels = np.moveaxis(packed[..., : rows.shape[-2], :, turn], packing.batch_axes, -2)
+        yield rows[..., : whole * width].reshape(*rows.shape[:-1], whole, width), panels[..., :whole, :]
+        if left:
+            yield rows[..., whole * width :], panels[..., whole, :left]

@@ -49,8 +49,8 @@ class GpuRunner:
         with self._turn():
             for source in self.plan.sources:
                 machine.load(source, False)
-            self._block, places = _upload_weights(machine, executable.weights)
-            self._weights = dict(enumerate(places, len(self.inputs) + len(self.outputs)))
+            self._block, self.weights = _upload_weights(machine, executable.weights)
+            self._weights = dict(enumerate(self.weights, len(self.inputs) + len(self.outputs)))
             machine.wait()  # since any stream may read them
 
     def accept(self, name: str, dtype: DType, given: Any, /) -> Any:

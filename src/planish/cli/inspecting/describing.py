@@ -34,7 +34,7 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
     try:
         executable = file.executable(target)
     except EngineFileError:
-        if file.release == release():
+        if file.release == release() and target not in file.unbuilt:
             raise
         return _from_graph(file, target, path)
     convention = convention_of(executable)
@@ -54,7 +54,7 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
         vertices=[Vertex("step", step.name, step=number) for number, step in enumerate(executable.steps)],
     )
     try:
-        graph, usual = file.graph()
+        graph, usual = file.graph(target)
     except PluginError:  # a native plugin's code is stored, and runs without its module
         return build
     if feed:
@@ -74,7 +74,7 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
 
 def _from_graph(file: EngineFile, target: str, path: Path) -> Build:
     """Only the release that made the code need be able to read it."""
-    graph, _ = file.graph()
+    graph, _ = file.graph(target)
     unpadding = unpadding_of(graph)
     return Build(
         *users_ports(graph),
