@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from planish import options
 from planish.backends.choosing import device_for_stored, find_device, find_devices
@@ -28,7 +28,10 @@ from planish.runtime.engine_file import EngineFile, release
 from planish.runtime.executable import Executable
 from planish.runtime.runner import Runner
 from planish.runtime.storing import Draft
+from planish.runtime.system import trim_heap
 from planish.workshop import Workshop
+
+T = TypeVar("T")
 
 # Each stage announces itself at the level INFO. The command shows that as its progress.
 _log = logging.getLogger("planish")
@@ -126,11 +129,12 @@ def _is_large(graph: Graph) -> bool:
     return sum(payload.array.nbytes for payload in payloads) >= _LARGE_BYTES
 
 
-def _swept(engine: Engine, is_large: bool) -> Engine:
+def _swept(result: T, is_large: bool) -> T:
     """A graph's nodes and values refer to each other, so its plain weights wait for the collector."""
     if is_large:
         gc.collect()
-    return engine
+        trim_heap()
+    return result
 
 
 def _optimized(graph: Graph, kind: str, precision: str, ragged: str | None) -> Graph:
@@ -218,14 +222,16 @@ def _complete(file: EngineFile) -> EngineFile:
         except Exception as error:  # whatever it is, the engine's state must not be lost over it
             message = f"the engine is saved without code for {target!r}, which will be built where it is loaded"
             warnings.warn(f"{message}: {error}", stacklevel=4)
-        gc.collect()  # the graph, with its plain weights
     return file
 
 
 def _with_code_for(target: str, file: EngineFile) -> EngineFile:
     draft = Draft(file)
-    _add(draft, *_stored_graph(draft, target, find_device("cpu", target, options.thread_count(None))))
-    return draft.finish()
+    graph, workshop = _stored_graph(draft, target, find_device("cpu", target, options.thread_count(None)))
+    _add(draft, graph, workshop)
+    file, is_large = draft.finish(), _is_large(graph)
+    del graph, workshop, draft
+    return _swept(file, is_large)
 
 
 def _unpickle(contents: bytes, device: str | None = None) -> Engine:

@@ -115,6 +115,12 @@ def _map(size: int) -> mmap.mmap:
         raise MemoryError from None
 
 
+def trim_heap() -> None:
+    """Give the system the free pages that glibc keeps between those in use."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(ctypes.c_size_t(0))
+
+
 def allocate_for_good(size: int) -> int:
     """The address of zeroed bytes that outlive the interpreter, for threads that do."""
     address: int | None = _libc.calloc(ctypes.c_size_t(size + 2 * CACHE_LINE), ctypes.c_size_t(1))
