@@ -93,3 +93,11 @@ def test_an_absurd_result_is_refused_before_any_axis_is_resized():
         outputs_of(parse("float[4, 4] x, int64[2] sizes", body), (4, 4), huge)
     with pytest.raises(ModelError, match="more than a terabyte"):
         import_onnx(parse("float[4, 4] x", body, constants="int64[2] sizes = {400, 4000000000}"))
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_antialiasing_keeps_a_nan_within_its_filter(mode):
+    body = f'y = Resize <mode = "{mode}", antialias = 1> (x, "", "", sizes)'
+    x = np.ones((1, 1, 17, 17))
+    x[..., 8, 5] = np.nan
+    check(parse(PICTURE, body, constants="int64[4] sizes = {1, 1, 10, 10}"), [x])

@@ -45,9 +45,11 @@ def test_conv(attributes):
 )
 def test_conv_transpose(attributes):
     model = convolution(f"y = ConvTranspose <group = 2, {attributes}> (x, weights, bias)", (4, 3, 3, 4))
-    check(model, *PICTURES)
-    (node,) = (node for node in import_onnx(model).nodes if isinstance(node.op, Conv))
-    assert array_of(node.inputs[1]) is not None
+    marked = np.ones((1, 4, 7, 8))
+    marked[0, 1, 3, 4] = np.nan  # which reaches only the outputs that its taps do
+    check(model, *PICTURES, [marked])
+    products = [node for node in import_onnx(model).nodes if isinstance(node.op, Conv)]
+    assert products and all(array_of(node.inputs[1]) is not None for node in products)
 
 
 def test_conv_transpose_to_a_given_shape_with_run_time_weights():

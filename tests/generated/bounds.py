@@ -26,6 +26,8 @@ _CORRECTLY_ROUNDED = ("add", "sub", "mul", "div", "sqrt")
 _STEEPEST = {"sin": 1, "cos": 1, "gelu": 1.2}
 # In units of the last place. tests/kernels/test_approximations.py holds each function to less.
 _APPROXIMATED = 8
+# Passes move scales in and out of a product, whose terms may then overflow if they come this near to it.
+_HEADROOM = 2**12
 # A sigmoid and a weight of attention end at the least normal number.
 _FLUSHED = float(np.finfo(F32).tiny)
 # Winograd's method may be off by this many units of the length of a window's own inputs, weighted by channel.
@@ -239,7 +241,8 @@ def _of_function(function, value, operands):
             is_basic = function in _CORRECTLY_ROUNDED
             error = _rounding(dtype, 2 if is_basic else _APPROXIMATED, a.wide if function == "gelu" else centre)
             error = error + _FLUSHED * (function == "sigmoid" and dtype != F64)
-            is_settled = ~np.isfinite(centre) | (is_basic & (doubt == 0) & (centre == value))
+            overflows = np.isinf(centre) & np.isfinite(a.wide) & np.isfinite(b.wide) & (a.wide * b.wide != 0)
+            is_settled = ~overflows & (~np.isfinite(centre) | (is_basic & (doubt == 0) & (centre == value)))
             is_settled |= (function == "pow") & (doubt == 0) & (a.wide == 0)
             radius = radius + np.where(is_settled, 0, error)
         either_zero = a.may_be_zero | b.may_be_zero | ((function in ("min", "max")) & (a.wide == b.wide))
@@ -305,9 +308,12 @@ def _of_product(op, value, a, b):
     radius = radius + op.reference(left, b.radius + _least(dtype)) + (depth + 1) * _least(dtype)
     if dtype not in FLOATS:
         return _unless_wrapped(value, op.reference(a.wide, b.wide), radius)
-    radius = np.where(op.reference(left, right) > _limits(_working_dtype(dtype))[1], np.inf, radius)  # in some order
+    reach = op.reference(left + a.radius, right + b.radius + 1)
+    radius = np.where(reach * _HEADROOM > _limits(_working_dtype(dtype))[1], np.inf, radius)
     if isinstance(op, ops.MatMul):
-        return np.where((np.isnan(left) & (a.radius == 0)).any(-1, keepdims=True), 0, radius)
+        # Beside an infinity it may be an infinite scale times a code of 0, and scales are applied to the sums.
+        is_nan = (np.isnan(left) & (a.radius == 0)).any(-1, keepdims=True) & ~np.isinf(left).any(-1, keepdims=True)
+        return np.where(is_nan, 0, radius)
     return radius
 
 

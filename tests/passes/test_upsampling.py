@@ -1,4 +1,6 @@
+import numpy as np
 import pytest
+from engines import build
 from passes.harness import B, S, T, assert_stays, nodes_of, optimized, tensor, weights
 
 from planish.frontends.shared.resampling import Resampler, Stretch
@@ -36,6 +38,18 @@ def test_each_piece_of_a_concat_meets_its_own_weights():
 
     graph = optimized(neck, tensor(B, 17, T), tensor(B, 3, 4 * T), tensor(B, 16, 2 * T), tensor(B, 2, 4 * T))
     assert convolved_shapes(graph) == {(B, 16, 2 * T), (B, 17, T), (B, 5, 4 * T)}
+
+
+def test_a_no_data_pixel_does_not_reach_where_its_weight_is_zero():
+    def function(x):
+        stretch = Stretch(2, 4, 8, as_value(8, F32), as_value(4, F32))
+        return conv(Resampler("linear", "asymmetric", "floor")(x, [stretch]))
+
+    x = np.ones((1, 16, 4), F32)
+    x[..., 2] = np.finfo(F32).min
+    graph = optimized(function, tensor(1, 16, 4))
+    assert convolved_shapes(graph) == {(1, 16, 4)}
+    assert np.abs(build(graph).run(dict.fromkeys(graph.input_names, x))[graph.output_names[0]][..., 2]).max() < 100
 
 
 def doubled(x):

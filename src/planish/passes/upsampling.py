@@ -1,6 +1,9 @@
 """A convolution that only mixes channels moves before an upsampling, which only mixes pixels."""
 
+import math
 from functools import cache
+
+import numpy as np
 
 from planish.ir import dims
 from planish.ir.dims import Shape
@@ -41,7 +44,9 @@ def convolve_before_upsampling(conv: Conv, x: Value, weights: Value, result: Val
             if readers(weights) > 1:
                 return Declined("the weights have another reader, and would be stored twice")
             own = range(start, start + channels)
-            total = _spelled(_upsampled(piece, small, _mixed(small, array[:, own])), result.shape)
+            # Shrunk by a power of two, no sum of a huge pixel overflows, which a weight of 0 would turn into NaN.
+            gain = 2.0 ** max(math.frexp(np.abs(array[:, own]).sum(axis=1).max(initial=0))[1], 0)
+            total = _spelled(_upsampled(piece, small, _mixed(small, array[:, own] / gain)) * gain, result.shape)
             if others := pieces[:number] + pieces[number + 1 :]:
                 rest = array[:, [channel for channel in range(array.shape[1]) if channel not in own]]
                 total += _spelled(_mixed(concat(others, 1), rest), result.shape)

@@ -1,19 +1,21 @@
 """Convolutions, plain and transposed."""
 
-import numpy as np
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from planish.errors import UnsupportedError
-from planish.frontends.shared.basics import Ints, along, expect_rank, flip
-from planish.frontends.shared.cutting import pad_with
+from planish.frontends.shared.basics import Ints, along, expect_rank
 from planish.frontends.shared.windows import WindowAxis, per_axis, slides, window_axes
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import DType
+from planish.ir.types import I64, DType
 from planish.ops import Conv, Slide
-from planish.ops.build import narrow, reshape, transpose
+from planish.ops.build import broadcast, concat, gather, narrow, reshape, transpose
 from planish.ops.checks import expect, require, require_equal
-from planish.ops.folding import array_of, constant
+from planish.ops.folding import constant
 
 
 def with_kernel_shape(w: Value, kernel_shape: Ints | None) -> tuple[Value, Ints]:
@@ -69,7 +71,8 @@ def conv_transpose(
 ) -> Value:
     """Output q * stride + r takes taps r, r + stride, ... from inputs q, q - 1, ...
 
-    So each phase r is a plain convolution. One Conv makes all phases as channels, and a view interleaves them.
+    So each phase r is a plain convolution. One Conv makes all phases with the same window as its channels, and a view
+    interleaves them. Filling the shorter windows up with zeros would cost products, and carry a NaN too far.
     """
     w, taps = with_kernel_shape(w, kernel_shape)
     axes, count = window_axes(taps, strides, dilations, pads, auto_pad), len(taps)
@@ -79,19 +82,28 @@ def conv_transpose(
     wanted = per_axis("output_shape", output_shape[-count:], count, 0) if output_shape else [None] * count
     crops = [_crop(*setting) for setting in zip(axes, x.shape[2:], extras, wanted)]
 
-    weights = _phase_weights(w, axes, group)
-    window = []
-    for axis, length, (before, size) in zip(axes, weights.shape[2:], crops):
-        assert isinstance(length, int)
-        dilation = axis.dilation if axis.stride == 1 else 1
-        outputs = dims.ceildiv(before % axis.stride + size, axis.stride)
-        window.append(Slide(length, 1, dilation, (length - 1) * dilation - before // axis.stride, outputs))
-    phases = Conv(tuple(window), group, sums)(x, weights)
+    steps = [axis.stride for axis in axes]
+    extents = [dims.ceildiv(before % step + size, step) for step, (before, size) in zip(steps, crops)]
+    batch, channels = x.shape[0], group * w.shape[1]
 
-    batch, depth, steps = x.shape[0], w.shape[1], [axis.stride for axis in axes]
-    y = reshape(phases, (batch, group, *steps, depth, *phases.shape[2:]))
-    y = transpose(y, (0, 1, 2 + count, *(at for i in range(count) for at in (3 + count + i, 2 + i))))
-    y = reshape(y, (batch, group * depth, *(step * size for step, size in zip(steps, phases.shape[2:]))))
+    def interleaved(chosen: tuple[_Phases, ...]) -> Value:
+        """[batch, channels, extent, phases, extent, phases, ...], with all phases of the axes that are not chosen."""
+        if len(chosen) < count:
+            return concat([interleaved((*chosen, each)) for each in _phases(axes[len(chosen)])], 3 + 2 * len(chosen))
+        shape = (batch, channels, *(size for pair in zip(extents, chosen) for size in (pair[0], pair[1].count)))
+        if not all(each.taps for each in chosen):
+            return broadcast(constant(0, sums or x.dtype), shape)
+        window = tuple(
+            Slide(each.taps, 1, each.dilation, each.reach - before // step, extent)
+            for each, step, (before, _), extent in zip(chosen, steps, crops, extents)
+        )
+        y = Conv(window, group, sums)(x, _phase_weights(w, chosen, group))
+        y = reshape(y, (batch, group, *(each.count for each in chosen), w.shape[1], *extents))
+        return reshape(
+            transpose(y, (0, 1, 2 + count, *(at for i in range(count) for at in (3 + count + i, 2 + i)))), shape
+        )
+
+    y = reshape(interleaved(()), (batch, channels, *(step * extent for step, extent in zip(steps, extents))))
     for index, (step, (before, size)) in enumerate(zip(steps, crops), 2):
         y = narrow(y, index, before % step, size)
     return add_bias(y, b)
@@ -109,26 +121,37 @@ def _crop(axis: WindowAxis, length: Dim, extra: int, wanted: Dim | None) -> tupl
     return axis.before, size
 
 
-def _phase_weights(w: Value, axes: list[WindowAxis], groups: int) -> Value:
+@dataclass(frozen=True)
+class _Phases:
+    """Neighbouring phases of one axis that have the same window. It begins `reach` inputs before an output's own."""
+
+    weights: tuple[tuple[int, ...], ...]  # for each phase, the tap of the model's weights under each of the window's
+    dilation: int
+    reach: int
+
+    @property
+    def count(self) -> int:
+        return len(self.weights)
+
+    @property
+    def taps(self) -> int:
+        return len(self.weights[0])
+
+
+def _phases(axis: WindowAxis) -> list[_Phases]:
+    stride, dilation = axis.stride, axis.dilation
+    by_phase: list[list[int]] = [[] for _ in range(stride)]
+    for tap in reversed(range(axis.taps)):
+        by_phase[tap * dilation % stride].append(tap)
+    runs = itertools.groupby(map(tuple, by_phase), lambda taps: [tap * dilation // stride for tap in taps])
+    return [_Phases(tuple(run), dilation // math.gcd(dilation, stride), max(backs, default=0)) for backs, run in runs]
+
+
+def _phase_weights(w: Value, chosen: Sequence[_Phases], groups: int) -> Value:
     """[inputs, outputs / groups, *taps] as weights for Conv, whose outputs are ordered [groups, *phases, the rest]."""
-    split: list[Dim] = []
-    for index, axis in enumerate(axes, 2):
-        if axis.stride > 1:
-            outer, inner = w.shape[:index], w.shape[index + 1 :]
-            spread = _append_zeros(reshape(w, (*outer, axis.taps, 1, *inner)), index + 1, axis.dilation - 1)
-            w = narrow(reshape(spread, (*outer, axis.taps * axis.dilation, *inner)), index, 0, axis.span)
-            w = _append_zeros(w, index, -axis.span % axis.stride)
-        split += [w.shape[index] // axis.stride, axis.stride]
-    depth = w.shape[0] // groups
-    w = reshape(w, (groups, depth, w.shape[1], *split))
-    taps, phases = range(3, w.rank, 2), range(4, w.rank, 2)
-    for index in taps:
-        w = flip(w, index)
-    outputs = groups * dims.product(split[1::2]) * w.shape[2]
-    return reshape(transpose(w, (0, *phases, 2, 1, *taps)), (outputs, depth, *split[::2]))
-
-
-def _append_zeros(w: Value, axis: int, count: int) -> Value:
-    if count and (array := array_of(w)) is not None:  # folding would not enlarge them, but kernels want them constant
-        return constant(np.pad(array, [(0, count * (index == axis)) for index in range(w.rank)]))
-    return pad_with(constant(0, w.dtype), w, axis, 0, count)
+    depth, outputs = w.shape[0] // groups, groups * math.prod(each.count for each in chosen) * w.shape[1]
+    for axis, each in reversed(list(enumerate(chosen, 2))):
+        w = gather(w, axis, constant(each.weights, I64), clamps=True)
+    w = reshape(w, (groups, depth, *w.shape[1:]))
+    phases, taps = range(3, w.rank, 2), range(4, w.rank, 2)
+    return reshape(transpose(w, (0, *phases, 2, 1, *taps)), (outputs, depth, *(each.taps for each in chosen)))

@@ -158,7 +158,8 @@ class Resampler:
         if self.excludes_outside:
             weights = where((indices < 0) | (indices >= stretch.length), 0, weights)
         weights = reshape(weights / reduce("add", weights, [1]), (*weights.shape, *[1] * (x.rank - 1 - stretch.axis)))
-        taps = gather(x, stretch.axis, indices, clamps=True) * weights
+        # Every output has as many taps as the widest window. Those beyond its own must not bring a NaN in.
+        taps = where(apply("eq", weights, 0), 0, gather(x, stretch.axis, indices, clamps=True) * weights)
         return reduce("add", taps, [stretch.axis + 1], keep_axes=False)
 
     # The two pieces of Keys's cubic kernel: for distances up to 1, and from 1 to 2.
