@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from engines import check, engine_of, graph_of, step_names, tensor, weights
 
-from planish import InputError
+from planish import InputError, PlanishError
 from planish.ir.types import F32, I32, I64
 from planish.ops import Attention, Scan
 from planish.ops.build import apply, broadcast, cast, concat, dims_of, gather, iota, known_dims, matmul, narrow, reshape
@@ -114,3 +114,12 @@ def test_a_hash_of_a_size_wraps_though_its_factor_fits(dtype, factor):
     engine = engine_of(lambda x: sizes(x.shape, dtype) * factor / 7, tensor("n"))
     wrapped = int((np.array([4], dtype) * factor)[0])
     assert engine.run({"x0": np.zeros(4, F32)})["y0"].tolist() == [wrapped // 7]
+
+
+def test_an_output_that_no_memory_holds_is_refused_before_any_work():
+    def outer_sum(table, indices, x):
+        return reshape(Scan("add", 0)(gather(table, 0, indices)), (1, 1, 1, 1)) + x * reshape(x, (x.shape[0], 1, 1, 1))
+
+    engine = engine_of(outer_sum, tensor(3), tensor(1, dtype=I64), tensor("n"))
+    with pytest.raises(PlanishError, match="not enough memory"):  # and not the index, which the first kernel meets
+        engine.run({"x0": [1, 2, 3], "x1": [7], "x2": np.zeros(2**23, np.float32)})

@@ -48,6 +48,9 @@ class Placement:
         self._homes: dict[Value, Tensor] = {}
         self._parts: dict[Node, list[Tensor]] = {}
         self._copies: dict[tuple[Value, Need], Tensor] = {}
+        self.may_reserve = False  # whether the checks have run that the outputs' sizes rely on
+        self._is_outermost = outer is None
+        self._unreserved = {} if outer else {each: records.symbols_in(each.value.type) for each in destinations}
 
     def tensor(self, value: Value) -> Tensor:
         if value not in self.tensors:
@@ -149,6 +152,9 @@ class Placement:
         node: Node | None = None,
         tactic: int = 0,
     ) -> None:
+        if self.may_reserve:  # so that an output too large for memory is refused before the work that leads to it
+            for destination in [each for each, symbols in self._unreserved.items() if symbols <= self.bound]:
+                self._open(destination)
         if 0 not in place.shape:
             result = Tensor(place.shape, Store(place.load, value))
             self.block.append(Launch(kernel, operands, result, tuple(dict.fromkeys(sources)), node, tactic))
@@ -179,7 +185,8 @@ class Placement:
         return None
 
     def _open(self, destination: Destination) -> Tensor:
-        self.block.append(Allocate(destination.buffer, destination.value.shape, keeps=destination.extends))
+        if not self._is_outermost or self._unreserved.pop(destination, None) is not None:
+            self.block.append(Allocate(destination.buffer, destination.value.shape, keeps=destination.extends))
         return Tensor.dense(destination.buffer, destination.value.shape)
 
 

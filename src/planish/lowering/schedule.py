@@ -85,6 +85,7 @@ class _Scheduler:
                 here.block.append(self.require(check, node))
             else:
                 waiting.append(node)
+        here.may_reserve = not waiting
         return waiting
 
     def require(self, check: ops.Check, node: Node) -> Require:
