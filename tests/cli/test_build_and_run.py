@@ -9,8 +9,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from cli.harness import WEIGHTS, X, fail, planish, save_copies, save_matmul, succeed
-from onnx import TensorProto
+from cli.harness import WEIGHTS, X, fail, planish, save_copies, save_matmul, save_model, succeed
+from onnx import TensorProto, helper
 
 from planish import load
 
@@ -116,6 +116,15 @@ def test_bfloat16_is_read_as_numpy_writes_it_and_written_as_float32():
     np.savez("in.npz", x=X.astype(ml_dtypes.bfloat16))
     succeed("run", save_copies("half.onnx", ["y"], type=TensorProto.BFLOAT16), *RUN)
     np.testing.assert_array_equal(outputs()["y"], X, strict=True)
+
+
+def test_narrow_types_are_written_as_wider_ones():
+    casts = [
+        helper.make_node("Cast", ["x"], [name], to=getattr(TensorProto, name)) for name in ("FLOAT8E4M3FN", "UINT4")
+    ]
+    save_model("casts.onnx", casts, {"x": (TensorProto.FLOAT, [2, 4])}, ["FLOAT8E4M3FN", "UINT4"])
+    succeed("run", "casts.onnx", *RUN)
+    assert [array.tolist() for array in outputs().values()] == [X.tolist()] * 2
 
 
 @pytest.mark.parametrize("output", ["split.onnx", "split.data", "in.npz", "soft", "hard"])

@@ -90,6 +90,12 @@ def test_an_entry_that_changes_the_meaning_of_inputs_is_refused(kind, path):
         planish.InferenceSession(path, options)
 
 
+def test_onnxruntimes_options_are_refused_beside_a_library_of_operators(path, monkeypatch):
+    monkeypatch.setattr("planish.compat.foreign_options._REGISTERS_OPERATORS", "PyInit_onnxruntime_pybind11_state")
+    with pytest.raises(planish.UnsupportedError, match=r"custom operators of .*onnxruntime_pybind11_state"):
+        planish.InferenceSession(path, onnxruntime.SessionOptions())
+
+
 def test_mistaken_options(path):
     options, theirs = planish.SessionOptions(), onnxruntime.SessionOptions()
     for name in dir(theirs):

@@ -21,8 +21,9 @@ import numpy as np
 from planish.cli.destinations import Destination
 from planish.cli.models import declared_shapes
 from planish.cli.ports import AnyPort, value_text
+from planish.compat.columns import WIDER
 from planish.errors import InputError, PlanishError
-from planish.ir.types import BF16, F32, STRING, Array
+from planish.ir.types import BF16, STRING, Array
 from planish.runtime.feeds import as_array
 
 Feed: TypeAlias = Mapping[str, Any]
@@ -141,7 +142,8 @@ def _what_it_is(error: json.JSONDecodeError) -> str:
             return f"it is like JSON Lines, with another document in line {error.lineno}, but a feed is one document."
     elif re.search(r"[,;\t]|\d\s+[-\d]", text):
         return "it looks like CSV or another table, which says neither the inputs' names nor their shapes."
-    return f"{error.msg}: line {error.lineno} column {error.colno}."
+    found = repr(rest.splitlines()[0][:20]) if rest.strip() else "its end"
+    return f"{error.msg.removesuffix(' at')}: line {error.lineno} column {error.colno}, at {found}."
 
 
 def _number(text: str) -> float:
@@ -196,5 +198,4 @@ def write_feed(output: Destination, values: Feed, as_json: bool, role: str = "ou
 
 
 def _write_array(stream: IO[bytes], array: Array) -> None:
-    """bfloat16 is widened, which loses nothing."""
-    np.lib.format.write_array(stream, array.astype(F32) if array.dtype == BF16 else array, allow_pickle=False)
+    np.lib.format.write_array(stream, array.astype(WIDER.get(array.dtype, array.dtype), copy=False), allow_pickle=False)

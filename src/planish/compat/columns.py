@@ -29,8 +29,8 @@ from planish.runtime.ragged import Ragged
 # One array if the rows have one shape, and else a list of them.
 Rows: TypeAlias = Array | list[Array]
 
-# For the types that Arrow lacks, one that holds all of their values.
-_WIDER = {BF16: F32, **dict.fromkeys(NARROW_FLOATS, F32), **dict.fromkeys(NARROW_INTEGERS, I8)}
+# For the types that Arrow and NumPy's files lack, one that holds all of their values.
+WIDER = {BF16: F32, **dict.fromkeys(NARROW_FLOATS, F32), **dict.fromkeys(NARROW_INTEGERS, I8)}
 
 
 class Columns:
@@ -218,7 +218,7 @@ def _column(given: Rows | Ragged) -> Array | list[Any]:
     dtype = rows.dtype if isinstance(rows, np.ndarray) else rows[0].dtype
     if dtype == STRING and len(rows) and np.ndim(rows[0]):  # Ray would pickle a tensor of texts
         return [row.tolist() for row in rows]
-    dtype = _WIDER.get(dtype, dtype)
+    dtype = WIDER.get(dtype, dtype)
     if isinstance(rows, np.ndarray):
         return rows.astype(dtype, copy=False)
     return np.fromiter((row.astype(dtype, copy=False) for row in rows), object, len(rows))

@@ -19,7 +19,9 @@ from onnx import TensorProto, helper
 from planish.compat.session_options import ENTRIES_THAT_COUNT, SessionOptions, constants_of
 from planish.errors import UnsupportedError
 from planish.frontends.onnx.reading import external_tensors
+from planish.runtime.system import libraries_with
 
+_REGISTERS_OPERATORS = "RegisterCustomOps"
 _USE_OURS = "Use planish.SessionOptions, which has the same methods."
 
 
@@ -29,6 +31,10 @@ def is_foreign(options: object, kind: str) -> bool:
 
 def read_session_options(foreign: Any, model: onnx.ModelProto) -> SessionOptions:
     """Those of ours that do the same to this model."""
+    # Registering one loads it, and it may replace operators that planish has too.
+    if libraries := libraries_with(_REGISTERS_OPERATORS):
+        message = f"these SessionOptions may hold the custom operators of {libraries[0]!r}, which planish cannot use."
+        raise UnsupportedError(message, "If the model needs none of them, use planish.SessionOptions.")
     ours = SessionOptions(
         foreign.intra_op_num_threads,
         enable_profiling=foreign.enable_profiling,

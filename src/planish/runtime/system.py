@@ -75,6 +75,19 @@ def usable_cores(root: Path = Path("/")) -> int:
     return min([len(os.sched_getaffinity(0)), *cgroups.quotas(root)])
 
 
+def libraries_with(symbol: str) -> list[str]:
+    """The paths of the shared libraries that are loaded and define it, or depend on one that does."""
+    found = []
+    with suppress(OSError):  # there is no /proc
+        rows = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines())
+        for path in {row[5] for row in rows if len(row) == 6 and "x" in row[1]}:
+            with suppress(OSError):  # it is no library
+                library = ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)
+                found += [path] * hasattr(library, symbol)
+                _libc.dlclose(ctypes.c_void_p(library._handle))
+    return sorted(found)
+
+
 def resident_bytes() -> int:
     """Without /proc, only the most that there has been is known."""
     with suppress(OSError):
