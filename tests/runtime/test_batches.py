@@ -38,6 +38,12 @@ def test_ragged_in_and_out_also_after_saving(engine, tmp_path):
         assert_like_each_row_alone(each, plain)
 
 
+def test_a_bad_token_is_blamed_on_its_own_input_alone(engine):
+    for feed in {"ids": Ragged([[1, 999], [2]])}, {"ids": [[1, 999]], "mask": [[1, 1]]}:
+        with pytest.raises(planish.InputError, match="index 999, from input 'ids', is outside"):
+            engine.run(feed)
+
+
 def test_a_model_of_fixed_length_takes_shorter_rows():
     engine = planish.compile(encoder(PACKABLE), ragged="mask", shapes={"ids": ("b", 16), "mask": ("b", 16)})
     assert_like_each_row_alone(engine, planish.compile(encoder(PACKABLE)))

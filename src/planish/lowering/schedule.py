@@ -48,6 +48,9 @@ class _Scheduler:
         self.backend, self.variants, self.program = backend, variants, program
         self.input_names = dict(zip(graph.inputs, graph.input_names))
         self.read_from: dict[Symbol, Value] = {}
+        self.from_inputs = set(graph.inputs)
+        for node in graph.walk():
+            self.from_inputs.update(() if self.from_inputs.isdisjoint(node.inputs) else node.outputs)
 
     def lower(
         self, graph: Graph, inputs: Sequence[Buffer], destinations: Sequence[Destination], outer: Placement | None
@@ -178,9 +181,12 @@ class _Scheduler:
         return table.gather(op.axis, [here.tensor(index) for index in indices], shape, faults)
 
     def inputs_behind(self, *values: Value) -> tuple[str, ...]:
+        """Those whose numbers end up in the values. One that only chooses among another's numbers is not to blame."""
         seen, pending = set(values), list(values)
         while pending:
-            new = set(pending.pop().operands) - seen
+            value = pending.pop()
+            chosen = _chosen_from(value)
+            new = set(value.operands if self.from_inputs.isdisjoint(chosen) else chosen) - seen
             seen |= new
             pending += new
         return tuple(name for value, name in self.input_names.items() if value in seen)
@@ -233,6 +239,13 @@ class _Scheduler:
         next_sizes = _set_sizes(loop.symbols, node.outputs, loop.body.outputs)
         here.block.append(Repeat(Tensor.dense(state[0], ()), (*body, next_sizes, *swaps)))
         here.tensors.update((y, Tensor.dense(buffer, y.shape)) for y, buffer in zip(node.outputs, state))
+
+
+def _chosen_from(value: Value) -> tuple[Value, ...]:
+    """The operands whose elements a gather or a selection passes on."""
+    if isinstance(value.op, ops.Gather):
+        return value.operands[:1]
+    return value.operands[1:] if value.op == ops.Elementwise("where") else ()
 
 
 def _set_sizes(symbols: Sequence[Symbol], declared: Sequence[Value], actual: Sequence[Value]) -> SetSizes:
