@@ -11,9 +11,10 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Operand, Value
 from planish.ir.types import F32, FLOATS, HALVES, INTEGERS, DType
 from planish.ops import MatMul
-from planish.ops.build import apply, axis_of, cast, dims_of, iota, known, narrow, reshape, settled, where
+from planish.ops.build import apply, axis_of, cast, dims_of, iota, known, narrow, reduce, reshape, settled, where
 from planish.ops.checks import expect, require
 from planish.ops.folding import constant, elements_of
+from planish.ops.regions import holds
 
 Ints: TypeAlias = Sequence[int]
 
@@ -106,6 +107,19 @@ def widen(x: Value) -> Value:
 
 def is_nan(x: Value) -> Value:
     return ~apply("eq", x, x)
+
+
+def refuse_any(wrong: Value, message: str, *details: Dim) -> None:
+    """Stop every run in which one of the flags is set."""
+    (found,) = dims_of(reduce("max", wrong, range(wrong.rank)), 0, 1)
+    require(-found, message, *details)
+
+
+def checked_divisor(a: Value, b: Value) -> Value:
+    """Gives `b`, which must hold no zero if it divides integers."""
+    if b.dtype in INTEGERS:
+        refuse_any(apply("eq", b, 0) & holds(a.type.size - 1), "an integer is divided by 0")
+    return b
 
 
 def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:

@@ -9,8 +9,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from planish.errors import UnsupportedError
+from planish.frontends.shared.basics import refuse_any
 from planish.frontends.torch.fallback import changed_by
-from planish.frontends.torch.operators.common import Dims, filled, refuse_any
+from planish.frontends.torch.operators.common import Dims, filled
 from planish.frontends.torch.operators.layouts import from_storage, places_in, storage
 from planish.frontends.torch.registry import Site
 from planish.ir.dims import Dim

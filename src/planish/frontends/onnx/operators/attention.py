@@ -8,9 +8,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from planish.frontends.onnx.operators.common import rows_of
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import along, flip, widen
+from planish.frontends.shared.basics import along, flip, refuse_any, widen
 from planish.frontends.shared.cutting import pad_with
 from planish.ir.dims import Dim
 from planish.ir.graph import Operand, Value
@@ -22,7 +23,6 @@ from planish.ops.build import (
     broadcast,
     cast,
     concat,
-    gather,
     iota,
     matmul,
     move_axis,
@@ -198,6 +198,7 @@ def attention(
         (conditions if mask.dtype == BOOL else biases).append(mask)
     if nonpad_kv_seqlen is not None:
         lengths = per_batch("nonpad_kv_seqlen", nonpad_kv_seqlen, q.shape[0])
+        refuse_any((lengths < 0) | (lengths > keys), "nonpad_kv_seqlen must lie between 0 and the {} keys", keys)
         conditions.append(iota(keys) < lengths)
         offset = lengths - queries
     may_hide_all = bool(biases or conditions) or left_window_size >= 0
@@ -252,6 +253,6 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
 ) -> Value:
     heads = split_heads(x, num_heads) if x.rank == 3 else swap_heads(x)
-    cos, sin = (table if position_ids is None else gather(table, 0, position_ids) for table in (cos_cache, sin_cache))
+    cos, sin = (table if position_ids is None else rows_of(table, position_ids) for table in (cos_cache, sin_cache))
     turned = rotate(heads, cos, sin, interleaved, rotary_embedding_dim or heads.shape[3])
     return merge_heads(turned) if x.rank == 3 else swap_heads(turned)

@@ -5,7 +5,7 @@ from planish.frontends.shared.basics import Ints, scalar
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import INTEGERS
-from planish.ops.build import axis_of, known_dims, reshape
+from planish.ops.build import axis_of, gather, known_dims, reshape
 from planish.ops.checks import expect, require_equal
 
 MICROSOFT = "com.microsoft"  # onnxruntime's own domain
@@ -32,6 +32,11 @@ def distinct_axes(axes: Value | Ints | None, rank: int) -> list[int]:
     found = list(range(rank)) if axes is None else [axis_of(axis, rank) for axis in fixed_integers("axes", axes)]
     expect(len(set(found)) == len(found), f"the axes {found} are not distinct")
     return found
+
+
+def rows_of(table: Value, numbers: Value) -> Value:
+    """For ids and positions, of which a negative one does not count from the end."""
+    return gather(table, 0, numbers, wraps=False)
 
 
 def shaped(name: str, x: Value, *shape: Dim) -> Value:

@@ -9,7 +9,16 @@ from planish.frontends.long_sizes import chained
 from planish.frontends.onnx.operators.narrow_types import convert
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import clip, expect_choice, expect_floats, is_nan, modulo, scalar, widen
+from planish.frontends.shared.basics import (
+    checked_divisor,
+    clip,
+    expect_choice,
+    expect_floats,
+    is_nan,
+    modulo,
+    scalar,
+    widen,
+)
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F32, F64, FLOATS, INTEGERS
 from planish.ops import Bitcast
@@ -20,7 +29,7 @@ from planish.ops.folding import sizes
 _UNARY = "Abs Neg Sqrt Exp Expm1 Log Log1p Floor Ceil Round Erf Sigmoid Not"
 _TRIGONOMETRIC = "Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
 _BINARY = {
-    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Equal": "eq", "Less": "lt", "LessOrEqual": "le",
+    "Add": "add", "Sub": "sub", "Mul": "mul", "Equal": "eq", "Less": "lt", "LessOrEqual": "le",
     "And": "and", "Or": "or", "Xor": "xor", "BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor",
 }  # fmt: skip
 
@@ -80,7 +89,14 @@ def power(x: Value, y: Value) -> Value:
     return cast(apply("pow", cast(x, common), cast(y, common)), x.dtype)
 
 
-onnx_op("Mod")(modulo)
+@onnx_op("Div")
+def div(a: Value, b: Value) -> Value:
+    return a / checked_divisor(a, b)
+
+
+@onnx_op("Mod")
+def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    return modulo(a, checked_divisor(a, b), fmod=fmod)
 
 
 @onnx_op("BitShift")

@@ -25,7 +25,8 @@ def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
 @onnx_op("ArrayFeatureExtractor", domain=_DOMAIN)
 def array_feature_extractor(x: Value, indices: Value) -> Value:
     expect_rank("the input", x, 1)
-    return gather(reshape(x, (1, *x.shape)) if x.rank == 1 else x, -1, reshape(indices, [indices.type.size]))
+    rows = reshape(x, (1, *x.shape)) if x.rank == 1 else x
+    return gather(rows, -1, reshape(indices, [indices.type.size]), wraps=False)
 
 
 @onnx_op("Scaler", domain=_DOMAIN)

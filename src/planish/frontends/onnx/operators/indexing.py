@@ -12,6 +12,7 @@ from planish.frontends.shared.basics import (
     one_size,
     pick,
     position_in,
+    refuse_any,
     with_axis,
 )
 from planish.frontends.shared.picking import element_indices, gather_elements, non_zero, true_positions
@@ -96,7 +97,8 @@ def tensor_scatter(
         at = at + along(write_indices, 0, axis + 1)
     if mode == "circular":
         at = apply("rem", at, cache.shape[axis])
-    return Scatter(0)(cache, update, *(iota(cache.shape[outer], axis - outer) for outer in range(axis)), at)
+    members = (iota(cache.shape[outer], axis - outer) for outer in range(axis))
+    return Scatter(0, wraps=False)(cache, update, *members, at)
 
 
 onnx_op("NonZero")(non_zero)
@@ -128,5 +130,6 @@ def reverse_sequence(x: Value, sequence_lens: Value, *, batch_axis: int = 1, tim
     require_equal(sequence_lens.type.size, x.shape[batch_axis], "there are {} lengths for a batch of {}")
     batch, time = iota(x.shape[batch_axis], 1 - batch_axis), iota(x.shape[time_axis], 1 - time_axis)
     lengths = along(cast(sequence_lens, I64), batch_axis, 2)
+    refuse_any(lengths < 0, "sequence_lens must not be negative")
     time = where(time < lengths, lengths - 1 - time, time)
     return gather(x, 0, *((time, batch) if batch_axis else (batch, time)))

@@ -16,16 +16,16 @@ from planish.frontends.onnx.operators.attention import (
     swap_heads,
     window,
 )
-from planish.frontends.onnx.operators.common import MICROSOFT
+from planish.frontends.onnx.operators.common import MICROSOFT, rows_of
 from planish.frontends.onnx.operators.indexing import tensor_scatter
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import Ints, integer, one_size, pick, scalar, widen
+from planish.frontends.shared.basics import Ints, one_size, pick, refuse_any, scalar, widen
 from planish.frontends.shared.cutting import pad_with
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F32, HALVES, I64
-from planish.ops.build import broadcast, cast, concat, gather, iota, matmul, narrow, reduce, reshape, where
+from planish.ops.build import broadcast, cast, concat, gather, iota, matmul, narrow, reshape, where
 from planish.ops.checks import expect, require, require_equal
 from planish.ops.folding import constant, sizes
 
@@ -212,9 +212,9 @@ def group_query_attention(
     keys, continues = dims.maximum(total, room), dims.indicator(total - queries - 1)
     lengths = per_batch("seqlens_k", seqlens_k, batch) + 1
     pasts = (lengths - queries) * continues  # a first prompt has none, and is padded on the right
-    misfits = cast((lengths < 1) | (lengths > keys) | (pasts < 0) | (pasts > room), I64)
+    misfits = (lengths < 1) | (lengths > keys) | (pasts < 0) | (pasts > room)
     message = "seqlens_k does not fit {} new tokens, a total of {} and a past of {}"
-    require(-integer("seqlens_k", reduce("add", misfits, [0])), message, queries, total, room)
+    refuse_any(misfits, message, queries, total, room)
 
     if do_rotary:
         if cos_cache is None or sin_cache is None:
@@ -223,7 +223,7 @@ def group_query_attention(
         if position_ids is not None:  # a first prompt counts on from the first of them
             first = pick(reshape(position_ids, [position_ids.type.size]), 0, 0)
             at = where(sizes(continues, BOOL), position_ids, first + iota(queries))
-        cos, sin = gather(cos_cache, 0, at), gather(sin_cache, 0, at)
+        cos, sin = rows_of(cos_cache, at), rows_of(sin_cache, at)
         q, k = (rotate(x, cos, sin, rotary_interleaved, 2 * cos.shape[-1]) for x in (q, k))
     present = _appended(past_key, k, pasts, keys), _appended(past_value, v, pasts, keys)
 
@@ -275,5 +275,5 @@ def rotary_embedding(
     heads = swap_heads(x) if x.rank != 3 else split_heads(x, num_heads if rotary_embedding_dim else x.shape[2] // width)
     if position_ids.rank < 2:  # that of the first token
         position_ids = cast(scalar("position_ids", position_ids), I64) + iota(heads.shape[1])
-    turned = rotate(heads, gather(cos_cache, 0, position_ids), gather(sin_cache, 0, position_ids), interleaved, width)
+    turned = rotate(heads, rows_of(cos_cache, position_ids), rows_of(sin_cache, position_ids), interleaved, width)
     return merge_heads(turned) if x.rank == 3 else swap_heads(turned)

@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from planish.errors import UnsupportedError
 from planish.frontends.onnx.operators import activations
-from planish.frontends.onnx.operators.common import MICROSOFT
+from planish.frontends.onnx.operators.common import MICROSOFT, rows_of
 from planish.frontends.onnx.operators.elementwise import clip_6
 from planish.frontends.onnx.operators.norms import layer_normalization, rms_normalization
 from planish.frontends.onnx.operators.products import gemm
@@ -19,7 +19,7 @@ from planish.frontends.shared.convolution import conv
 from planish.frontends.shared.statistics import mean
 from planish.ir.graph import Value
 from planish.ir.types import F32, I32
-from planish.ops.build import apply, axis_of, broadcast, cast, gather, move_axis, narrow, reduce
+from planish.ops.build import apply, axis_of, broadcast, cast, move_axis, narrow, reduce
 from planish.ops.checks import expect, require_stretchable
 from planish.ops.folding import constant
 
@@ -178,12 +178,10 @@ def embed_layer_normalization(
     expect((segment_ids is None) == (segment_embedding is None), "segment_ids and their table must be given together")
     batch, tokens = input_ids.shape
     places = (
-        narrow(position_embedding, 0, 0, tokens)
-        if position_ids is None
-        else gather(position_embedding, 0, position_ids)
+        narrow(position_embedding, 0, 0, tokens) if position_ids is None else rows_of(position_embedding, position_ids)
     )
-    segments = None if segment_ids is None or segment_embedding is None else gather(segment_embedding, 0, segment_ids)
-    total = _plus(gather(word_embedding, 0, input_ids), places, segments)
+    segments = None if segment_ids is None or segment_embedding is None else rows_of(segment_embedding, segment_ids)
+    total = _plus(rows_of(word_embedding, input_ids), places, segments)
     if mask is None:
         lengths = broadcast(constant(0, I32), [batch])
     else:

@@ -248,7 +248,7 @@ def mat_mul_n_bits(
         columns = narrow(g_idx, 0, 0, K)
         codes, zeros, scales = (
             reshape(narrow(codes, 1, 0, K), (N, K, 1)),
-            *(gather(x, 1, columns) for x in (zeros, scales)),
+            *(gather(x, 1, columns, wraps=False) for x in (zeros, scales)),
         )
     weights = cast((cast(codes, F32) - zeros) * scales, a.dtype)
     weights = narrow(reshape(weights, (N, weights.shape[1] * weights.shape[2])), 1, 0, K)

@@ -116,7 +116,7 @@ def max_unpool(
     lengths = [(length - 1) * a.stride + a.span - a.before - a.after for a, length in zip(axes, x.shape[2:])]
     shape = [*x.shape[:2], *lengths] if output_shape is None else size_list("output_shape", output_shape)
     zeros = broadcast(constant(0, x.dtype), [dims.product(shape)])
-    return reshape(Scatter(0)(zeros, x, indices), shape)
+    return reshape(Scatter(0, wraps=False)(zeros, x, indices), shape)
 
 
 onnx_op("Col2Im")(col2im)

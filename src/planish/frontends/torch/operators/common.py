@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from planish.errors import UnsupportedError
+from planish.frontends.shared.basics import refuse_any
 from planish.frontends.torch.scalars import Scalar
 from planish.frontends.torch.tensors import converted
 from planish.ir import dims
@@ -11,7 +12,6 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import I64, DType
 from planish.ops.build import axis_of, broadcast, cast, dims_of, iota, reduce, reshape, transpose
-from planish.ops.checks import require
 
 Dims: TypeAlias = Sequence[Dim]
 Operand: TypeAlias = Value | Scalar
@@ -39,12 +39,6 @@ def fixed(what: str, given: Dim | Dims, count: int = 0) -> list[int]:
 
 def filled(shape: Dims, fill: Operand, dtype: DType) -> Value:
     return broadcast(converted(fill, dtype), shape)
-
-
-def refuse_any(wrong: Value, message: str, *details: Dim) -> None:
-    """Stop every run in which one of the flags is set, as eager checks an operand's values."""
-    (found,) = dims_of(reduce("max", wrong, range(wrong.rank)), 0, 1)
-    require(-found, message, *details)
 
 
 def require_shares(x: Value, what: str) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from planish.errors import UnsupportedError
-from planish.frontends.shared.basics import clip, gelu, is_nan, modulo
-from planish.frontends.torch.operators.common import Operand, refuse_any
+from planish.frontends.shared.basics import checked_divisor, clip, gelu, is_nan, modulo
+from planish.frontends.torch.operators.common import Operand
 from planish.frontends.torch.registry import Function, Site, aten
 from planish.frontends.torch.scalars import Scalar
 from planish.frontends.torch.tensors import converted, promoted, working
@@ -21,7 +21,6 @@ from planish.ir.types import BOOL, F64, FLOATS, U8, DType
 from planish.ops import Bitcast
 from planish.ops.build import apply, broadcast, cast, where
 from planish.ops.folding import constant
-from planish.ops.regions import holds
 
 
 def _operand(x: Operand, dtype: DType) -> Value:
@@ -33,13 +32,6 @@ def _factor(x: Operand, dtype: DType) -> Value:
     """Like `_operand`, but a number, with or without a tensor around it, is not rounded to half precision."""
     is_number = not isinstance(x, Value) or not x.rank
     return _operand(x, working(dtype) if is_number else dtype)
-
-
-def _divisor(a: Value, b: Value) -> Value:
-    """Gives `b`, which must hold no zero if it divides integers."""
-    if b.dtype not in FLOATS:
-        refuse_any(apply("eq", b, 0) & holds(a.type.size - 1), "an integer is divided by 0")
-    return b
 
 
 def arithmetic(names: str, prepare: Callable[[Operand, DType], Value] = _operand) -> Callable[[Function], Function]:
@@ -64,7 +56,7 @@ def _binary(function: str, a: Operand, b: Operand, *, result: DType) -> Value:
     if result == BOOL and function in ("mul", "and", "or", "xor"):  # masks stay flags, which passes understand
         return apply("and" if function == "mul" else function, converted(a, BOOL), converted(b, BOOL))
     a, b = _operand(a, result), (_factor if function in ("mul", "div") else _operand)(b, result)
-    return apply(function, a, _divisor(a, b) if function == "rem" else b)
+    return apply(function, a, checked_divisor(a, b) if function == "rem" else b)
 
 
 for _name, _function in {
@@ -110,7 +102,7 @@ aten("sub.Tensor sub.Scalar")(functools.partial(_combined, "sub"))
 def div(a: Operand, b: Operand, *, rounding_mode: str | None = "floor", result: DType) -> Value:
     is_number = not isinstance(b, Value) or not b.rank
     a = _operand(a, result)
-    b = _divisor(a, _factor(b, result))
+    b = checked_divisor(a, _factor(b, result))
     if rounding_mode == "floor":
         return floored_quotient(a, b)
     return trunc(a / b if is_number else cast(a / b, result)) if rounding_mode == "trunc" else a / b
@@ -127,7 +119,7 @@ def floored_quotient(a: Value, b: Value) -> Value:
 
 @arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
 def remainder(a: Value, b: Value) -> Value:
-    return modulo(a, _divisor(a, b))
+    return modulo(a, checked_divisor(a, b))
 
 
 @aten("pow.Tensor_Scalar")
