@@ -16,6 +16,8 @@ from planish.ir.graph import Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Keywords of shared functions that only other callers set.
+_OUR_OWN = ("sums", "wraps")
 # Attributes that are 0 or 1. Runtimes differ on other values, which some test for 1 and others for 0.
 _FLAGS = {
     "align_corners", "allowzero", "antialias", "causal", "ceil_mode", "center_point_box", "channels_last",
@@ -32,7 +34,7 @@ class Converter:
         parameters = inspect.signature(function).parameters.values()
         self.operands = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self.variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
-        self.attributes = {p.name: p for p in parameters if p.kind == p.KEYWORD_ONLY}
+        self.attributes = {p.name: p for p in parameters if p.kind == p.KEYWORD_ONLY and p.name not in _OUR_OWN}
         self.counts_outputs = self.attributes.pop("outputs", None) is not None
 
     def __call__(self, operands: Sequence[Any], attributes: Mapping[str, Any], outputs: int) -> tuple[Any, ...]:
