@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -120,6 +121,15 @@ def test_a_session_outlives_its_files_and_their_links(tmp_path, monkeypatch, sma
     data.write_bytes(b"")
     data.unlink()
     assert session.run(None, {"a": [1], "b": [2, 3], "gain": 10})[0].tolist() == [113, 114]
+
+
+def test_a_model_in_a_file_in_memory_reaches_no_disk(monkeypatch):
+    monkeypatch.setattr("planish.frontends.onnx.files._SMALL_BYTES", 0)
+    monkeypatch.setattr("tempfile.TemporaryFile", pytest.fail)
+    with open(os.memfd_create("model"), "wb", buffering=0) as file:
+        file.write(parse("float[n] a, float[n] b", "y = Add(a, b)").SerializeToString())
+        session = planish.InferenceSession(f"/proc/self/fd/{file.fileno()}")
+    assert session.run(None, {"a": [1], "b": [2, 3]})[0].tolist() == [3, 4]
 
 
 def test_the_backend_runs_models_and_nodes():

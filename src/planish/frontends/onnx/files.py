@@ -4,6 +4,7 @@ A mapping of the user's own file would follow it: a truncation would end the pro
 it would mix two models. So what is mapped, or kept for a later build, is a private copy.
 """
 
+import fcntl
 import mmap
 import os
 import shutil
@@ -25,9 +26,9 @@ _HUB_MARKER = "blobs/.huggingface-shared-blobs"
 class PrivateCopy:
     """Of a stream's contents. A large one lies in an unnamed temporary file, and so takes no memory."""
 
-    def __init__(self, stream: IO[bytes], size: int) -> None:
+    def __init__(self, stream: IO[bytes], size: int, may_spool: bool = True) -> None:
         self._held: bytes | IO[bytes]
-        if size > _SMALL_BYTES:
+        if size > _SMALL_BYTES and may_spool:
             with suppress(OSError):  # with no room for temporary files, it only takes more memory
                 self._held = _spooled(stream)
                 weakref.finalize(self, self._held.close)
@@ -86,6 +87,16 @@ class ExternalData:
         return path
 
 
+def lies_on_disk(path: Path) -> bool:
+    """What comes from a pipe, a tmpfs or a memfd may have been decrypted there, and must reach no disk."""
+    if not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        fcntl.fcntl(file, fcntl.F_GET_SEALS)  # only files in memory have seals
+        return False
+    return True
+
+
 def normal_location(location: str) -> Path:
     return Path(os.path.normpath(location))
 
@@ -99,7 +110,7 @@ def _is_blob_of_same_cache(path: Path, home: Path) -> bool:
 def _copy_of(path: Path) -> PrivateCopy:
     with path.open("rb") as file:
         before = os.fstat(file.fileno())
-        copy = PrivateCopy(file, before.st_size)
+        copy = PrivateCopy(file, before.st_size, lies_on_disk(path))
         after = os.fstat(file.fileno())
     if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
         raise ValueError(f"{str(path)!r} was changed while it was being read")

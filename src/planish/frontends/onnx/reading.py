@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import TensorProto, numpy_helper
 
 from planish.errors import ModelError, UnsupportedError
-from planish.frontends.onnx.files import Contents, ExternalData, PrivateCopy, normal_location
+from planish.frontends.onnx.files import Contents, ExternalData, PrivateCopy, lies_on_disk, normal_location
 from planish.ir.types import DTYPES, NARROW_FLOATS, NARROW_INTEGERS, STRING, Array, DType
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -108,12 +108,12 @@ class ModelFile:
         self.data = external or ExternalData(self._path)
 
     def kept(self) -> Callable[[], "ModelFile"]:
-        """What opens the model again as it is now, whatever becomes of its files. Bytes never go to disk."""
+        """What opens the model again as it is now, whatever becomes of its files."""
         data = self.data
         for location in set(map(location_of, external_tensors(self.model))):
             with suppress(OSError, ValueError):  # it is told again if a build needs the tensor
                 data.keep(location)
-        if self._path is None:
+        if self._path is None or not lies_on_disk(self._path):
             model = copy.deepcopy(self.model)
             return lambda: ModelFile(copy.deepcopy(model), data)
         contents = self.model.SerializeToString()
