@@ -117,6 +117,7 @@ def apply_options(options: SessionOptions, file: ModelFile) -> None:
         file.data.folder = Path(folder).absolute()
     for location, contents in options._files.items():
         file.data.give(location, contents)
+    file.is_edited = bool(options._sizes_by_name or options._sizes_by_denotation or options._initializers)
     for value in file.model.graph.input:
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
             _fix_size(options, dim, f"axis {axis} of input {value.name!r}")

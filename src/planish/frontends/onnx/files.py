@@ -65,7 +65,7 @@ class ExternalData:
     def keep(self, location: str) -> None:
         """From now on, the file may change or go."""
         if (relative := normal_location(location)) not in self._given and relative not in self._copies:
-            self._copies[relative] = _copy_of(self._path_of(location))
+            self._copies[relative] = copy_of(self._path_of(location))
 
     def contents(self, location: str) -> Contents:
         self.keep(location)
@@ -107,11 +107,15 @@ def _is_blob_of_same_cache(path: Path, home: Path) -> bool:
     return "blobs" in path.parts[-3:-1] and home.is_relative_to(cache) and (cache / _HUB_MARKER).is_file()
 
 
-def _copy_of(path: Path) -> PrivateCopy:
+def version_of(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def copy_of(path: Path, version: tuple[int, ...] | None = None) -> PrivateCopy:
+    """Raises ValueError unless the file stays as it is, or as it was in that version."""
     with path.open("rb") as file:
         before = os.fstat(file.fileno())
         copy = PrivateCopy(file, before.st_size, lies_on_disk(path))
-        after = os.fstat(file.fileno())
-    if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
-        raise ValueError(f"{str(path)!r} was changed while it was being read")
+        if version_of(os.fstat(file.fileno())) != (version or version_of(before)):
+            raise ValueError(f"{str(path)!r} was changed while it was being read")
     return copy

@@ -17,7 +17,15 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import TensorProto, numpy_helper
 
 from planish.errors import ModelError, UnsupportedError
-from planish.frontends.onnx.files import Contents, ExternalData, PrivateCopy, lies_on_disk, normal_location
+from planish.frontends.onnx.files import (
+    Contents,
+    ExternalData,
+    PrivateCopy,
+    copy_of,
+    lies_on_disk,
+    normal_location,
+    version_of,
+)
 from planish.ir.types import DTYPES, NARROW_FLOATS, NARROW_INTEGERS, STRING, Array, DType
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -85,6 +93,7 @@ class ModelFile:
     def __init__(self, source: ModelSource, external: ExternalData | None = None) -> None:
         self._path: Path | None = None
         self._contents: dict[Path, Contents] = {}
+        self.is_edited = False  # for whoever changes `model` to set
         if isinstance(source, onnx.ModelProto):
             data, label = b"", "the ModelProto"
         elif isinstance(source, bytes):
@@ -98,6 +107,7 @@ class ModelFile:
         else:
             self._path, label = Path(source), repr(str(source))
             try:
+                self._version = version_of(self._path.stat())
                 data = _contents(self._path)
             except (OSError, ValueError) as error:
                 raise ModelError(f"cannot read the model {label}: {error}") from None
@@ -116,9 +126,16 @@ class ModelFile:
         if self._path is None or not lies_on_disk(self._path):
             model = copy.deepcopy(self.model)
             return lambda: ModelFile(copy.deepcopy(model), data)
-        contents = self.model.SerializeToString()
-        private = PrivateCopy(io.BytesIO(contents), len(contents))
+        private = self._copy(self._path)
         return lambda: ModelFile(bytes(private.contents()), data)
+
+    def _copy(self, path: Path) -> PrivateCopy:
+        """Copying the file is several times as quick as writing the model out."""
+        if not self.is_edited:
+            with suppress(OSError, ValueError):  # it has changed or gone already
+                return copy_of(path, self._version)
+        contents = self.model.SerializeToString()
+        return PrivateCopy(io.BytesIO(contents), len(contents))
 
     def array(self, tensor: TensorProto | onnx.SparseTensorProto) -> Array:
         name = tensor.name if isinstance(tensor, TensorProto) else tensor.values.name
