@@ -127,8 +127,14 @@ def test_a_file_keeps_its_derived_sizes_and_guards(tmp_path):
     size = torch.export.Dim("size", min=2, max=5)
     torch.export.save(exported(model, (rand(8), rand(6)), {0: 4 * size}, {0: DYNAMIC}), tmp_path / "model.pt2")
     engine = built(tmp_path / "model.pt2")
-    assert_same(engine(rand(4), rand(9)), model(rand(4), rand(9)))
-    for sizes, message in [((9, 3), r"is 9, but .* for 4\*"), ((24, 3), "at most 20"), ((8, 4), "on the condition")]:
+    assert_same(engine(rand(12), rand(9)), model(rand(12), rand(9)))
+    refusals = {
+        (9, 3): r"is 9, but .* for 4\*",
+        (4, 3): "at least 8",
+        (24, 3): "at most 20",
+        (8, 4): "on the condition",
+    }
+    for sizes, message in refusals.items():
         with pytest.raises(planish.InputError, match=message):
             engine(*map(rand, sizes))
 

@@ -19,6 +19,7 @@ ROW_HEAD, ROW_WIDTH = 3, 16
 MOST_AXES = ROW_WIDTH - ROW_HEAD
 
 Kind: TypeAlias = Literal["tensor", "sequence"]
+Path: TypeAlias = tuple[str | int, ...]  # a parameter's name, and then a key for each container on the way
 T = TypeVar("T")
 
 
@@ -79,10 +80,22 @@ class Nest:
     # nothing is imported for it, and where the program has no such container class, `kind` serves.
     origin: str = ""
     context: str = "null"
+    is_ordered: bool = False  # whether the order of a dict's keys matters to the source
+    spare: tuple[str | int, ...] = ()  # keys that the source adds to a dict, and never reads
 
 
 # What is neither is a constant that the model was specialised for.
 Tree: TypeAlias = Leaf | Nest | bool | int | float | str | None
+
+
+@records.stored
+@dataclass(frozen=True)
+class MemoryLayout:
+    """How an input must lie in memory, where the source looks at that. What is None does not matter."""
+
+    input: str
+    order: tuple[int, ...] | None  # of its axes from the outermost to the innermost, without gaps
+    offset: int | None  # from the start of its storage
 
 
 @records.stored
@@ -96,6 +109,11 @@ class Signature:
     result: Tree
     writes: tuple[tuple[str, str], ...] = ()  # each input that the source changes in place, and its new value's output
     from_torch: bool = False  # decides what kind of arrays a call without any gives
+    ordered: tuple[str, ...] = ()  # the keywords whose order matters to the source
+    layouts: tuple[MemoryLayout, ...] = ()
+    # What the source takes out of the containers among its arguments, and what it puts into them.
+    removes: tuple[Path, ...] = ()
+    assigns: tuple[tuple[Path, Tree], ...] = ()
 
 
 @records.stored

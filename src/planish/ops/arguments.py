@@ -2,12 +2,12 @@
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from functools import cache
 from typing import Any
 
 from planish.errors import InputError
-from planish.ir.convention import Leaf, Nest, Signature, Tree
+from planish.ir.convention import Leaf, Nest, Path, Signature, Tree
 
 Feed = dict[str, Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -31,6 +31,8 @@ def given_inputs(signature: Signature, args: Sequence[Any], kwargs: Mapping[str,
             problem = "is given twice" if name in arguments else "is not one that the engine was built with"
             raise InputError(f"the argument {name!r} {problem}.", _listed(signature))
         arguments[name] = item
+    if signature.ordered:
+        _check_order("the keywords", signature.ordered, kwargs)
     found: Feed = {}
     for name, tree in signature.parameters:
         if name in arguments:
@@ -60,8 +62,10 @@ def _collect(tree: Tree, given: Any, path: str, found: Feed) -> None:
 
 def _parts(nest: Nest, given: Any, path: str) -> Sequence[Any]:
     if nest.kind == "dict" and isinstance(given, Mapping):
-        if set(given) != set(nest.keys):
+        if set(given).difference(nest.spare) != set(nest.keys):
             raise InputError(f"the argument {path} has the keys {list(given)}, but must have {list(nest.keys)}.")
+        if nest.is_ordered:
+            _check_order(f"the keys of the argument {path}", nest.keys, given)
         return [given[key] for key in nest.keys]
     if nest.kind != "dict" and isinstance(given, list | tuple):
         parts = given
@@ -74,6 +78,52 @@ def _parts(nest: Nest, given: Any, path: str) -> Sequence[Any]:
     if len(parts) != len(nest.items):
         raise InputError(f"the argument {path} has {len(parts)} items, but must have {len(nest.items)}.")
     return parts
+
+
+def _check_order(what: str, keys: Sequence[Any], given: Mapping[Any, Any]) -> None:
+    if (order := [key for key in given if key in keys]) != [key for key in keys if key in given]:
+        raise InputError(
+            f"{what} come in the order {order}, but the model depends on it, and was built for {list(keys)}."
+        )
+
+
+def items_of(container: Any) -> dict[Any, Any]:
+    """What a container holds, by its keys, positions or attributes."""
+    if isinstance(container, Mapping | Sequence):
+        return dict(container if isinstance(container, Mapping) else enumerate(container))
+    return dict(getattr(container, "__dict__", ()))
+
+
+def item_at(arguments: Mapping[str, Any], path: Path) -> Any:
+    found: Any = arguments
+    for key in path:
+        found = items_of(found)[key]
+    return found
+
+
+def check_editable(arguments: Mapping[str, Any], signature: Signature) -> None:
+    for path in (*signature.removes, *(path for path, _ in signature.assigns)):
+        holder = item_at(arguments, path[:-1])
+        if isinstance(holder, Mapping | Sequence) and not isinstance(holder, MutableMapping | MutableSequence):
+            raise InputError(
+                f"the model changes the argument {path[0]}, so no {type(holder).__name__} can stand in it."
+            )
+
+
+def edit(arguments: Mapping[str, Any], removed: Sequence[Path], assigned: Sequence[tuple[Path, Any]]) -> None:
+    """Changes the containers among a call's arguments. The paths lead through them as they were."""
+    holders: dict[Path, Any] = {path: item_at(arguments, path[:-1]) for path in (*removed, *dict(assigned))}
+    for path in removed:
+        del _entries(holders[path])[path[-1]]
+    for path, item in assigned:
+        if isinstance(holder := holders[path], Sequence) and path[-1] == len(holder):
+            holders[path].append(item)
+        else:
+            _entries(holder)[path[-1]] = item
+
+
+def _entries(container: Any) -> Any:
+    return container if isinstance(container, Mapping | Sequence) else vars(container)
 
 
 def origin_of(kind: type) -> str:

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from planish.errors import InputError
-from planish.ir.convention import Convention, Leaf, Nest, Signature, Tree
-from planish.ops.arguments import Feed, arguments_in, given_inputs, origin_of, registered
+from planish.ir.convention import Convention, Leaf, MemoryLayout, Nest, Signature, Tree
+from planish.ir.tensors import dense_strides
+from planish.ops.arguments import Feed, arguments_in, check_editable, edit, given_inputs, origin_of, registered
 from planish.runtime.ragged import Ragged
 
 
@@ -24,12 +25,19 @@ def call(run: Callable[[Feed], Feed], signature: Signature, args: Sequence[Any],
     feed = {name: kinds.inward(item) for name, item in given.items()}
     for name, _ in signature.writes:
         _check_writable(name, given, feed)
+    for layout in signature.layouts:
+        _check_layout(layout, given.get(layout.input))
+    if edits := signature.removes or signature.assigns:
+        arguments = dict(zip(dict(signature.parameters), args)) | dict(kwargs)
+        check_editable(arguments, signature)
     outputs = run(feed)
     if kinds.torch or (kinds.torch is None and signature.from_torch and "torch" in sys.modules):
         outputs = {name: kinds.outward(item) for name, item in outputs.items()}
     for name, output in signature.writes:
         _write(given[name], outputs[output])
         outputs[output] = given[name]
+    if edits:
+        edit(arguments, signature.removes, [(path, _built(tree, outputs)) for path, tree in signature.assigns])
     return _built(signature.result, outputs)
 
 
@@ -129,6 +137,27 @@ def _check_writable(name: str, given: Feed, feed: Feed) -> None:
     for other, item in feed.items():
         if other != name and _overlap(target, item):
             raise InputError(f"the model changes input {name!r} in place, but it shares memory with input {other!r}.")
+
+
+def _check_layout(layout: MemoryLayout, given: Any) -> None:
+    """A run sees only values, so what the model reads of an input's memory holds only for the traced layout."""
+    if isinstance(given, np.ndarray):
+        strides, offset = tuple(stride // given.itemsize for stride in given.strides), 0
+    elif is_tensor(given) and not given.is_nested and given.layout == sys.modules["torch"].strided:
+        strides, offset = given.stride(), given.storage_offset()
+    else:
+        return
+    hint = (
+        "Pass a tensor that is laid out like the example, as x.contiguous().clone() usually is, or use torch.compile."
+    )
+    if layout.order is not None and len(layout.order) == len(strides):
+        wanted = dense_strides(tuple(given.shape), layout.order)
+        if any(size > 1 and a != b for size, a, b in zip(given.shape, strides, wanted)):
+            message = f"input {layout.input!r} has the strides {strides}, but the model depends on them being {wanted}."
+            raise InputError(message, hint)
+    if layout.offset not in (None, offset):
+        message = f"input {layout.input!r} has the storage offset {offset}"
+        raise InputError(f"{message}, but the model depends on it being {layout.offset}.", hint)
 
 
 def _overlap(a: Any, b: Any) -> bool:

@@ -2,20 +2,24 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from planish.errors import InputError, UnsupportedError
+from planish.errors import InputError
 from planish.frontends.input_shapes import ShapesOption, Size, chosen_shapes
-from planish.frontends.torch.comparing import missing_guards
-from planish.frontends.torch.program import WRAPPED, Names, Program, as_constant, program_of, tracing
-from planish.frontends.torch.trees import Path, tree_of
-from planish.ir.convention import Leaf, Signature, Tree
+from planish.frontends.torch.assumptions import check_samples, needed_layouts, size_guards, with_orders, with_spare_keys
+from planish.frontends.torch.program import Names, Program, as_constant, program_of, tracing
+from planish.frontends.torch.python_state import refuse_python_state
+from planish.frontends.torch.snapshots import Snapshot
+from planish.frontends.torch.trees import leaves_by_path, tree_of
+from planish.frontends.torch.trials import Trial
+from planish.frontends.torch.wrapping import Flat
+from planish.ir.convention import Leaf, Nest, Path, Signature, Tree
 from planish.ops.arguments import Arguments, arguments_in, given_inputs
 from planish.ops.torch_tensors import tensor_of_array
 
@@ -27,61 +31,32 @@ _EXPORT_HINT = (
 )
 
 
-class _Flat(torch.nn.Module):  # type: ignore[misc]
-    """Takes the inputs as one list, so that nothing depends on how export names the parts of a signature."""
-
-    def __init__(self, module: Any, spec: Any, leaves: Sequence[Tree]) -> None:
-        super().__init__()
-        self.add_module(WRAPPED, module)
-        self.spec, self.leaves = spec, leaves
-
-    def forward(self, inputs: list[Any]) -> Any:
-        rest = iter(inputs)
-        leaves = [next(rest) if isinstance(leaf, Leaf) else leaf for leaf in self.leaves]
-        args, kwargs = pytree.tree_unflatten(leaves, self.spec)
-        buffers, numbers = _buffers(self), _numbers(self)
-        result = self.get_submodule(WRAPPED)(*args, **kwargs)
-        if changed := [name for name, x in _numbers(self).items() if numbers.get(name, x) != x]:
-            message = f"the module changes its attribute {changed[0]!r}, but each run of the engine starts from"
-            warnings.warn(f"{message} {numbers[changed[0]]!r}. Keep state in a buffer.", stacklevel=1)
-        return _with_assignments_in_place(self, buffers, result, inputs)
-
-
-def _numbers(flat: Any) -> dict[str, float]:
-    parts = flat.get_submodule(WRAPPED).named_modules()
-    found = {f"{path}.{name}".lstrip("."): x for path, part in parts for name, x in vars(part).items()}
-    return {name: x for name, x in found.items() if type(x) in (int, float) and x == x}
-
-
-def _buffers(module: Any) -> dict[str, Any]:
-    return {f"{path}.{name}": x for path, part in module.named_modules() for name, x in part._buffers.items()}
-
-
-def _with_assignments_in_place(module: Any, before: Mapping[str, Any], result: Any, inputs: Sequence[Any]) -> Any:
-    """Export drops `self.buffer = x` in every module but the outermost, so it becomes a write to the old buffer."""
-    assigned = {name: x for name, x in _buffers(module).items() if x is not before.get(name)}
-    if not assigned:
-        return result
-    for name, new in assigned.items():
-        if (old := before.get(name)) is None or new is None or (old.shape, old.dtype) != (new.shape, new.dtype):
-            shown = name.removeprefix(f"{WRAPPED}.")
-            raise UnsupportedError(f"the buffer {shown!r} is given another shape or type, but state must keep both")
-    # Results and new values may be views of the old buffers.
-    copies = {id(x): x.clone() for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)}
-    copies |= {id(x): x for x in inputs}
-    for name, new in {name: new.clone() for name, new in assigned.items()}.items():
-        path, _, key = name.rpartition(".")
-        module.get_submodule(path)._buffers[key] = before[name].copy_(new)
-    return pytree.tree_map_only(torch.Tensor, lambda x: copies[id(x)], result)
-
-
 def export(module: Any, samples: Sequence[Any], shapes: ShapesOption | None) -> Program:
+    """Leaves the module, and every random generator, as it found them."""
     if not samples:
         hint = "Pass samples=[(x,)], with a tuple of arguments or a dict of keywords for each sample."
         raise InputError("a module needs at least one sample to be traced with.", hint)
     _warn_if_training(module)
-    calls = [arguments_in(sample) for sample in samples]
-    signature, leaves = _signature(module, calls)
+    calls, start = [arguments_in(sample) for sample in samples], Snapshot(module)
+    fused_attention = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # it would hide whole layers in one operator
+    try:
+        program, trial = _traced(module, calls, shapes, start, ())
+        # An integer that the module counts up within its arguments differs in the next call.
+        given = leaves_by_path(trial.flat.by_name(calls[0]))
+        if counters := [path for path, x in program.signature.assigns if type(x) is type(given.get(path)) is int]:
+            program, trial = _traced(module, calls, shapes, start, counters)
+        return _tried(program, trial)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused_attention)
+        start.restore()
+
+
+def _traced(
+    module: Any, calls: Sequence[Arguments], shapes: ShapesOption | None, start: Snapshot, dynamic: Collection[Path]
+) -> tuple[Program, Trial]:
+    """`dynamic` has the integers that are inputs even if all samples agree on them."""
+    signature, leaves = _signature(module, calls, dynamic)
     feeds = []
     for number, call in enumerate(calls):
         try:
@@ -91,22 +66,39 @@ def export(module: Any, samples: Sequence[Any], shapes: ShapesOption | None) -> 
     names = [leaf.name for leaf in leaves if isinstance(leaf, Leaf)]
     if missing := [(number, name) for number, feed in enumerate(feeds) for name in names if name not in feed]:
         raise InputError("in samples[{}], input {!r} is missing.".format(*missing[0]))
-    examples, dynamic = _examples({name: [_as_tensor(feed[name]) for feed in feeds] for name in names}, shapes)
-    flat = _Flat(module, pytree.tree_structure(calls[0]), leaves)
-    fused_attention = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # it would hide whole layers in one operator
-    try:
-        with tracing("torch.export cannot trace the module", _EXPORT_HINT), torch.no_grad():
-            exported = torch.export.export(flat, (examples,), dynamic_shapes=(dynamic,), strict=False)
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused_attention)
+    seen = {name: [_as_tensor(feed[name]) for feed in feeds] for name in names}
+    examples, dynamic_shapes = _examples(seen, shapes)
+    positional = _positional_names(inspect.signature(module.forward), len(calls[0][0]))
+    flat = Flat(module, pytree.tree_structure(calls[0]), leaves, positional)
+    with tracing("torch.export cannot trace the module", _EXPORT_HINT), torch.no_grad():
+        exported = torch.export.export(flat, (examples,), dynamic_shapes=(dynamic_shapes,), strict=False)
+    start.restore(unread=set(map(id, module.parameters())))
     program = program_of(exported, names)
-    guards = list(program.guards)
-    # Trying it would change the caller's weights.
-    if not any(isinstance(program.fixed[key], torch.nn.Parameter) for key in program.state):
-        guards += missing_guards(flat, exported, names, [[_as_tensor(feed[name]) for name in names] for feed in feeds])
-    called = replace(signature, result=program.signature.result, writes=program.signature.writes)
-    return replace(program, signature=called, guards=guards)
+    result, assigned = cast(Nest, program.signature.result).items
+    signature = replace(
+        signature,
+        result=result,
+        writes=program.signature.writes,
+        layouts=program.signature.layouts,
+        removes=tuple(flat.edits.removed),
+        assigns=tuple(zip(flat.edits.assigned, cast(Nest, assigned).items)),
+    )
+    trial = Trial(flat, exported, program, start, [[seen[name][i] for name in names] for i in range(len(calls))])
+    return replace(program, signature=signature), trial
+
+
+def _tried(program: Program, trial: Trial) -> Program:
+    """Adds the conditions that export left out, or refuses the module."""
+    names, small, signature = list(program.inputs.values()), trial.small(), program.signature
+    refuse_python_state(trial, small)
+    check_samples(trial)
+    guards = size_guards(trial, names)
+    if not trial.is_random:  # random numbers fall on other elements where the strides differ
+        signature = replace(signature, layouts=needed_layouts(trial, small, names))
+    formal = inspect.signature(trial.flat.model.forward).parameters
+    keywords = [name for name in trial.flat.arguments(small)[1] if name not in formal]
+    signature = with_spare_keys(trial, small, with_orders(trial, small, signature, keywords))
+    return replace(program, signature=signature, guards=[*program.guards, *guards])
 
 
 def _warn_if_training(module: Any) -> None:
@@ -116,7 +108,7 @@ def _warn_if_training(module: Any) -> None:
         warnings.warn(message, stacklevel=6)
 
 
-def _signature(module: Any, calls: Sequence[Arguments]) -> tuple[Signature, list[Tree]]:
+def _signature(module: Any, calls: Sequence[Arguments], dynamic: Collection[Path]) -> tuple[Signature, list[Tree]]:
     """Also gives the leaves of the first call in order."""
     formal = inspect.signature(module.forward)
     named = []
@@ -126,7 +118,7 @@ def _signature(module: Any, calls: Sequence[Arguments]) -> tuple[Signature, list
         except TypeError as error:
             raise InputError(f"samples[{number}] does not fit forward{formal}: {error}.") from None
         named.append(dict(zip(_positional_names(formal, len(args)), args)) | kwargs)
-    found = [dict(_leaves_by_path(arguments)) for arguments in named]
+    found = list(map(leaves_by_path, named))
     names = Names()
     leaves: list[Tree] = []
 
@@ -134,7 +126,8 @@ def _signature(module: Any, calls: Sequence[Arguments]) -> tuple[Signature, list
         first = found[0][path]
         varies = type(first) is int and any(type(each.get(path)) is int and each[path] != first for each in found)
         is_array = isinstance(first, torch.Tensor | np.ndarray)
-        leaves.append(Leaf(names.unused(*path)) if is_array or varies else as_constant(first, ".".join(map(str, path))))
+        is_input = is_array or varies or path in dynamic
+        leaves.append(Leaf(names.unused(*path)) if is_input else as_constant(first, ".".join(map(str, path))))
         return leaves[-1]
 
     given = {name: tree_of(pytree.tree_structure(item), leaf, (name,)) for name, item in named[0].items()}
@@ -161,12 +154,6 @@ def _positional_names(formal: inspect.Signature, count: int) -> list[str]:
         elif parameter.kind == _KINDS.VAR_POSITIONAL:
             names += [f"{name}_{index}" for index in range(count - len(names))]
     return names
-
-
-def _leaves_by_path(arguments: Mapping[str, Any]) -> list[tuple[Path, Any]]:
-    (leaves, spec), paths = pytree.tree_flatten(arguments), list[Path]()
-    tree_of(spec, paths.append)
-    return list(zip(paths, leaves))
 
 
 def _as_tensor(item: Any) -> Any:

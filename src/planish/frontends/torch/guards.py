@@ -9,13 +9,13 @@ from typing import Any
 from planish.frontends.torch import scalars
 from planish.frontends.torch.program import Program
 from planish.frontends.torch.scope import Weight
-from planish.frontends.torch.trees import Path
+from planish.ir.convention import Path
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
 
 
 class _AboutStrides(Exception):
-    """A guard speaks of an input's strides, which is moot: an engine makes every input contiguous."""
+    """A guard speaks of an input's strides, which an engine's signature checks where they matter."""
 
 
 def require_guards(program: Program, placeholders: Mapping[str, Any], symbols: Mapping[str, Dim]) -> None:

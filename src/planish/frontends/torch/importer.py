@@ -104,9 +104,8 @@ def _formula(size: Any) -> Any:
 
 
 def _range(program: Program, size: Any) -> tuple[int, int]:
-    """Export gives every dynamic size a lower bound of 2, which says nothing about the model."""
     low, high = program.ranges.get(str(size if isinstance(size, sympy.Expr) else _formula(size)), (-math.inf, math.inf))
-    return int(max(1 if low == 2 else low, -SIZE_LIMIT)), int(min(high, SIZE_LIMIT))
+    return int(max(low, -SIZE_LIMIT)), int(min(high, SIZE_LIMIT))
 
 
 def _resolved_shapes(
@@ -140,6 +139,7 @@ def _resolved_shapes(
                 )
             kept = merged.setdefault(symbol, same.setdefault(formula, symbol))
             low, high = _range(program, size) if formula.is_symbol else (0, SIZE_LIMIT)
+            low = 1 if low == 2 else low  # a check refuses a size of 1 in better words, since dims= cannot allow it
             least, most = bounds.get(kept, (0, SIZE_LIMIT))
             least, most = bounds[kept] = max(low, least, symbol.low), min(high, most, symbol.high)
             if least > most:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,8 +17,9 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from planish.errors import ModelError, PlanishError, UnsupportedError
 from planish.frontends.torch.decompositions import autocasting_parts, decompositions
-from planish.frontends.torch.trees import Path, tree_of
-from planish.ir.convention import Leaf, Signature, Tree
+from planish.frontends.torch.memory import read_layouts, with_separate_tensors
+from planish.frontends.torch.trees import tree_of
+from planish.ir.convention import Leaf, Path, Signature, Tree
 
 # The name of the model within a module that planish wraps it in. Users never see it.
 WRAPPED = "planish_model"
@@ -43,8 +45,8 @@ def tracing(what: str, hint: str = "") -> Iterator[None]:
     """PyTorch's tracers fail in every way that the model's own code can."""
     try:
         with warnings.catch_warnings():
-            # These are about PyTorch's own code, and its recurrent layers.
-            warnings.filterwarnings("ignore", r".*LeafSpec|The tensor attributes (\S+_flat_weights\S+ )+were")
+            # One is about PyTorch's own code. The other is about state, and a trial tells whether that matters.
+            warnings.filterwarnings("ignore", r".*LeafSpec|The tensor attribute.* assigned during export")
             yield
     except (PlanishError, MemoryError):
         raise
@@ -65,7 +67,7 @@ class Names:
         return name
 
 
-def _shape_env(exported: Any) -> Any:
+def shape_env_of(exported: Any) -> Any:
     return torch.export.exported_program._get_shape_env(exported.graph_module)
 
 
@@ -83,10 +85,42 @@ def _mend_example_sizes(shape_env: Any) -> None:
 
 def _guards(exported: Any, lowered: Any) -> list[str]:
     """Decomposing adds guards. Where a file has forgotten its symbols' sources, PyTorch does not list those."""
-    shape_env, guards = _shape_env(lowered), [*exported._guards_code, *lowered._guards_code]
+    shape_env, guards = shape_env_of(lowered), [*exported._guards_code, *lowered._guards_code]
     if shape_env and not any(shape_env.var_to_sources.values()):
         guards += [PythonPrinter().doprint(shape_env.replace(guard.expr)) for guard in shape_env.guards]
     return list(dict.fromkeys(guards))
+
+
+def _ranges(exported: Any, lowered: Any) -> dict[str, tuple[float, float]]:
+    """Export gives every dynamic size a lower bound of 2, which says nothing about the model unless it was declared."""
+    declared = _declared_symbols(exported)
+    return {
+        str(symbol): (1.0 if r.lower == 2 and symbol not in declared else float(r.lower), float(r.upper))
+        for symbol, r in lowered.range_constraints.items()
+    }
+
+
+def _declared_symbols(exported: Any) -> set[Any]:
+    """Those of a named `Dim` that begins at 2. A file has no names, so there an upper bound without a guard tells."""
+    shape_env, ranges = shape_env_of(exported), exported.range_constraints
+    if not shape_env:
+        return set()
+    if any(shape_env.var_to_sources.values()):
+        named = [shape_env.source_to_var.get(name) for name in shape_env.source_name_to_debug_name]
+        found = {
+            symbol for formula in named if formula is not None for symbol in shape_env.replace(formula).free_symbols
+        }
+    else:
+        found = {symbol for symbol, r in ranges.items() if r.upper.is_Integer}
+        bounds = " ".join(guard for guard in exported._guards_code if "<" in guard or ">" in guard)
+        # A placeholder's name is the path of its argument, as in "past_0" for L['past'][0].
+        spelled = re.sub(r"[\W_]+", "_", f"{bounds} ").lower()
+        for node in exported.graph.find_nodes(op="placeholder"):
+            for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+                if isinstance(size, torch.SymInt) and f"_{node.name.strip('_')}_size_{axis}_" in spelled:
+                    found -= size.node.expr.free_symbols
+    # For a derived size, such as 4*h, only its own range is the declared one.
+    return {s for s in found if all(r.lower >= f.subs(s, 2) for f, r in ranges.items() if f.free_symbols == {s})}
 
 
 def _has_autocast(exported: Any) -> bool:
@@ -98,7 +132,7 @@ def _lowered(exported: Any) -> Any:
     # With these, PyTorch would make a Python function of the guards' text, and run it.
     exported = copy.copy(exported)
     exported._guards_code, exported._example_inputs = [], None
-    if shape_env := _shape_env(exported):
+    if shape_env := shape_env_of(exported):
         _mend_example_sizes(shape_env)
     autocast = autocasting_parts if _has_autocast(exported) else nullcontext
     try:
@@ -121,9 +155,10 @@ def _expect_distinct_inputs(exported: Any) -> None:
             raise ModelError(message, "Export with a tensor for each, or pass the module itself.")
 
 
-def program_of(exported: Any, input_names: Sequence[str] = ()) -> Program:
+def program_of(exported: Any, input_names: Sequence[str] | None = None) -> Program:
+    """`input_names` are given for the export of a `Flat`."""
     _expect_distinct_inputs(exported)
-    lowered, names = _lowered(exported), Names()
+    lowered, names = _lowered(with_separate_tensors(exported)), Names()
     held = {**lowered.state_dict, **lowered.constants}
     specs = lowered.graph_signature.input_specs
     if strange := [spec for spec in specs if spec.kind == InputKind.CUSTOM_OBJ]:
@@ -152,15 +187,16 @@ def program_of(exported: Any, input_names: Sequence[str] = ()) -> Program:
         inputs,
         fixed,
         {},
-        Signature(parameters, len(positional), (), None, from_torch=True),
-        ranges={str(symbol): (float(r.lower), float(r.upper)) for symbol, r in lowered.range_constraints.items()},
+        Signature(parameters, len(positional), (), None, from_torch=True, layouts=read_layouts(exported, inputs)),
+        ranges=_ranges(exported, lowered),
         guards=_guards(exported, lowered),
         sources=sources,
     )
-    return _with_outputs(program, lowered, names)
+    return _with_outputs(program, lowered, names, skipped=int(input_names is not None))
 
 
-def _with_outputs(program: Program, lowered: Any, input_names: Names) -> Program:
+def _with_outputs(program: Program, lowered: Any, input_names: Names, skipped: int) -> Program:
+    """An output is named after its path among the results, without the first `skipped` keys."""
     nodes, names = lowered.graph.output_node().args[0], Names()
     placeholders = {spec.target: spec.arg.name for spec in lowered.graph_signature.input_specs}
     outputs: dict[int, str] = {}
@@ -181,7 +217,7 @@ def _with_outputs(program: Program, lowered: Any, input_names: Names) -> Program
     pending = iter(results)
 
     def result(path: Path) -> Tree:
-        node = nodes[position := next(pending)]
+        node, path = nodes[position := next(pending)], path[skipped:]
         if not isinstance(node, torch.fx.Node):
             return as_constant(node, "a result")
         if isinstance(traced := node.meta.get("val"), str | None):

@@ -2,13 +2,13 @@
 
 from collections import namedtuple
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
+
+from torch.utils import _pytree as pytree
 
 from planish.errors import UnsupportedError
-from planish.ir.convention import Nest, Tree
+from planish.ir.convention import Nest, Path, Tree
 from planish.ops.arguments import context_text, origin_of
-
-Path: TypeAlias = tuple[str | int, ...]
 
 
 def tree_of(spec: Any, leaf: Callable[[Path], Tree], path: Path = ()) -> Tree:
@@ -28,6 +28,12 @@ def tree_of(spec: Any, leaf: Callable[[Path], Tree], path: Path = ()) -> Tree:
     labels = keys or range(spec.num_children)
     items = tuple(tree_of(child, leaf, (*path, label)) for label, child in zip(labels, spec.children()))
     return Nest(kind, items, keys, origin, context if origin and context else "null")
+
+
+def leaves_by_path(tree: Any) -> dict[Path, Any]:
+    (leaves, spec), paths = pytree.tree_flatten(tree), list[Path]()
+    tree_of(spec, paths.append)
+    return dict(zip(paths, leaves))
 
 
 def _keys_in(context: Any, count: int) -> Any:
