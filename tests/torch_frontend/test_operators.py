@@ -1,5 +1,7 @@
 import itertools
 import math
+import pickle
+import sys
 
 import pytest
 import torch
@@ -190,6 +192,18 @@ def test_random_numbers_are_fresh_and_independent():
     (a, b, kept), (again, *_) = engine(torch.ones(4000)), engine(torch.ones(4000))
     assert not a.equal(b) and not a.equal(again) and abs(a.mean() - 0.5) < 0.05
     assert abs(kept.mean() - 1) < 0.1 and kept.max() == pytest.approx(4 / 3)
+
+
+def test_equal_seeds_give_equal_numbers_and_an_engine_draws_without_torch(monkeypatch):
+    torch.manual_seed(3)
+    engine, x = built(lambda x: x + torch.randn_like(x), (torch.zeros(8),)), torch.zeros(8)
+    first, second = engine(x), engine(x)
+    torch.manual_seed(3)
+    again = pickle.loads(pickle.dumps(engine))
+    assert_same([again(x), torch.from_numpy(engine.run({"x": x.numpy()})["output"])], [first, second])
+    assert not first.equal(second)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert engine(x.numpy()).tolist() != engine(x.numpy()).tolist()
 
 
 def test_products_in_half_precision_are_scaled_before_they_are_rounded():

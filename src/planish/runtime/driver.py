@@ -4,7 +4,6 @@ import copy
 import ctypes
 import itertools
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -29,6 +28,7 @@ from planish.runtime.linker import link
 from planish.runtime.pool import Pool
 from planish.runtime.refusals import Refusals
 from planish.runtime.runner import StepTimes
+from planish.runtime.seeds import fresh_seed
 from planish.runtime.strings import StringTable
 
 _REMEMBERED_SHAPES = 256
@@ -77,6 +77,7 @@ class Driver:
         self._step_count = len(executable.steps)
         self._host_steps = [number for number, step in enumerate(executable.steps) if step.where == "host"]
         self._runs = itertools.count() if executable.draws else None
+        self.seed: Callable[[], int] = fresh_seed
         self._sizes: dict[Shapes, _Sizes] = {}
         self._idle = idle.Idle[Context](on_host=True)
 
@@ -144,7 +145,7 @@ class Driver:
             if cancellation:
                 frame[Word.CANCELLATION] = ctypes.addressof(cancellation.flag)
             if self._runs:
-                frame[Word.FRESH_DRAW] = int.from_bytes(os.urandom(7))
+                frame[Word.FRESH_DRAW] = self.seed()
                 frame[Word.REPEATABLE_DRAW] = next(self._runs) % 2**28 << 32
             for word, size in sizes.words:
                 frame[word] = size

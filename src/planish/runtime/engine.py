@@ -18,6 +18,7 @@ from planish.runtime.executable import Executable, Step
 from planish.runtime.profile import Profile, profile
 from planish.runtime.runnable import Runnable
 from planish.runtime.runner import Runner
+from planish.runtime.seeds import torch_seed
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class Engine(Runnable):
         self.inputs = [_port(parcel) for parcel in convention.inputs if parcel.name not in self._state]
         self.outputs = [_port(parcel) for parcel in convention.outputs if parcel.name not in state_outputs]
         self._signature = convention.signature or default_signature(convention.inputs, convention.outputs)
+        if runner and self._signature.from_torch:  # only now, so that a build's trials leave the generator alone
+            runner.seed = torch_seed
         self._turns: dict[int, threading.Lock] = {}  # by process, since a fork may find a lock held
         self.steps, self.accuracy = list(executable.steps), dict(executable.accuracy)
 

@@ -43,7 +43,7 @@ class _Timing:
     """Stands in for a runner, and times each call. A ragged feed may take many."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+        self._runner, self.seed = runner, runner.seed
         self.calls: list[list[StepTimes]] = []
 
     @property

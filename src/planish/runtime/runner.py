@@ -1,6 +1,6 @@
 """What runs an executable, on whichever device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,6 +18,8 @@ class StepTimes:
 
 
 class Runner(Protocol):
+    seed: Callable[[], int]  # of each run that draws random numbers
+
     @property
     def inputs(self) -> Sequence[tuple[str, TensorType]]: ...
 

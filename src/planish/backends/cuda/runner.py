@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,6 +27,7 @@ from planish.runtime.feeds import bind_sizes
 from planish.runtime.idle import Idle
 from planish.runtime.refusals import Refusals
 from planish.runtime.runner import StepTimes
+from planish.runtime.seeds import fresh_seed
 from planish.runtime.strings import StringTable
 
 
@@ -43,7 +43,8 @@ class GpuRunner:
             for planned in records.find(self.plan.body, GpuStretch)
         }
         self._symbols, self._step_count = executable.layout.symbols, len(executable.steps)
-        self._runs = itertools.count()
+        self._runs, self.draws = itertools.count(), executable.draws
+        self.seed: Callable[[], int] = fresh_seed
         # Dropping a CUDA graph on a thread of our own could break a capture of the user's, so only runs do that.
         self._idle = Idle[Context](on_host=False)
         with self._turn():
@@ -137,7 +138,7 @@ class _Run:
         self.times: list[list[tuple[int, Callable[[], float]]]] = []
         self._strings = StringTable()
         self._output_slots = range(len(runner.inputs), len(runner.inputs) + len(runner.outputs))
-        self._draws = {True: number % 2**28 << 32, False: int.from_bytes(os.urandom(7))}
+        self._draws = {True: number % 2**28 << 32, False: runner.seed() if runner.draws else 0}
         self._arena_is_live = self._may_have_faulted = False
 
     def start(self, arrays: Sequence[Any]) -> None:
