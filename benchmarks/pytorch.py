@@ -1,11 +1,12 @@
 """Time the engine from each PyTorch module beside the one from its ONNX file, and beside PyTorch itself.
 
 "speed-up" is the faster PyTorch's time over the first engine's, and "error" the relative L2 distance from eager.
+With --backends, it times torch.compile instead: planish beside Inductor, each by default and with frozen weights.
 """
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from workloads import WORKLOADS, add_models_option, model_path
 
 import planish
 from planish.cli.terminal import progress, reporting
-from planish.cli.timing import Arrays, Runner, race
+from planish.cli.timing import Arrays, Runner, Timing, race
 from planish.options import thread_count
 
 NAMES = ["minilm-dense", "bert-dense", "resnet50", "vit", "unet"]
@@ -46,11 +47,31 @@ def start_engine(source: str | Path, threads: int, feeds: Sequence[Arrays], tune
     return lambda feed: dict(zip(["output"], engine.run(feed).values(), strict=True))
 
 
-def start_pytorch(model: str, threads: int, compiles: bool) -> Runner:
+def start_pytorch(model: str, threads: int, backend: str | None = None, /, **options: object) -> Runner:
     torch.set_num_threads(threads)
     module = module_of(model)[0]
-    module = torch.compile(module, options={"freezing": True}) if compiles else module
+    module = torch.compile(module, backend=backend, options=options) if backend else module
     return torch.no_grad()(lambda feed: {"output": module(**tensors(feed)).numpy()})
+
+
+def check_errors(name: str, timings: Iterable[Timing], eager: Timing) -> None:
+    if (worst := max(timing.error_from(eager) for timing in timings)) > WORKLOADS[name].tolerance:
+        sys.exit(f"{name}: a time means nothing with an error of {worst}")
+
+
+def measure_backends(name: str, threads: int, rounds: int, tune: str) -> None:
+    start = partial(start_pytorch, WORKLOADS[name].model, threads)
+    starters = {
+        "planish": partial(start, "planish", threads=threads, tune=tune),
+        "planish, frozen": partial(start, "planish", threads=threads, tune=tune, freezing=True),
+        "inductor": partial(start, "inductor"),
+        "inductor, frozen": partial(start, "inductor", freezing=True),
+        "eager": start,
+    }
+    with progress():
+        *_, eager = timings = race(starters, WORKLOADS[name].feeds(), rounds).values()
+    check_errors(name, timings, eager)
+    print_row(name, *(f"{timing.seconds * 1e3:.2f}" for timing in timings))
 
 
 def measure(name: str, models: Path, threads: int, rounds: int, tune: str) -> None:
@@ -59,13 +80,12 @@ def measure(name: str, models: Path, threads: int, rounds: int, tune: str) -> No
     starters = {
         "module": partial(start_engine, model, threads, feeds, tune),
         "onnx": partial(start_engine, model_path(model, models), threads, feeds, tune),
-        "eager": partial(start_pytorch, model, threads, compiles=False),
-        "inductor": partial(start_pytorch, model, threads, compiles=True),
+        "eager": partial(start_pytorch, model, threads),
+        "inductor": partial(start_pytorch, model, threads, "inductor", freezing=True),
     }
     with progress():
         ours, _, eager, inductor = timings = race(starters, feeds, rounds).values()
-    if (worst := max(timing.error_from(eager) for timing in timings)) > workload.tolerance:
-        sys.exit(f"{name}: a time means nothing with an error of {worst}")
+    check_errors(name, timings, eager)
     speed_up = min(eager, inductor, key=lambda timing: timing.seconds).ratio_to(ours)
     times = [f"{timing.seconds * 1e3:.2f}" for timing in timings]
     print_row(name, *times, f"{speed_up:.2f}", f"{ours.error_from(eager):.0e}")
@@ -77,11 +97,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--threads", type=int, default=thread_count(None))
     parser.add_argument("--tune", default="quick")
+    parser.add_argument("--backends", action="store_true", help="compare the back ends of torch.compile")
     add_models_option(parser)
     options = parser.parse_args()
     names = options.workloads or NAMES
     if unknown := [name for name in names if name not in NAMES]:
         parser.error(f"there is no workload {unknown[0]!r}")
+    if options.backends:
+        print_conditions(options.threads, ["planish", "torch"])
+        print_header(["workload"], ["planish, ms", "frozen, ms", "Inductor, ms", "frozen, ms", "eager, ms"])
+        with reporting():
+            for name in names:
+                measure_backends(name, options.threads, options.rounds, options.tune)
+        return
     for name in names:  # exporting is noisy, so it comes before the table
         model_path(WORKLOADS[name].model, options.models)
 

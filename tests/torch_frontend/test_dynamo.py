@@ -2,9 +2,10 @@ import functools
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch_frontend.eager import assert_same, rand
 
-from planish.compat import dynamo
+from planish.compat import dynamo, dynamo_weights
 
 
 @pytest.fixture
@@ -21,8 +22,9 @@ def engines(monkeypatch):
     return made
 
 
-def compiled(model, **settings):
-    return torch.compile(model, backend="planish", options={"tune": "off", "fallback": False}, **settings)
+def compiled(model, dynamic=None, **options):
+    options = {"tune": "off", "fallback": False, **options}
+    return torch.compile(model, backend="planish", dynamic=dynamic, options=options)
 
 
 @torch.no_grad()
@@ -35,7 +37,7 @@ def test_one_engine_serves_all_sizes_and_follows_the_weights(engines):
     for turn in range(6):
         (module[0].weight.data if turn % 2 else module[0].weight).add_(rand(5, 3, seed=turn))
         assert_same(fast(rand(2, 3)), module(rand(2, 3)))
-    assert len(engines) == 4
+    assert len(engines) == 3
 
 
 def test_aliases_and_layouts_last_across_a_graph_break(engines):
@@ -64,10 +66,82 @@ def test_gradients_are_left_to_pytorch(engines):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_changes_that_pytorch_does_not_count_are_noticed(engines, mode):
+def test_one_changed_element_of_any_weight_is_seen(engines, mode, monkeypatch):
+    monkeypatch.setattr(dynamo_weights, "_BYTES_PER_THREAD", 1 << 16)
     with mode():
-        module, x = torch.nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last), rand(1, 3, 4, 4)
-        fast = compiled(module)
+        convolution = torch.nn.Conv2d(64, 300, 2).to(memory_format=torch.channels_last)
+        module, x = torch.nn.Sequential(convolution, torch.nn.Flatten(), torch.nn.Linear(300, 70)), rand(1, 64, 2, 2)
+        fast = compiled(module, threads=2)
         fast(x)
-        (module.weight.data if mode is torch.no_grad else module.weight[3, 1]).mul_(2)
+        for weight, builds in (module[2].weight, 1), (convolution.weight, 2), (module[2].bias, 3):
+            weight.detach().numpy()[(-1,) * weight.dim()] += 50
+            assert_same(fast(x), module(x))
+            assert len(engines) == builds
+
+
+@torch.no_grad()
+def test_a_weight_that_is_an_input_is_not_copied(engines):
+    module = torch.nn.Sequential(torch.nn.Linear(200, 100), torch.nn.ReLU(), torch.nn.Linear(100, 200, bias=False))
+    fast = compiled(module)
+    for rows in (1, 5, 70):
+        assert_same(fast(rand(rows, 200)), module(rand(rows, 200)))
+    assert [[step.name for step in engine.steps] for engine in engines] == [["reduce"] * 2, ["matmul"] * 2]
+
+
+@pytest.mark.parametrize("options", [{"freezing": True}, {}])
+@torch.no_grad()
+def test_frozen_weights_are_constants_and_follow_the_changes_that_pytorch_counts(engines, options):
+    module, x = torch.nn.Linear(200, 100), rand(2, 200)
+    with torch._inductor.config.patch(freezing=not options):
+        fast = compiled(module, **options)
         assert_same(fast(x), module(x))
+        module.weight[3].mul_(2)
+        assert_same(fast(x), module(x))
+    assert [len(engine.inputs) for engine in engines] == [1, 1]
+
+
+@torch.no_grad()
+def test_an_assignment_to_data_beside_other_writes(engines):
+    def model(x, level, count):
+        level.data = level * 0.5 + x
+        count.add_(1)
+        return level * 2, level[1:]
+
+    fast, (ours, theirs) = compiled(model), ((torch.zeros(3), torch.zeros(1)) for _ in range(2))
+    for seed in range(3):
+        got, want = fast(rand(3, seed=seed), *ours), model(rand(3, seed=seed), *theirs)
+        for _, view in (got, want):
+            view.add_(1)
+        assert_same((got, ours), (want, theirs))
+    assert len(engines) == 1
+
+
+@torch.no_grad()
+def test_what_no_engine_can_stand_for_is_left_to_pytorch(engines):
+    def looping(checks):
+        return torch.while_loop(lambda i: checks.add_(1).sum() < 9, lambda i: (i + 1,), (torch.tensor(0),))
+
+    checks = torch.zeros(2)
+    with pytest.warns(UserWarning, match="while_loop changes a tensor from outside"):
+        assert_same((compiled(looping, fallback=True)(checks), checks), ((torch.tensor(4),), torch.full((2,), 5.0)))
+
+    fast, whole = compiled(lambda x: x.as_strided((3,), (1,), 4) * 2, fallback=True), rand(12)
+    assert_same(fast(whole[2:9]), whole[4:7] * 2)
+    with pytest.warns(UserWarning, match="another storage offset"):
+        assert_same(fast(whole[1:8]), whole[4:7] * 2)
+    assert len(engines) == 1
+
+
+def test_equal_seeds_give_equal_numbers_from_the_first_call_on(engines):
+    fast, draws = compiled(lambda x: x + torch.rand_like(x)), []
+    for seed in (1, 2, 1):
+        torch.manual_seed(seed)
+        draws.append(fast(torch.zeros(8)))
+    assert draws[0].equal(draws[2]) and not draws[0].equal(draws[1])
+
+
+def test_operators_are_not_taken_apart_into_something_else(engines):
+    def model(x):
+        return [F.interpolate(x, scale_factor=(1.2, 1.6), mode=mode) for mode in ("nearest", "bilinear")]
+
+    assert_same(compiled(model)(rand(1, 2, 4, 5)), model(rand(1, 2, 4, 5)))

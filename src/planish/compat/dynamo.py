@@ -11,44 +11,55 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch._inductor.config
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx.node import map_arg
 
+from planish.compat.dynamo_weights import Compared, Constants, Frozen, is_worth_comparing
 from planish.compiler import compile
 from planish.errors import PlanishError, UnsupportedError
 from planish.frontends.torch import import_torch
 from planish.frontends.torch.decompositions import decompositions, keeping_whole
+from planish.frontends.torch.memory import read_by_offset
 from planish.frontends.torch.operators.layouts import base_of, dense_order
 from planish.frontends.torch.program import Program
 from planish.ir.convention import Leaf, Nest, Signature
+from planish.options import thread_count
 from planish.runtime.engine import Engine
 
 # These describe a whole model's inputs, and torch.compile hands over pieces of one.
 _NOT_FOR_PIECES = "model", "samples", "shapes", "dims", "ragged", "target"
-# After so many changes of the weights, those that change become inputs, which are slower but need no rebuild.
-_MOST_REBUILDS = 2
-_WATCHED_ELEMENTS = 16
+_WRITES = torch.ops.aten.copy_.default, torch.ops.aten.set_.source_Tensor
 
 
 def backend(module: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
-    """`options` are keywords of `planish.compile`."""
-    options = dict(options or {})
-    allowed = [name for name in inspect.signature(compile).parameters if name not in _NOT_FOR_PIECES]
+    """`options` are keywords of `planish.compile`, and `freezing`, whose default is Inductor's."""
+    options = {"freezing": torch._inductor.config.freezing, **(options or {})}
+    allowed = [name for name in (*inspect.signature(compile).parameters, "freezing") if name not in _NOT_FOR_PIECES]
     if unknown := [name for name in options if name not in allowed]:
         raise PlanishError(f"torch.compile cannot pass the option {unknown[0]!r}.", f"The options are: {allowed}.")
+    if not isinstance(options["freezing"], bool):
+        raise PlanishError(f"freezing must be True or False, not {options['freezing']!r}.")
     if _needs_gradients(module, examples):
         _warn_about_gradients()
         forward: Callable[..., Any] = module.forward
         return forward
+    called = " ".join(getattr(node.target, "__name__", str(node.target)) for node in module.graph.nodes).split()
 
     def compile_piece(functional: Any, _: Sequence[Any]) -> Callable[..., Any]:
         roles = torch._guards.TracingContext.get().fw_metadata
-        return _Piece(functional, set(roles.static_input_indices) - set(roles.mutated_inp_runtime_indices), options)
+        written = {i for i, role in enumerate(roles.input_info) if role.mutation_type.name != "NOT_MUTATED"}
+        # AOTAutograd spells some views with as_strided too, and there an offset counts from the traced input's.
+        has_offsets = any(name.startswith("as_strided") for name in called)
+        return _Piece(functional, set(roles.static_input_indices) - written, options, has_offsets)
 
-    lower = aot_autograd(fw_compiler=compile_piece, decompositions=decompositions())
+    # AOTAutograd takes an assignment to `.data` only if the graph may keep its writes to inputs.
+    lower = aot_autograd(
+        fw_compiler=compile_piece, decompositions=decompositions(), keep_inference_input_mutations="set_" in called
+    )
     with keeping_whole():
         compiled: Callable[..., Any] = lower(module, examples)
     return compiled
@@ -67,26 +78,10 @@ def _warn_about_gradients() -> None:
     )
 
 
-class _Watched:
-    """A weight that an engine has a copy of. A write through `.data` leaves no trace but in the elements."""
-
-    def __init__(self, tensor: Any) -> None:
-        self._tensor, self._mark = tensor.detach(), self._mark_of(tensor)  # held, so that its address is not reused
-        self._elements = None
-        if tensor.is_cpu and tensor.numel() and (order := dense_order(tensor)) is not None:
-            raw = self._tensor.permute(order).reshape(-1).view(torch.uint8).numpy().reshape(tensor.numel(), -1)
-            self._elements = raw[:: -(-len(raw) // _WATCHED_ELEMENTS)]
-        self._seen = self._sample()
-
-    @staticmethod
-    def _mark_of(tensor: Any) -> tuple[int, int]:
-        return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
-
-    def _sample(self) -> bytes:
-        return b"" if self._elements is None else self._elements.tobytes()
-
-    def is_still(self, tensor: Any) -> bool:
-        return self._mark_of(tensor) == self._mark and self._sample() == self._seen
+class _Built(NamedTuple):
+    engine: Engine | None  # None where PyTorch does the work
+    inputs: list[int]
+    constants: Constants
 
 
 class _Piece:
@@ -94,36 +89,59 @@ class _Piece:
 
     _boxed_call = True  # the arguments come as one list
 
-    def __init__(self, module: Any, weights: set[int], options: Mapping[str, Any]) -> None:
-        self._module, self._options, self._weights = module, options, weights
+    def __init__(self, module: Any, weights: set[int], options: Mapping[str, Any], has_offsets: bool) -> None:
+        self._module, self._options, self._weights = module, dict(options), weights
+        self._is_frozen = self._options.pop("freezing")
         self._placeholders = module.graph.find_nodes(op="placeholder")
-        self._views = _split_off_views(module)
+        # Dynamo has no guard on where in its storage an input begins.
+        shifted = read_by_offset(module.graph) if has_offsets else ()
+        offsets = {i: node.meta["val"].storage_offset() for i, node in enumerate(self._placeholders) if node in shifted}
+        self._offsets = {i: offset for i, offset in offsets.items() if isinstance(offset, int)}
+        self._finish = _split_off_aliasing(module)
         self._results = module.graph.output_node().args[0]
         self._traced = [node.meta["val"] for node in self._results]
         self._orders = [_permutation(node) for node in self._results]
-        self._built: tuple[Engine | None, dict[int, _Watched], list[int]] | None = None
+        self._built: _Built | None = None
         self._rebuilds, self._lock = 0, threading.Lock()
 
     def __call__(self, args: list[Any]) -> Any:
-        with self._lock:
-            if self._built is None:
-                self._built = self._build(args)
-            elif changed := {i for i, watched in self._built[1].items() if not watched.is_still(args[i])}:
-                self._rebuilds += 1
-                self._weights -= changed if self._rebuilds > _MOST_REBUILDS else set()
-                self._built = self._build(args)
-            engine, _, inputs = self._built
-        if engine is None:
-            return self._views(args, self._module(*args))
-        return self._views(args, list(map(_as_traced, engine(*(args[i] for i in inputs)), self._traced, self._orders)))
+        if self._offsets and any(args[i].storage_offset() != offset for i, offset in self._offsets.items()):
+            _leave_to_pytorch("as_strided reads an input that has another storage offset than at first", self._options)
+            return self._finish(args, self._module(*args))
+        if (built := self._built) is None or built.constants.changed(args):
+            built = self._rebuilt(args)
+        if built.engine is None:
+            return self._finish(args, self._module(*args))
+        results = built.engine(*(args[i] for i in built.inputs))
+        return self._finish(args, list(map(_as_traced, results, self._traced, self._orders)))
 
-    def _build(self, args: Sequence[Any]) -> tuple[Engine | None, dict[int, _Watched], list[int]]:
-        traced = [node.meta.get("val") for node in self._placeholders]
+    def _rebuilt(self, args: Sequence[Any]) -> _Built:
+        """Weights may change once, as from a checkpoint. Those that change again become inputs, and then all do."""
+        with self._lock:
+            if self._built and (changed := self._built.constants.changed(args)):
+                self._rebuilds += 1
+                self._weights -= set() if self._rebuilds == 1 else changed if self._rebuilds == 2 else self._weights
+                self._built = None
+            if self._built is None:
+                with torch.random.fork_rng([]):  # a host step may draw while the engine is tried
+                    self._built = self._build(args)
+            return self._built
+
+    def _constants(self, args: Sequence[Any]) -> Constants:
+        weights = {i: args[i] for i in self._weights if isinstance(args[i], torch.Tensor)}
+        weights = {
+            i: x for i, x in weights.items() if all(type(n) is int for n in self._placeholders[i].meta["val"].shape)
+        }
+        if self._is_frozen:
+            return Frozen(weights)
+        converts = self._options.get("precision", "f32") != "f32" or self._options.get("device", "cpu") != "cpu"
+        compared = {i: x for i, x in weights.items() if is_worth_comparing(self._placeholders[i], x, converts)}
+        return Compared(compared, thread_count(self._options.get("threads")))
+
+    def _build(self, args: Sequence[Any]) -> _Built:
+        traced, constants = [node.meta.get("val") for node in self._placeholders], self._constants(args)
         varying = torch.Tensor | torch.SymInt | torch.SymFloat
-        # A tensor that was made in inference mode does not count its changes, so a copy of it could go stale.
-        weights = {i for i in self._weights if isinstance(args[i], torch.Tensor) and not args[i].is_inference()}
-        weights = {i for i in weights if all(isinstance(size, int) for size in traced[i].shape)}
-        inputs = [i for i, like in enumerate(traced) if i not in weights and isinstance(like, varying)]
+        inputs = [i for i, like in enumerate(traced) if i not in constants.tensors and isinstance(like, varying)]
         names = [node.name for node in self._placeholders]
         outputs = {i: node.name for i, node in enumerate(self._results)}
         results = tuple(
@@ -133,45 +151,59 @@ class _Piece:
         program = Program(
             self._module,
             {names[i]: names[i] for i in inputs},
-            {name: args[i] for i, name in enumerate(names) if i not in inputs},
+            {name: constants.tensors.get(i, args[i]) for i, name in enumerate(names) if i not in inputs},
             outputs,
             Signature(parameters, len(inputs), (), Nest("list", results), from_torch=True),
         )
-        if not outputs:
-            return None, {}, []
-        if self._options.get("fallback", True) and (reason := _beyond_engines(program)):
-            warnings.warn(f"a piece of the model is left to PyTorch: {reason}", stacklevel=1)
-            return None, {}, []
+        if reason := outputs and self._options.get("fallback", True) and _beyond_engines(program):
+            _leave_to_pytorch(reason, self._options)
+        if reason or not outputs:
+            return _Built(None, [], Frozen({}))
         gpus = [str(x.device) for x in (*args, *self._traced) if isinstance(x, torch.Tensor) and x.is_cuda]
         options = {"device": next(iter(gpus), "cpu"), **self._options}
         engine = compile(program, samples=[tuple(args[i] for i in inputs)], **options)
-        return engine, {i: _Watched(args[i]) for i in weights}, inputs
+        return _Built(engine, inputs, constants)
 
 
-def _split_off_views(module: Any) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:
+def _leave_to_pytorch(reason: str, options: Mapping[str, Any]) -> None:
+    if not options.get("fallback", True):
+        raise UnsupportedError(f"a piece of the model would have to run in PyTorch: {reason}.")
+    warnings.warn(f"a piece of the model is left to PyTorch: {reason}", stacklevel=1)
+
+
+def _split_off_aliasing(module: Any) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:
     """An engine's outputs share no memory, but code after a graph break may count on views that do.
 
-    So the graph gives what such outputs are views of. The result makes them from its arguments and its outputs.
+    So the graph gives what such outputs are views of, and what is written to its inputs. The result makes the views and
+    the writes from its arguments and its outputs.
     """
     output, placeholders = module.graph.output_node(), module.graph.find_nodes(op="placeholder")
     results = list(output.args[0])
-    bases = {node: base_of(node) for node in results if isinstance(node, torch.fx.Node)}
+    writes = [node for node in module.graph.nodes if node.target in _WRITES]
+    bases = {
+        node: base_of(node)
+        for node in (*results, *(write.args[1] for write in writes))
+        if isinstance(node, torch.fx.Node)
+    }
     counts = Counter(bases.values())
-    replayed = set()
+    replayed = set(writes)
     for node, base in bases.items():
         while node is not base and (counts[base] > 1 or base.op == "placeholder"):
             replayed.add(node)
             node = node.args[0]
-    views = [node for node in module.graph.nodes if node in replayed]
-    read = dict.fromkeys([*bases, *(node for view in views for node in view.all_input_nodes)])
+    replays = [node for node in module.graph.nodes if node in replayed]
+    read = dict.fromkeys([*bases, *(node for replay in replays for node in replay.all_input_nodes)])
     computed = [node for node in read if node not in replayed and node.op != "placeholder"]
     output.args = (computed,)
+    calls = [(node, node.args, node.kwargs) for node in replays]
+    for write in writes:
+        module.graph.erase_node(write)
     module.recompile()
 
     def finish(args: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         look_up = (values := dict(zip([*placeholders, *computed], [*args, *outputs]))).__getitem__
-        for view in views:
-            values[view] = view.target(*map_arg(view.args, look_up), **map_arg(view.kwargs, look_up))
+        for node, operands, keywords in calls:
+            values[node] = node.target(*map_arg(operands, look_up), **map_arg(keywords, look_up))
         return list(map_arg(results, look_up))
 
     return finish

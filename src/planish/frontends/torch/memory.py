@@ -64,13 +64,8 @@ def _overlap(a: Any, b: Any) -> bool:
 
 def read_layouts(exported: Any, inputs: Mapping[str, str]) -> tuple[MemoryLayout, ...]:
     """The traced layouts of the inputs whose memory an operator such as `as_strided` reads, or that of their images."""
-    strided, shifted = set(), set()
-    for node in exported.graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target.name().startswith(NEEDS_STRIDES):
-            strided |= set(_laid_out_by(node.args[0]))
-            given = dict(zip((formal.name for formal in node.target._schema.arguments), node.args)) | node.kwargs
-            if given.get("storage_offset") is not None or "offset" in node.target.name():
-                shifted.add(base_of(node.args[0]))
+    strided = {node for reader in _memory_readers(exported.graph) for node in _laid_out_by(reader.args[0])}
+    shifted = read_by_offset(exported.graph)
     layouts = []
     for node in exported.graph.find_nodes(op="placeholder"):
         if node in strided and node.name in inputs:
@@ -78,6 +73,21 @@ def read_layouts(exported: Any, inputs: Mapping[str, str]) -> tuple[MemoryLayout
             offset = (offset if isinstance(offset, int) else offset.node.hint) if node in shifted else None
             layouts.append(MemoryLayout(inputs[node.name], None if order is None else tuple(order), offset))
     return tuple(layouts)
+
+
+def read_by_offset(graph: Any) -> set[Any]:
+    """The nodes whose memory is read at places that count from the start of its storage."""
+
+    def has_offset(node: Any) -> bool:
+        given = dict(zip((formal.name for formal in node.target._schema.arguments), node.args)) | node.kwargs
+        return given.get("storage_offset") is not None or "offset" in node.target.name()
+
+    return {base_of(node.args[0]) for node in _memory_readers(graph) if has_offset(node)}
+
+
+def _memory_readers(graph: Any) -> list[Any]:
+    calls = (node for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+    return [node for node in calls if node.target.name().startswith(NEEDS_STRIDES)]
 
 
 def _laid_out_by(node: Any) -> Iterator[Any]:

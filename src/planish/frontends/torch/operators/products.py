@@ -10,18 +10,34 @@ from planish.frontends.shared.basics import mat_mul, widen
 from planish.frontends.shared.einsum import einsum
 from planish.frontends.torch.operators.common import filled
 from planish.frontends.torch.operators.elementwise import scaled
-from planish.frontends.torch.registry import aten
+from planish.frontends.torch.registry import Site, aten
 from planish.frontends.torch.scalars import Scalar, as_tensor
 from planish.frontends.torch.tensors import converted
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F32, HALVES, DType
-from planish.ops import Attention
-from planish.ops.build import apply, broadcast, cast, iota, move_axis, reshape, transpose, where
+from planish.ops import Attention, Transpose
+from planish.ops.build import apply, broadcast, cast, iota, known, move_axis, reduce, reshape, transpose, where
 from planish.ops.checks import broadcast_shapes, require_equal
 from planish.ops.folding import constant
 
-aten("mm bmm matmul mv dot vdot")(mat_mul)
+# Up to so many rows, copying a matrix into panels takes a good part of a product's time. It matters from this size on.
+_FEW_ROWS, _LARGE_MATRIX = 32, 1 << 14
+
+aten("bmm matmul mv dot vdot")(mat_mul)
+
+
+@aten("mm")
+def matrix_product(a: Value, b: Value, *, site: Site) -> Value:
+    """Few rows times a transposed input, as torch.compile makes of a Linear, read that input where it lies."""
+    traced = site.node.meta["val"]
+    rows = traced.shape[0] if isinstance(traced.shape[0], int) else traced.shape[0].node.hint
+    is_turned = isinstance(b.op, Transpose) and b.operands[0].node is None and known(b.type.size - _LARGE_MATRIX)
+    if not (is_turned and traced.is_cpu and b.dtype == F32 and rows is not None and rows <= _FEW_ROWS):
+        return mat_mul(a, b)
+    if a.shape[0] == 1 and a.shape[1] == b.shape[0]:
+        return transpose(reduce("add", b.operands[0] * a, [1]), (1, 0))
+    return transpose(mat_mul(b.operands[0], transpose(a, (1, 0))), (1, 0))
 
 
 def _wide_product(a: Value, b: Value) -> Value:
@@ -32,13 +48,22 @@ def _wide_product(a: Value, b: Value) -> Value:
 @aten("linear")
 def linear(x: Value, weights: Value, bias: Value | None) -> Value:
     weights = move_axis(weights, 0, -1)
-    return mat_mul(x, weights) if bias is None else _scaled_sum(bias, x, weights, beta=1, alpha=1)
+    return mat_mul(x, weights) if bias is None else _scaled_sum(bias, _wide_product(x, weights), 1, 1)
 
 
-@aten("addmm addmv baddbmm")
-def _scaled_sum(bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar) -> Value:
+@aten("addmm")
+def add_matrix_product(bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar, site: Site) -> Value:
+    return _scaled_sum(bias, _wide_product(a, b) if a.dtype in HALVES else matrix_product(a, b, site=site), beta, alpha)
+
+
+@aten("addmv baddbmm")
+def add_product(bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar) -> Value:
+    return _scaled_sum(bias, _wide_product(a, b), beta, alpha)
+
+
+def _scaled_sum(bias: Value, product: Value, beta: Scalar, alpha: Scalar) -> Value:
     """A term whose factor is 0 is not read, so its NaNs do not spread."""
-    product = _term(_wide_product(a, b), alpha)
+    product = _term(product, alpha)
     return product if beta == 0 else product + _term(cast(bias, product.dtype), beta)
 
 
@@ -55,7 +80,7 @@ def summed_products(bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Sca
     require_equal(a.shape[2], b.shape[1], "cannot multiply matrices of shapes {} and {}", a.shape, b.shape)
     depth = a.shape[0] * a.shape[2]
     rows = reshape(move_axis(a, 0, 1), (a.shape[1], depth))
-    return _scaled_sum(bias, rows, reshape(b, (depth, b.shape[2])), beta=beta, alpha=alpha)
+    return add_product(bias, rows, reshape(b, (depth, b.shape[2])), beta=beta, alpha=alpha)
 
 
 @aten("bilinear")
