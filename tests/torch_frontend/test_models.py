@@ -2,9 +2,12 @@ import runpy
 from collections import Counter
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from torch_frontend.eager import assert_same, built
+
+import planish
 
 
 @torch.no_grad()
@@ -19,6 +22,8 @@ def test_an_encoder_is_recognised_and_takes_nested_tokens():
     assert_same(engine(**sample), model(**sample))
     nested = engine(torch.nested.nested_tensor(rows, layout=torch.jagged)).last_hidden_state
     assert_same(list(nested.unbind()), [model(row[None]).last_hidden_state[0] for row in rows])
+    with pytest.raises(planish.InputError, match="index -1, from input 'input_ids'"):
+        engine(torch.nested.nested_tensor([rows[0], torch.tensor([4, -1])], layout=torch.jagged))
 
 
 def test_the_list_of_converters_is_current():

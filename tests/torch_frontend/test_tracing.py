@@ -57,6 +57,15 @@ def test_sizes_of_1_are_refused_only_in_the_combinations_that_branch(branches, r
             engine(rand(*shape))
 
 
+def test_a_size_of_1_that_only_shows_in_a_later_call_is_refused():
+    def step(self, x):
+        y, self.rows = -x if getattr(self, "rows", 0) == 1 else x, x.shape[0]
+        return y
+
+    with pytest.warns(UserWarning, match="size of 1 on axis 0"):
+        engine_of(step, rand(3, 2), rand(4, 2))
+
+
 @pytest.mark.parametrize("is_saved", [False, True])
 def test_a_program_takes_a_size_of_1_unless_its_range_was_declared_without(is_saved, tmp_path):
     def model(x, y):

@@ -12,12 +12,9 @@ from torch.utils import _pytree as pytree
 
 from planish.errors import InputError
 from planish.frontends.input_shapes import ShapesOption, Size, chosen_shapes
-from planish.frontends.torch.assumptions import check_samples, needed_layouts, size_guards, with_orders, with_spare_keys
+from planish.frontends.torch.checking import Snapshot, Trial, checked
 from planish.frontends.torch.program import Names, Program, as_constant, program_of, tracing
-from planish.frontends.torch.python_state import refuse_python_state
-from planish.frontends.torch.snapshots import Snapshot
 from planish.frontends.torch.trees import leaves_by_path, tree_of
-from planish.frontends.torch.trials import Trial
 from planish.frontends.torch.wrapping import Flat
 from planish.ir.convention import Leaf, Nest, Path, Signature, Tree
 from planish.ops.arguments import Arguments, arguments_in, given_inputs
@@ -46,7 +43,7 @@ def export(module: Any, samples: Sequence[Any], shapes: ShapesOption | None) -> 
         given = leaves_by_path(trial.flat.by_name(calls[0]))
         if counters := [path for path, x in program.signature.assigns if type(x) is type(given.get(path)) is int]:
             program, trial = _traced(module, calls, shapes, start, counters)
-        return _tried(program, trial)
+        return checked(program, trial)
     finally:
         torch.backends.mha.set_fastpath_enabled(fused_attention)
         start.restore()
@@ -85,20 +82,6 @@ def _traced(
     )
     trial = Trial(flat, exported, program, start, [[seen[name][i] for name in names] for i in range(len(calls))])
     return replace(program, signature=signature), trial
-
-
-def _tried(program: Program, trial: Trial) -> Program:
-    """Adds the conditions that export left out, or refuses the module."""
-    names, small, signature = list(program.inputs.values()), trial.small(), program.signature
-    refuse_python_state(trial, small)
-    check_samples(trial)
-    guards = size_guards(trial, names)
-    if not trial.is_random:  # random numbers fall on other elements where the strides differ
-        signature = replace(signature, layouts=needed_layouts(trial, small, names))
-    formal = inspect.signature(trial.flat.model.forward).parameters
-    keywords = [name for name in trial.flat.arguments(small)[1] if name not in formal]
-    signature = with_spare_keys(trial, small, with_orders(trial, small, signature, keywords))
-    return replace(program, signature=signature, guards=[*program.guards, *guards])
 
 
 def _warn_if_training(module: Any) -> None:

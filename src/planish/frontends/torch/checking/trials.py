@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -11,8 +12,8 @@ import sympy
 import torch
 from torch._export.utils import _compiling_state_context
 
+from planish.frontends.torch.checking.snapshots import Snapshot, generator_states, set_generator_states
 from planish.frontends.torch.program import Program, shape_env_of
-from planish.frontends.torch.snapshots import Snapshot, generator_states, set_generator_states
 from planish.frontends.torch.trees import leaves_by_path
 from planish.frontends.torch.wrapping import Flat
 from planish.ir.convention import Path
@@ -24,6 +25,8 @@ Outcome: TypeAlias = dict[Path, Any]  # the leaves of a call's result, and of it
 
 # A call whose tensors have at most so many elements in all takes milliseconds, so many of those may be made.
 _CHEAP_ELEMENTS = 1 << 21
+# In elements too: about a second's work, and what a call and each of its operators cost whatever their sizes.
+_BUDGET, _CALL_COST, _OPERATOR_COST = 1 << 29, 400_000, 10_000
 
 
 class Trial:
@@ -48,12 +51,10 @@ class Trial:
                 if formula.is_symbol:
                     self.axes.setdefault(formula, (number, axis))
         self.samples = {number: inputs for number, inputs in enumerate(samples) if self._fits(inputs)}
-        # What export has answered for, from the cheapest on: the samples, with 2 in place of each dynamic size of 1.
-        raised = [
-            self.resized(x, {s: max(n, 2) for s, n in self.sizes_of(x).items() if s in self.axes})
-            for x in self.samples.values()
-        ]
-        self.usual = sorted([x for x in raised if self.allows(x)] or [examples], key=self._work)
+        # What export has answered for, from the cheapest on.
+        usual = [x for x in map(self._without_ones, self.samples.values()) if self._holds(self.sizes_of(x))]
+        self.usual = sorted(usual or [examples], key=lambda x: self._work(self.sizes_of(x)))
+        self.small = self._least()  # the cheapest of those, or if that is dear, the least inputs that the module takes
 
     def reset(self) -> None:
         self.start.restore(unread=self._weights)
@@ -66,7 +67,7 @@ class Trial:
         want = self.outcome(inputs)
         self.is_random |= not all(map(torch.equal, before, generator_states()))
         set_generator_states(before)
-        got = want and _outcome(self._run_export, self.flat, [_copied(x) for x in inputs])
+        got = want and _outcome(self._run_export, self.flat, [copied(x) for x in inputs])
         if want is None or got is None:
             self.reset()
             return None
@@ -79,7 +80,16 @@ class Trial:
             arrange(arguments)
             return self.flat.model(*arguments[0], **arguments[1])
 
-        return _outcome(run, self.flat, [_copied(x) for x in inputs] if copy else inputs)
+        return _outcome(run, self.flat, [copied(x) for x in inputs] if copy else inputs)
+
+    def is_like_usual(self, inputs: Inputs, other_call: Callable[[], Outcome | None], outliers: bool = False) -> bool:
+        """Whether another way to call the module gives what the usual one does, if it gives anything."""
+        self.reset()
+        if (other := other_call()) is None:
+            return True
+        self.reset()
+        usual = self.outcome(inputs)
+        return usual is None or are_close(usual, other, outliers)
 
     def _run_export(self, inputs: Inputs, arguments: Arguments) -> Any:
         result, assigned = self._traced(inputs)
@@ -106,20 +116,23 @@ class Trial:
             results.append(x)
         return results
 
-    def scaled(self, inputs: Inputs, scale: Callable[[int], int], fixed: Sequence[Any] = ()) -> Inputs | None:
-        """With each dynamic size but the `fixed` ones changed. None if the guards forbid that, or nothing changes."""
+    def scaled(
+        self, inputs: Inputs, scale: Callable[[int], int], fixed: Sequence[Any] = (), cheap: bool = False
+    ) -> Inputs | None:
+        """With each dynamic size but the `fixed` ones changed. None if that changes nothing, or is not allowed."""
         sizes = self.sizes_of(inputs)
         changed = {symbol: scale(sizes[symbol]) for symbol in self.axes if symbol not in fixed}
-        return self.resized(inputs, changed) if sizes | changed != sizes and self._holds(sizes | changed) else None
-
-    def allows(self, inputs: Inputs) -> bool:
-        return self._holds(self.sizes_of(inputs))
+        is_allowed = self._holds(sizes | changed) and not (cheap and self._work(sizes | changed) > _CHEAP_ELEMENTS)
+        return self.resized(inputs, changed) if is_allowed and sizes | changed != sizes else None
 
     def is_cheap(self, inputs: Inputs) -> bool:
-        return self._work(inputs) <= _CHEAP_ELEMENTS
+        return self._work(self.sizes_of(inputs)) <= _CHEAP_ELEMENTS
 
-    def small(self) -> Inputs:
-        """The cheapest sample, or if even that is dear, the least inputs that the module takes."""
+    def affordable_calls(self, inputs: Inputs) -> int:
+        cost = self._work(self.sizes_of(inputs)) + _CALL_COST + _OPERATOR_COST * self._counts.total()
+        return _BUDGET // cost if self.is_cheap(inputs) else 0
+
+    def _least(self) -> Inputs:
         least = None if self.is_cheap(self.usual[0]) else self.scaled(self.usual[0], lambda _: 2)
         works = least is not None and self.outcome(least) is not None
         self.reset()
@@ -140,6 +153,9 @@ class Trial:
 
         return list(map(vary, inputs))
 
+    def _without_ones(self, inputs: Inputs) -> Inputs:
+        return self.resized(inputs, {symbol: 2 for symbol in self.axes if self.sizes_of(inputs)[symbol] == 1})
+
     def _fits(self, inputs: Inputs) -> bool:
         """Whether it is dense, and has the sizes that were traced. If not, the build has its own words for it."""
         if any(isinstance(x, torch.Tensor) and (x.is_nested or x.layout != torch.strided) for x in inputs):
@@ -153,8 +169,7 @@ class Trial:
         values = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
         return not any(guard.xreplace(values) is sympy.false for guard in guards)
 
-    def _work(self, inputs: Inputs) -> int:
-        sizes = self.sizes_of(inputs)
+    def _work(self, sizes: Sizes) -> int:
         return sum(_evaluated(formula, sizes) * count for formula, count in self._counts.items())
 
 
@@ -185,7 +200,7 @@ def _evaluated(formula: Any, sizes: Sizes) -> int:
     return int(formula.xreplace({symbol: sympy.Integer(sizes.get(symbol, 1)) for symbol in formula.free_symbols}))
 
 
-def _copied(x: Any) -> Any:
+def copied(x: Any) -> Any:
     return x.detach().clone(memory_format=torch.contiguous_format) if isinstance(x, torch.Tensor) else x
 
 
@@ -193,11 +208,11 @@ def _outcome(run: Callable[[Inputs, Arguments], Any], flat: Flat, inputs: Inputs
     arguments = flat.arguments(inputs)
     try:
         # A module that asks whether it is being exported must take the same way as it did then.
-        with torch.no_grad(), _compiling_state_context():
+        with torch.no_grad(), _compiling_state_context(), warnings.catch_warnings(action="ignore"):
             leaves = leaves_by_path({"result": run(inputs, arguments), "arguments": arguments, "inputs": inputs})
             if any(torch._subclasses.fake_tensor.is_fake(x) for x in leaves.values()):  # from a cache out of reach
                 return None
-            return {path: _copied(x) for path, x in leaves.items()}
+            return {path: copied(x) for path, x in leaves.items()}
     except Exception:  # the model's own code, which then has no right result; or the engine refuses the call too
         return None
 

@@ -106,6 +106,7 @@ class Snapshot:
         """The names of the variables and generators that are no longer as they were."""
         names = [table.name(keys[0]) for table in self.tables if (keys := table.changed_keys())]
         names += [f"{name}.data" for name, x, memory, _ in self._copies.values() if _has_left(x, memory)]
+        names += [name for name, x, _, copy in self._copies.values() if isinstance(x, np.ndarray) and _differs(x, copy)]
         return names + [f"the state of {each.name}" for each in self.generators if each.has_moved()]
 
     def copy_of(self, tensor: Any) -> Any:
@@ -122,7 +123,7 @@ class Snapshot:
         set_generator_states(self._torch_state)
         for _, x, memory, copy in self._copies.values():
             if isinstance(x, np.ndarray):
-                if x.tobytes() != copy.tobytes():
+                if _differs(x, copy):
                     x[...] = copy
                 continue
             with torch.inference_mode(x.is_inference()):
@@ -163,6 +164,10 @@ class Snapshot:
         for table in _tables_of(name, item):
             self.tables.append(table)
             yield from ((table.name(key), part) for key, part in table.saved.items())
+
+
+def _differs(array: Any, copy: Any) -> bool:
+    return bool(array.tobytes() != copy.tobytes())
 
 
 def _has_left(x: Any, memory: Any) -> bool:

@@ -15,11 +15,12 @@ import torch
 from torch.utils import _pytree as pytree
 
 from planish.errors import UnsupportedError
-from planish.frontends.torch.snapshots import Generator, Snapshot, Table
-from planish.frontends.torch.trials import Inputs, Trial
+from planish.frontends.torch.checking.snapshots import Generator, Snapshot, Table
+from planish.frontends.torch.checking.trials import Inputs, Trial
 
 _NUMBERS = int, float, np.integer, np.floating
-_CHEAP_CALLS = 32
+# Where nothing is seen to change, state may still be out of sight, as in an iterator.
+_MOST_IDLE_CALLS = 32
 _MOST_STOPS = 32
 # Every number up to 16 divides it, so a counter that reaches it has passed most thresholds and ends most periods.
 _FAR_CALL = 720720
@@ -30,30 +31,34 @@ _MOST_ITEMS, _MOST_BYTES = 1 << 14, 1 << 27
 _DRAWS, _FIRST_DRAWS = 20_000, 4
 
 
-def refuse_python_state(trial: Trial, small: Inputs) -> None:
+def refuse_python_state(trial: Trial) -> None:
     def agrees(inputs: Inputs) -> bool:
         """False if the module does not take them."""
         if (verdict := trial.step(inputs)) is False:
-            raise _refusal(trial.start.changes())
+            raise _refusal(trial.start.changes() or moved)
         return bool(verdict)
 
-    smallest, first = trial.usual[0], trial.usual[-1] if trial.is_cheap(trial.usual[-1]) else small
+    smallest, first = trial.usual[0], trial.usual[-1] if trial.is_cheap(trial.usual[-1]) else trial.small
+    moved: list[str] = []
     trial.reset()
     if not agrees(trial.varied(first)):
         agrees(first)
-    is_moving = bool(trial.start.changes())
-    base = smallest if is_moving else small
-    candidates = [trial.varied(base, signs=True), base]
-    if is_moving:
-        sized = (trial.scaled(base, scale) for scale in (lambda size: size + 1, lambda size: max(size // 2, 2)))
-        candidates += [trial.varied(base, integers=True), *map(trial.varied, filter(None, sized))]
-    taken = [inputs for inputs in candidates if agrees(inputs)]
-    for inputs in itertools.islice(itertools.cycle(taken), _CHEAP_CALLS * trial.is_cheap(base) or 2 * is_moving):
+    is_moving = bool(moved := trial.start.changes())
+    base = smallest if is_moving else trial.small
+    for scale in (lambda size: size + 1, lambda size: max(size // 2, 2)) if is_moving else ():
+        if resized := trial.scaled(base, scale):
+            agrees(trial.varied(resized))
+    candidates = [trial.varied(base, signs=True), trial.varied(base, integers=True) if is_moving else base]
+    taken = [inputs for inputs in candidates if agrees(inputs)] or [base]
+    calls = max(trial.affordable_calls(base), 2) if is_moving else min(trial.affordable_calls(base), _MOST_IDLE_CALLS)
+    for inputs in itertools.islice(itertools.cycle(taken), calls):
         agrees(inputs)
-    if not taken or not trial.start.changes():
+    if not trial.start.changes():
         return
-    inputs, before = trial.varied(smallest), Snapshot(trial.flat.model, contents=False)
-    inputs = inputs if agrees(inputs) else smallest
+    # What moves between two equal calls goes on moving.
+    inputs = varied if agrees(varied := trial.varied(smallest)) else taken[0]
+    before = Snapshot(trial.flat.model, contents=False)
+    agrees(inputs)
     drifts, drawn = _drifts(before), [each for each in before.generators if each.has_moved()]
     for _ in itertools.chain(_winding(drifts, before), *map(_extremes, drawn)):
         if not agrees(inputs):
@@ -110,12 +115,8 @@ def _is_number(item: Any) -> bool:
 
 def _winding(drifts: list[_Drift], before: Snapshot) -> Iterator[None]:
     """Yields for each call to make, around those in which a drift meets a number that the module or its code holds."""
-    numbers = {
-        0,
-        _FAR_CALL,
-        *before.literals,
-        *(x for table in before.tables for x in filter(_is_number, table.saved.values())),
-    }
+    held = (x for table in before.tables for x in table.saved.values() if _is_number(x))
+    numbers = {0, _FAR_CALL, *before.literals, *held}
     distances = {(number - drift.value) / drift.step for drift in drifts for number in numbers}
     stops = sorted({round(distance) for distance in distances if 0 < distance < _FURTHEST_CALL})
     done = 0
