@@ -99,13 +99,15 @@ def test_outputs_belong_to_the_caller():
     assert not torch.equal(kept[2], kept[3])
 
 
-@pytest.mark.parametrize("bad", [10, -11, 2**32, -(2**63)])
+@pytest.mark.parametrize(("bad", "wraps"), [(10, True), (-11, True), (2**32, True), (-(2**63), True), (-1, False)])
 @pytest.mark.parametrize("writes", [False, True])
-def test_a_bad_index_is_reported_and_the_engine_goes_on(bad, writes):
+def test_a_bad_index_is_reported_and_the_engine_goes_on(bad, wraps, writes):
     def function(i):
-        return Scatter(0)(weights(10, 3), weights(3), i) if writes else gather(weights(10, 3), 0, i)
+        table = weights(10, 3)
+        return Scatter(0, wraps=wraps)(table, weights(3), i) if writes else gather(table, 0, i, wraps=wraps)
 
     engine, good = built(function, tensor("n", dtype=I64)), random((21,), I64)
+    good = good if wraps else abs(good)
     for _ in range(2):
         with pytest.raises(InputError, match=f"index {bad}, from input 'x0', is outside an axis of size 10"):
             engine.run({"x0": np.append(good, bad)})

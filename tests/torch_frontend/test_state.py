@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import pickle
 import random
 import re
 from types import SimpleNamespace
@@ -178,7 +179,7 @@ def test_containers_among_the_arguments_are_changed_as_in_eager():
         return cache["sum"] * cache["calls"]
 
     ours = {"sum": rand(3), "window": [rand(3, seed=1), rand(3, seed=2)], "calls": 0}, Carried(rand(3))
-    theirs, engine = copy.deepcopy(ours), built(model, (rand(3), *ours))
+    theirs, engine = copy.deepcopy(ours), pickle.loads(pickle.dumps(built(model, (rand(3), *ours))))
     for seed in range(3):
         assert_same((engine(rand(3, seed=seed), *ours), ours), (model(rand(3, seed=seed), *theirs), theirs))
     with pytest.raises(planish.InputError, match="no tuple can stand"):

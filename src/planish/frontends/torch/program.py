@@ -139,7 +139,8 @@ def _lowered(exported: Any) -> Any:
         with tracing("PyTorch cannot decompose the program"), autocast():
             return exported.run_decompositions(decompositions())
     except ModelError:  # a decomposition may need to know what depends on data, where the whole operator does not
-        with tracing("PyTorch cannot remove the program's side effects"), autocast():
+        hint = "A branch or a loop must not write to a tensor from outside it, and only buffers can be state."
+        with tracing("PyTorch cannot remove the program's side effects", hint), autocast():
             return exported.run_decompositions({})
 
 
