@@ -31,8 +31,13 @@ _LEAST_CHANNELS = 16
 _WIDEST_STRIDE = 2
 # Times the greatest input that the guard lets through, such a weight is still far from an overflow.
 _WEIGHT_RANGE = 1e-10, 1e10
+# An axis of which nothing is known counts as this long, unless it is the batch.
 _GUESS = 256
-_PER_WEIGHT, _PER_TRANSFORM, _LEAST_GAIN = 2.4, 12, 0.9
+# The rule counts multiply-adds of vectors. Fetching a weight from memory takes as long as _PER_WEIGHT of them, and
+# transforming a vector as _PER_TRANSFORM. Both were fitted to 48 layers on Zen 3.
+_PER_WEIGHT, _PER_TRANSFORM = 1.6, 12
+# The method must take at most this share of the direct one's time, or it is not worth its memory and its rounding.
+_WORTHWHILE = 0.9
 
 
 @dataclass(frozen=True)
@@ -51,21 +56,21 @@ SCHEMES = {
 
 def winograd_tactics(op: Conv, node: Node, target: Target, sizes: Mapping[Symbol, int]) -> list[int]:
     """Those with the points that the rule takes, its own first. None if it takes the direct method."""
-    shape = [dims.evaluate(size, _guesses(node, sizes)) for size in node.output.shape]
-    outputs, channels, *taps = fixed(node.inputs[1].shape) if (allowed := possible_points(op, node)) else (0, 0)
-    lanes = target.lanes(F32)
+    if not (allowed := possible_points(op, node)):
+        return []
+    batch, _, *extents = (dims.evaluate(size, _guesses(node, sizes)) for size in node.output.shape)
+    outputs, channels, *taps = fixed(node.inputs[1].shape)
 
-    def cost(places: int, points: int, depth: int, transforming: float) -> float:
-        """In multiplications of vectors."""
-        arithmetic = places * points * (depth * outputs + transforming * (depth + outputs)) / lanes
-        return math.hypot(arithmetic, _PER_WEIGHT * points * depth * outputs)
+    def cost(places: int, points: int, depth: int, transforming: int) -> float:
+        arithmetic = batch * places * points * (depth * outputs + transforming * (depth + outputs)) / target.lanes(F32)
+        return max(arithmetic, _PER_WEIGHT * points * depth * outputs)
 
-    costs = {0: _LEAST_GAIN * cost(shape[0] * math.prod(shape[2:]), math.prod(taps), channels, 0)}
+    costs = {0: _WORTHWHILE * cost(math.prod(extents), math.prod(taps), channels, 0)}
     for points in allowed:
         transforms = _transforms(op.window, points)
-        patches = math.prod(map(patches_along, shape[2:], op.window, transforms))
+        patches = math.prod(map(patches_along, extents, op.window, transforms))
         depth = channels * -(-taps[0] // transforms[0].taps)
-        costs[points] = cost(shape[0] * patches, math.prod(x.points for x in transforms), depth, _PER_TRANSFORM)
+        costs[points] = cost(patches, math.prod(x.points for x in transforms), depth, _PER_TRANSFORM)
     best = min(costs, key=costs.__getitem__)
     # Along one axis there is little arithmetic to hide a large block's fetching, unless the weights are large.
     usual = 4 if sum(count > 1 for count in taps) > 1 else 8 if outputs * channels > 128 * 128 else 2
