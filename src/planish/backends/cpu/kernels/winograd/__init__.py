@@ -35,7 +35,7 @@ _WEIGHT_RANGE = 1e-10, 1e10
 _GUESS = 256
 # The rule counts multiply-adds of vectors. Fetching a weight from memory takes as long as _PER_WEIGHT of them, and
 # transforming a vector as _PER_TRANSFORM. Both were fitted to 48 layers on Zen 3.
-_PER_WEIGHT, _PER_TRANSFORM = 1.6, 12
+_PER_WEIGHT, _PER_TRANSFORM = 1.6, 10
 # The method must take at most this share of the direct one's time, or it is not worth its memory and its rounding.
 _WORTHWHILE = 0.9
 
@@ -97,8 +97,8 @@ def possible_points(op: Conv, node: Node) -> list[int]:
         return []
     if not _are_ordinary(weights.op.payload.array):
         return []
-    # Rounding errors multiply from axis to axis.
-    allowed = {1: (4, 6, 8), 2: (4, 6)}.get(wide_axes, (4,))
+    # Rounding errors multiply from axis to axis, and with a stride so do the weights, for hardly any gain.
+    allowed = {1: (4, 6, 8), 2: (4,) if strided else (4, 6)}.get(wide_axes, (4,))
     return [points for points in allowed if all(x.outputs > 1 or x.taps == 1 for x in _transforms(op.window, points))]
 
 

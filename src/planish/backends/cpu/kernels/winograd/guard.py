@@ -10,14 +10,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from planish.backends.cpu.language import Int, Kernel, Lanes, Pointer, Val, Variable, dot, fma, select, smaller
+from planish.backends.cpu.language import Int, Kernel, Lanes, Pointer, Val, dot, fma, select, smaller
 from planish.ir.tensors import dense_strides
 from planish.ir.types import F32, F64, Array
 from planish.ops.views import fixed
 
-# A patch may have this many times the energy of its quietest window. Even data has 2 to 6, so an output's error can
-# reach about eight times the usual one.
-_MOST_CONTRAST = 256
+# The mean energy of a patch's pixels may be this many times that in its quietest window. So an output's error can reach
+# eight times what it is on even data.
+_MOST_CONTRAST = 64
 # Energies are float32. With the loudest channel scaled so, patches from 1e-20 to 1e14 are judged, and others fail.
 _LOUDEST, _FAINTEST, _LEAST_ENERGY = 2.0**16, 2.0**-24, 2.0**-100
 
@@ -43,16 +43,14 @@ class Guard:
         self.row_strides = fixed(dense_strides((*points[:-1], self.width)))[:-1]
         self.energies = k.scratch(F32, math.prod(points[:-1]) * self.width)
 
-    def start_row(self) -> list[Variable]:
-        return [self.k.variable(0, F32, self.k.target.lanes(F32)) for _ in range(self.points[-1])]
-
-    def add(self, row: Sequence[Variable], pixels: Sequence[Val], channels: Lanes) -> None:
-        scale = self.scales[channels]
-        for energy, scaled in zip(row, [pixel * scale for pixel in pixels]):
-            energy.value = fma(scaled, scaled, energy.value)
-
-    def end_row(self, row: Sequence[Variable], outer: Sequence[Int], piece: Int) -> None:
-        """The pieces of a long window lie on top of each other."""
+    def weigh(self, pixels: Sequence[Pointer], channels: int, outer: Sequence[Int], piece: Int) -> None:
+        """Find the energies of one row. The pieces of a long window lie on top of each other."""
+        k, lanes = self.k, self.k.target.lanes(F32)
+        row = [k.variable(0, F32, lanes) for _ in pixels]
+        for part in k.vectors(channels, lanes):
+            scale = self.scales[part]
+            for energy, scaled in zip(row, [pixel[part] * scale for pixel in pixels]):
+                energy.value = fma(scaled, scaled, energy.value)
         sums = _lane_sums([energy.value for energy in row], self.width)
         self.energies[self._row(outer)] = sums + select(piece > 0, self.energies[self._row(outer)], 0)
 
@@ -69,7 +67,8 @@ class Guard:
             shifts = [[min(i * self.strides[-1] + t, width - 1) for i in range(width)] for t in range(self.taps[-1])]
             quietest.value = smaller(quietest.value, _total([columns.shuffle(shift) for shift in shifts]))
         whole, least = total.value.fold(Val.__add__), Lanes(0, width, outputs[-1]).where(quietest.value, math.inf)
-        return (whole > _LEAST_ENERGY) & (whole < math.inf) & (whole / _MOST_CONTRAST <= least.fold(smaller))
+        share = math.prod(self.taps) / math.prod(self.points) / _MOST_CONTRAST
+        return (whole > _LEAST_ENERGY) & (whole < math.inf) & (whole * share <= least.fold(smaller))
 
     def _row(self, outer: Sequence[Int]) -> Lanes:
         return Lanes(dot(outer, self.row_strides), self.width)

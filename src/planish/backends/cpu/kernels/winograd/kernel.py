@@ -156,13 +156,11 @@ class _Patches:
         k, lanes = self.k, self.tile.lanes
         for outer in k.grid(self.points[:-1]):
             sources = [self.pixel(batch, corner, [*outer, point]) for point in range(self.points[-1])]
-            line, energies = place + dot(outer, self.point_strides[:-1]) * self.input_stride, self.guard.start_row()
+            line = place + dot(outer, self.point_strides[:-1]) * self.input_stride
             for part in k.vectors(self.channels, lanes):
-                pixels = [source[part] for source in sources]
-                self.guard.add(energies, pixels, part)
-                for point, value in enumerate(self.transforms[-1].forward(pixels)):
+                for point, value in enumerate(self.transforms[-1].forward([source[part] for source in sources])):
                     (line + point * self.input_stride)[Lanes(part.start, lanes)] = value
-            self.guard.end_row(energies, outer, piece)
+            self.guard.weigh(sources, self.channels, outer, piece)
         for axis, transform in enumerate(self.transforms[:-1]):
             self.in_place(place, self.input_stride, self.channels, self.points, axis, transform.forward)
 
