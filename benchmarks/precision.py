@@ -20,7 +20,7 @@ import planish
 from planish.cli.terminal import progress, reporting
 from planish.cli.timing import Runner, race, relative_error
 from planish.options import thread_count
-from planish.runtime.engine_file import EngineFile
+from planish.serialization.engine_file import EngineFile
 
 MODES: dict[str, dict[str, Any]] = {
     "f32": {},

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from planish.backends.cpu import limits
+from planish.backends.cpu import roofline as limits
 from planish.backends.cpu.targets import find_target
 
 

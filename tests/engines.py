@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from planish import compiler
-from planish.backends.cpu import CpuDevice
+from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.targets import TARGETS, find_target
 from planish.ir.dims import Symbol
 from planish.ir.rewrite import drop_dead_nodes

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
 
-from planish.runtime.ragged import Ragged
+from planish.interface.ragged import Ragged
 
 DTYPES = st.sampled_from([np.float32, np.int64, np.uint8, ml_dtypes.bfloat16])
 SIZES = st.sampled_from([2, 3, 1, 5, 4, 0])

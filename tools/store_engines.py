@@ -12,7 +12,7 @@ import onnx
 import torch
 
 import planish
-from planish.runtime.engine_file import FORMAT
+from planish.serialization.engine_file import FORMAT
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 sys.path.insert(0, str(TESTS))

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from planish.compiler import compile, load
+from planish.engine import Engine
 from planish.errors import (
     AccuracyError,
     EngineFileError,
@@ -13,8 +14,7 @@ from planish.errors import (
     PluginError,
     UnsupportedError,
 )
-from planish.runtime.engine import Engine
-from planish.runtime.ragged import Ragged
+from planish.interface.ragged import Ragged
 
 if TYPE_CHECKING:
     from planish import backend, plugin, ray

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from planish import options
 from planish.backends.choosing import device_for_stored, find_device, find_devices
 from planish.backends.device import Device
+from planish.engine import Engine
 from planish.errors import PlanishError, UnsupportedError
 from planish.ir import records
 from planish.ir.dims import TooManyTerms
@@ -23,12 +24,11 @@ from planish.ir.dumps import dump, dumping
 from planish.ir.graph import Graph
 from planish.ir.payload import Payload
 from planish.ir.text import format_graph
-from planish.runtime.engine import Engine
-from planish.runtime.engine_file import EngineFile, release
 from planish.runtime.executable import Executable
 from planish.runtime.runner import Runner
-from planish.runtime.storing import Draft
-from planish.runtime.system import trim_heap
+from planish.serialization.engine_file import EngineFile, release
+from planish.serialization.storing import Draft
+from planish.system import trim_heap
 from planish.workshop import Workshop
 
 T = TypeVar("T")
@@ -89,7 +89,7 @@ def compile(
     # Loading and running an engine must not pay for these imports.
     from planish.frontends.models import import_model, is_pytorch
     from planish.passes.halves import widen_halves
-    from planish.passes.narrow.stored import use_stored_types
+    from planish.passes.quantization.stored import use_stored_types
     from planish.precision import choose_precision
 
     options.check_choices(precision=precision, tune=tune)
@@ -139,9 +139,9 @@ def _swept(result: T, is_large: bool) -> T:
 
 def _optimized(graph: Graph, kind: str, precision: str, ragged: str | None) -> Graph:
     from planish.passes import optimize
-    from planish.passes.picks import move_picks
     from planish.passes.plugins import restrict_plugins
     from planish.passes.ragged_ports import with_ragged_ports
+    from planish.passes.slice_hoisting import hoist_slices
 
     _log.info("Optimising the graph")
     graph = optimize(restrict_plugins(graph, precision, kind), _dump_graph)
@@ -151,7 +151,7 @@ def _optimized(graph: Graph, kind: str, precision: str, ragged: str | None) -> G
         if shortfall:
             warnings.warn(shortfall, stacklevel=3)
         graph = optimize(graph, _dump_graph)
-    return move_picks(graph)  # only now, since removing the padding expects every layer to have all tokens
+    return hoist_slices(graph)  # only now, since removing the padding expects every layer to have all tokens
 
 
 def build(graph: Graph, workshop: Workshop, draft: Draft | None = None) -> Engine:

@@ -5,15 +5,15 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from planish.backends.cpu.runtime.pool import MOST_THREADS
 from planish.errors import InputError, PlanishError, UnsupportedError
+from planish.interface.feeds import arrays_for, bind_sizes
+from planish.interface.parcels import pack_feed
+from planish.interface.ragged import Ragged
 from planish.ir import records
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
-from planish.runtime.feeds import arrays_for, bind_sizes
-from planish.runtime.parcels import pack_feed
-from planish.runtime.pool import MOST_THREADS
-from planish.runtime.ragged import Ragged
-from planish.runtime.system import usable_cores
+from planish.system import usable_cores
 
 _CHOICES = {"precision": ["f32", "bf16", "f16", "int8", "auto"], "tune": ["off", "quick", "full"]}
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from planish.backends.cpu.runtime.driver import Driver
 from planish.compat.columns import Columns
 from planish.compiler import load
+from planish.engine import Engine
 from planish.errors import PlanishError
 from planish.ir.types import U8, Array
-from planish.runtime.driver import Driver
-from planish.runtime.engine import Engine
-from planish.runtime.system import usable_cores
+from planish.system import usable_cores
 
 __all__ = ["Predictor"]
 

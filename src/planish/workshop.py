@@ -13,10 +13,10 @@ from planish.ir.text import format_program
 from planish.ir.types import Array
 from planish.ir.variants import Variant
 from planish.lowering import lower
-from planish.runtime.engine_file import release
 from planish.runtime.executable import Executable, Step
 from planish.runtime.runnable import Runnable
 from planish.runtime.runner import Runner
+from planish.serialization.engine_file import release
 from planish.tuning.combinations import AutoTuneCombination, variants_of
 from planish.tuning.settling import narrowed, settle
 

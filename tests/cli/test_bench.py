@@ -20,7 +20,7 @@ from planish.cli.ports import convention_of
 from planish.cli.timing import Timing, race, relative_error
 from planish.frontends.models import import_model
 from planish.frontends.onnx import import_onnx
-from planish.runtime.engine_file import EngineFile
+from planish.serialization.engine_file import EngineFile
 
 AGAINST = ["--against", "onnxruntime", "--rounds", "1", "--threads", "1"]
 

@@ -21,7 +21,7 @@ from planish.backends.choosing import find_device
 from planish.cli.inspecting import flow
 from planish.cli.inspecting.drawing import lanes_of
 from planish.cli.inspecting.report import Vertex
-from planish.runtime.engine_file import EngineFile
+from planish.serialization.engine_file import EngineFile
 
 OTHER = "aarch64" if platform.machine() == "x86_64" else "x86-64"
 HOSTILE = '</script></style><img src=x onerror="document.title=1337">[bold]{0}%s\x1b[2J\n\'"&amp;'

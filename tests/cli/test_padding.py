@@ -5,7 +5,7 @@ from cli.harness import fail, planish, succeed
 from tiny_encoder import LEAKING, PACKABLE, encoder
 
 from planish.cli.made_inputs import make_feed
-from planish.runtime.engine_file import EngineFile
+from planish.serialization.engine_file import EngineFile
 
 
 @pytest.fixture(autouse=True)

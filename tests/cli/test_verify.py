@@ -15,7 +15,7 @@ from tiny_encoder import PACKABLE, encoder
 
 from planish.backends.cpu import elementwise
 from planish.ops.plugins import PLUGINS
-from planish.passes import ragged_ports, scales, siblings
+from planish.passes import horizontal_fusion, ragged_ports, scales
 
 CHAIN = """
     [first] a = MatMul(x, w)  [shift] b = Add(a, x)  [rectify] c = Relu(b)
@@ -90,8 +90,8 @@ def test_a_fault_that_exposing_values_would_hide(monkeypatch):
 
 
 def test_a_fault_that_needs_another_output(monkeypatch):
-    right = siblings.narrow
-    monkeypatch.setattr(siblings, "narrow", lambda x, axis, start, size: right(x, axis, 0, size))
+    right = horizontal_fusion.narrow
+    monkeypatch.setattr(horizontal_fusion, "narrow", lambda x, axis, start, size: right(x, axis, 0, size))
     body = """[a] a = Relu(x)  [left] l = MatMul(a, w)  [right] r = MatMul(a, v)  [y] y = Transpose(l)
         [turn] b = Transpose(r)  [end] z = Neg(b)  [far] t = Abs(x)"""
     report = mismatch(save(body, "y, z, t"), "--tune", "off", "-o", "small.onnx")

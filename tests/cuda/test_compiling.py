@@ -6,7 +6,7 @@ import pytest
 from cuda.harness import executable_of, sources_of, window_for
 from engines import graph_of, tensor, weights
 
-from planish.backends.cuda import CudaDevice
+from planish.backends.cuda.device import CudaDevice
 from planish.backends.cuda.kernels.registry import Tactic
 from planish.ir.types import BF16, BOOL, F16, F32, F64, I8, I32, I64, U8, U64
 from planish.ops import Attention, BlockMatMul, Conv, MatMul, Normalize, PackedAttention, Pool, Scan, Scatter, Softmax
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.parametrize("capability", [80, 90])
 
 def compiled(capability, function, *types, tactic=0, wide=False):
     """By name. No pipeline is shortened to fit."""
-    from planish.backends.cuda.compiling import compile_kernel
+    from planish.backends.cuda.runtime.compiling import compile_kernel
 
     executable = executable_of(graph_of(function, *types), CudaDevice(capability, None), tactic, tf32=True)
     kernels = {source.name: compile_kernel(source, wide, capability, 1 << 30) for source in sources_of(executable)}
@@ -115,7 +115,7 @@ def test_every_function(dtype, capability):
 
 def test_each_lane_of_a_signed_range_gets_its_own_quotient(capability):
     """Triton takes a range that is divided to be positive, and shares one quotient among neighbours."""
-    from planish.backends.cuda.compiling import compile_kernel
+    from planish.backends.cuda.runtime.compiling import compile_kernel
 
     graph = graph_of(lambda x: x + apply("div", iota(4096) - 16, 4), tensor(4096, dtype=I64))
     (source,) = sources_of(executable_of(graph, CudaDevice(capability, None)))

@@ -10,7 +10,7 @@ from engines import assert_close, graph_of, random, tensor, weights
 
 from planish import UnsupportedError, compiler
 from planish.backends.choosing import find_device
-from planish.backends.cuda import CudaDevice
+from planish.backends.cuda.device import CudaDevice
 from planish.ir.types import F16, F32
 from planish.ops import MatMul
 from planish.ops.interpreter import interpret
@@ -22,7 +22,7 @@ torch = pytest.importorskip("torch")
 @pytest.fixture
 def fake(monkeypatch):
     """A Gpu whose streams and graphs only write down what is asked of them."""
-    from planish.backends.cuda.gpu import Gpu
+    from planish.backends.cuda.runtime.gpu import Gpu
 
     log, current = [], []
 
@@ -59,7 +59,7 @@ def fake(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current[-1])
     for name, stand_in in {"CUDAGraph": Graph, "stream": on}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    monkeypatch.setattr("planish.backends.cuda.gpu._private_stream", Stream)
+    monkeypatch.setattr("planish.backends.cuda.runtime.gpu._private_stream", Stream)
     return Gpu(0), log
 
 

@@ -5,8 +5,8 @@ import pytest
 from cuda.harness import built, check, window_for
 from engines import awkward_values, random, step_names, tensor, weights
 
-from planish.backends.cuda import sizes as cuda_sizes
 from planish.backends.cuda.kernels.registry import Tactic
+from planish.backends.cuda.runtime import sizes as cuda_sizes
 from planish.ir.types import BF16, BOOL, F16, F32, F64, FLOATS, I8, I32, I64, ORDERED, U8, U32, U64
 from planish.ops import (
     ArgSort,

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("anywhere")
 
 def on_device(array):
     """Where `device="cuda"` keeps its tensors."""
-    from planish.backends.cuda.finding import find_machine
+    from planish.backends.cuda.runtime.finding import find_machine
 
     return torch.tensor(array, device=find_machine(None).device)
 
@@ -138,7 +138,7 @@ def test_a_profile_has_every_step():
 
 
 def test_a_python_plugin_gets_the_gpu_s_tensors_and_the_stream(monkeypatch):
-    from planish.backends.cuda.finding import find_machine
+    from planish.backends.cuda.runtime.finding import find_machine
     from planish.ops.plugins import PLUGINS
 
     seen = []
@@ -162,7 +162,7 @@ def test_a_python_plugin_gets_the_gpu_s_tensors_and_the_stream(monkeypatch):
 
 def test_the_tuner_checks_and_times_the_tactics_and_an_engine_keeps_the_winner(monkeypatch, tmp_path):
     from planish.backends.cuda.kernels.registry import Tactic
-    from planish.backends.cuda.runner import GpuRunner
+    from planish.backends.cuda.runtime.runner import GpuRunner
 
     def time_steps(runner, arrays, cold=False):
         times = measured(runner, arrays, cold)
@@ -170,7 +170,7 @@ def test_the_tuner_checks_and_times_the_tactics_and_an_engine_keeps_the_winner(m
 
     measured = GpuRunner.time_steps
     monkeypatch.setattr(GpuRunner, "time_steps", time_steps)
-    monkeypatch.setattr("planish.backends.cuda.interpreter.Interpreter.identity", "a GPU")
+    monkeypatch.setattr("planish.backends.cuda.runtime.interpreter.Interpreter.identity", "a GPU")
     model = parsed("product (float[64, 128] a, float[128, 64] b) => (float[64, 64] y) { y = MatMul(a, b) }")
     planish.compile(model, device="cuda", tune="full", timing_cache=tmp_path / "timings").save(tmp_path / "engine")
     engine, a, b = planish.load(tmp_path / "engine"), random((64, 128)), random((128, 64))

@@ -66,7 +66,7 @@ def test_it_is_a_step_on_the_gpu_and_a_saved_engine_needs_no_module(anywhere, re
 
 
 def test_it_compiles(register):
-    from planish.backends.cuda.compiling import compile_kernel
+    from planish.backends.cuda.runtime.compiling import compile_kernel
 
     register()
     (source,) = sources_of(planish.compile(MODEL, target="sm_90")._file.executable("sm_90"))

@@ -57,7 +57,7 @@ def test_a_capture_with_a_library_call_is_for_exact_sizes_and_addresses():
 
 
 def test_the_captures_are_bounded(monkeypatch):
-    monkeypatch.setattr("planish.backends.cuda.context.MOST_CAPTURES", 2)
+    monkeypatch.setattr("planish.backends.cuda.runtime.context.MOST_CAPTURES", 2)
     engine = built(lambda x: x + 1, tensor("n"))
     for size in (8000, 8000, 4000, 2000, 1000, 8000):
         engine.agrees({"x0": random((size,))})
@@ -85,7 +85,7 @@ def test_another_library_s_tensor_enters_through_dlpack(monkeypatch):
     class Foreign:
         __dlpack__, __dlpack_device__ = x.__dlpack__, x.__dlpack_device__
 
-    monkeypatch.setattr("planish.backends.cuda.tensors._ON_A_GPU", [x.__dlpack_device__()[0]])
+    monkeypatch.setattr("planish.backends.cuda.runtime.tensors._ON_A_GPU", [x.__dlpack_device__()[0]])
     assert torch.equal(engine.run({"x0": Foreign()})["y0"], x * 2)
     assert engine.context.words[0] == x.data_ptr()
 
@@ -139,7 +139,7 @@ def test_running_out_of_memory_says_how_much_was_needed():
 
 
 def test_the_host_waits_only_where_it_must(monkeypatch):
-    from planish.backends.cuda import tensors
+    from planish.backends.cuda.runtime import tensors
 
     waits, to_host = [], tensors.to_host
     monkeypatch.setattr(tensors, "to_host", lambda *given: waits.append(1) or to_host(*given))

@@ -11,7 +11,7 @@ from generated.draft import MOVES, Draft, extremes, numbers
 from generated.guards import Guards
 from generated.tokens import TOKEN_MOVES, embedding
 
-from planish.backends.cpu import CpuDevice
+from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.kernels.winograd import SCHEMES, possible_points
 from planish.backends.cpu.targets import TARGETS
 from planish.ir import dims, records
@@ -24,10 +24,10 @@ from planish.ops import Cast, Conv
 from planish.ops.build import GraphBuilder
 from planish.passes import optimize
 from planish.passes.halves import widen_halves
-from planish.passes.narrow.stored import use_stored_types
 from planish.passes.padding import remove_padding
-from planish.passes.picks import move_picks
-from planish.runtime.system import this_processor
+from planish.passes.quantization.stored import use_stored_types
+from planish.passes.slice_hoisting import hoist_slices
+from planish.system import this_processor
 from planish.tuning.combinations import variants_of
 from planish.workshop import Workshop
 
@@ -134,7 +134,7 @@ class Case:
             if self.is_ragged:
                 unpadded = remove_padding(graph, graph.input_names[0])
                 graph, self.token_outputs = optimize(unpadded.graph), list(unpadded.token_outputs)
-            graph = use_stored_types(move_picks(graph), products)
+            graph = use_stored_types(hoist_slices(graph), products)
             graph = widen_halves(graph, rng.choice([products.halves, HALVES])) if widens else graph
             verify(graph)
         variants = {}

@@ -9,10 +9,10 @@ from unittest.mock import patch
 import numpy as np
 
 from planish import lowering
-from planish.backends import cpu
-from planish.runtime.context import Context
-from planish.runtime.driver import Driver
-from planish.runtime.system import address_of
+from planish.backends.cpu import device as cpu
+from planish.backends.cpu.runtime.context import Context
+from planish.backends.cpu.runtime.driver import Driver
+from planish.system import address_of
 
 _protect = ctypes.CDLL(None).mprotect
 _protect.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]

@@ -10,7 +10,7 @@ import pytest
 from engines import HOST, graph_of, tensor, weights
 from generated.guards import Guards
 
-from planish.backends.cpu import CpuDevice
+from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.language import Kernel
 from planish.ir import records
 from planish.ir.tensors import Load

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from engines import HOST, SCHEDULES, assert_close, check_variants, feed_of, graph_of, tensor, weights
 
-from planish.backends.cpu import CpuDevice
-from planish.backends.cpu.kernels.contraction import PLANS
-from planish.backends.cpu.kernels.dots import Dot
+from planish.backends.cpu.device import CpuDevice
+from planish.backends.cpu.kernels.dot_instructions import Dot
+from planish.backends.cpu.kernels.gemm import PLANS
 from planish.backends.cpu.kernels.winograd import SCHEMES
 from planish.backends.cpu.targets import TARGETS
 from planish.ir.types import F32, I8, I32, U8

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from engines import HOST, SCHEDULES, assert_close, engine_of, feed_of, graph_of, random, tensor, weights
 
-from planish.backends.cpu import CpuDevice
+from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.kernels.winograd import SCHEMES, possible_points
 from planish.ir.dims import Symbol
 from planish.ir.types import F32

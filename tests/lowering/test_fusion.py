@@ -3,7 +3,7 @@
 import numpy as np
 from engines import HOST, check, graph_of, step_names, tensor, weights
 
-from planish.backends.cpu import CpuDevice
+from planish.backends.cpu.device import CpuDevice
 from planish.lowering import lower
 from planish.ops import Conv, Normalize, Slide
 from planish.ops.build import apply, concat, matmul, narrow, reduce, reshape, transpose

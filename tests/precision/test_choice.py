@@ -13,7 +13,7 @@ import planish
 from planish.ops import Elementwise, Softmax
 from planish.precision.comparing import relative_error
 from planish.precision.search import hazards_of
-from planish.runtime.system import this_processor
+from planish.system import this_processor
 from planish.workshop import Workshop, _Trial
 
 WIDTH = 256

@@ -11,7 +11,7 @@ from planish.ops.build import apply, matmul
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.ops.products import FastProducts
-from planish.passes.narrow.lowering import Lowering, Ranges, modes_for
+from planish.passes.quantization.lowering import Lowering, Ranges, modes_for
 from planish.precision.comparing import relative_error
 
 ERRORS = {"f16": 5e-4, "int16": 8e-4, "bf16": 4e-3, "int8": 2e-2}

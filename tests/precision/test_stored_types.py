@@ -17,8 +17,8 @@ from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.ops.products import FastProducts
 from planish.passes import optimize
-from planish.passes.narrow.siblings import merge_narrow_siblings
-from planish.passes.narrow.stored import use_stored_types
+from planish.passes.quantization.horizontal_fusion import fuse_quantized_horizontally
+from planish.passes.quantization.stored import use_stored_types
 
 RNG = np.random.default_rng(0)
 PLAIN = FastProducts()
@@ -212,7 +212,7 @@ def test_projections_that_disagree_on_the_depth_are_left_to_their_checks():
         return [transpose(MatMul(I32)(x, constant(codes(I8, depth, 2))), (1, 0)) for depth in (3, 4)]
 
     with pytest.raises(InputError, match="cannot multiply"):
-        interpret(merge_narrow_siblings(graph_of(function, tensor("n", "k", dtype=U8))), {"x0": codes(U8, 2, 3)})
+        interpret(fuse_quantized_horizontally(graph_of(function, tensor("n", "k", dtype=U8))), {"x0": codes(U8, 2, 3)})
 
 
 def test_shared_weights_are_stored_once():

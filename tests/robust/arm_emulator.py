@@ -17,14 +17,14 @@ from unittest.mock import patch
 import llvmlite.binding as llvm
 import numpy as np
 
-from planish.backends.cpu import CpuDevice
+from planish import system
+from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.language import Library
 from planish.backends.cpu.machine_code import object_code
 from planish.backends.cpu.pool import emit_pool
-from planish.runtime import system
-from planish.runtime.driver import Driver
-from planish.runtime.linker import Image
-from planish.runtime.pool import Pool
+from planish.backends.cpu.runtime.driver import Driver
+from planish.backends.cpu.runtime.linker import Image
+from planish.backends.cpu.runtime.pool import Pool
 from planish.runtime.weights import pack_weights
 
 ARENA, ARENA_BYTES, STACK_BYTES, PATIENCE_SECONDS = 0x20_0000_0000, 1 << 32, 1 << 20, 120
@@ -179,8 +179,8 @@ class Emulator:
         with (
             patch.multiple(system, allocate=self.allocate, start_thread=self._start_thread),
             patch.object(system, "allocate_for_good", lambda size: system.address_of(self.allocate(size))),
-            patch("planish.runtime.pool.link", self._link),
-            patch("planish.runtime.driver.link", self._link),
+            patch("planish.backends.cpu.runtime.pool.link", self._link),
+            patch("planish.backends.cpu.runtime.driver.link", self._link),
         ):
             yield
 

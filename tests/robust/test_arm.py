@@ -9,12 +9,12 @@ from engines import check, check_variants, random, tensor, weights
 from robust.arm_emulator import EmulatedDevice, Emulator
 
 from planish.backends.cpu.kernels.winograd import SCHEMES
+from planish.backends.cpu.runtime.pool import PoolWord
 from planish.backends.cpu.targets import TARGETS
 from planish.errors import InputError
 from planish.ir.types import BF16, F16, F32, I8, I16, I32, I64, U8
 from planish.ops import Attention, Conv, MatMul, Normalize, Slide, Softmax
 from planish.ops.build import apply, cast, gather, iota, matmul, reduce
-from planish.runtime.pool import PoolWord
 
 QEMU = shutil.which("qemu-aarch64") or shutil.which("qemu-aarch64-static")
 pytestmark = pytest.mark.skipif(not QEMU, reason="needs qemu-user")

@@ -13,12 +13,12 @@ from engines import HOST, engine_of, tensor
 from runtime.processes import in_a_fork
 
 import planish
+from planish import system
 from planish.backends.cpu.language import Function, Library
 from planish.backends.cpu.machine_code import object_code
+from planish.backends.cpu.runtime.linker import link
 from planish.ir.types import F64
 from planish.ops.build import apply
-from planish.runtime import system
-from planish.runtime.linker import link
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 libc = ctypes.CDLL(None)

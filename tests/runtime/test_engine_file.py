@@ -15,7 +15,7 @@ from engines import HOST
 from runtime.files import edit_manifest
 
 import planish
-from planish.runtime import system
+from planish import system
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ def test_an_engine_outlives_its_file(saved, make_feed, assert_right):
 def test_a_full_disk_leaves_the_old_file_whole(saved, unnamed_files, monkeypatch):
     engine, whole, limits = planish.load(saved), saved.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     if not unnamed_files:
-        monkeypatch.setattr("planish.runtime.system.unnamed_file", lambda folder: None)
+        monkeypatch.setattr("planish.system.unnamed_file", lambda folder: None)
     saved.chmod(0o600)
     for room in (0, len(whole) // 2, len(whole) - 1):
         with pytest.raises(planish.EngineFileError, match="cannot write"):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from planish import InputError, PlanishError, Ragged
+from planish.interface.feeds import as_array
 from planish.ir.types import BF16, BOOL, F16, F32, F64, I8, I64, STRING, U64
-from planish.runtime.feeds import as_array
 
 
 @pytest.mark.parametrize(

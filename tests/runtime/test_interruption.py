@@ -13,14 +13,15 @@ from engines import HOST, build, engine_of, feed_of, graph_of, random, tensor, w
 from runtime.processes import in_a_fork, interrupted, meanwhile
 
 import planish
-from planish.backends.cpu import CpuDevice, entry
+from planish.backends.cpu import entry
+from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.language import kernels
+from planish.backends.cpu.runtime.frame import Status
+from planish.backends.cpu.runtime.interruption import Cancellation
 from planish.ir.types import F32, I64
 from planish.ops import ArgSort, Attention
 from planish.ops.build import apply, gather, iota, matmul, reduce
 from planish.ops.folding import constant
-from planish.runtime.frame import Status
-from planish.runtime.interruption import Cancellation
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 HEADER = '<ir_version: 10, opset_import: ["" : 21]>'

@@ -17,7 +17,7 @@ from engines import random
 from runtime.processes import in_a_fork, interrupted, meanwhile
 
 import planish
-from planish.runtime import system
+from planish import system
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:this engine was built")
 HEADER = '<ir_version: 10, opset_import: ["" : 21]>'

@@ -14,9 +14,10 @@ from engines import engine_of, random, tensor, weights
 from runtime.processes import in_a_fork
 
 import planish
+from planish import system
 from planish.ops import ArgSort
 from planish.ops.build import matmul
-from planish.runtime import idle, system
+from planish.runtime import idle
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 SMALL, LARGE = ({"x0": random((rows, 8))} for rows in (1, 10_000))  # the latter takes 40 MB between the products

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from ragged_cases import assert_holds, batches, piece_lists, views
 
 from planish.errors import InputError, PlanishError
-from planish.runtime.ragged import Ragged
+from planish.interface.ragged import Ragged
 
 many = settings(max_examples=100, deadline=None, derandomize=True)
 
@@ -227,7 +227,7 @@ def test_an_index_out_of_range_is_also_what_python_expects():
 def test_only_the_conversions_need_torch():
     script = """if True:
         import sys
-        from planish.runtime.ragged import Ragged
+        from planish.interface.ragged import Ragged
         batch = Ragged([[1], [2, 3]])
         assert "torch" not in sys.modules
         sys.modules["torch"] = None

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ragged_cases import assert_holds, batches, piece_lists, views
 
 from planish.errors import InputError, UnsupportedError
-from planish.runtime.ragged import Ragged
+from planish.interface.ragged import Ragged
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

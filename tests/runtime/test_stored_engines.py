@@ -9,7 +9,7 @@ from runtime import stored_plugins
 
 import planish
 from planish.ops.plugins import PLUGINS
-from planish.runtime.engine_file import FORMAT
+from planish.serialization.engine_file import FORMAT
 
 STORED = Path(__file__).parent / "stored"
 pytestmark = pytest.mark.filterwarnings("ignore:this engine was built")

@@ -12,9 +12,9 @@ from runtime.files import edit_manifest, members
 
 import planish
 from planish.backends import choosing
-from planish.backends.cpu import CpuDevice
+from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.targets import TARGETS
-from planish.runtime.engine_file import EngineFile
+from planish.serialization.engine_file import EngineFile
 
 FOREIGN = "aarch64" if HOST.processor.architecture == "x86_64" else "x86-64-v3"
 FOREIGN_DOTS = "aarch64-dotprod" if HOST.processor.architecture == "x86_64" else "x86-64-v3-vnni"

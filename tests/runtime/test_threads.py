@@ -5,12 +5,12 @@ import pytest
 from engines import HOST, build, feed_of, graph_of, tensor, weights
 
 import planish
-from planish.backends.cpu import CpuDevice
+from planish import system
+from planish.backends.cpu.device import CpuDevice
 from planish.ir.types import F32
 from planish.ops import Attention, Conv, Normalize, Scan, Slide, Softmax
 from planish.ops.build import iota, matmul, reduce, transpose
 from planish.ops.folding import constant
-from planish.runtime import system
 
 
 def test_results_do_not_depend_on_the_thread_count():

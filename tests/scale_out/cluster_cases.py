@@ -22,7 +22,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import planish
 from planish.ray import Predictor
-from planish.runtime.system import usable_cores
+from planish.system import usable_cores
 
 sys.path.insert(0, str(ROOT / "examples"))
 import ray_embed

@@ -7,8 +7,8 @@ from engines import graph_of, tensor
 from planish.ir.types import F32
 from planish.ir.variants import Variant
 from planish.ops import Softmax
-from planish.tuning.assignment import cheapest
 from planish.tuning.choice import choose
+from planish.tuning.pbqp import cheapest
 
 LINEAR, HWC = (Variant((F32, F32), (layout, layout)) for layout in ("LINEAR", "HWC"))
 

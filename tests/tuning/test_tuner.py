@@ -10,7 +10,7 @@ import pytest
 from engines import HOST, assert_close, feed_of, graph_of, tensor, weights
 
 from planish import compiler
-from planish.backends.cpu import CpuDevice
+from planish.backends.cpu.device import CpuDevice
 from planish.ir.dims import Symbol
 from planish.ir.types import F32, I64, U8
 from planish.ops import Attention, BlockMatMul, Conv, Slide

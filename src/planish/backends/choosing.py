@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from planish.backends.cpu import CpuDevice
+from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.targets import TARGETS, find_target
 from planish.backends.device import Device
 from planish.errors import UnsupportedError
-from planish.runtime.system import this_processor
+from planish.system import this_processor
 
 
 def find_devices(device: str, target: str | Sequence[str] | None, threads: int) -> list[Device]:
@@ -27,8 +27,8 @@ def find_device(device: str, target: str | None, threads: int) -> Device:
         return CpuDevice(find_target(target), threads)
     number, wanted = None if device == "cpu" else _gpu_number(device), _capability(target)
 
-    from planish.backends.cuda import CudaDevice
-    from planish.backends.cuda.finding import LEAST_CAPABILITY, find_machine
+    from planish.backends.cuda.device import CudaDevice
+    from planish.backends.cuda.runtime.finding import LEAST_CAPABILITY, find_machine
 
     if target is None:
         machine = find_machine(number)

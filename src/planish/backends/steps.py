@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from planish import ops
+from planish.backends.cpu.runtime.frame import FrameLayout
 from planish.ir import dims, records
 from planish.ir.dims import Dim
 from planish.ir.graph import Graph
@@ -12,8 +13,7 @@ from planish.ir.types import DType
 from planish.ops.operations import operations
 from planish.ops.variants import Configured
 from planish.runtime.executable import Cost, Executable, HostCall, Step
-from planish.runtime.frame import FrameLayout
-from planish.runtime.system import Processor
+from planish.system import Processor
 
 
 def executable_of(

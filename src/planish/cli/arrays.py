@@ -23,8 +23,8 @@ from planish.cli.models import declared_shapes
 from planish.cli.ports import AnyPort, value_text
 from planish.compat.columns import WIDER
 from planish.errors import InputError, PlanishError
+from planish.interface.feeds import as_array
 from planish.ir.types import BF16, STRING, Array
-from planish.runtime.feeds import as_array
 
 Feed: TypeAlias = Mapping[str, Any]
 

@@ -16,8 +16,8 @@ from planish.cli.arrays import Feed, read_feed
 from planish.cli.models import declared_shapes, is_engine
 from planish.cli.syntax import parse_dims, parse_profile, parse_shapes
 from planish.cli.terminal import be_verbose, log
+from planish.engine import Engine
 from planish.errors import InputError, ModelError, PlanishError, PluginError
-from planish.runtime.engine import Engine
 
 Verbose = Annotated[
     bool, Option("--verbose", "-v", callback=be_verbose, help="List the stages, and give errors their traceback.")

@@ -57,7 +57,7 @@ def start_torch(model: Path, threads: int, outputs: Sequence[str | None]) -> Run
     from torch.export.graph_signature import ConstantArgument, InputKind
     from torch.utils import _pytree
 
-    from planish.ops.torch_tensors import array_of_tensor, tensor_of_array
+    from planish.interface.torch_tensors import array_of_tensor, tensor_of_array
 
     torch.set_num_threads(threads)
     with warnings.catch_warnings(action="ignore"), model.open("rb") as file:  # they are about PyTorch's own code

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from planish.cli.ports import users_ports
 from planish.cli.terminal import is_verbose, log
 from planish.errors import ModelError, PlanishError
-from planish.runtime.engine_file import EngineFile, release
+from planish.serialization.engine_file import EngineFile, release
 
 # No protobuf message of ONNX begins as a zip does.
 _ZIP_MAGIC = b"PK\x03\x04"

@@ -14,13 +14,13 @@ from planish.cli.made_inputs import MISFIT_HINT, make_feed
 from planish.cli.models import declared_shapes, is_engine
 from planish.cli.ports import convention_of
 from planish.cli.terminal import log
+from planish.engine import Engine
 from planish.errors import InputError
 from planish.ir import records
 from planish.ir.convention import Convention
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
-from planish.runtime.engine import Engine
-from planish.runtime.engine_file import EngineFile
+from planish.serialization.engine_file import EngineFile
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from planish.cli.models import is_engine
+from planish.engine import Port
 from planish.ir.convention import Unpadding
 from planish.ir.graph import Graph
 from planish.ir.types import FLOATS
-from planish.runtime.engine import Port
 
 
 def unpadding_of(graph: Graph) -> Unpadding | None:

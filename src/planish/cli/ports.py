@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from planish.cli.terminal import say
+from planish.engine import Port
 from planish.errors import InputError
 from planish.ir.convention import Convention, Parcel, plain_parcels
 from planish.ir.graph import Graph
 from planish.ir.types import STRING, DType
-from planish.runtime.engine import Port
 from planish.runtime.executable import Executable
 
 AnyPort: TypeAlias = Port | Parcel

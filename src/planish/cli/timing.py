@@ -23,7 +23,7 @@ import numpy as np
 from planish.cli.terminal import log
 from planish.errors import PlanishError
 from planish.ir.types import F64, Array
-from planish.runtime.system import resident_bytes
+from planish.system import resident_bytes
 
 Arrays: TypeAlias = Mapping[str, Array]
 Runner: TypeAlias = Callable[[Arrays], Arrays]

@@ -7,7 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from planish.engine import Engine, Port
 from planish.errors import InputError, UnsupportedError
+from planish.interface.feeds import memory_for
+from planish.interface.lists import expect_even, fitted, is_plain, plain_array
+from planish.interface.ragged import Ragged
 from planish.ir.types import (
     BF16,
     F32,
@@ -21,10 +25,6 @@ from planish.ir.types import (
     Array,
     DType,
 )
-from planish.runtime.engine import Engine, Port
-from planish.runtime.feeds import memory_for
-from planish.runtime.lists import expect_even, fitted, is_plain, plain_array
-from planish.runtime.ragged import Ragged
 
 # One array if the rows have one shape, and else a list of them.
 Rows: TypeAlias = Array | list[Array]

@@ -20,6 +20,7 @@ from torch.fx.node import map_arg
 
 from planish.compat.dynamo_weights import Compared, Constants, Frozen, is_worth_comparing
 from planish.compiler import compile
+from planish.engine import Engine
 from planish.errors import PlanishError, UnsupportedError
 from planish.frontends.torch import import_torch
 from planish.frontends.torch.decompositions import decompositions, keeping_whole
@@ -28,7 +29,6 @@ from planish.frontends.torch.operators.layouts import base_of, dense_order
 from planish.frontends.torch.program import Program
 from planish.ir.convention import Leaf, Nest, Signature
 from planish.options import thread_count
-from planish.runtime.engine import Engine
 
 # These describe a whole model's inputs, and torch.compile hands over pieces of one.
 _NOT_FOR_PIECES = "model", "samples", "shapes", "dims", "ragged", "target"

@@ -19,7 +19,7 @@ from onnx import TensorProto, helper
 from planish.compat.session_options import ENTRIES_THAT_COUNT, SessionOptions, constants_of
 from planish.errors import UnsupportedError
 from planish.frontends.onnx.reading import external_tensors
-from planish.runtime.system import libraries_with
+from planish.system import libraries_with
 
 _REGISTERS_OPERATORS = "RegisterCustomOps"
 _USE_OURS = "Use planish.SessionOptions, which has the same methods."

@@ -12,13 +12,13 @@ import numpy as np
 import onnx
 
 from planish import compiler
+from planish.engine import Engine
 from planish.errors import InputError, ModelError
 from planish.frontends.onnx.declarations import declared
 from planish.frontends.onnx.library import opsets_of, schema_of
 from planish.frontends.onnx.reading import ModelFile
 from planish.frontends.onnx.scope import initializers_of
-from planish.runtime.engine import Engine
-from planish.runtime.feeds import as_array
+from planish.interface.feeds import as_array
 
 _MOST_ENGINES = 8
 # Of the operands after these, only the types and shapes matter.

@@ -8,8 +8,8 @@ from typing import Any
 
 from planish.errors import InputError, UnsupportedError
 from planish.frontends.input_shapes import DimsOption, ShapesOption
+from planish.interface.calls import feeds_of
 from planish.ir.graph import Graph
-from planish.runtime.calls import feeds_of
 
 
 def import_model(

@@ -70,7 +70,7 @@ class TorchOp(HostOp):
         except ImportError:
             message = f"the step {self.name!r} runs in PyTorch, which is not installed."
             raise UnsupportedError(message, "Install it: pip install 'planish[torch]'") from None
-        from planish.ops.torch_tensors import array_of_tensor, tensor_of_array
+        from planish.interface.torch_tensors import array_of_tensor, tensor_of_array
 
         def argument(item: Any) -> Any:
             match item:

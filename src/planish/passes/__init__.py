@@ -5,8 +5,8 @@ from functools import partial
 
 from planish.ir.graph import Graph
 from planish.passes import arithmetic, attention, broadcasts, functions, gathers, scales, views
+from planish.passes.horizontal_fusion import fuse_horizontally
 from planish.passes.rules import apply_rules
-from planish.passes.siblings import merge_siblings
 from planish.passes.upsampling import move_upsampling
 
 __all__ = ["optimize"]
@@ -19,7 +19,7 @@ _PASSES: dict[str, Callable[[Graph], Graph]] = {
     "recognise": partial(apply_rules, rules=(*_SIMPLIFY, *functions.RULES, *attention.RULES)),
     "fold_scales": partial(apply_rules, rules=(*_SIMPLIFY, *scales.RULES)),
     "move_upsampling": move_upsampling,
-    "merge_siblings": merge_siblings,
+    "fuse_horizontally": fuse_horizontally,
 }
 
 

@@ -14,7 +14,7 @@ from planish.ir.graph import Graph, Node
 from planish.ir.text import format_graph
 from planish.ops.plugins import Plugin
 from planish.options import thread_count
-from planish.passes.narrow.lowering import Lowering, Mix, Mode, modes_for
+from planish.passes.quantization.lowering import Lowering, Mix, Mode, modes_for
 from planish.precision.comparing import has_nan
 from planish.precision.search import Search, error_shares
 from planish.precision.speeds import Speeds

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from planish.interface.ragged import Ragged
 from planish.ir.types import F64, FLOATS, NARROW_FLOATS, Array
-from planish.runtime.ragged import Ragged
 
 
 def pieces(value: Any) -> list[Array]:

@@ -12,7 +12,7 @@ from planish.ops import Conv
 from planish.ops.build import GraphBuilder, move_axis, transpose
 from planish.ops.folding import constant
 from planish.ops.operations import operations
-from planish.passes.narrow.lowering import HALF_OF, Lowering, Mode, weights_of
+from planish.passes.quantization.lowering import HALF_OF, Lowering, Mode, weights_of
 from planish.workshop import Workshop
 
 # A coarser mode must take at most this share of the time of every finer one. Less of a gain is not worth its error.

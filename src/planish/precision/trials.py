@@ -16,8 +16,8 @@ from planish.ir.rewrite import rebuild
 from planish.ir.types import F32, FLOATS, I8, TensorType
 from planish.ops import Conv, If
 from planish.ops.build import GraphBuilder, apply, as_value, broadcast, cast, concat, narrow, reduce, reshape
-from planish.passes.narrow.lowering import Mix, Mode, Ranges, weights_of
 from planish.passes.plugins import restrict_plugins
+from planish.passes.quantization.lowering import Mix, Mode, Ranges, weights_of
 from planish.precision.comparing import pieces, relative_error
 from planish.runtime.runnable import Runnable
 from planish.workshop import Workshop

@@ -1,1 +1,1 @@
-"""Running, saving and opening engines. Nothing here generates code, or imports a model format."""
+"""What the runners of all back ends share."""

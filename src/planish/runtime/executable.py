@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from planish.backends.cpu.runtime.frame import FrameLayout
 from planish.ir import records
 from planish.ir.convention import Convention
 from planish.ir.dims import Dim
@@ -9,8 +10,7 @@ from planish.ir.graph import Op
 from planish.ir.program import Require, Weight
 from planish.ir.tensors import IndexFault
 from planish.ir.types import DType, TensorType
-from planish.runtime.frame import FrameLayout
-from planish.runtime.system import Processor
+from planish.system import Processor
 
 
 @records.stored

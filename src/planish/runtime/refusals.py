@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from planish.backends.cpu.runtime.host_calls import at_node
 from planish.errors import InputError
 from planish.ir import dims, records
 from planish.ir.convention import owners
@@ -9,7 +10,6 @@ from planish.ir.dims import Polynomial, Symbol
 from planish.ir.program import Require
 from planish.ir.tensors import IndexFault
 from planish.runtime.executable import Executable
-from planish.runtime.host_calls import at_node
 
 
 class Refusals:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from planish.errors import InputError, UnsupportedError
+from planish.interface.batches import run_ragged
+from planish.interface.feeds import arrays_for
+from planish.interface.parcels import run_parcels
+from planish.interface.ragged import Ragged
 from planish.ir.convention import Convention, plain_parcels
-from planish.runtime.batches import run_ragged
 from planish.runtime.executable import Executable
-from planish.runtime.feeds import arrays_for
-from planish.runtime.parcels import run_parcels
-from planish.runtime.ragged import Ragged
 from planish.runtime.runner import Runner
 
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from planish import system
 from planish.ir.program import Packing, Weight
 from planish.ir.types import Array
-from planish.runtime import system
 
 # Each packing thread holds one plain weight, and memory bandwidth is soon used up.
 _MOST_THREADS = 4

@@ -9,7 +9,7 @@ from planish import ops
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.types import DType
 from planish.ir.variants import Layout, Variant
-from planish.tuning.assignment import cheapest
+from planish.tuning.pbqp import cheapest
 
 Form: TypeAlias = tuple[DType, Layout]
 # A node's position among its inputs and outputs; or None, for whatever has the model's own type in LINEAR.

@@ -26,7 +26,7 @@ from passes.padding.harness import (
     unpadded,
 )
 
-from planish.backends.cpu import CpuDevice
+from planish.backends.cpu.device import CpuDevice
 from planish.ir import dims
 from planish.ir.program import Allocate, walk
 from planish.ir.types import BOOL, F16, F32, I32, I64, U8

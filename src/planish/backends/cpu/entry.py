@@ -12,6 +12,7 @@ from planish.backends.cpu.kernels.registry import Generator
 from planish.backends.cpu.language import Function, Int, Kernel, Library, Pointer, Val, larger, select, smaller, times
 from planish.backends.cpu.language.kernels import emit_dim
 from planish.backends.cpu.pool import is_due, now
+from planish.backends.cpu.runtime.frame import FrameLayout, Status, Word
 from planish.ir import dims, records
 from planish.ir.dims import Atom, Dim, Shape
 from planish.ir.program import (
@@ -35,8 +36,7 @@ from planish.ir.tensors import Buffer, IndexFault, Load, Tensor
 from planish.ir.types import BOOL, F64, I64, DType
 from planish.ops.views import fixed
 from planish.runtime.executable import HostCall
-from planish.runtime.frame import FrameLayout, Status, Word
-from planish.runtime.system import COARSE_CLOCK
+from planish.system import COARSE_CLOCK
 
 # A run returns to Python so often, so that Ctrl-C can end it. Each time, its threads wait for the last of their chunks.
 _NANOSECONDS_PER_BREATHER = 100_000_000

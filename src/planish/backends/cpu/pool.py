@@ -12,10 +12,10 @@ from collections.abc import Callable
 
 from planish.backends.cpu.language import Function, Int, Library, Pointer, Val, larger, select, smaller
 from planish.backends.cpu.language.kernels import COUNT_CHUNKS
+from planish.backends.cpu.runtime.frame import Status, Word
+from planish.backends.cpu.runtime.pool import PoolWord, SeatWord
 from planish.ir.types import BOOL, I64
-from planish.runtime.frame import Status, Word
-from planish.runtime.pool import PoolWord, SeatWord
-from planish.runtime.system import COARSE_CLOCK, FINE_CLOCK
+from planish.system import COARSE_CLOCK, FINE_CLOCK
 
 # Between kernels a worker spins. After the first time it offers its core to others, and after the second it sleeps.
 _POLITE_NANOSECONDS = 30_000

@@ -13,7 +13,7 @@ from typing import NoReturn, TypeAlias
 from planish.ir import records
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.types import DType
-from planish.runtime.codec import Decoder, Encoder
+from planish.serialization.codec import Decoder, Encoder
 
 
 class Spare:

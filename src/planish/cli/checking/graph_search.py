@@ -15,9 +15,9 @@ from planish.ir.graph import Graph, Value
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ops.interpreter import interpret
 from planish.passes import optimize
-from planish.passes.narrow.stored import use_stored_types
-from planish.passes.picks import move_picks
 from planish.passes.plugins import restrict_plugins
+from planish.passes.quantization.stored import use_stored_types
+from planish.passes.slice_hoisting import hoist_slices
 from planish.precision import choose_precision
 from planish.workshop import Workshop
 
@@ -39,7 +39,7 @@ def search_graph(
         part = drop_dead_nodes(Graph(graph.inputs, list(graph.nodes), list(values), graph.input_names, names))
         wanted, workshop = interpret(interpretable(part), tensors), Workshop(device, usual_sizes, [tensors], tune)
         if precision:
-            part = move_picks(optimize(restrict_plugins(part, precision, device.kind)))
+            part = hoist_slices(optimize(restrict_plugins(part, precision, device.kind)))
             part = choose_precision(use_stored_types(part, device.products), workshop, precision, None, ())
         got = workshop.trial(part, tuned=True).run(tensors)
         return [judge(got[name], wanted[name], standard) for name in names]

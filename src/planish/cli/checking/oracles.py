@@ -12,14 +12,14 @@ from planish.cli.arrays import Feed
 from planish.cli.contenders import start_onnxruntime
 from planish.cli.ports import convention_of
 from planish.errors import PlanishError, PluginError
+from planish.interface.feeds import as_array
+from planish.interface.parcels import pack_feed, run_parcels
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.rewrite import rebuild
 from planish.ir.types import BOOL, Array
 from planish.ops.build import GraphBuilder
 from planish.ops.interpreter import interpret
 from planish.ops.plugins import Plugin
-from planish.runtime.feeds import as_array
-from planish.runtime.parcels import pack_feed, run_parcels
 
 Oracle: TypeAlias = Callable[[Feed], Feed]
 

@@ -17,7 +17,7 @@ from planish.cli.models import files_behind, local_path
 from planish.cli.padding import unused_mask
 from planish.cli.ports import say_accuracy, say_ports
 from planish.cli.terminal import log, progress, say
-from planish.runtime.engine import Engine
+from planish.engine import Engine
 
 _PRODUCTS = ("matmul", "blockmatmul", "conv", "thin", "winograd")
 

@@ -13,12 +13,12 @@ from planish.cli.made_inputs import made_sizes
 from planish.cli.padding import unpadding_of
 from planish.cli.ports import convention_of, users_ports
 from planish.errors import EngineFileError, PlanishError, PluginError, UnsupportedError
+from planish.interface.feeds import bind_sizes
+from planish.interface.parcels import pack_feed
 from planish.ir import dims, records
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
-from planish.runtime.engine_file import EngineFile, release
-from planish.runtime.feeds import bind_sizes
-from planish.runtime.parcels import pack_feed
+from planish.serialization.engine_file import EngineFile, release
 
 
 def describe(path: Path, building: Building, target: str | None, feed: Feed | None) -> Build:

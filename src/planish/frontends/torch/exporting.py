@@ -16,9 +16,9 @@ from planish.frontends.torch.checking import Snapshot, Trial, checked
 from planish.frontends.torch.program import Names, Program, as_constant, program_of, tracing
 from planish.frontends.torch.trees import leaves_by_path, tree_of
 from planish.frontends.torch.wrapping import Flat
+from planish.interface.arguments import Arguments, arguments_in, given_inputs
+from planish.interface.torch_tensors import tensor_of_array
 from planish.ir.convention import Leaf, Nest, Path, Signature, Tree
-from planish.ops.arguments import Arguments, arguments_in, given_inputs
-from planish.ops.torch_tensors import tensor_of_array
 
 _KINDS = inspect.Parameter
 _EXPORT_HINT = (

@@ -8,11 +8,11 @@ import torch
 
 from planish.errors import UnsupportedError
 from planish.frontends.torch.scalars import Scalar, as_tensor
+from planish.interface.torch_tensors import array_of_tensor
 from planish.ir.graph import Value
 from planish.ir.types import DTYPES, F32, F64, FLOATS, HALVES, I64, INTEGERS, NARROW_INTEGERS, Array, DType
 from planish.ops.build import cast
 from planish.ops.folding import constant
-from planish.ops.torch_tensors import array_of_tensor
 
 _DTYPES = {
     getattr(torch, dtype.name): dtype

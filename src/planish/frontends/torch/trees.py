@@ -7,8 +7,8 @@ from typing import Any, Literal
 from torch.utils import _pytree as pytree
 
 from planish.errors import UnsupportedError
+from planish.interface.arguments import context_text, origin_of
 from planish.ir.convention import Nest, Path, Tree
-from planish.ops.arguments import context_text, origin_of
 
 
 def tree_of(spec: Any, leaf: Callable[[Path], Tree], path: Path = ()) -> Tree:

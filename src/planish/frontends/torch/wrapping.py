@@ -9,8 +9,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
 from planish.frontends.torch.program import WRAPPED
+from planish.interface.arguments import Arguments, items_of
 from planish.ir.convention import Leaf, Path, Tree
-from planish.ops.arguments import Arguments, items_of
 
 
 @dataclass

@@ -1,5 +1,5 @@
 """The kernels, a file per kind. Importing one registers it."""
 
-from planish.backends.cpu.kernels import attention, convolution, lines, matmul, sort, window
+from planish.backends.cpu.kernels import attention, convolution, matmul, reductions, sort, window
 
-__all__ = ["attention", "convolution", "lines", "matmul", "sort", "window"]
+__all__ = ["attention", "convolution", "matmul", "reductions", "sort", "window"]

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from planish.backends.cpu.elementwise import exp_of_negative
 from planish.backends.cpu.kernels.chains import CHAIN, Carry, is_deep
-from planish.backends.cpu.kernels.dots import Dot
+from planish.backends.cpu.kernels.dot_instructions import Dot
+from planish.backends.cpu.kernels.microkernel import Repeats, Strips, Tile
 from planish.backends.cpu.kernels.registry import tactic_offers, tunes, working_dtype
-from planish.backends.cpu.kernels.tile import Repeats, Strips, Tile
 from planish.backends.cpu.language import (
     Int,
     Kernel,
@@ -34,7 +34,7 @@ from planish.ir.variants import Variant
 from planish.lowering.backend import AsExpression, AsView, Choice
 from planish.ops import Attention, PackedAttention
 from planish.ops.products import LONGEST_CHAIN
-from planish.runtime.system import CACHE_LINE
+from planish.system import CACHE_LINE
 from planish.tuning.combinations import AutoTuneCombination
 
 # A task with fewer strips of queries than this spends too much of its time on packing.

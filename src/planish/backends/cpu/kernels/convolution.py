@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from planish.backends.cpu.kernels.contraction import PLANS, Contraction, Plan, Problem, plans_for
+from planish.backends.cpu.kernels.few_outputs import choose_thin, is_thin
+from planish.backends.cpu.kernels.gemm import PLANS, Contraction, Plan, Problem, plans_for
 from planish.backends.cpu.kernels.matmul import dot_for
+from planish.backends.cpu.kernels.microkernel import Tile
 from planish.backends.cpu.kernels.panels import CopiedPanels, Panels
 from planish.backends.cpu.kernels.registry import tactic_offers, tunes
-from planish.backends.cpu.kernels.thin import choose_thin, is_thin
-from planish.backends.cpu.kernels.tile import Tile
 from planish.backends.cpu.kernels.window import channels_last_offers, choose_depthwise
 from planish.backends.cpu.kernels.winograd import SCHEMES, choose_winograd, winograd_tactics
 from planish.backends.cpu.language import Kernel

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from planish.backends.cpu.kernels.contraction import PLANS, Contraction, Plan, Problem, plans_for
-from planish.backends.cpu.kernels.dots import Dot
+from planish.backends.cpu.kernels.dot_instructions import Dot
+from planish.backends.cpu.kernels.gemm import PLANS, Contraction, Plan, Problem, plans_for
+from planish.backends.cpu.kernels.microkernel import Tile
 from planish.backends.cpu.kernels.panels import CopiedPanels, DecodedPanels, Panels
 from planish.backends.cpu.kernels.registry import chooses_for, tactic_offers, tunes
-from planish.backends.cpu.kernels.tile import Tile
 from planish.backends.cpu.language import Kernel
 from planish.backends.cpu.targets import Target
 from planish.ir import dims

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from planish.backends.cpu.kernels.tile import Tile
+from planish.backends.cpu.kernels.microkernel import Tile
 from planish.backends.cpu.language import Int, Kernel, Lanes, Pointer, dot
 from planish.ir import dims
 from planish.ir.tensors import Tensor

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from planish.backends.cpu.language.functions import Function, Library, times
 from planish.backends.cpu.language.memory import Pointer
 from planish.backends.cpu.language.values import Int, Val, larger, round_up, select, smaller
+from planish.backends.cpu.runtime.frame import Status, Word
 from planish.ir.dims import Atom, Dim, Symbol
 from planish.ir.tensors import Buffer, IndexFault, Tensor
 from planish.ir.types import I64, U8, DType
-from planish.runtime.frame import Status, Word
 
 # A kernel that is called with this chunk answers how many chunks it has, or minus the status that the run must stop
 # with. If it has next to nothing to do, it does that at once and answers 0.

@@ -1,5 +1,5 @@
 """Importing this registers every kernel."""
 
-from planish.backends.cuda.kernels import attention, contraction, lines, plugin, sort, window
+from planish.backends.cuda.kernels import attention, gemm, plugin, reductions, sort, window
 
-__all__ = ["attention", "contraction", "lines", "plugin", "sort", "window"]
+__all__ = ["attention", "gemm", "plugin", "reductions", "sort", "window"]

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from planish.backends.cuda.elementwise import convert
-from planish.backends.cuda.kernels.lines import exponential
 from planish.backends.cuda.kernels.loop import finish
+from planish.backends.cuda.kernels.reductions import exponential
 from planish.backends.cuda.kernels.registry import Tactic, Tactics, chooses_for
 from planish.backends.cuda.kernels.tile import LEAST_SIDE, Arithmetic, Tile
 from planish.backends.cuda.points import Point

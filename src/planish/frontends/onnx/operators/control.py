@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from planish.errors import ModelError
-from planish.frontends.carrying import Item, as_tensor, choose, iterate
+from planish.frontends.onnx.flattening import Item, as_tensor, choose, iterate
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, flip, integer, pick, scalar

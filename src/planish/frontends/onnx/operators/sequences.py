@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import onnx
 
 from planish.errors import ModelError
-from planish.frontends.carrying import (
+from planish.frontends.onnx.declarations import declared
+from planish.frontends.onnx.flattening import (
     Item,
     Maybe,
     as_optional,
@@ -18,10 +19,9 @@ from planish.frontends.carrying import (
     iterate,
     piece_at,
 )
-from planish.frontends.onnx.declarations import declared
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.sequences import Cut, Listed, Packed, Pieces, Unranked, alone, spelled_out
+from planish.frontends.onnx.sequences import Cut, Listed, Packed, Pieces, Unranked, alone, spelled_out
 from planish.frontends.shared.basics import from_front, integer, size_list, with_axis
 from planish.frontends.shared.cutting import split_into
 from planish.ir import dims

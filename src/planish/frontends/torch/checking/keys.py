@@ -9,8 +9,8 @@ from typing import Any
 
 from planish.frontends.torch.checking.trials import Trial
 from planish.frontends.torch.wrapping import containers
+from planish.interface.arguments import Arguments, edit, item_at
 from planish.ir.convention import Nest, Path, Signature, Tree
-from planish.ops.arguments import Arguments, edit, item_at
 
 _MOST_ORDERS = 24
 

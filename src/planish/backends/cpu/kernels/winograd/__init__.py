@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planish.backends.cpu.kernels.dots import Dot
-from planish.backends.cpu.kernels.tile import Tile
+from planish.backends.cpu.kernels.dot_instructions import Dot
+from planish.backends.cpu.kernels.microkernel import Tile
 from planish.backends.cpu.kernels.winograd.guard import channel_scales
 from planish.backends.cpu.kernels.winograd.kernel import WinogradKernel, patches_along
 from planish.backends.cpu.kernels.winograd.transforms import Strided, Transform

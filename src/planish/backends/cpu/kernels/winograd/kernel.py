@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from planish.backends.cpu.kernels.tile import Strips, Tile
+from planish.backends.cpu.kernels.microkernel import Strips, Tile
 from planish.backends.cpu.kernels.winograd.guard import Guard
 from planish.backends.cpu.kernels.winograd.transforms import Strided, Transform
 from planish.backends.cpu.language import (
@@ -34,7 +34,7 @@ from planish.ir.types import BOOL, F32, I64
 from planish.lowering.layouts import channels_last
 from planish.ops import Slide
 from planish.ops.views import fixed
-from planish.runtime.system import CACHE_LINE
+from planish.system import CACHE_LINE
 
 # Threads that share a block each transform its inputs again, which so many columns each make up for.
 _LEAST_COLUMNS = 64

@@ -1,0 +1,290 @@
+"""The parallel driver of matmul and convolution. A convolution's rows are pixels, and each has several taps."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from planish.backends.cpu.kernels.chains import is_deep
+from planish.backends.cpu.kernels.dot_instructions import Dot
+from planish.backends.cpu.kernels.microkernel import Strips, Tile
+from planish.backends.cpu.kernels.panels import Panels
+from planish.backends.cpu.language import (
+    Int,
+    Kernel,
+    Lanes,
+    Pointer,
+    ceil_div,
+    dot,
+    larger,
+    round_up,
+    select,
+    smaller,
+    times,
+)
+from planish.backends.cpu.points import Point, prefetch
+from planish.backends.cpu.targets import Target
+from planish.ir import dims
+from planish.ir.dims import Dim
+from planish.ir.tensors import Tensor, coalesce, dense_strides
+from planish.ir.types import BOOL, F32, I64
+from planish.ops import Slide
+from planish.system import CACHE_LINE
+
+# With the depth in parts, so many columns' sums are kept from one part to the next.
+_KEPT_COLUMNS = 128
+# The columns times the strips of a block whose panels stay in cache.
+_RESULTS_PER_ROW = 512
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How the work is cut. Every plan adds in the same order, so they all give the same bits."""
+
+    vectors: int = 0  # in a tile, or 0 for the target's own
+    # Short blocks of rows make threads share out the rows, and tall ones the columns.
+    blocks: Literal["short", "usual", "tall"] = "usual"
+    depth_bytes: int = 0  # of a row, in each part of the depth; 0 for one part
+
+    def tile(self, target: Target, dot: Dot, depth: Dim, columns: Dim, packed: bool) -> Tile:
+        """`depth` counts all taps. A slow cache gets a narrower tile, which uses each line of a panel for more rows."""
+        tile = Tile.for_target(target, dot, columns, self.vectors)
+        is_open = target.slow_l2 and packed and not self.vectors and tile.vectors == target.tile_vectors
+        if not (is_open and isinstance(depth, int) and isinstance(columns, int)):
+            return tile
+        tile = Tile.for_target(target, dot, columns, 3)
+        panel_bytes = (self.depth_bytes // dot.left.itemsize or depth) * tile.width * dot.right.itemsize
+        suits = _fills(tile, columns) and panel_bytes <= target.l2_bytes // 4
+        return tile if suits else Tile.for_target(target, dot, columns, 2)
+
+
+def _fills(tile: Tile, columns: int) -> bool:
+    return -columns % tile.width <= columns // 32
+
+
+# By tactic.
+PLANS = {
+    0: Plan(),
+    1: Plan(blocks="tall"),
+    2: Plan(blocks="short"),
+    3: Plan(blocks="tall", depth_bytes=1536),
+    4: Plan(vectors=3),
+    5: Plan(vectors=3, blocks="tall"),
+    6: Plan(vectors=3, blocks="tall", depth_bytes=1536),
+    7: Plan(blocks="tall", depth_bytes=3072),
+    8: Plan(blocks="tall", depth_bytes=512),
+    9: Plan(vectors=4),
+}
+
+
+def plans_for(target: Target, dot: Dot, depth: Dim, taps: int, columns: Dim, packed: bool) -> list[int]:
+    """The tactics that suit a product and differ from the rule's."""
+
+    def suits(plan: Plan) -> bool:
+        if not (packed and isinstance(depth, int) and isinstance(columns, int)):
+            return plan == Plan(blocks=plan.blocks)
+        tile, usual = (x.tile(target, dot, depth * taps, columns, packed) for x in (plan, replace(plan, vectors=0)))
+        if plan.vectors and (tile == usual or plan.vectors > target.tile_vectors + 1 or not _fills(tile, columns)):
+            return False
+        has_parts = taps == 1 and depth % dot.group == 0 and depth * dot.left.itemsize >= 2 * plan.depth_bytes
+        # A part resumes the chain of the one before it, and a deep sum has other chains.
+        return not plan.depth_bytes or (has_parts and not (dot.sums == F32 and is_deep(depth)))
+
+    return [tactic for tactic, plan in PLANS.items() if tactic and suits(plan)]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """result[*batch, *rows, column] = the sum over taps and depth of left * right.
+
+    `left` is [*batch, *rows, depth]. Under a window, its last row axes are the input's own and not the result's.
+    """
+
+    result: Tensor
+    left: Tensor
+    right: Panels
+    batch_axes: int
+    window: tuple[Slide, ...] = ()
+
+
+class _Block(NamedTuple):
+    batch: list[Int]
+    first_strip: Int
+    last_strip: Int
+    first_row: Int
+    rows: Int
+
+
+class Contraction:
+    """A task is one panel times one block of rows. A block's table of addresses serves all of its panels."""
+
+    def __init__(self, k: Kernel, tile: Tile, plan: Plan, problem: Problem) -> None:
+        self.k, self.tile, self.plan, self.problem = k, tile, plan, problem
+        result, left, split = problem.result, problem.left, problem.batch_axes
+        self.batch = k.dims(result.shape[:split])
+        self.row_shape = k.dims(result.shape[split:-1])
+        self.columns, self.depth = k.dims([result.shape[-1], left.shape[-1]])
+        self.depth_stride = 1 if left.shape[-1] == 1 else k.dim(left.strides[-1])
+        self.taps = times([slide.taps for slide in problem.window])
+        self.first_spatial = left.rank - 1 - len(problem.window)
+        self.pads = [not _stays_inside(*pair) for pair in zip(problem.window, left.shape[self.first_spatial :])]
+        groups = [*([axis] for axis in range(split)), range(split, result.rank - 1), [result.rank - 1]]
+        (self.result,), _ = coalesce([result], *groups)
+        self.part = plan.depth_bytes // tile.dot.left.itemsize  # of the depth
+        assert isinstance(self.depth, int) or tile.dot.group == 1, "a tail must be known"
+        self.panel_count = ceil_div(self.columns, tile.width)
+        # If all panels fit in the second-level cache, it is the rows that arrive from far away, and else the panels.
+        weight_bytes = self.taps * self.depth * self.columns * tile.dot.right.itemsize
+        self.resident = weight_bytes <= k.target.l2_bytes // 2
+
+    def emit(self) -> None:
+        k, tile = self.k, self.tile
+        rows, strips_per_block = times(self.row_shape), self.strips_per_block()
+        self.strips = strips = Strips.of(rows, tile.rows)
+        blocks = Strips.of(strips.count, strips_per_block)
+
+        self.table_stride = round_up(strips_per_block * tile.rows, k.target.lanes(I64))
+        self.table = k.scratch(I64, self.taps * self.table_stride)
+        self.corners = [k.scratch(I64, self.table_stride) for _ in range(len(self.pads) + 1)]
+        self.zeros = k.scratch(tile.dot.left, self.depth * self.depth_stride + 1 if any(self.pads) else 0)
+        self.problem.right.reserve()
+        kept_tiles = ceil_div(_KEPT_COLUMNS, tile.width) * strips_per_block if self.part else 1
+        self.sums = k.scratch(tile.dtype, kept_tiles * tile.rows * tile.width)
+
+        tasks = [*self.batch, blocks.count, self.panel_count]
+        cycles = (self.taps * self.depth + 16) * (rows // blocks.count + 4) * tile.vectors // 2
+        for start, stop in k.parallel(times(tasks), cycles):
+            if any(self.pads):
+                for d in k.loop(self.depth):
+                    self.zeros[d * self.depth_stride] = 0
+            for (*batch, number), first_panel, last_panel in k.runs(tasks, start, stop):
+                first_strip, last_strip = blocks.start(number), blocks.start(number + 1)
+                first_row, last_row = strips.start(first_strip), strips.start(last_strip)
+                self.fill_table(batch, first_row, last_row)
+                block = _Block(batch, first_strip, last_strip, first_row, last_row - first_row)
+                for panel, depth_start, kept in self.passes(first_panel, last_panel):
+                    self.emit_pass(block, panel, depth_start, kept, last_panel)
+
+    def strips_per_block(self) -> Int:
+        """A block's rows should stay in the second-level cache while the panels stream past them."""
+        row_bytes = (self.part or self.depth) * self.tile.dot.left.itemsize * smaller(self.taps, 2) + self.taps * 8
+        fitting = smaller(larger(self.k.target.l2_bytes // 2 // (row_bytes * self.tile.rows), 11), 48)
+        # If it is the panels that stay, a block's results should be few, since it writes them a column at a time.
+        few = smaller(larger(_RESULTS_PER_ROW // larger(self.columns, 1), 2), 8)
+        usual: Int = select(self.resident, few if self.problem.right.is_ready else 32, fitting)
+        return {"short": ceil_div(usual, 3), "usual": usual, "tall": smaller(usual * 3, 96)}[self.plan.blocks]
+
+    def passes(self, first: Int, last: Int) -> Iterator[tuple[Int, Int, Int]]:
+        """Each panel, with the start of a part of the depth, and its number among those whose sums are kept."""
+        k, count = self.k, ceil_div(_KEPT_COLUMNS, self.tile.width)
+        if not self.part:
+            yield from ((panel, 0, 0) for panel in k.loop(last, first))
+            return
+        for group in k.loop(last, first, count):
+            for depth_start in k.loop(self.depth, step=self.part):
+                for panel in k.loop(smaller(group + count, last), group):
+                    yield panel, depth_start, panel - group
+
+    def emit_pass(self, block: _Block, panel: Int, depth_start: Int, kept: Int, last_panel: Int) -> None:
+        """One panel, or one part of its depth, over all strips of a block."""
+        k, tile, right = self.k, self.tile, self.problem.right
+        strip_count, cells = block.last_strip - block.first_strip, tile.rows * tile.width
+        weights, depth = right.panel(block.batch, panel) + depth_start * tile.width, self.depth
+        size = self.taps * round_up(depth, tile.dot.group) * tile.width
+        following = weights + size
+        if self.part:
+            depth, is_last = smaller(self.part, depth - depth_start), k.value(depth_start + self.part >= depth, BOOL)
+            turns_back = k.value(
+                panel + 1 >= smaller(panel - kept + ceil_div(_KEPT_COLUMNS, tile.width), last_panel), BOOL
+            )
+            following = weights + select(turns_back, depth * tile.width - select(is_last, 0, kept * size), size)
+            size = depth * tile.width
+        for strip in k.loop(block.last_strip, block.first_strip):
+            top, bottom, number = self.strips.start(strip), self.strips.start(strip + 1), strip - block.first_strip
+            sums = self.sums + ((kept * strip_count + number) * cells if self.part else 0)
+            if self.problem.left.strides[-1] == 1:
+                with k.when(k.value(self.resident, BOOL)):
+                    self.prefetch_rows(
+                        top - block.first_row, bottom - block.first_row, block.rows, panel, self.panel_count
+                    )
+            tile.multiply(
+                k,
+                rows=bottom - top,
+                table=self.table + (top - block.first_row),
+                table_stride=self.table_stride,
+                taps=self.taps,
+                depth=depth,
+                depth_stride=self.depth_stride,
+                left_offset=depth_start * self.depth_stride if self.part else 0,
+                resumes=depth_start,
+                panels=weights,
+                out=sums,
+                out_stride=tile.width,
+                upcoming=following + number * ceil_div(size, strip_count) if right.is_ready else None,
+                upcoming_share=strip_count,
+            )
+            with k.when(is_last) if self.part else nullcontext():
+                self.finish_tile(sums, block, top, bottom, panel)
+
+    def prefetch_rows(self, top: Int, bottom: Int, rows_ahead: Int, turn: Int, turns: Int) -> None:
+        """One share of what the same rows of a later block will read. `top` and `bottom` count within the block."""
+        k, window, per_line = self.k, self.problem.window, CACHE_LINE // self.tile.dot.left.itemsize
+        ahead = rows_ahead * k.dim(self.problem.left.strides[-2]) * (window[-1].stride if window else 1)
+        # The other taps see what earlier rows have brought in.
+        leading = [min(slide.stride, slide.taps) for slide in window]
+        for back in k.grid(leading):
+            tap = self.taps - 1 - dot(back, k.dims(dense_strides(tuple(slide.taps for slide in window))))
+            for d in k.loop(self.depth, turn * per_line, turns * per_line):
+                for row in k.loop(bottom, top):
+                    (Pointer.at(self.table[tap * self.table_stride + row], self.tile.dot.left) + (ahead + d)).prefetch()
+
+    def fill_table(self, batch: list[Int], first_row: Int, last_row: Int) -> None:
+        k, left, window, size = self.k, self.problem.left, self.problem.window, self.tile.dot.left.itemsize
+        strides, split = k.dims(left.strides[:-1]), self.first_spatial
+        addresses, *corners = self.corners if window else [self.table]
+        place = k.variable(0)
+        for row in k.walk(self.row_shape, first_row, last_row):
+            index = [*batch, *row]
+            index[split:] = [i * s.stride - k.dim(s.before) for i, s in zip(index[split:], window)]
+            addresses[place.value] = (k.start_of(left) + dot(index, strides)).address
+            for corner, i, pads in zip(corners, index[split:], self.pads):
+                if pads:
+                    corner[place.value] = i
+            place.value = place.value + 1
+        if not window:
+            return
+        line, width = k.variable(0), k.target.lanes(I64)
+        for tap in k.grid([slide.taps for slide in window]):
+            shifts = [t * slide.dilation for t, slide in zip(tap, window)]
+            for i in k.loop(last_row - first_row, step=width):
+                lanes = Lanes(i, width)
+                address = addresses[lanes] + dot(shifts, strides[split:]) * size
+                for corner, shift, extent, pads in zip(corners, shifts, k.dims(left.shape[split:]), self.pads):
+                    if pads:
+                        at = corner[lanes] + shift
+                        address = select((at >= 0) & (at < extent), address, self.zeros.address)
+                (self.table + line.value)[lanes] = address
+            line.value = line.value + self.table_stride
+
+    def finish_tile(self, sums: Pointer, block: _Block, top: Int, bottom: Int, panel: Int) -> None:
+        """The epilogue runs on the tile while it is in the first-level cache, with all registers to itself.
+
+        It prefetches its own memory for the next pass, and in a tall block also for the next tile.
+        """
+        k, tile, batch = self.k, self.tile, block.batch
+        down, right = select(self.resident, block.rows, 0), select(self.resident, 0, tile.width)
+        line = k.variable((sums + -panel * tile.width).address)
+        for *outer, row in k.walk(k.dims(self.result.shape[len(batch) : -1]), top, bottom):
+            for lanes in k.vectors_between(panel, panel + 1, tile.width, self.columns):
+                core = Pointer.at(line.value, tile.dtype)[Lanes(lanes.start, lanes.width)]
+                Point(k, [*batch, *outer, row], lanes).write(self.result, core)
+            for offset in range(0, tile.width, CACHE_LINE // tile.dtype.itemsize):
+                column = panel * tile.width + offset
+                prefetch(k, self.result, [*batch, *outer, row + down, column + right])
+                if self.resident is False:
+                    prefetch(k, self.result, [*batch, *outer, row + tile.rows, column], near=True)
+            line.value = line.value + tile.width * tile.dtype.itemsize
+
+
+def _stays_inside(slide: Slide, size: dims.Dim) -> bool:
+    return slide.before == 0 and dims.provably(size - 1 - slide.last_tap)

@@ -1,0 +1,1 @@
+"""Running a CPU's executable. Nothing here imports the compiler."""

@@ -1,0 +1,97 @@
+"""The state of one run: a frame, and the memory that it points to."""
+
+import ctypes
+
+import numpy as np
+
+from planish import system
+from planish.backends.cpu.runtime.frame import FrameLayout, Word
+from planish.ir import dims
+from planish.ir.dims import Shape, Symbol
+from planish.ir.types import Array, DType
+from planish.runtime.idle import Reusable
+
+# Slots start this much further into their pages, one after another, or they would all fight over the same cache sets.
+_STAGGER = 17 * system.CACHE_LINE
+
+
+class Context(Reusable):
+    """A run has one to itself, and leaves it to the next."""
+
+    def __init__(self, layout: FrameLayout, threads: int) -> None:
+        super().__init__()
+        self.layout = layout
+        self.frame = (ctypes.c_int64 * layout.size)()
+        self.address = ctypes.addressof(self.frame)
+        self.is_reusable = True
+        self._memory: dict[int, Array] = {}  # by address, since loops exchange the memory of slots
+        self._tickets = system.allocate(8 * threads)
+        self.frame[Word.THREADS], self.frame[Word.TICKETS] = threads, system.address_of(self._tickets)
+        self._used_words = slice(layout.used(0), None, layout.used(1) - layout.used(0))
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(memory.size for memory in list(self._memory.values()))
+
+    @property
+    def used_bytes(self) -> int:
+        return int(sum(self.frame[self._used_words]) + self.frame[Word.SCRATCH_USED] * self.frame[Word.THREADS])
+
+    def forget_use(self) -> None:
+        self.frame[self._used_words], self.frame[Word.SCRATCH_USED] = [0] * self.layout.slots, 0
+
+    def free(self) -> None:
+        self.is_reusable, self._memory = False, {}
+
+    def symbols(self) -> dict[Symbol, int]:
+        return {symbol: self.frame[self.layout.symbol(symbol)] for symbol in self.layout.symbols}
+
+    def evaluate(self, shape: Shape) -> tuple[int, ...]:
+        known = self.symbols()
+        return tuple(dims.evaluate(size, known) for size in shape)
+
+    def view(self, slot: int, offset: int, dtype: DType, shape: tuple[int, ...]) -> Array:
+        """A dense array over a slot's memory. It must not be kept."""
+        if (size := int(np.prod(shape)) * dtype.itemsize) == 0:
+            return np.empty(shape, dtype)
+        address = self.frame[self.layout.address(slot)] + offset * dtype.itemsize
+        return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(shape)
+
+    def memory_of(self, slot: int) -> Array | None:
+        """None if the slot's memory is not this context's own."""
+        return self._memory.get(self.frame[self.layout.address(slot)])
+
+    def reserve(self, slot: int, size: int, keep: bool = False) -> None:
+        frame, layout = self.frame, self.layout
+        if frame[layout.capacity(slot)] < size:
+            self._grow(layout.address(slot), size, 1, slot % 64 * _STAGGER, keep)
+        frame[layout.used(slot)] = max(frame[layout.used(slot)], size)
+
+    def reserve_scratch(self, size: int) -> None:
+        self._grow(Word.SCRATCH, size, self.frame[Word.THREADS], 0, keep=False)
+
+    def halve_threads(self) -> None:
+        """For the rest of this run, to save their scratch. Only between two kernels."""
+        self.is_reusable = False
+        self.frame[Word.THREADS] //= 2
+        self._empty(Word.SCRATCH)
+
+    def _grow(self, word: int, needed: int, copies: int, stagger: int, keep: bool) -> None:
+        """`word` holds an address, and the next word its capacity."""
+        frame, old_address, old_capacity = self.frame, self.frame[word], self.frame[word + 1]
+        # Sizes that creep up, as in a decoder, should not cost an allocation each.
+        capacity = max(needed, old_capacity * 2 if keep else old_capacity * 5 // 4)
+        capacity += -capacity % (2 * system.CACHE_LINE)
+        if not keep:
+            self._empty(word)
+        memory = system.allocate(capacity * copies + stagger)[stagger:]
+        address = system.address_of(memory)
+        if keep:
+            ctypes.memmove(address, old_address, old_capacity)
+            self._empty(word)
+        self._memory[address], self.review_at = memory, 0
+        frame[word : word + 2] = [address, capacity]
+
+    def _empty(self, word: int) -> None:
+        address, self.frame[word : word + 3] = self.frame[word], [0, 0, 0]
+        self._memory.pop(address, None)

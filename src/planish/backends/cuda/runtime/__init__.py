@@ -1,0 +1,1 @@
+"""Running a GPU's executable. Nothing here imports planish's compiler."""

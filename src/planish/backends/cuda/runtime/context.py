@@ -1,0 +1,132 @@
+"""The state of one run on a GPU: its frame, its arena, and the CUDA graphs that were captured on them."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+import numpy as np
+import torch
+
+from planish.backends.cuda.plan import GpuPlan, GpuView, Spare
+from planish.backends.cuda.runtime import tensors
+from planish.backends.cuda.runtime.machine import Job, Machine, TorchTensor
+from planish.backends.cuda.runtime.sizes import NARROW_LIMIT, Sizes
+from planish.backends.cuda.writing import stored_dtype
+from planish.ir.types import I64
+from planish.runtime.idle import Reusable
+
+# Slots start at multiples of this, as CUDA's own allocations do. cuBLAS counts on it for its best kernels.
+SPACING = 256
+MOST_CAPTURES = 64
+
+
+class Context(Reusable):
+    """A run has one to itself, and leaves it to the next on the same stream."""
+
+    def __init__(
+        self, machine: Machine, stream: Hashable, plan: GpuPlan, weights: Mapping[int, TorchTensor], faults: int
+    ) -> None:
+        super().__init__()
+        self.machine, self.stream = machine, stream
+        self.words = np.zeros(plan.words, I64)
+        self.frame = tensors.allocate(machine, self.words.nbytes, "a run's sizes").view(torch.int64)
+        self.faults = tensors.allocate(machine, 16 * faults, "a run's checks").zero_()
+        self.memory: dict[int, TorchTensor] = {}  # the bytes of each slot
+        self.captures: OrderedDict[Hashable, Job | None] = OrderedDict()  # None for what was seen only once
+        self._capacities: dict[int, int] = {}  # of the slots that lie in the arena
+        self._used: dict[int, int] = {}
+        self._large: set[int] = set()
+        self._uploaded = b""
+        self._record = machine.recorder()
+        for slot, memory in {**weights, plan.slots + Spare.FAULTS: self.faults}.items():
+            self.place(slot, memory)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether some slot is too large to be indexed in 32 bits."""
+        return bool(self._large)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(self._capacities.values())
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(self._used.values())
+
+    def forget_use(self) -> None:
+        self._used = {}
+
+    def free(self) -> None:
+        """PyTorch hands the memory out again only for work that comes later on the same stream."""
+        self.captures.clear()
+        self.memory, self._capacities = {}, {}
+
+    def place(self, slot: int, memory: TorchTensor) -> None:
+        self.memory[slot], self.words[slot] = memory, memory.data_ptr()
+        (self._large.add if memory.numel() >= NARROW_LIMIT else self._large.discard)(slot)
+
+    def release(self, slots: Sequence[int]) -> None:
+        for slot in slots:
+            self.memory.pop(slot, None)
+            self._large.discard(slot)
+
+    def reserve(self, needs: Mapping[int, int], keep: bool) -> None:
+        """Plan the arena anew if a slot is too small. With `keep`, every slot holds on to its contents."""
+        self._used |= {slot: size for slot, size in needs.items() if size > self._used.get(slot, 0)}
+        grown = {slot: size for slot, size in needs.items() if size > self._capacities.get(slot, -1)}
+        if not grown:
+            return
+        # Sizes that creep up, as in a decoder, should not cost an arena each.
+        roomy = {slot: max(size, self._capacities.get(slot, 0) * 5 // 4) for slot, size in grown.items()}
+        capacities = {slot: size + -size % SPACING for slot, size in (self._capacities | roomy).items()}
+        self.captures.clear()
+        if not keep:
+            self.release(list(self._capacities))
+            self._capacities = {}
+        arena = tensors.allocate(self.machine, sum(capacities.values()), "a run's intermediate values")
+        for (slot, size), end in zip(capacities.items(), itertools.accumulate(capacities.values())):
+            memory = arena[end - size : end]
+            if slot in self._capacities:
+                memory[: self._capacities[slot]].copy_(self.memory[slot])
+            self.place(slot, memory)
+        self._capacities, self.review_at = capacities, 0
+
+    def swap(self, first: int, second: int) -> None:
+        a, b = self.memory[first], self.memory[second]
+        self.place(first, b)
+        self.place(second, a)
+        self._capacities[first], self._capacities[second] = b.numel(), a.numel()
+
+    def view(self, view: GpuView, sizes: Sizes) -> TorchTensor:
+        """PyTorch has no negative strides, so with one the axis comes out reversed. See `reader`."""
+        shape, strides = sizes.of(view.shape), sizes.of(view.strides)
+        if 0 in shape:
+            return torch.empty(shape, dtype=tensors.torch_dtype(view.dtype), device=self.machine.device)
+        first = sizes[view.offset] + sum(min(stride, 0) * (size - 1) for size, stride in zip(shape, strides))
+        elements = self.memory[view.slot][first * stored_dtype(view.dtype).itemsize :]
+        return elements.view(tensors.torch_dtype(view.dtype)).as_strided(shape, tuple(map(abs, strides)))
+
+    def reader(self, view: GpuView, sizes: Sizes) -> Callable[[], TorchTensor]:
+        """For a view's values, at the address that it has now."""
+        tensor = self.view(view, sizes)
+        backwards = [axis for axis, stride in enumerate(view.strides) if sizes[stride] < 0]
+        return lambda: tensors.flipped(tensor, backwards)
+
+    def upload_frame(self) -> None:
+        if (words := self.words.tobytes()) != self._uploaded:
+            self.machine.upload(self.frame, self.words)
+            self._uploaded = words
+
+    def replay(self, key: Hashable, job_for: Callable[[bool], Job]) -> None:
+        """Do a job. It is captured when its key comes for the second time, and `job_for` is told if that is now."""
+        if replay := self.captures.get(key):
+            replay()
+        elif key in self.captures:
+            self.captures[key] = self._record(job_for(True))
+        else:
+            job_for(False)()
+            self.captures[key] = None
+        self.captures.move_to_end(key)
+        if len(self.captures) > MOST_CAPTURES:
+            self.captures.popitem(last=False)

@@ -1,0 +1,228 @@
+"""Optionals, and how anything that is not a plain tensor is carried through branches and loops as plain tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from planish.errors import ModelError, UnsupportedError
+from planish.frontends.onnx.sequences import Cut, Listed, Packed, Patterns, Pieces, Unranked, alone, merged, spelled_out
+from planish.ir import dims
+from planish.ir.convention import Kind
+from planish.ir.dims import Dim
+from planish.ir.graph import Value
+from planish.ir.types import DType
+from planish.ops.build import dims_of
+from planish.ops.checks import expect, require
+from planish.ops.folding import constant
+from planish.ops.regions import branch, holds, known_so_far, repeat
+
+
+@dataclass(frozen=True)
+class Maybe:
+    """An optional. A tensor is held as a sequence of one, so that an absent one needs no stand-in."""
+
+    present: Value
+    kind: Kind
+    pieces: Pieces
+
+
+Item: TypeAlias = Value | Unranked | Pieces | Maybe
+
+
+def as_optional(item: Item) -> Maybe:
+    return item if isinstance(item, Maybe) else Maybe(constant(True), *_opened(item))
+
+
+def _opened(item: Item) -> tuple[Kind, Pieces]:
+    if isinstance(item, Maybe):
+        return item.kind, item.pieces
+    return ("tensor", alone(item)) if isinstance(item, Value | Unranked) else ("sequence", item)
+
+
+def content(item: Item) -> Value | Unranked | Pieces:
+    """What an optional holds. Anything else is its own content."""
+    if not isinstance(item, Maybe):
+        return item
+    count = dims_of(item.present, 0, 1)[0] if item.kind == "sequence" else item.pieces.length
+    require(count - 1, "the optional is empty")
+    return item.pieces if item.kind == "sequence" else piece_at(item.pieces, 0)
+
+
+def piece_at(sequence: Pieces, position: Dim) -> Value | Unranked:
+    if not isinstance(sequence, Listed):
+        return sequence.at(position)
+    expect(bool(sequence.pieces), "the sequence is empty")
+    if isinstance(position, int):
+        return sequence.pieces[position]
+
+    def search(low: int, high: int) -> list[Any]:
+        """Branches copy only the piece that is wanted."""
+        middle = (low + high) // 2
+        if middle == low:
+            return [sequence.pieces[low]]
+        return choose(holds(position - middle), lambda: search(middle, high), lambda: search(low, middle))
+
+    found: Value | Unranked = search(0, sequence.length)[0]
+    return found
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which plain tensors stand for an item: a flag if it is optional, and then its pieces, one by one or packed."""
+
+    kind: Kind
+    optional: bool
+    dtype: DType
+    ranks: tuple[int, ...] | None  # None if packed
+    patterns: Patterns
+
+    @staticmethod
+    def of(item: Item, lasts: Callable[[Dim], bool] = lambda size: True) -> Layout:
+        """`lasts` tells the sizes that still mean the same where the item arrives."""
+        (kind, pieces), ranks = _opened(item), None
+        if isinstance(pieces, Listed):
+            ranks = tuple(piece.rank for piece in pieces.pieces)
+        elif isinstance(pieces, Cut) and (count := pieces.listed_length) is not None:
+            ranks = (pieces.source.rank - (not pieces.keeps_axis),) * count
+        patterns = pieces.patterns and tuple(
+            tuple(size if size is not None and lasts(size) else None for size in pattern) for pattern in pieces.patterns
+        )
+        return Layout(kind, isinstance(item, Maybe), pieces.dtype, ranks, patterns)
+
+    def covering(self, other: Layout) -> Layout:
+        message = f"one value is now a {self.kind} of {self.dtype} and now a {other.kind} of {other.dtype}"
+        expect((self.kind, self.dtype) == (other.kind, other.dtype), message)
+        ranks = self.ranks if self.ranks == other.ranks else None
+        return Layout(
+            self.kind, self.optional or other.optional, self.dtype, ranks, merged(self.patterns, other.patterns)
+        )
+
+    def serves(self, wider: Layout) -> bool:
+        """Pieces that go one by one keep their own types, so patterns do not matter to them."""
+        return wider == (self if self.ranks is None else replace(self, patterns=wider.patterns))
+
+    def flatten(self, item: Item) -> list[Value]:
+        whole = as_optional(item)
+        flag, pieces = [whole.present] * self.optional, spelled_out(whole.pieces)
+        if self.ranks is not None and isinstance(pieces, Listed):
+            return [*flag, *pieces.pieces]
+        packed = pieces.packed()
+        return [*flag, packed.elements, packed.table]
+
+    def rebuild(self, tensors: Iterator[Value]) -> Item:
+        present = next(tensors) if self.optional else None
+        pieces: Pieces
+        if self.ranks is None:
+            pieces = Packed(next(tensors), next(tensors), self.patterns)
+        else:
+            pieces = Listed(self.dtype, tuple(next(tensors) for _ in self.ranks))
+        if present is not None:
+            return Maybe(present, self.kind, pieces)
+        return pieces if self.kind == "sequence" else piece_at(pieces, 0)
+
+
+def _flatten(layouts: Sequence[Layout], items: Sequence[Item]) -> list[Value]:
+    return [tensor for layout, item in zip(layouts, items) for tensor in layout.flatten(item)]
+
+
+def choose(condition: Value, then: Callable[[], Sequence[Any]], otherwise: Callable[[], Sequence[Any]]) -> list[Any]:
+    """`branch` for any items."""
+    lasts = known_so_far()
+
+    def reconcile(a: Sequence[Any], b: Sequence[Any]) -> Any:
+        places = [place for place in range(len(a)) if a[place] is not b[place]]
+        layouts = [Layout.of(a[place], lasts).covering(Layout.of(b[place], lasts)) for place in places]
+
+        def finish(tensors: list[Value]) -> list[Any]:
+            rest = iter(tensors)
+            joined = {place: layout.rebuild(rest) for place, layout in zip(places, layouts)}
+            return [joined.get(place, item) for place, item in enumerate(a)]
+
+        def flattener(items: Sequence[Any]) -> Callable[[], list[Value]]:
+            return lambda: _flatten(layouts, [items[place] for place in places])
+
+        return flattener(a), flattener(b), finish
+
+    return branch(condition, then, otherwise, reconcile)
+
+
+def for_each_rank(tensor: Unranked, use: Callable[[Value], Sequence[Any]]) -> list[Any]:
+    """Build `use` once for each rank that the tensor may have, and run the one that fits."""
+    if not (patterns := tensor.only.patterns):
+        raise UnsupportedError(
+            "this needs a tensor's number of axes, which the model does not give for a sequence or optional input",
+            "Give the sizes of that input's tensors, fixed or named, in shapes=.",
+        )
+
+    def from_on(index: int) -> list[Any]:
+        def this() -> list[Any]:
+            return list(use(tensor.only.read(0, patterns[index])))
+
+        if index == len(patterns) - 1:
+            return this()
+        return choose(holds(dims.equal(tensor.rank, len(patterns[index]))), this, lambda: from_on(index + 1))
+
+    return from_on(0)
+
+
+def on_tensors(operands: Sequence[Any], use: Callable[[list[Any]], Sequence[Any]], results: int) -> Sequence[Any]:
+    """Call `use` with plain tensors for those operands that are optional or have no rank, and keep so many results."""
+    operands = [content(x) if isinstance(x, Maybe) else x for x in operands]
+    unranked = next((x for x in operands if isinstance(x, Unranked)), None)
+    if unranked is None:
+        return use(operands)[:results]
+    return for_each_rank(
+        unranked, lambda ranked: on_tensors([ranked if x is unranked else x for x in operands], use, results)
+    )
+
+
+class _TooNarrow(Exception):
+    """A round gives what the layouts of the state cannot hold."""
+
+
+def iterate(
+    first: Sequence[Item], body: Callable[..., Sequence[Item]], instead: Callable[[], list[Any] | None] = lambda: None
+) -> list[Any]:
+    """`repeat` for any items. Before it packs what was listed, or gives up, `instead` may offer the results."""
+    lasts = known_so_far()
+    layouts = [Layout.of(item) for item in first]
+
+    def flat_body(round: Dim, *tensors: Value) -> list[Value]:
+        nonlocal layouts
+        rest = iter(tensors)
+        results = body(round, *(layout.rebuild(rest) for layout in layouts))
+        expect(len(results) >= len(first), f"a loop over {len(first)} values gives only {len(results)}")
+        assumed, layouts = layouts, [old.covering(Layout.of(new, lasts)) for old, new in zip(layouts, results)]
+        if not all(map(Layout.serves, assumed, layouts)):
+            raise _TooNarrow
+        return [*_flatten(layouts, results), *(as_tensor("what is collected", x) for x in results[len(first) :])]
+
+    may_ask = True
+    while True:
+        try:
+            last = iter(repeat(_flatten(layouts, first), flat_body))
+            return [*[layout.rebuild(last) for layout in layouts], *last]
+        except (_TooNarrow, UnsupportedError) as error:
+            if may_ask and (offered := instead()) is not None:
+                return offered
+            if isinstance(error, UnsupportedError):
+                raise
+            may_ask = False
+
+
+def as_tensor(name: str, item: Item) -> Value:
+    found = content(item)
+    if isinstance(found, Unranked):
+        raise UnsupportedError(f"{name} needs a number of axes that is known when building")
+    if not isinstance(found, Value):
+        raise ModelError(f"{name} must be a tensor, not a sequence")
+    return found
+
+
+def as_sequence(name: str, item: Item) -> Pieces:
+    found = content(item)
+    if isinstance(found, Value | Unranked):
+        raise ModelError(f"{name} must be a sequence, not a tensor")
+    return found

@@ -1,0 +1,1 @@
+"""What an engine takes and gives, and the checks on a feed."""

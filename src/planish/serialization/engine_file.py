@@ -1,0 +1,186 @@
+"""Reading and writing the engine file: an uncompressed zip, described in docs/engine-file.md."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import stat
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+
+from planish.errors import EngineFileError
+from planish.ir.convention import Convention
+from planish.ir.dims import Symbol
+from planish.ir.graph import Graph
+from planish.ir.payload import Payload
+from planish.ir.types import U8, Array, DType
+from planish.ir.verify import verify
+from planish.runtime.executable import Executable
+from planish.serialization.archive import Archive, new_member
+from planish.serialization.atomic import replacing
+from planish.serialization.codec import Decoder
+
+FORMAT = 1
+STATE, _MANIFEST = "state/", "manifest.json"
+_NO_ENGINE, _DAMAGED = "is not an engine file, or was cut short", "is damaged"
+
+# Gives a member's bytes.
+Member: TypeAlias = Callable[[], Array]
+# The member that holds each payload, and the type in which it does.
+Places: TypeAlias = dict[Payload, tuple[str, DType]]
+
+
+@cache
+def release() -> str:
+    """Stored code counts on the runtime that made it, so any change to the source is another release."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+class EngineFile:
+    """Its members may lie in a zip, or in memory."""
+
+    def __init__(self, members: Mapping[str, Member], name: str) -> None:
+        self.members, self._name = members, name
+        with _reading(name, _NO_ENGINE):
+            manifest = json.loads(members[_MANIFEST]().tobytes())
+            version, self.release = manifest["planish"], str(manifest["release"])
+            self.targets = [str(target) for target in manifest["targets"]]
+            self.unbuilt = [target for target in self.targets if target in manifest.get("unbuilt", ())]
+            if version > FORMAT:
+                raise EngineFileError(
+                    f"{name} has format {version}, and this release of planish reads formats up to {FORMAT}.",
+                    hint="Upgrade planish, or build the engine again from its model.",
+                )
+
+    @staticmethod
+    def open(path: str | os.PathLike[str]) -> EngineFile:
+        name = _quoted(path)
+        try:
+            if stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):  # a pipe would block
+                raise EngineFileError(f"cannot open {name}: Not a regular file.")
+            return EngineFile.in_zip(open(path, "rb"), name)
+        except OSError as error:
+            raise EngineFileError(f"cannot open {name}: {error.strerror}.") from None
+
+    @staticmethod
+    def in_zip(stream: IO[bytes], name: str) -> EngineFile:
+        """The stream is closed once nothing may read from it any more."""
+
+        def read(member: str) -> Array:
+            with _reading(name, _DAMAGED):
+                return archive.read(member)
+
+        with _reading(name, _NO_ENGINE):
+            archive = Archive(stream)
+            if _MANIFEST not in archive.names:
+                raise ValueError(f"it has no member {_MANIFEST!r}")
+        return EngineFile({member: partial(read, member) for member in archive.names}, name)
+
+    def member(self, name: str) -> Member:
+        if name not in self.members:
+            raise EngineFileError(f"{self._name} {_DAMAGED}: it has no member {name!r}")
+        return self.members[name]
+
+    def graph_name(self, target: str | None) -> str:
+        return own if target and (own := f"graphs/{target}.json") in self.members else "graph.json"
+
+    def graph(self, target: str | None = None, places: Places | None = None) -> tuple[Graph, dict[Symbol, int]]:
+        """A target's own, or else the first's, with the usual values of its inputs' symbols. It fills in `places`."""
+        with _reading(self._name, _DAMAGED):
+            graph, usual_sizes = self._decode(self.graph_name(target), places, lambda stored: Payload(stored.array))
+            verify(graph)
+            graph.convention = self._as_saved(graph.convention)
+            return graph, dict(usual_sizes)
+
+    def executable(self, target: str, places: Places | None = None) -> Executable:
+        """Its weights are read only when they are packed."""
+        with _reading(self._name, _DAMAGED):
+            executable: Executable = self._decode(f"code/{target}.json", places, lambda stored: stored)
+            return replace(executable, convention=self._as_saved(executable.convention))
+
+    def write(self, stream: IO[bytes], state: Sequence[Array] = ()) -> None:
+        tensors: dict[str, Member] = {f"{STATE}{number}": partial(raw, array) for number, array in enumerate(state)}
+        with zipfile.ZipFile(stream, "w") as archive:
+            for name, member in {**self.members, **tensors}.items():
+                with new_member(archive, name) as written:
+                    written.write(member().data)
+
+    def save(self, path: str | os.PathLike[str], state: Sequence[Array] = ()) -> None:
+        name = _quoted(path)
+        try:
+            with replacing(path) as stream:
+                self.write(stream, state)
+        except OSError as error:
+            raise EngineFileError(f"cannot write {name}: {error.strerror}.") from None
+
+    def _as_saved(self, convention: Convention | None) -> Convention | None:
+        """With the state that the engine had when it was saved."""
+        if convention is None:
+            return None
+        saved = []
+        for number, state in enumerate(convention.state):
+            first = state.initial.array
+            saved.append(
+                replace(state, initial=Payload(self._stored(f"{STATE}{number}", first.dtype, first.shape).array))
+            )
+        return replace(convention, state=tuple(saved))
+
+    def _stored(self, name: str, dtype: DType, shape: tuple[int, ...]) -> StoredPayload:
+        def read() -> Array:
+            with _reading(self._name, _DAMAGED):
+                return np.frombuffer(self.member(name)().data.toreadonly(), dtype).reshape(shape)
+
+        return StoredPayload(read, name)
+
+    def _decode(self, name: str, places: Places | None, convert: Callable[[StoredPayload], Payload]) -> Any:
+        def fetch(member: str, dtype: DType, shape: tuple[int, ...]) -> Payload:
+            payload = convert(self._stored(member, dtype, shape))
+            # State changes from save to save, so no constant that happens to be equal may be looked for there.
+            if places is not None and not member.startswith(STATE):
+                places[payload] = member, dtype
+            return payload
+
+        return Decoder(fetch).decode(json.loads(self.member(name)().tobytes()))
+
+
+class StoredPayload(Payload):
+    """It is read each time that it is asked for."""
+
+    def __init__(self, read: Callable[[], Array], member: str) -> None:
+        self._read, self._key = read, member
+
+    @property
+    def array(self) -> Array:
+        return self._read()
+
+
+@contextmanager
+def _reading(name: str, problem: str) -> Iterator[None]:
+    try:
+        yield
+    except (EngineFileError, MemoryError):
+        raise
+    except Exception as error:  # arbitrary bytes fail in arbitrary ways
+        raise EngineFileError(f"{name} {problem}: {error}") from None
+
+
+def _quoted(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        hint = "To keep an engine as bytes, pickle it."
+        raise EngineFileError(f"an engine file is given by its path, not as {type(path).__name__}.", hint)
+    return repr(os.fspath(path))
+
+
+def raw(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(U8)

@@ -1,0 +1,155 @@
+"""Gathering the engine file that every engine has in memory, for when it is saved or pickled.
+
+It costs little, since a weight that can be unpacked is not kept a second time. It reads no file, and writes none.
+"""
+
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from planish.interface.calls import host_array
+from planish.ir.convention import Convention
+from planish.ir.dims import Symbol
+from planish.ir.graph import Graph
+from planish.ir.payload import Payload
+from planish.ir.program import Packing, Weight
+from planish.ir.types import U8, Array, DType
+from planish.runtime.executable import Executable
+from planish.runtime.runner import Runner
+from planish.runtime.weights import unpack
+from planish.serialization.codec import Encoder
+from planish.serialization.engine_file import FORMAT, STATE, EngineFile, Member, Places, StoredPayload, raw, release
+
+_WEIGHT_NAME = re.compile(rb'"(weights/[0-9]+)"')
+
+
+@dataclass(frozen=True, eq=False)
+class _Kept:
+    """A member in memory that is ours, and so outlives the model and the file that it came from."""
+
+    contents: Array
+
+    def __call__(self) -> Array:
+        return self.contents
+
+
+@dataclass(frozen=True, eq=False)
+class _Packed:
+    """A weight that a runner holds anyway."""
+
+    memory: Any
+    packing: Packing
+    dtype: DType
+
+    def __call__(self) -> Array:
+        with np.errstate(all="ignore"):
+            return raw(unpack(self.packing, host_array(self.memory)).astype(self.dtype, copy=False))
+
+
+class Draft:
+    """An engine file that is being put together, from new builds and from an earlier file."""
+
+    def __init__(self, earlier: EngineFile | None = None, keeps_code: bool = True) -> None:
+        """Without `keeps_code`, the earlier file's targets keep only their graphs."""
+        self._earlier = earlier
+        self._members: dict[str, Member] = dict(earlier.members) if earlier else {}
+        self._graphs: dict[str, Member] = {}
+        self._codes: dict[str, Member] = {}
+        self._places: Places = {}
+        self._alike: dict[object, list[str]] = {}
+        self._names = (f"weights/{number}" for number in itertools.count())
+        if earlier:
+            self._graphs = {target: earlier.member(earlier.graph_name(target)) for target in earlier.targets}
+            built = [target for target in earlier.targets if keeps_code and target not in earlier.unbuilt]
+            self._codes = {target: earlier.member(f"code/{target}.json") for target in built}
+
+    def graph(self, target: str | None) -> tuple[Graph, dict[Symbol, int]]:
+        """The earlier file's. What is built from it shares that file's weights."""
+        assert self._earlier
+        return self._earlier.graph(target, self._places)
+
+    def executable(self, target: str) -> Executable:
+        """The earlier file's."""
+        assert self._earlier
+        return self._earlier.executable(target, self._places)
+
+    def add(self, graph: Graph, usual_sizes: Mapping[Symbol, int], executable: Executable, first: bool = False) -> None:
+        """The `first` target's graph is the one that others fall back on."""
+        target, convention = executable.target, self._with_state_apart(graph.convention)
+        store = partial(self._store, seeks_twin=bool(self._graphs) or not first)
+        document = _document(Encoder(store).encode((replace(graph, convention=convention), (*usual_sizes.items(),))))
+        self._graphs = ({target: document} if first else {}) | self._graphs | {target: document}
+        self._codes[target] = _document(Encoder(store).encode(replace(executable, convention=convention)))
+
+    def finish(self, running: Executable | None = None, runner: Runner | None = None) -> EngineFile:
+        """Reads, and so checks, whatever the runner does not hold. `running` is one of this draft's executables."""
+        documents = {name: _kept(member) for name, member in self._documents().items()}
+        needed = {name.decode() for document in documents.values() for name in _WEIGHT_NAME.findall(document().data)}
+        for weight, memory in zip(running.weights, runner.weights) if running and runner else ():
+            name, dtype = self._places[weight.payload]
+            if _is_exact(weight, packed := _Packed(memory, weight.packing, dtype)):
+                self._members[name] = packed
+        for number, state in enumerate(running.convention.state if running and running.convention else ()):
+            self._members[f"{STATE}{number}"] = _Kept(raw(state.initial.array))
+        arrays = {name: _kept(each) for name, each in self._members.items() if name in needed or name.startswith(STATE)}
+        return EngineFile(documents | arrays, "the engine")
+
+    def _documents(self) -> dict[str, Member]:
+        manifest = {"planish": FORMAT, "release": release(), "targets": list(self._graphs)}
+        if unbuilt := [target for target in self._graphs if target not in self._codes]:
+            manifest["unbuilt"] = unbuilt
+        (_, first), *others = ((target, _kept(graph)) for target, graph in self._graphs.items())
+        return {
+            "manifest.json": _document(manifest),
+            "graph.json": first,
+            **{f"graphs/{target}.json": graph for target, graph in others if not np.array_equal(graph(), first())},
+            **{f"code/{target}.json": self._codes[target] for target in self._graphs if target in self._codes},
+        }
+
+    def _with_state_apart(self, convention: Convention | None) -> Convention | None:
+        """The documents name the members that a save fills with the state of that moment."""
+        if convention is None:
+            return None
+        apart = []
+        for number, state in enumerate(convention.state):
+            name, array = f"{STATE}{number}", state.initial.array
+            initial = StoredPayload(array.view, name)
+            self._places[initial] = name, array.dtype
+            apart.append(replace(state, initial=initial))
+        return replace(convention, state=tuple(apart))
+
+    def _store(self, payload: Payload, seeks_twin: bool) -> str:
+        """Each target converts weights for itself, often to the same numbers. Those are stored once."""
+        if payload not in self._places:
+            array = payload.array
+            key = (array.dtype, array.shape, zlib.crc32(raw(array).data)) if seeks_twin else payload
+            alike = self._alike.setdefault(key, [])
+            name = next((name for name in alike if np.array_equal(self._members[name](), raw(array))), None)
+            if name is None:
+                name = next(name for name in self._names if name not in self._members)
+                self._members[name] = partial(raw, array)
+                alike.append(name)
+            self._places[payload] = name, array.dtype
+        return self._places[payload][0]
+
+
+def _document(contents: object) -> _Kept:
+    return _Kept(np.frombuffer(json.dumps(contents, separators=(",", ":")).encode(), U8))
+
+
+def _kept(member: Member) -> Member:
+    return member if isinstance(member, _Kept | _Packed) else _Kept(np.require(member(), requirements="O"))
+
+
+def _is_exact(weight: Weight, packed: _Packed) -> bool:
+    """Whether unpacking gives the weight's own bits. A conversion may round, or turn one NaN into another."""
+    if weight.packing.mixes:
+        return False
+    return packed.dtype == weight.packing.dtype or np.array_equal(packed(), raw(weight.payload.array))

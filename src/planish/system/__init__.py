@@ -1,0 +1,208 @@
+"""All that is particular to Linux: processors, memory, code, native threads and unnamed files."""
+
+import ctypes
+import mmap
+import os
+import platform
+import resource
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import IO
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from planish.errors import UnsupportedError
+from planish.ir import records
+from planish.ir.types import U8, Array
+from planish.system import cgroups
+
+CACHE_LINE = 64
+# For clock_gettime. The second moves only every few milliseconds, and costs next to nothing to read.
+FINE_CLOCK, COARSE_CLOCK = 1, 6
+_HUGE_PAGE = 2 << 20
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+# Kernels need a few kilobytes. The usual 8 MB are never touched, but count against a limit on memory.
+_STACK_BYTES = 1 << 20
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
+_DESCRIPTORS = Path("/proc/self/fd")
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.calloc.restype = _libc.mmap.restype = ctypes.c_void_p
+
+# llvmlite holds one lock over every call. A fork while another thread has it would leave the child waiting for ever.
+if _lock := getattr(llvm.ffi.lib, "_lock", None):
+    os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
+
+
+@records.stored
+@dataclass(frozen=True)
+class Processor:
+    architecture: str
+    features: tuple[str, ...]
+
+    @property
+    def triple(self) -> str:
+        return f"{self.architecture}-unknown-linux-gnu"
+
+    def runs(self, wanted: "Processor") -> bool:
+        return self.architecture == wanted.architecture and set(self.features) >= set(wanted.features)
+
+
+@cache
+def this_processor() -> Processor:
+    features = [name for name, has in llvm.get_host_cpu_features().items() if has]
+    if platform.machine() == "aarch64" and _libc.getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP:  # LLVM does not look for it
+        features.append("dotprod")
+    return Processor(platform.machine(), tuple(features))
+
+
+@cache
+def processor_name() -> str:
+    """Enough to tell apart processors on which different tactics may win."""
+    described = ("model name", "cpu family", "model", "cache size", "CPU implementer", "CPU part")
+    facts: dict[str, None] = {}
+    with suppress(OSError):  # a sandbox may have no /proc
+        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+        facts = dict.fromkeys(fact.strip() for label, _, fact in lines if label.strip() in described)
+    return " ".join([llvm.get_host_cpu_name(), *facts])
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """What the affinity mask allows, and the quota of this process's control group or of any above it."""
+    return min([len(os.sched_getaffinity(0)), *cgroups.quotas(root)])
+
+
+def libraries_with(symbol: str) -> list[str]:
+    """The paths of the shared libraries that are loaded and define it, or depend on one that does."""
+    found = []
+    with suppress(OSError):  # there is no /proc
+        rows = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines())
+        for path in {row[5] for row in rows if len(row) == 6 and "x" in row[1]}:
+            with suppress(OSError):  # it is no library
+                library = ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)
+                found += [path] * hasattr(library, symbol)
+                _libc.dlclose(ctypes.c_void_p(library._handle))
+    return sorted(found)
+
+
+def resident_bytes() -> int:
+    """Without /proc, only the most that there has been is known."""
+    with suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def address_of(array: Array) -> int:
+    """NumPy's C interface puts it right after the object's header. `array.ctypes.data` takes microseconds."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
+class OutOfMemory(MemoryError):
+    def __init__(self, size: int) -> None:
+        super().__init__(f"one buffer needs {size:,} bytes or more")
+
+
+def allocate(size: int) -> Array:
+    """Zeroed bytes that start on a cache line, in huge pages if there are enough of them. Raises MemoryError."""
+    try:
+        if size < _HUGE_PAGE // 4:
+            block, alignment = np.zeros(size + CACHE_LINE, U8), CACHE_LINE
+        else:
+            pages = _map(-(-size // _HUGE_PAGE) * _HUGE_PAGE + _HUGE_PAGE)
+            with suppress(OSError):  # a kernel without huge pages
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            block, alignment = np.frombuffer(pages, U8), _HUGE_PAGE
+    except MemoryError:
+        raise OutOfMemory(size) from None
+    start = -address_of(block) % alignment
+    return block[start : start + size]
+
+
+def _map(size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError from None
+
+
+def trim_heap() -> None:
+    """Give the system the free pages that glibc keeps between those in use."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(ctypes.c_size_t(0))
+
+
+def allocate_for_good(size: int) -> int:
+    """The address of zeroed bytes that outlive the interpreter, for threads that do."""
+    address: int | None = _libc.calloc(ctypes.c_size_t(size + 2 * CACHE_LINE), ctypes.c_size_t(1))
+    if address is None:
+        raise MemoryError
+    return address + -address % (2 * CACHE_LINE)
+
+
+class CodeMemory:
+    """Pages for machine code, which last as long as this does. They are never writable and executable at once."""
+
+    def __init__(self, size: int) -> None:
+        self._pages = _map(size)
+        self.address = address_of(np.frombuffer(self._pages, U8))
+
+    def fill(self, code: bytearray) -> None:
+        self._pages[:] = code
+        place = ctypes.c_void_p(self.address), ctypes.c_size_t(len(code)), mmap.PROT_READ | mmap.PROT_EXEC
+        if not _libc.mprotect(*place):  # on Arm, Linux then brings the instruction cache up to date
+            return
+        # Under systemd's MemoryDenyWriteExecute, for one, code may only be mapped from a file, as a library's is.
+        if (descriptor := _libc.memfd_create(b"planish", _MFD_CLOEXEC)) >= 0:
+            with open(descriptor, "wb") as file:
+                file.write(code)
+                file.flush()
+                if _libc.mmap(*place, mmap.MAP_PRIVATE | _MAP_FIXED, descriptor, ctypes.c_long(0)) == self.address:
+                    return
+        raise UnsupportedError(
+            f"the system does not let this process run generated code: {os.strerror(ctypes.get_errno())}.",
+            hint="Allow it executable memory (systemd's MemoryDenyWriteExecute, SELinux's execmem), or memfd_create.",
+        )
+
+
+def c_symbol(name: str) -> int:
+    """The address of a function of the C library, or of its mathematical one."""
+    return ctypes.cast(_libc[name], ctypes.c_void_p).value or 0
+
+
+def affordable_threads(wanted: int) -> int:
+    """As many of them as leave most of the memory that the process may still take to its real work."""
+    while wanted > 0:
+        with suppress(MemoryError), _map(8 * _STACK_BYTES * wanted):
+            break
+        wanted //= 2
+    return wanted
+
+
+def start_thread(function: int, argument: int, semaphore: int) -> bool:
+    """Run a native function on a thread that Python does not know of, with a semaphore to sleep on."""
+    _libc.sem_init(ctypes.c_void_p(semaphore), 0, 0)
+    handle, attributes = ctypes.byref(ctypes.c_void_p()), (ctypes.c_int64 * 16)()
+    _libc.pthread_attr_init(attributes)
+    _libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_BYTES))
+    failed = _libc.pthread_create(handle, attributes, ctypes.c_void_p(function), ctypes.c_void_p(argument))
+    _libc.pthread_attr_destroy(attributes)
+    return not failed
+
+
+def unnamed_file(folder: Path) -> IO[bytes] | None:
+    """None where the file system has no such thing, or where it could not be given a name."""
+    try:
+        return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb") if _DESCRIPTORS.is_dir() else None
+    except OSError:
+        return None
+
+
+def give_name(unnamed: IO[bytes], path: Path) -> None:
+    folder = os.open(_DESCRIPTORS, os.O_RDONLY)
+    try:  # only with a folder's descriptor does Python follow the link
+        os.link(str(unnamed.fileno()), path, src_dir_fd=folder)
+    finally:
+        os.close(folder)
