@@ -19,7 +19,7 @@ import planish
 from planish.backends.cpu.kernels.registry import CHOOSERS
 from planish.cli.commands import app
 from planish.frontends.onnx.registry import CONVERTERS
-from planish.ir.graph import OPERATORS
+from planish.ir.records import STORED
 from planish.ops.plugins import PLUGINS
 
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
@@ -86,9 +86,9 @@ def folder(tmp_path, monkeypatch):
     with mock.patch.dict(PLUGINS):
         yield
     # Only the page's own entries go, since a module that it imported for the first time registers things too.
-    for name, kind in list(OPERATORS.items()):
+    for name, kind in list(STORED.items()):
         if kind.__module__ == MODULE:
-            del OPERATORS[name]
+            del STORED[name]
             CHOOSERS.pop(kind, None)
     for key, versions in list(CONVERTERS.items()):
         if any(converter.function.__module__ == MODULE for converter in versions.values()):

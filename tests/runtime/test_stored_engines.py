@@ -1,5 +1,7 @@
 """Engines that earlier releases saved, by tools/store_engines.py. They are never made again."""
 
+import dataclasses
+import json
 from pathlib import Path
 from unittest.mock import patch
 
@@ -8,6 +10,7 @@ import pytest
 from runtime import stored_plugins
 
 import planish
+from planish.ir import records
 from planish.ops.plugins import PLUGINS
 from planish.serialization.engine_file import FORMAT
 
@@ -37,6 +40,16 @@ def test_it_opens_and_gives_its_results(path):
     assert list(outputs) == list(results)
     for name, want in results.items():
         np.testing.assert_allclose(outputs[name], want, rtol=1e-5, atol=1e-5, strict=True, err_msg=name)
+
+
+def test_every_wire_name_and_field_that_a_release_wrote_is_still_known():
+    """The stored engines hold only some of them."""
+    for name, listed in json.loads((STORED / "vocabulary.json").read_text()).items():
+        fields = {field.name: field for field in dataclasses.fields(records.STORED[name])}
+        assert set(listed.split()) <= set(fields), name
+        assert all(
+            field.default is not dataclasses.MISSING for key, field in fields.items() if key not in listed.split()
+        )
 
 
 def test_a_module_is_still_called_as_it_was_and_goes_on_from_its_state():

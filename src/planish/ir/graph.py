@@ -15,13 +15,11 @@ from planish.ir.convention import Convention
 from planish.ir.dims import SIZE_LIMIT, Dim, Shape, Symbol
 from planish.ir.types import DType, TensorType
 
-OPERATORS: dict[str, type[Op]] = {}
-
 
 class Op:
     """An operator: a frozen dataclass of its attributes, with a shape rule and a NumPy meaning.
 
-    Class and field names are the engine file's vocabulary: changing one needs a migration.
+    Engine files hold its fields by name, and itself by its class's name or else by `class New(Op, wire_name="Old")`.
     """
 
     # An effect is never folded or dropped, even when nothing reads its results.
@@ -31,8 +29,8 @@ class Op:
     # Takes and gives arrays. By the time it runs, the dimensions among the attributes are ints.
     reference: Callable[..., Any]
 
-    def __init_subclass__(cls) -> None:
-        OPERATORS[cls.__name__] = cls
+    def __init_subclass__(cls, wire_name: str = "") -> None:
+        records.stored_as(wire_name or cls.__name__)(cls)
 
     @property
     def binds(self) -> tuple[Symbol, ...]:

@@ -10,13 +10,24 @@ from planish.ir.dims import Polynomial, Symbol
 T = TypeVar("T")
 Record = TypeVar("Record")
 
-# The records that an engine file may hold, by name. Their names and fields are part of its format.
+# The classes that an engine file may hold, by their wire names. Those names and the fields' are part of its format.
 STORED: dict[str, type] = {}
+WIRE_NAMES: dict[type, str] = {}
+
+
+def stored_as(wire_name: str) -> Callable[[type[Record]], type[Record]]:
+    """Let engine files hold a class, under a name that stays when the class is renamed."""
+
+    def register(kind: type[Record]) -> type[Record]:
+        STORED[wire_name], WIRE_NAMES[kind] = kind, wire_name
+        return kind
+
+    return register
 
 
 def stored(kind: type[Record]) -> type[Record]:
-    STORED[kind.__name__] = kind
-    return kind
+    """`stored_as` the name that the class has."""
+    return stored_as(kind.__name__)(kind)
 
 
 def fields(record: object) -> dict[str, Any]:

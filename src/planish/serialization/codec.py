@@ -8,7 +8,7 @@ import numpy as np
 
 from planish.ir import records
 from planish.ir.dims import Call, Polynomial, Symbol
-from planish.ir.graph import OPERATORS, Graph, Node, Value
+from planish.ir.graph import Graph, Node, Value
 from planish.ir.payload import Payload
 from planish.ir.types import DTYPES, DType
 from planish.ops.plugins import Plugin, PluginCall  # importing `planish.ops` registers the operators
@@ -44,8 +44,9 @@ class Encoder:
                 return {"array": [self._store(item), item.array.dtype.name, list(item.array.shape)]}
             case Graph():
                 return {"graph": self._graph(item)}
-        assert type(item) in (*records.STORED.values(), *OPERATORS.values()), f"cannot save {item!r}"
-        return {type(item).__name__: {name: self.encode(part) for name, part in records.fields(item).items()}}
+        return {
+            records.WIRE_NAMES[type(item)]: {name: self.encode(part) for name, part in records.fields(item).items()}
+        }
 
     def _graph(self, graph: Graph) -> dict[str, Any]:
         """Values are numbered in the order in which they are made, across regions."""
@@ -80,7 +81,6 @@ class Decoder:
     def __init__(self, fetch: Callable[[str, DType, tuple[int, ...]], Payload]) -> None:
         self._fetch = fetch
         self._values: list[Value] = []
-        self._kinds: dict[str, type] = records.STORED | OPERATORS
 
     def decode(self, item: Any) -> Any:
         if isinstance(item, list):
@@ -104,7 +104,7 @@ class Decoder:
                 return self._fetch(name, _DTYPES[dtype], tuple(shape))
             case "graph":
                 return self._graph(contents)
-        record = self._kinds[kind](**{name: self.decode(part) for name, part in contents.items()})
+        record = records.STORED[kind](**{name: self.decode(part) for name, part in contents.items()})
         return record.linked() if isinstance(record, Plugin | PluginCall) else record
 
     def _graph(self, contents: dict[str, Any]) -> Graph:
