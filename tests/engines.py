@@ -4,9 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from planish import compiler
+from planish import building, compiler, pipeline
 from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.targets import TARGETS, find_target
+from planish.codegen import Build, Trial
 from planish.ir.dims import Symbol
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ir.types import BOOL, F32, FLOATS, TensorType
@@ -14,8 +15,8 @@ from planish.ir.verify import verify
 from planish.ops.build import GraphBuilder
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
-from planish.tuning.combinations import variants_of
-from planish.workshop import Workshop
+from planish.options import BuildOptions
+from planish.serialization.storing import Draft
 
 HOST = find_target(None)
 # Every target's tiles and vector widths, in instructions that this processor has.
@@ -25,7 +26,24 @@ SCHEDULES = {name: x for name, x in zip(TARGETS, ALL_SCHEDULES) if x.dots not in
 
 
 def build(graph, target=HOST, threads=2):
-    return compiler.build(graph, Workshop(CpuDevice(target, threads), {}))
+    return finished(Build(graph, CpuDevice(target, threads), BuildOptions(tune="off")))
+
+
+def finished(build):
+    """An engine of the graph as it is, without any pass."""
+    executable = building.add(pipeline.run(build, start="tune"), draft := Draft(build.options), first=True)
+    return compiler.start(draft, build.device, executable)
+
+
+def candidates_of(node, target=HOST, sizes=None):
+    return list(CpuDevice(target, 1).backend.candidates(node, sizes or {}))
+
+
+def trial_of(graph, node, candidate, target=HOST, threads=3):
+    """With that candidate for the node, in the place of the rule's."""
+    trial = Trial(Build(graph, CpuDevice(target, threads)).of(graph, {node: candidate.variant(node)}))
+    assert candidate.tactic in [step.tactic for step in trial.steps]
+    return trial
 
 
 def tensor(*shape, dtype=F32):
@@ -96,15 +114,14 @@ def check(function, *types, sizes=({},), feeds=(), target=HOST, tolerance=2e-5):
 
 
 def check_variants(function, *types, sizes=({},), target=HOST, tolerance=2e-5, wanted=lambda variant: True):
-    """Holds each variant that is offered for the graph's one tunable node to the reference. Gives their outputs."""
-    graph, workshop = graph_of(function, *types), Workshop(CpuDevice(target, 3), {})
-    (node,) = (node for node in graph.nodes if workshop.offers(node))
+    """Holds each variant that a timing may give the graph's one tunable node to the reference. Gives the outputs."""
+    graph = graph_of(function, *types)
+    ((node, candidates),) = ((node, listed) for node in graph.nodes if len(listed := candidates_of(node, target)) > 1)
     feeds = [feed_of(graph, chosen) for chosen in sizes]
     truths, outputs = [interpret(graph, feed)["y0"] for feed in feeds], {}
-    for variant in filter(wanted, variants_of(workshop.offers(node), [x.type for x in (*node.inputs, node.output)])):
-        trial = workshop.start(graph, {node: variant})
-        assert variant.tactic in [step.tactic for step in trial.steps]
-        outputs[variant] = [trial.run(list(feed.values()))[0] for feed in feeds]
+    for candidate in (each for each in candidates if each.method == candidates[0].method and wanted(each)):
+        trial, variant = trial_of(graph, node, candidate, target), candidate.variant(node)
+        outputs[variant] = [trial.run(feed)["y0"] for feed in feeds]
         for got, want in zip(outputs[variant], truths):
             assert_close(got, want, tolerance, f"{variant} for {want.shape}")
     return outputs

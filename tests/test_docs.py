@@ -16,7 +16,7 @@ from snippets import MODULE, ROOT, blocks_of, run_command, run_page, run_python
 from stand_ins import classifier, pictures, text_encoder, texts
 
 import planish
-from planish.backends.cpu.kernels.registry import CHOOSERS
+from planish.backends.cpu.kernels.registry import CANDIDATES
 from planish.cli.commands import app
 from planish.frontends.onnx.registry import CONVERTERS
 from planish.ir.records import STORED
@@ -89,7 +89,7 @@ def folder(tmp_path, monkeypatch):
     for name, kind in list(STORED.items()):
         if kind.__module__ == MODULE:
             del STORED[name]
-            CHOOSERS.pop(kind, None)
+            CANDIDATES.pop(kind, None)
     for key, versions in list(CONVERTERS.items()):
         if any(converter.function.__module__ == MODULE for converter in versions.values()):
             del CONVERTERS[key]

@@ -1,40 +1,24 @@
-"""`compile` and `load`, which wire the stages together."""
-
-from __future__ import annotations
+"""`compile` and `load`. Only a build imports the compiler itself, which is all behind `building`."""
 
 import gc
 import io
-import logging
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from planish import options
 from planish.backends.choosing import device_for_stored, find_device, find_devices
 from planish.backends.device import Device
 from planish.engine import Engine
-from planish.errors import PlanishError, UnsupportedError
-from planish.ir import records
+from planish.errors import PlanishError, UnsupportedError, warn
 from planish.ir.dims import TooManyTerms
-from planish.ir.dumps import dump, dumping
-from planish.ir.graph import Graph
-from planish.ir.payload import Payload
-from planish.ir.text import format_graph
+from planish.options import BuildOptions, thread_count
 from planish.runtime.executable import Executable
-from planish.runtime.runner import Runner
 from planish.serialization.engine_file import EngineFile, release
 from planish.serialization.storing import Draft
 from planish.system import trim_heap
-from planish.workshop import Workshop
 
-T = TypeVar("T")
-
-# Each stage announces itself at the level INFO. The command shows that as its progress.
-_log = logging.getLogger("planish")
 # Weights of so many bytes are worth a garbage collection.
 _LARGE_BYTES = 1 << 25
 
@@ -86,92 +70,31 @@ def compile(
     timing_cache: the file that keeps the measurements, in place of the one in the cache folder.
     fallback: whether an operator of PyTorch that has no converter may run in PyTorch.
     """
-    # Loading and running an engine must not pay for these imports.
-    from planish.frontends.models import import_model, is_pytorch
-    from planish.passes.halves import widen_halves
-    from planish.passes.quantization.stored import use_stored_types
-    from planish.precision import choose_precision
+    from planish.building import build_model
 
-    options.check_choices(precision=precision, tune=tune)
+    options = BuildOptions(shapes, dims, ragged, precision, tolerance, keep_f32, tune, fallback)
     if not isinstance(timing_cache, str | os.PathLike | None):
         raise PlanishError(f"timing_cache must be a path, not {timing_cache!r}.")
-    first, *others = find_devices(device, target, options.thread_count(threads))
-
-    def prepare(machine: Device) -> tuple[Graph, Workshop]:
-        workshop = Workshop(machine, usual_sizes, feeds, tune, timing_cache)
-        graph = use_stored_types(optimized[machine.kind], machine.products)
-        if not is_pytorch(model):  # whose every operator rounds
-            graph = widen_halves(graph, machine.products.halves)
-        return choose_precision(graph, workshop, precision, tolerance, keep_f32), workshop
-
+    devices, draft = find_devices(device, target, thread_count(threads)), Draft(options)
     with _within_limits():
-        _log.info("Reading the model")
-        graph, feeds = import_model(model, samples, shapes, dims, fallback)
-        usual_sizes = options.usual_sizes(graph, feeds, dims)
-        _dump_graph("imported", graph)
-        optimized: dict[str, Graph] = {}
-        for kind in dict.fromkeys(machine.kind for machine in (first, *others)):
-            optimized[kind] = _optimized(graph, kind, precision, ragged)
-        del graph  # with the weights that the passes have replaced
-        # Each target gets the code that it would get alone. The one that is to run comes last, to save memory.
-        draft = Draft()
-        for machine in others:
-            _add(draft, *prepare(machine))
-        engine = build(*prepare(first), draft)
-    is_large = any(map(_is_large, optimized.values()))
-    optimized.clear()
-    del draft
-    return _swept(engine, is_large)
+        engine = start(draft, devices[0], build_model(model, samples, devices, draft, timing_cache))
+    _sweep(draft)
+    return engine
 
 
-def _is_large(graph: Graph) -> bool:
-    payloads = set(records.find(tuple(node.op for node in graph.walk()), Payload))
-    return sum(payload.array.nbytes for payload in payloads) >= _LARGE_BYTES
-
-
-def _swept(result: T, is_large: bool) -> T:
-    """A graph's nodes and values refer to each other, so its plain weights wait for the collector."""
-    if is_large:
-        gc.collect()
-        trim_heap()
-    return result
-
-
-def _optimized(graph: Graph, kind: str, precision: str, ragged: str | None) -> Graph:
-    from planish.passes import optimize
-    from planish.passes.plugins import restrict_plugins
-    from planish.passes.ragged_ports import with_ragged_ports
-    from planish.passes.slice_hoisting import hoist_slices
-
-    _log.info("Optimising the graph")
-    graph = optimize(restrict_plugins(graph, precision, kind), _dump_graph)
-    if ragged is not None:
-        _log.info("Removing the padding")
-        graph, shortfall = with_ragged_ports(graph, ragged)
-        if shortfall:
-            warnings.warn(shortfall, stacklevel=3)
-        graph = optimize(graph, _dump_graph)
-    return hoist_slices(graph)  # only now, since removing the padding expects every layer to have all tokens
-
-
-def build(graph: Graph, workshop: Workshop, draft: Draft | None = None) -> Engine:
-    """The targets that the `draft` has already are only stored."""
-    draft = draft or Draft()
-    return _engine(draft, workshop.device, *_add(draft, graph, workshop, first=True))
-
-
-def _engine(draft: Draft, machine: Device, executable: Executable, runner: Runner | None) -> Engine:
+def start(draft: Draft, device: Device, executable: Executable) -> Engine:
+    """Make an engine of one of a draft's executables."""
+    runner = device.start(executable) if device.runs_here else None
     # Of a file with targets of both kinds, `load` takes the CPU's. A pickle stays on the kind that it ran on.
-    unpickle = partial(_unpickle, device="cuda") if runner and machine.kind == "cuda" else _unpickle
+    unpickle = partial(_unpickle, device="cuda") if runner and device.kind == "cuda" else _unpickle
     return Engine(executable, runner, draft.finish(executable, runner), _complete, unpickle)
 
 
-def _add(draft: Draft, graph: Graph, workshop: Workshop, first: bool = False) -> tuple[Executable, Runner | None]:
-    _log.info("Generating code")
-    graph, executable, runner = workshop.finish(graph)
-    executable = replace(executable, accuracy=graph.accuracy)
-    draft.add(graph, workshop.usual_sizes, executable, first)
-    return executable, runner
+def _sweep(draft: Draft) -> None:
+    """Free the plain weights now. A graph's nodes and values refer to each other, so they wait for the collector."""
+    if draft.close() >= _LARGE_BYTES:
+        gc.collect()
+        trim_heap()
 
 
 def load(
@@ -182,65 +105,43 @@ def load(
     The stored code is run as it is, so load only files that you would run as programs. `rebuild=True` ignores it.
     """
     with _within_limits():
-        return _open(EngineFile.open(path), options.thread_count(threads), device, rebuild)
+        return _open(EngineFile.open(path), thread_count(threads), device, rebuild)
 
 
 def _open(file: EngineFile, threads: int, device: str | None, rebuild: bool) -> Engine:
     machine, usable = device_for_stored(file.targets, device, threads)
     is_current = not rebuild and file.release == release()
-    draft = Draft(file, keeps_code=is_current)
+    draft = Draft(file.options, file, keeps_code=is_current)
     if usable and is_current and usable not in file.unbuilt:
-        executable = draft.executable(usable)
-        return _engine(draft, machine, executable, machine.start(executable))
+        return start(draft, machine, draft.executable(usable))
     if not rebuild:
         built = " and ".join(repr(target) for target in file.targets if target not in file.unbuilt)
         reason = "by another release of planish" if usable and not is_current else f"for {built}"
-        warnings.warn(
-            f"this engine was built {reason}, so it is being rebuilt. Save it to load it faster.", stacklevel=3
-        )
-    graph, workshop = _stored_graph(draft, usable, machine)
-    engine, is_large = build(graph, workshop, draft), _is_large(graph)
-    del graph, workshop, draft
-    return _swept(engine, is_large)
+        warn(f"this engine was built {reason}, so it is being rebuilt. Save it to load it faster.")
+    from planish import building
 
-
-def _stored_graph(draft: Draft, target: str | None, machine: Device) -> tuple[Graph, Workshop]:
-    """The graph that was stored for a target, ready to be built for a device."""
-    from planish.passes.plugins import restrict_plugins
-
-    graph, usual_sizes = draft.graph(target)
-    workshop = Workshop(machine, usual_sizes, tune="quick" if graph.is_tuned else "off")
-    return restrict_plugins(graph, None, machine.kind), workshop
+    engine = start(draft, machine, building.rebuild(draft, usable, machine, first=True))
+    _sweep(draft)
+    return engine
 
 
 def _complete(file: EngineFile) -> EngineFile:
     """Build the targets that a rebuild has left without code. Only a save pays for them, and none can prevent it."""
+    from planish.building import rebuild
+
     for target in file.unbuilt:
         try:
             with _within_limits():
-                file = _with_code_for(target, file)
+                rebuild(draft := Draft(file.options, file), target, find_device("cpu", target, thread_count(None)))
+                file = draft.finish()
+            _sweep(draft)
         except Exception as error:  # whatever it is, the engine's state must not be lost over it
-            message = f"the engine is saved without code for {target!r}, which will be built where it is loaded"
-            warnings.warn(f"{message}: {error}", stacklevel=4)
+            warn(f"the engine is saved without code for {target!r}, which will be built where it is loaded: {error}")
     return file
-
-
-def _with_code_for(target: str, file: EngineFile) -> EngineFile:
-    draft = Draft(file)
-    graph, workshop = _stored_graph(draft, target, find_device("cpu", target, options.thread_count(None)))
-    _add(draft, graph, workshop)
-    file, is_large = draft.finish(), _is_large(graph)
-    del graph, workshop, draft
-    return _swept(file, is_large)
 
 
 def _unpickle(contents: bytes, device: str | None = None) -> Engine:
     """Pickles name this function, so it stays where it is."""
     with _within_limits():
         file = EngineFile.in_zip(io.BytesIO(contents), "the pickled engine")
-        return _open(file, options.thread_count(None), device, False)
-
-
-def _dump_graph(stage: str, graph: Graph) -> None:
-    if dumping():
-        dump(f"{stage}.txt", format_graph(graph))
+        return _open(file, thread_count(None), device, False)

@@ -1,4 +1,17 @@
-"""Every failure that a user can cause."""
+"""Every failure that a user can cause, and warnings."""
+
+import sys
+import warnings
+from types import FrameType
+
+
+def warn(message: str) -> None:
+    """Issue a warning that points at the user's own call, however deep within planish it arises."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "planish":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 class PlanishError(Exception):

@@ -1,28 +1,61 @@
-"""Checking the options of `compile` and `load`."""
+"""The options of a build, and their checks."""
 
+import json
+import math
 import numbers
-import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from planish.backends.cpu.runtime.pool import MOST_THREADS
-from planish.errors import InputError, PlanishError, UnsupportedError
-from planish.interface.feeds import arrays_for, bind_sizes
-from planish.interface.parcels import pack_feed
-from planish.interface.ragged import Ragged
-from planish.ir import records
-from planish.ir.dims import Symbol
-from planish.ir.graph import Graph
+from planish.errors import PlanishError, UnsupportedError
 from planish.system import usable_cores
 
+MOST_THREADS = 1024
 _CHOICES = {"precision": ["f32", "bf16", "f16", "int8", "auto"], "tune": ["off", "quick", "full"]}
 
 
-def check_choices(**chosen: str) -> None:
-    for option, value in chosen.items():
-        if value not in _CHOICES[option]:
-            choices = ", ".join(map(repr, _CHOICES[option]))
-            raise UnsupportedError(f"{option}={value!r} is not supported.", hint=f"The choices are: {choices}.")
+@dataclass(frozen=True)
+class BuildOptions:
+    """The keywords of `compile` that say what to build, on whichever machine. An engine file keeps them.
+
+    The front ends check `shapes` and `dims`, since that takes the model.
+    """
+
+    shapes: Mapping[str, Sequence[int | str]] | None = None
+    dims: Mapping[str, tuple[int, int, int]] | None = None
+    ragged: str | None = None
+    precision: str = "f32"
+    tolerance: float | None = None
+    keep_f32: Sequence[str] = ()
+    tune: str = "quick"
+    fallback: bool = True
+
+    def __post_init__(self) -> None:
+        for option, choices in _CHOICES.items():
+            if (value := getattr(self, option)) not in choices:
+                hint = f"The choices are: {', '.join(map(repr, choices))}."
+                raise UnsupportedError(f"{option}={value!r} is not supported.", hint)
+        tolerance: Any = self.tolerance
+        is_number = isinstance(tolerance, numbers.Real) and not isinstance(tolerance, bool)
+        if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
+            raise PlanishError(f"tolerance must be a finite number that is not negative, not {tolerance!r}.")
+        patterns: Any = (
+            [self.keep_f32] if isinstance(self.keep_f32, str) else () if self.keep_f32 is None else self.keep_f32
+        )
+        if not isinstance(patterns, list | tuple | set) or not all(isinstance(each, str) for each in patterns):
+            raise PlanishError(f"keep_f32 must be a list of patterns for the names of nodes, not {self.keep_f32!r}.")
+        object.__setattr__(self, "keep_f32", tuple(sorted(patterns)))
+        object.__setattr__(self, "tolerance", None if tolerance is None else float(tolerance))
+        object.__setattr__(self, "fallback", bool(self.fallback))
+
+    def as_json(self) -> dict[str, Any]:
+        """Keywords that make equal options, in JSON's own types."""
+
+        def plain(item: Any) -> Any:
+            return dict(item) if isinstance(item, Mapping) else list(item) if isinstance(item, Sequence) else int(item)
+
+        keywords: dict[str, Any] = json.loads(json.dumps(vars(self), default=plain))
+        return keywords
 
 
 def thread_count(threads: int | None) -> int:
@@ -31,26 +64,3 @@ def thread_count(threads: int | None) -> int:
     if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MOST_THREADS:
         raise PlanishError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}.")
     return int(threads)
-
-
-def usual_sizes(
-    graph: Graph, samples: Sequence[Mapping[str, Any]], dims: Mapping[str, tuple[int, int, int]] | None
-) -> dict[Symbol, int]:
-    """The usual value that `dims` gives for a symbol, or else its median over the samples."""
-    inputs = [(name, value.type) for name, value in zip(graph.input_names, graph.inputs)]
-    seen = []
-    for number, sample in enumerate(samples):
-        if isinstance(sample, Mapping) and Ragged in map(type, sample.values()):
-            continue  # it has no one size
-        try:
-            arrays = pack_feed(graph.convention.inputs, sample) if graph.convention else arrays_for(inputs, sample)
-            seen.append(bind_sizes(inputs, [array.shape for array in arrays]))
-        except InputError as error:
-            raise InputError(f"in samples[{number}], {error.message}", error.hint) from None
-    usual = {}
-    for symbol in sorted(records.symbols_in(tuple(inputs)), key=str):
-        if dims and symbol.name in dims:
-            usual[symbol] = int(dims[symbol.name][1])
-        elif seen:
-            usual[symbol] = statistics.median_high(sizes[symbol] for sizes in seen)
-    return usual

@@ -30,7 +30,8 @@ def row(text, name):
 
 
 def made(shapes=(), dims=(), **options):
-    return make_feed(*EngineFile.open("engine").graph(), dict(shapes), dict(dims), **options)
+    saved = EngineFile.open("engine").graph()
+    return make_feed(saved.graph, dict(saved.usual_sizes), dict(shapes), dict(dims), **options)
 
 
 def save_lookup(path, rows=3):

@@ -16,7 +16,7 @@ from frontends.harness import parse
 from onnx import TensorProto, helper
 
 import planish
-from planish import compiler
+from planish import pipeline
 from planish.backends.choosing import find_device
 from planish.cli.inspecting import flow
 from planish.cli.inspecting.drawing import lanes_of
@@ -102,7 +102,7 @@ def test_a_supported_model_shows_its_host_steps():
 
 def test_an_engine_for_other_processors_is_described_without_a_rebuild(monkeypatch):
     succeed("build", "model.onnx", "-o", "engine", "--target", OTHER, "--target", "sm_90", "--dims", "n:1:5:9")
-    monkeypatch.delattr(compiler, "build")
+    monkeypatch.delattr(pipeline, "run")
     found = report("engine")
     assert (found["targets"], found["target"], found["runs_here"]) == ([OTHER, "sm_90"], OTHER, False)
     assert found["inputs"] == [
@@ -131,7 +131,7 @@ def test_steps_are_the_engines_own_and_buffers_follow_the_sizes():
 
 
 def reads_of(steps=None):
-    graph, usual = EngineFile.open("engine").graph()
+    graph, usual = EngineFile.open("engine").graph().graph, {}
     steps = steps or planish.load("engine").steps
     vertices = flow.vertices(graph, flow.plan(graph, find_device("cpu", None, 1), usual), steps, {})
     labels = [each.name if each.step is None else steps[each.step].nodes[0] for each in vertices]

@@ -25,7 +25,7 @@ def test_a_mask_is_known_by_its_use_also_where_only_one_token_is_wanted():
     del model.graph.output[0]
     onnx.save(model, "text.onnx")
     assert "Hint: --ragged keep would" in succeed("build", "text.onnx", "-o", "engine", "--tune", "off")
-    feed = make_feed(*EngineFile.open("engine").graph(), {"ids": (2, 4)}, {})
+    feed = make_feed(EngineFile.open("engine").graph().graph, {}, {"ids": (2, 4)}, {})
     assert feed["keep"].tolist() == [[1, 1, 1, 1], [1, 0, 0, 0]] and feed["ids"].max() > 1
 
 

@@ -5,12 +5,11 @@ from engines import assert_close, feed_of, graph_of
 
 from planish.backends.choosing import find_device
 from planish.backends.cuda.plan import GpuPlan
+from planish.codegen import Build, generate
 from planish.ir.variants import Layout, Variant
 from planish.ops import Slide
 from planish.ops.interpreter import interpret
 from planish.runtime.runnable import Runnable
-from planish.tuning.combinations import variants_of
-from planish.workshop import Workshop
 
 
 def executable_of(graph, device, tactic=0, tf32=False):
@@ -20,12 +19,11 @@ def executable_of(graph, device, tactic=0, tf32=False):
         types = tuple(x.dtype for x in (*node.inputs, *node.outputs))
         if tactic in tactics_of(node, device, tf32):
             variants[node] = Variant(types, (Layout.LINEAR,) * len(types), tactic)
-    return Workshop(device, {}).generate(graph, variants)
+    return generate(Build(graph, device).of(graph, variants))
 
 
 def tactics_of(node, device, tf32=False):
-    offers = device.offers(node, {}, tf32)
-    return [v.tactic for v in variants_of(offers, [x.type for x in (*node.inputs, *node.outputs)])] if offers else []
+    return [each.tactic for each in device.backend.candidates(node, {}) if tf32 or not each.is_lossy]
 
 
 def all_tactics(graph, device):

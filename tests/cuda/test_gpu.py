@@ -6,15 +6,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from cuda.harness import built, executable_of, sources_of
-from engines import assert_close, graph_of, random, tensor, weights
+from engines import assert_close, finished, graph_of, random, tensor, weights
 
 from planish import UnsupportedError, compiler
 from planish.backends.choosing import find_device
 from planish.backends.cuda.device import CudaDevice
+from planish.codegen import Build
 from planish.ir.types import F16, F32
 from planish.ops import MatMul
 from planish.ops.interpreter import interpret
-from planish.workshop import Workshop
+from planish.options import BuildOptions
 
 torch = pytest.importorskip("torch")
 
@@ -136,7 +137,7 @@ def test_a_run_inside_a_capture_is_refused(gpu):
 def test_a_tuned_engine_is_right_and_keeps_its_tactics(gpu, tmp_path):
     graph = graph_of(lambda x: MatMul(F32)(x, weights(1024, 1024, dtype=F16)), tensor(512, 1024, dtype=F16))
     engine, feed = (
-        compiler.build(graph, Workshop(find_device("cuda", None, 1), {}, tune="full")),
+        finished(Build(graph, find_device("cuda", None, 1), BuildOptions(tune="full"))),
         {"x0": random((512, 1024), F16)},
     )
     engine.save(tmp_path / "engine")

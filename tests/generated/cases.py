@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from random import Random
 
 import numpy as np
-from engines import ALL_SCHEDULES
+from engines import ALL_SCHEDULES, candidates_of
 from generated import patterns  # noqa: F401  (its moves, and those that it imports)
 from generated.bounds import Ball, enclose
 from generated.draft import MOVES, Draft, extremes, numbers
@@ -12,15 +12,14 @@ from generated.guards import Guards
 from generated.tokens import TOKEN_MOVES, embedding
 
 from planish.backends.cpu.device import CpuDevice
-from planish.backends.cpu.kernels.winograd import SCHEMES, possible_points
 from planish.backends.cpu.targets import TARGETS
+from planish.codegen import Build
 from planish.ir import dims, records
 from planish.ir.rewrite import drop_dead_nodes, rebuild
 from planish.ir.text import format_graph
-from planish.ir.types import BOOL, F32, FLOATS, HALVES, TensorType
-from planish.ir.variants import Variant
+from planish.ir.types import BOOL, FLOATS, HALVES, TensorType
 from planish.ir.verify import verify
-from planish.ops import Cast, Conv
+from planish.ops import Cast
 from planish.ops.build import GraphBuilder
 from planish.passes import optimize
 from planish.passes.halves import widen_halves
@@ -28,8 +27,6 @@ from planish.passes.padding import remove_padding
 from planish.passes.quantization.stored import use_stored_types
 from planish.passes.slice_hoisting import hoist_slices
 from planish.system import this_processor
-from planish.tuning.combinations import variants_of
-from planish.workshop import Workshop
 
 _MOST_OUTPUTS = 4
 # LLVM's optimiser takes most of a build's time, so only these few graphs go through it.
@@ -126,10 +123,11 @@ class Case:
     def compiled(self):
         """The graph as it is lowered, and a tactic for each node that has several."""
         graph, rng = self.graph, Random(self._seed)
-        self.workshop = Workshop(CpuDevice(self.target, self.threads), rng.choice([{}, *self.runs]))
+        device, sizes = CpuDevice(self.target, self.threads), rng.choice([{}, *self.runs])
+        self.build = Build(graph, device, usual_sizes=sizes)
         verify(graph)
         if self.has_passes:
-            widens, products = rng.random() < 0.5, self.workshop.device.products
+            widens, products = rng.random() < 0.5, device.backend.products
             graph = optimize(_with_explicit_casts(graph) if widens else graph)
             if self.is_ragged:
                 unpadded = remove_padding(graph, graph.input_names[0])
@@ -139,12 +137,9 @@ class Case:
             verify(graph)
         variants = {}
         for node in graph.walk():
-            if (offers := self.workshop.offers(node)) and rng.random() < 0.75:
-                variants[node] = rng.choice(variants_of(offers, [x.type for x in (*node.inputs, node.output)]))
-            if isinstance(node.op, Conv) and (points := possible_points(node.op, node)) and rng.random() < 0.7:
-                # The rule would seldom take it for so small a picture.
-                tactics = [tactic for tactic, scheme in SCHEMES.items() if scheme.points in points]
-                variants[node] = Variant((F32,) * 3, ("HWC", "LINEAR", "HWC"), rng.choice(tactics))
+            if (candidates := candidates_of(node, self.target, sizes)) and rng.random() < 0.85:
+                method = rng.choice(sorted({each.method for each in candidates}))
+                variants[node] = rng.choice([each for each in candidates if each.method == method]).variant(node)
         return graph, variants
 
     def __str__(self):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from engines import HOST, graph_of, tensor, weights
+from engines import HOST, candidates_of, graph_of, tensor, weights
 from generated.guards import Guards
 
 from planish.backends.cpu.device import CpuDevice
@@ -25,7 +25,7 @@ def exit_code(graph, arrays, in_front, kind=None, shift=0):
         faulthandler.disable()
         with Guards(in_front).everywhere(shares_slots=False):
             device = CpuDevice(HOST, 1)
-            program = lower(graph, device, {}, {})
+            program = lower(graph, device.backend, {}, lambda node: candidates_of(node)[0])
             fixed = {"input": program.inputs, "output": program.outputs, "weight": list(program.weights.values())}
             slots = set(program.slots).difference(*fixed.values())
             chosen = {**fixed, "slot": slots}.get(kind, ())
@@ -35,7 +35,7 @@ def exit_code(graph, arrays, in_front, kind=None, shift=0):
                 return Load(load.buffer, position) if load.buffer in chosen else load
 
             program.body = records.replace(program.body, Load, moved)
-            device.start(device.generate(graph, program)).run(arrays)
+            device.start(device.backend.generate(graph, program)).run(arrays)
 
     process = multiprocessing.get_context("fork").Process(target=run)
     process.start()

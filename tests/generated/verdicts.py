@@ -13,6 +13,7 @@ from generated.bounds import FailedCheck, Undecided
 from generated.cases import Case, sizes_of
 
 from planish.backends.cpu import machine_code
+from planish.codegen import Trial
 from planish.errors import InputError, ModelError
 from planish.ir.text import format_graph
 from planish.ir.types import HALVES
@@ -48,13 +49,13 @@ def _hasty_llvm():
 def _compare(case, verdict):
     try:
         graph, variants = case.compiled()
-        engine = case.workshop.start(graph, variants)
+        engine = Trial(case.build.of(graph, variants))
     except ModelError as error:  # right only if no run can succeed
         graph, engine = case.graph, _Refusing(error.message)
     has_winograd = any(step.name == "winograd" for step in engine.steps)
     for arrays in case.feeds():
         try:
-            got = engine.run(arrays)
+            got = engine.runner.run(arrays)
         except InputError as error:
             if sizes_of(graph.inputs) != sizes_of(case.graph.inputs):  # they were tied to the mask's
                 continue
@@ -85,7 +86,7 @@ def _compare(case, verdict):
 @dataclass(frozen=True)
 class _Refusing:
     message: str
-    steps = ()
+    steps, runner = (), property(lambda self: self)
 
     def run(self, arrays):
         raise InputError(self.message)

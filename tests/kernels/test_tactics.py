@@ -1,19 +1,25 @@
 import numpy as np
 import pytest
-from engines import HOST, SCHEDULES, assert_close, check_variants, feed_of, graph_of, tensor, weights
+from engines import (
+    SCHEDULES,
+    assert_close,
+    candidates_of,
+    check_variants,
+    feed_of,
+    graph_of,
+    tensor,
+    trial_of,
+    weights,
+)
 
-from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.kernels.dot_instructions import Dot
 from planish.backends.cpu.kernels.gemm import PLANS
-from planish.backends.cpu.kernels.winograd import SCHEMES
 from planish.backends.cpu.targets import TARGETS
 from planish.ir.types import F32, I8, I32, U8
 from planish.ops import Attention, Conv, MatMul, Slide
 from planish.ops.build import apply, iota, matmul
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
-from planish.tuning.combinations import variants_of
-from planish.workshop import Workshop
 
 
 def test_every_plan_of_a_matmul_gives_the_same_bits():
@@ -62,7 +68,7 @@ def test_every_variant_of_a_convolution_gives_the_same_bits(schedule, channels):
 
     outputs = check_variants(function, tensor(2, channels, 41, 38), target=schedule)
     assert {variant.layouts[0] for variant in outputs} == {"HWC", "LINEAR"} or channels > 8
-    assert {variant.tactic in SCHEMES for variant in outputs} == {channels > 8}
+    assert {variant.tactic > 100 for variant in outputs} == {channels > 8}
     first, *others = outputs.values()
     assert len(others) >= 3 and all(np.array_equal(first, other) for other in others)
 
@@ -75,8 +81,6 @@ def test_every_plan_of_attention_gives_the_same_bits_where_a_masked_value_is_nan
     feed = feed_of(graph, {})
     feed["x2"][0, 70, 0, 3] = np.nan
     (node,) = (node for node in graph.nodes if isinstance(node.op, Attention))
-    workshop = Workshop(CpuDevice(HOST, 2), {})
-    variants = variants_of(workshop.offers(node), [x.type for x in (*node.inputs, node.output)])
-    first, *others = (workshop.start(graph, {node: variant}).run(list(feed.values()))[0] for variant in variants)
+    first, *others = (trial_of(graph, node, candidate).run(feed)["y0"] for candidate in candidates_of(node))
     assert_close(first, interpret(graph, feed)["y0"])
     assert others and all(np.array_equal(first, other, equal_nan=True) for other in others)

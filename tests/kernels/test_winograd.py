@@ -2,18 +2,26 @@
 
 import numpy as np
 import pytest
-from engines import HOST, SCHEDULES, assert_close, engine_of, feed_of, graph_of, random, tensor, weights
+from engines import (
+    HOST,
+    SCHEDULES,
+    assert_close,
+    candidates_of,
+    engine_of,
+    feed_of,
+    graph_of,
+    random,
+    tensor,
+    trial_of,
+    weights,
+)
 
-from planish.backends.cpu.device import CpuDevice
-from planish.backends.cpu.kernels.winograd import SCHEMES, possible_points
 from planish.ir.dims import Symbol
 from planish.ir.types import F32
-from planish.ir.variants import Variant
 from planish.ops import Conv, Slide
 from planish.ops.build import apply, reshape
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
-from planish.workshop import Workshop
 
 MARKERS = [np.nan, np.inf, -3.4028235e38, 1e20, -9999]
 
@@ -32,12 +40,9 @@ def convolution(channels, outputs, taps, dilations, before):
 def trials(graph, target=HOST, threads=3):
     """One for each number of points that the graph's convolution may have."""
     (node,) = (node for node in graph.nodes if isinstance(node.op, Conv))
-    assert possible_points(node.op, node)
-    for points in possible_points(node.op, node):
-        variant = Variant((F32,) * 3, ("HWC", "LINEAR", "HWC"), 100 + points)
-        trial = Workshop(CpuDevice(target, threads), {}).start(graph, {node: variant})
-        assert "winograd" in [step.name for step in trial.steps]
-        yield trial
+    by_method = {each.method: each for each in reversed(candidates_of(node, target)) if each.method}
+    assert by_method
+    return [trial_of(graph, node, candidate, target, threads).runner for candidate in by_method.values()]
 
 
 def assert_each_pixel_close(got, want):
@@ -148,7 +153,7 @@ def test_ordinary_data_does_not_take_the_direct_way():
     graph, x = graph_of(function, type), random((1, 16, 17, 17))
     *_, trial = trials(graph)
     (node,) = (node for node in graph.nodes if isinstance(node.op, Conv))
-    direct = Workshop(CpuDevice(HOST, 1), {}).start(graph, {node: Variant((F32,) * 3, ("HWC", "LINEAR", "HWC"))})
+    direct = trial_of(graph, node, next(each for each in candidates_of(node) if not each.method)).runner
     assert (trial.run([x])[0] != direct.run([x])[0]).any(axis=1).all()
 
 
@@ -162,9 +167,8 @@ def test_no_result_depends_on_the_threads():
 
 def takes_winograd(filters, side):
     graph = graph_of(plain(filters), tensor(1, filters.shape[1], "h", "h"))
-    workshop = Workshop(CpuDevice(HOST, 1), {Symbol("h"): side})
     (node,) = (node for node in graph.nodes if isinstance(node.op, Conv))
-    return workshop.offers(node)[0].combinations[0].tactics[0] in SCHEMES
+    return bool(candidates_of(node, sizes={Symbol("h"): side})[0].method)
 
 
 def test_the_rule_goes_by_the_usual_size():

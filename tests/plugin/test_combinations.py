@@ -5,7 +5,7 @@ from engines import tensor
 
 from planish import PluginError
 from planish.plugin import AutoTuneCombination
-from planish.tuning.combinations import variants_of
+from planish.plugin.combinations import variants_of
 
 
 def rows(combination, part="types"):

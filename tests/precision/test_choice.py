@@ -10,11 +10,12 @@ from onnx import numpy_helper
 from tiny_encoder import PACKABLE, encoder
 
 import planish
+from planish.codegen import Trial
 from planish.ops import Elementwise, Softmax
 from planish.precision.comparing import relative_error
 from planish.precision.search import hazards_of
 from planish.system import this_processor
-from planish.workshop import Workshop, _Trial
+from planish.tuning.tuner import Tuner
 
 WIDTH = 256
 
@@ -100,8 +101,8 @@ def test_auto_falls_back_on_float32(error_on):
 
 
 def test_auto_keeps_only_what_is_timed_faster(monkeypatch):
-    monkeypatch.setattr(Workshop, "race", lambda self, graphs: [1.0, *[1.1] * (len(graphs) - 1)])
-    assert types_of(compiled(precision="auto", samples=feeds(2), tolerance=1)) == ["float32"] * 2
+    monkeypatch.setattr(Tuner, "race", lambda self, graphs: [1.0, *[1.1] * (len(graphs) - 1)])
+    assert types_of(planish.compile(TWO_LAYERS, precision="auto", samples=feeds(2), tolerance=1)) == ["float32"] * 2
 
 
 @pytest.mark.parametrize(("winograd", "stays"), [(0.4, True), (0.9, False)])
@@ -111,7 +112,7 @@ def test_a_narrow_convolution_must_beat_the_best_float32_one(winograd, stays, mo
             return winograd
         return 0.6 if any(step.name == "conv" and step.dtype != np.float32 for step in trial.steps) else 1
 
-    monkeypatch.setattr(_Trial, "seconds", seconds)
+    monkeypatch.setattr(Trial, "seconds", seconds)
     rng, header = np.random.default_rng(0), '<ir_version: 10, opset_import: ["" : 21]>'
     model = onnx.parser.parse_model(f"{header} case (float[1, 64, 48, 48] x) => (y) {{ a = Relu(x)  y = Conv(a, w) }}")
     model.graph.initializer.append(numpy_helper.from_array(rng.normal(size=(64, 64, 3, 3)).astype(np.float32), "w"))

@@ -12,7 +12,7 @@ from runtime.files import edit_manifest, members
 
 import planish
 from planish.backends import choosing
-from planish.backends.cpu.device import CpuDevice
+from planish.backends.cpu.backend import CpuBackend
 from planish.backends.cpu.targets import TARGETS
 from planish.serialization.engine_file import EngineFile
 
@@ -77,13 +77,13 @@ def quantised(model, make_feed, tmp_path_factory):
 
 @pytest.mark.parametrize("asked", [False, True], ids=["another release", "rebuild=True"])
 def test_void_code_is_made_anew_by_the_first_save_as_it_was(quantised, asked, tmp_path, monkeypatch):
-    def generate(device, *rest, real=CpuDevice.generate):
+    def generate(device, *rest, real=CpuBackend.generate):
         built.append(device.target.name)
         return real(device, *rest)
 
     built, path = [], shutil.copy(quantised, tmp_path / "old")
     edit_manifest(path, void_code=True, **({} if asked else {"release": "0"}))
-    monkeypatch.setattr(CpuDevice, "generate", generate)
+    monkeypatch.setattr(CpuBackend, "generate", generate)
     with warnings.catch_warnings(action="ignore"):
         engine = planish.load(path, rebuild=asked)
     assert built == [HOST.name]

@@ -4,13 +4,15 @@ import dataclasses
 import sqlite3
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
-from engines import HOST, assert_close, feed_of, graph_of, tensor, weights
+from engines import HOST, assert_close, feed_of, finished, graph_of, tensor, weights
 
-from planish import compiler
 from planish.backends.cpu.device import CpuDevice
+from planish.codegen import Build, Trial
 from planish.ir.dims import Symbol
 from planish.ir.types import F32, I64, U8
 from planish.ops import Attention, BlockMatMul, Conv, Slide
@@ -18,43 +20,38 @@ from planish.ops.build import cast, dims_of, matmul, narrow, reduce
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.ops.operations import operations
-from planish.tuning import tuner
+from planish.options import BuildOptions
+from planish.tuning import trials, tuner
 from planish.tuning.cache import TimingCache
 from planish.tuning.problems import problem_of
 from planish.tuning.tuner import Tuner
-from planish.workshop import Workshop
 
 ROWS = {Symbol("m"): 200}
 
 
-class Bench(Workshop):
+class Bench:
     """Runs the real kernels, but each tactic takes as long as `seconds` says, and may be spoilt."""
 
     def __init__(self, seconds, wrong=(), failing=()):
-        super().__init__(CpuDevice(HOST, 1), {})
         self.table, self.wrong, self.failing, self.timed = seconds, wrong, failing, []
 
-    def start(self, graph, variants):
-        trial = super().start(graph, variants)
-        if not variants:
-            return trial
-        ((node, variant),) = variants.items()
+    def start(self, build):
+        trial = Trial(build)
+        ((node, variant),) = build.tuning.variants.items()
         if variant.tactic in self.failing:
             raise RuntimeError("no room")
-        bench = self
 
-        class Staged:
-            def run(self, arrays):
-                (y,) = trial.run(arrays)
-                y.flat[7] += 10.0 * (variant.tactic in bench.wrong)
-                return [y]
+        def run(arrays):
+            (y,) = trial.runner.run(arrays)
+            y.flat[7] += 10.0 * (variant.tactic in self.wrong)
+            return [y]
 
-            def seconds(self, arrays, conversions):
-                bench.timed.append(node.output.shape)
-                seconds = bench.table.get(variant.tactic, 1.0)
-                return seconds() if callable(seconds) else seconds
+        def seconds(arrays, conversions):
+            self.timed.append(node.output.shape)
+            seconds = self.table.get(variant.tactic, 1.0)
+            return seconds() if callable(seconds) else seconds
 
-        return Staged()
+        return SimpleNamespace(runner=SimpleNamespace(run=run), seconds=seconds)
 
 
 def two_layers():
@@ -62,8 +59,9 @@ def two_layers():
 
 
 def tactics(bench, path, graph=None, scope="here", feeds=()):
-    chosen = Tuner(bench, "quick", TimingCache(path, scope)).choose(graph or two_layers(), ROWS, feeds)
-    return [variant.tactic for variant in chosen.values()]
+    build = Build(graph or two_layers(), CpuDevice(HOST, 1), usual_sizes=ROWS, feeds=feeds)
+    with patch.object(trials, "Trial", bench.start):
+        return [variant.tactic for variant in Tuner(build, TimingCache(path, scope)).choose().variants.values()]
 
 
 @pytest.fixture
@@ -166,7 +164,7 @@ def test_a_really_tuned_engine_is_right_and_the_same_file_with_a_warm_cache(path
     with warnings.catch_warnings(action="error"), pytest.MonkeyPatch.context() as patch:
         patch.setitem(tuner.EFFORTS, "full", dataclasses.replace(tuner.EFFORTS["full"], seconds_per_variant=0))
         for name in "ab":
-            engine = compiler.build(graph, Workshop(CpuDevice(HOST, 2), sizes, (), "full", path))
+            engine = finished(Build(graph, CpuDevice(HOST, 2), BuildOptions(tune="full"), sizes, (), path))
             engine.save(tmp_path / name)
             assert ("Tuning 1 of 1" in capsys.readouterr().err) == (name == "a")
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()

@@ -1,41 +1,58 @@
-"""What the compiler asks of a back end, beyond what lowering does."""
+"""The two halves of a back end. Running an engine needs only the first, which imports no compiler."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from __future__ import annotations
 
-from planish.ir.dims import Symbol
-from planish.ir.graph import Graph, Node
-from planish.ir.program import Program
-from planish.lowering.backend import Backend
-from planish.ops.products import FastProducts
-from planish.runtime.executable import Executable
-from planish.runtime.runner import Runner
-from planish.tuning.combinations import AutoTuneCombination
+from collections.abc import Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from planish.ir.dims import Symbol
+    from planish.ir.graph import Graph, Node
+    from planish.ir.program import Program
+    from planish.lowering.candidates import Candidate
+    from planish.ops.products import FastProducts
+    from planish.runtime.executable import Executable
+    from planish.runtime.runner import Runner
 
 
-class Device(Backend, Protocol):
+class Device(Protocol):
+    """A target, and whatever this machine has to run it on."""
+
     @property
     def kind(self) -> str:
         """Either "cpu" or "cuda"."""
 
     @property
     def runs_here(self) -> bool:
-        """Whether this machine can run what it generates."""
+        """Whether this machine can run its code."""
 
     @property
     def identity(self) -> str:
         """Devices with the same one share their timings. It is empty where timing means nothing."""
 
     @property
-    def products(self) -> FastProducts: ...
-
-    def offers(self, node: Node, sizes: Mapping[Symbol, int], tf32: bool = False) -> Sequence[AutoTuneCombination]:
-        """The ways to run a node, if it has several. The rule's own comes first, and may depend on the usual sizes.
-
-        A quick build tries only that and the second offer, which should have what is most promising.
-        On a CPU all give the same bits. Only with `tf32` may a way round the factors of a float32 product.
-        """
-
-    def generate(self, graph: Graph, program: Program) -> Executable: ...
+    def backend(self) -> Backend: ...
 
     def start(self, executable: Executable) -> Runner: ...
+
+
+class Backend(Protocol):
+    """Generates a target's code. It is also what lowering knows as `Kernels`."""
+
+    @property
+    def loop(self) -> Hashable: ...
+
+    @property
+    def ordered_loop(self) -> Hashable: ...
+
+    @property
+    def products(self) -> FastProducts: ...
+
+    @property
+    def has_exact_tactics(self) -> bool:
+        """Whether candidates with one method give the same bits."""
+
+    def candidates(self, node: Node, usual_sizes: Mapping[Symbol, int]) -> Iterator[Candidate]:
+        """The ways to run a node, the rule's own first. An operator that is only an expression has none."""
+
+    def generate(self, graph: Graph, program: Program) -> Executable: ...

@@ -46,7 +46,7 @@ def declared_shapes(path: Path) -> dict[str, Sequence[int | str | None] | None]:
     """Of the inputs of a model or an engine, without a build. None stands for a size or a rank that is not stated."""
     if is_engine(path):
         file = EngineFile.open(path)
-        owner = file.executable(file.targets[0]) if file.release == release() else file.graph()[0]
+        owner = file.executable(file.targets[0]) if file.release == release() else file.graph().graph
         return {parcel.name: parcel.shape for parcel in users_ports(owner)[0]}
     if is_pytorch(path):
         from planish.frontends.models import import_model

@@ -20,7 +20,8 @@ from planish.ir import records
 from planish.ir.convention import Convention
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
-from planish.serialization.engine_file import EngineFile
+from planish.options import BuildOptions
+from planish.serialization.engine_file import EngineFile, SavedGraph
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,20 @@ class Opened:
         return convention_of(file.executable(file.targets[0]))
 
     @cached_property
-    def _stored(self) -> tuple[Graph, dict[Symbol, int]]:
+    def _stored(self) -> SavedGraph:
         return EngineFile.open(self.file).graph()
 
     @property
+    def options(self) -> BuildOptions:
+        return self.engine._file.options
+
+    @property
     def graph(self) -> Graph:
-        return self._stored[0]
+        return self._stored.graph
 
     @property
     def usual_sizes(self) -> Mapping[Symbol, int]:
-        return self._stored[1]
+        return dict(self._stored.usual_sizes)
 
     def made_feed(self, building: Building, varied: bool = False) -> Feed:
         shapes, dims = building.sizes()

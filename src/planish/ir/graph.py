@@ -134,8 +134,6 @@ class Graph:
     input_names: list[str] = field(default_factory=list)  # regions have none
     output_names: list[str] = field(default_factory=list)
     convention: Convention | None = None  # None where users see these very tensors
-    accuracy: tuple[tuple[str, float], ...] = ()  # each output's measured error, where the precision was lowered
-    is_tuned: bool = True  # and so whether a rebuild measures too
 
     def add_input(self, name: str, type: TensorType) -> Value:
         self.inputs.append(Value(type))

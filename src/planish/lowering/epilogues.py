@@ -6,11 +6,11 @@ from dataclasses import replace
 from planish.ir import dims, records
 from planish.ir.program import Allocate, Block, Branch, Instruction, Launch, Program, Repeat, buffers_of, walk
 from planish.ir.tensors import Buffer, Load, Store, Tensor, inverse
-from planish.lowering.backend import Backend
+from planish.lowering.candidates import Kernels
 from planish.lowering.fusion import is_unwieldy
 
 
-def fuse_epilogues(program: Program, backend: Backend) -> None:
+def fuse_epilogues(program: Program, backend: Kernels) -> None:
     mentions = Counter(buffer for instruction in walk(program.body) for buffer in buffers_of(instruction))
     mentions.update(program.outputs)
 

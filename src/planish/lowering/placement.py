@@ -12,7 +12,7 @@ from planish.ir.graph import Graph, Node, Value
 from planish.ir.program import Allocate, Instruction, Launch, Packing, Program, Weight
 from planish.ir.tensors import Apply, Buffer, Expr, Literal, Store, Tensor, dense_strides, inverse
 from planish.ir.types import DType
-from planish.lowering.backend import AsDense, AsExpression, AsView, Backend, Need
+from planish.lowering.candidates import AsDense, AsExpression, AsView, Kernels, Need
 from planish.lowering.layouts import channels_last, channels_last_values
 from planish.ops import Cast, Concat, Constant
 
@@ -31,7 +31,7 @@ class Placement:
         self,
         graph: Graph,
         destinations: Sequence[Destination],
-        backend: Backend,
+        backend: Kernels,
         program: Program,
         outer: Placement | None,
     ) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -25,8 +25,7 @@ from planish.ir.program import (
 )
 from planish.ir.tensors import Apply, Buffer, Core, Expr, IndexFault, Literal, Position, Tensor, dense_strides
 from planish.ir.types import BOOL, I64, DType
-from planish.ir.variants import Variant
-from planish.lowering.backend import AsView, Backend, Whole
+from planish.lowering.candidates import AsView, Choose, Kernels, Whole
 from planish.lowering.fusion import POINTWISE, fused_values, is_unwieldy
 from planish.lowering.placement import Destination, Placement, converted
 from planish.ops.control import sizes_taken
@@ -36,16 +35,16 @@ _FREE = (ops.Iota, ops.Sizes, ops.Reshape, ops.Transpose, ops.Slice, ops.Broadca
 _COMPOSING = (*_FREE, *POINTWISE, ops.Gather)
 
 
-def schedule(graph: Graph, backend: Backend, variants: Mapping[Node, Variant]) -> Program:
+def schedule(graph: Graph, backend: Kernels, choose: Choose) -> Program:
     program = Program([Buffer(x.dtype) for x in graph.inputs], [Buffer(y.dtype) for y in graph.outputs], {}, ())
     destinations = list(map(Destination, graph.outputs, program.outputs))
-    program.body = _Scheduler(graph, backend, variants, program).lower(graph, program.inputs, destinations, None)
+    program.body = _Scheduler(graph, backend, choose, program).lower(graph, program.inputs, destinations, None)
     return program
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph, backend: Backend, variants: Mapping[Node, Variant], program: Program) -> None:
-        self.backend, self.variants, self.program = backend, variants, program
+    def __init__(self, graph: Graph, backend: Kernels, choose: Choose, program: Program) -> None:
+        self.backend, self.choose, self.program = backend, choose, program
         self.input_names = dict(zip(graph.inputs, graph.input_names))
         self.read_from: dict[Symbol, Value] = {}
         self.from_inputs = set(graph.inputs)
@@ -151,9 +150,8 @@ class _Scheduler:
                 self.emit_kernel(here, node)
 
     def emit_kernel(self, here: Placement, node: Node) -> None:
-        variant = self.variants.get(node)
-        choice = self.backend.choose(node, variant)
-        if isinstance(choice, Whole):
+        candidate = self.choose(node)
+        if isinstance(choice := candidate.choice, Whole):
             operands = tuple(map(here.row_major, node.inputs))
             results = tuple(map(here.row_major_home, node.outputs))
             here.block.append(CallKernel(node.op, choice.kernel, operands, results, node.sources))
@@ -161,8 +159,8 @@ class _Scheduler:
             return
         operands, y = (*map(here.operand, node.inputs, choice.needs), *map(here.weight, choice.weights)), node.output
         here.tensors[y] = here.home(y)
-        epilogue, tactic = converted(Core(choice.dtype), y.dtype), variant.tactic if variant else 0
-        here.launch(choice.kernel, operands, here.home(y), epilogue, here.sources_for(y), node, tactic)
+        epilogue = converted(Core(choice.dtype), y.dtype)
+        here.launch(choice.kernel, operands, here.home(y), epilogue, here.sources_for(y), node, candidate.tactic)
 
     def indexed(
         self,

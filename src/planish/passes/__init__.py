@@ -1,7 +1,7 @@
 """Graph to graph, for every device. No pass changes a result by more than rounding."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 from planish.ir.graph import Graph
 from planish.passes import arithmetic, attention, broadcasts, functions, gathers, scales, views
@@ -9,12 +9,12 @@ from planish.passes.horizontal_fusion import fuse_horizontally
 from planish.passes.rules import apply_rules
 from planish.passes.upsampling import move_upsampling
 
-__all__ = ["optimize"]
+__all__ = ["PASSES", "optimize"]
 
 _SIMPLIFY = (*views.RULES, *broadcasts.RULES, *gathers.RULES, *arithmetic.RULES)
 
 # Recognition waits for the simple spellings, and a scale goes into weights only if nothing recognised has taken it.
-_PASSES: dict[str, Callable[[Graph], Graph]] = {
+PASSES: dict[str, Callable[[Graph], Graph]] = {
     "simplify": partial(apply_rules, rules=_SIMPLIFY),
     "recognise": partial(apply_rules, rules=(*_SIMPLIFY, *functions.RULES, *attention.RULES)),
     "fold_scales": partial(apply_rules, rules=(*_SIMPLIFY, *scales.RULES)),
@@ -23,9 +23,6 @@ _PASSES: dict[str, Callable[[Graph], Graph]] = {
 }
 
 
-def optimize(graph: Graph, after_pass: Callable[[str, Graph], None] = lambda name, graph: None) -> Graph:
-    """An equal graph that is cheaper to run. `after_pass` sees each pass's name and result."""
-    for name, run in _PASSES.items():
-        graph = run(graph)
-        after_pass(name, graph)
-    return graph
+def optimize(graph: Graph) -> Graph:
+    """An equal graph that is cheaper to run."""
+    return reduce(lambda graph, run: run(graph), PASSES.values(), graph)

@@ -1,16 +1,15 @@
 """Which of their variants and implementations plugins may use."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from planish.errors import PluginError
 from planish.ir.graph import Graph, Node, Value, builder
 from planish.ir.rewrite import rebuild
-from planish.ir.types import BF16, F16, ORDERED
+from planish.ir.types import BF16, F16, ORDERED, DType, TensorType
 from planish.ir.variants import Variant
 from planish.ops.build import GraphBuilder
 from planish.ops.plugins import Plugin
-from planish.tuning.combinations import lowers
 
 _ALLOWED = {"f16": (F16,), "bf16": (BF16,)}
 
@@ -30,14 +29,12 @@ def restrict_plugins(graph: Graph, precision: str | None, device: str) -> Graph:
             place = f"node {node.sources[0]!r}: " if node.sources else ""
             raise PluginError(f"{place}the plugin {op.label!r} {error.message}", error.hint) from None
 
-    restricted = rebuild(graph, GraphBuilder(), visit)
-    restricted.accuracy = graph.accuracy
-    return restricted
+    return rebuild(graph, GraphBuilder(), visit)
 
 
 def _within(op: Plugin, precision: str) -> tuple[Variant, ...]:
     def allowed(precision: str) -> tuple[Variant, ...]:
-        return tuple(v for v in op.variants if not lowers(v, op.use.tensors, _ALLOWED.get(precision, ())))
+        return tuple(v for v in op.variants if not _lowers(v, op.use.tensors, _ALLOWED.get(precision, ())))
 
     if variants := allowed(precision):
         return variants
@@ -63,3 +60,11 @@ def _runs_natively(op: Plugin, device: str) -> bool:
     if not definition.runs_in_python:
         raise PluginError(f"{obstacle}, and it has no @impl.")
     return False
+
+
+def _lowers(variant: Variant, tensors: Sequence[TensorType], allowed: Collection[DType] = ()) -> bool:
+    """Whether it holds some tensor in a type that loses something, and is not among those allowed."""
+    return any(
+        dtype != tensor.dtype and dtype.itemsize <= tensor.dtype.itemsize and dtype not in allowed
+        for dtype, tensor in zip(variant.types, tensors)
+    )

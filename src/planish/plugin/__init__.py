@@ -1,6 +1,7 @@
 """Operators of your own, after `tensorrt.plugin`. See docs/plugins.md."""
 
 from planish.errors import PluginError
+from planish.plugin.combinations import AutoTuneCombination
 from planish.plugin.decorators import aot_impl, autotune, impl, register
 from planish.plugin.descriptors import (
     ShapeExpr,
@@ -16,7 +17,6 @@ from planish.plugin.descriptors import minimum as min
 from planish.plugin.kernel import Kernel
 from planish.plugin.kernel_tensors import KernelTensor
 from planish.plugin.tensors import Tensor
-from planish.tuning.combinations import AutoTuneCombination
 
 __all__ = [
     "AutoTuneCombination",

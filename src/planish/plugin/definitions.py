@@ -28,13 +28,13 @@ from planish.ops.plugins import (
     PluginUse,
 )
 from planish.ops.views import fixed
+from planish.plugin.combinations import AutoTuneCombination, variants_of
 from planish.plugin.descriptors import SizeTensorDesc, TensorDesc, described, type_of
 from planish.plugin.digests import digest_of
 from planish.plugin.kernel import generate
 from planish.plugin.launches import launch_of
 from planish.plugin.signatures import Hook, Schema
 from planish.plugin.tensors import lend
-from planish.tuning.combinations import AutoTuneCombination, variants_of
 
 _GENERATORS: dict[str, Callable[..., Any]] = {"cpu": generate, "cuda": launch_of}
 

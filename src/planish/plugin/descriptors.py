@@ -13,7 +13,7 @@ from planish.errors import PluginError
 from planish.ir import dims
 from planish.ir.dims import Dim, Symbol
 from planish.ir.types import DTYPES, I32, STRING, DType, TensorType
-from planish.tuning.combinations import DTYPE_OF
+from planish.plugin.combinations import DTYPE_OF
 
 Size: TypeAlias = "ShapeExpr | int"
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from planish.errors import PluginError
 from planish.plugin.attributes import KINDS, Kind
+from planish.plugin.combinations import CombinationError
 from planish.plugin.descriptors import TensorDesc
-from planish.tuning.combinations import CombinationError
 
 _RESERVED = ("outputs", "stream", "tactic")
 _UNKNOWN = Parameter.empty

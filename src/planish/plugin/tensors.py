@@ -13,7 +13,7 @@ import numpy as np
 from planish.errors import PluginError
 from planish.ir.types import BF16, Array, DType
 from planish.ir.variants import ARRANGEMENTS, Layout
-from planish.tuning.combinations import FP8
+from planish.plugin.combinations import FP8
 
 # DLPack's codes for the types that NumPy does not export.
 _TYPE_CODES = {BF16: 4, FP8: 10}

@@ -2,16 +2,14 @@
 
 import logging
 import math
-import numbers
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from planish.backends.choosing import find_device
-from planish.errors import AccuracyError, InputError, ModelError, PlanishError
-from planish.ir.dumps import dump, dumping
-from planish.ir.graph import Graph, Node
-from planish.ir.text import format_graph
+from planish.codegen import Build
+from planish.errors import AccuracyError, InputError, ModelError
+from planish.ir.graph import Node
 from planish.ops.plugins import Plugin
 from planish.options import thread_count
 from planish.passes.quantization.lowering import Lowering, Mix, Mode, modes_for
@@ -19,7 +17,7 @@ from planish.precision.comparing import has_nan
 from planish.precision.search import Search, error_shares
 from planish.precision.speeds import Speeds
 from planish.precision.trials import Baseline, Switchboard, untested_layers
-from planish.workshop import Workshop
+from planish.tuning.tuner import tune
 
 _log = logging.getLogger("planish")
 
@@ -31,75 +29,53 @@ _MOST_LAST_CHECKS = 3
 _MOST_BLAMED = 3
 
 
-def choose_precision(
-    graph: Graph, workshop: Workshop, precision: str, tolerance: float | None, keep_f32: Sequence[str]
-) -> Graph:
-    """The graph to build and to save, with its `accuracy` filled in if that was measured."""
-    _check_options(workshop, precision, tolerance)
-    patterns = _patterns(graph, keep_f32)
-    device = workshop.device
-    if precision != "f32":
-        free = (node for node in graph.walk() if not any(_matches(node, pattern) for pattern in patterns))
-        modes = {node: own for node in free if (own := modes_for(node, device.products, device.kind == "cuda"))}
-        if precision == "auto":
-            workshop.allows_tf32 = not patterns  # a tactic knows nothing of them
-            graph = _fastest_within(graph, workshop, modes, _USUAL_TOLERANCE if tolerance is None else tolerance)
-        else:
-            mix = {node: mode for node, own in modes.items() for mode in own if mode == precision}
-            graph = _lowered(graph, workshop, mix, tolerance)
-    if dumping():
-        dump("precision.txt", format_graph(graph))
-    return graph
-
-
-def _check_options(workshop: Workshop, precision: str, tolerance: object) -> None:
-    is_number = isinstance(tolerance, numbers.Real) and not isinstance(tolerance, bool)
-    if tolerance is not None and not (is_number and 0 <= float(tolerance) < math.inf):  # type: ignore[arg-type]
-        raise PlanishError(f"tolerance must be a finite number that is not negative, not {tolerance!r}.")
-    if precision == "f32":
-        return
-    if not workshop.feeds and (precision == "auto" or tolerance is not None):
-        asker = 'precision="auto"' if precision == "auto" else "a tolerance"
-        raise InputError(f"{asker} needs samples to measure the error on.", hint="Pass real inputs as samples=[feed].")
-    for number, feed in enumerate(workshop.feeds):
-        for name, given in feed.items():
-            if has_nan(given):
-                raise InputError(f"in samples[{number}], input {name!r} holds NaN, so no error can be measured on it.")
-
-
-def _patterns(graph: Graph, keep_f32: object) -> list[str]:
-    patterns = [keep_f32] if isinstance(keep_f32, str) else () if keep_f32 is None else keep_f32
-    if not isinstance(patterns, list | tuple | set) or not all(isinstance(pattern, str) for pattern in patterns):
-        raise PlanishError(f"keep_f32 must be a list of patterns for the names of nodes, not {keep_f32!r}.")
-    for pattern in patterns:
+def choose_precision(build: Build) -> Build:
+    """Lower the layers that the options allow. Where the error is measured, that is on the tuned build."""
+    graph, options, device = build.graph, build.options, build.device
+    if options.precision != "f32":
+        _check_samples(build)
+    for pattern in options.keep_f32:
         if not any(_matches(node, pattern) for node in graph.walk()):
             hint = "A pattern must match a whole name, with * for any text. The names are in `engine.steps`."
             raise ModelError(f"keep_f32 has {pattern!r}, which matches no node that runs.", hint)
-    return list(patterns)
+    if options.precision == "f32":
+        return build
+    free = (node for node in graph.walk() if not any(_matches(node, pattern) for pattern in options.keep_f32))
+    modes = {node: own for node in free if (own := modes_for(node, device.backend.products, device.kind == "cuda"))}
+    if options.precision == "auto":
+        return _fastest_within(build, modes, _USUAL_TOLERANCE if options.tolerance is None else options.tolerance)
+    return _lowered(build, {node: mode for node, own in modes.items() for mode in own if mode == options.precision})
+
+
+def _check_samples(build: Build) -> None:
+    if not build.feeds and (build.options.precision == "auto" or build.options.tolerance is not None):
+        asker = 'precision="auto"' if build.options.precision == "auto" else "a tolerance"
+        raise InputError(f"{asker} needs samples to measure the error on.", hint="Pass real inputs as samples=[feed].")
+    for number, feed in enumerate(build.feeds):
+        for name, given in feed.items():
+            if has_nan(given):
+                raise InputError(f"in samples[{number}], input {name!r} holds NaN, so no error can be measured on it.")
 
 
 def _matches(node: Node, pattern: str) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for name in node.sources)
 
 
-def _measuring(workshop: Workshop) -> Workshop:
+def _measuring(build: Build) -> Build:
     """A graph means the same on every device, so this processor can measure for a target that does not run here."""
-    if workshop.device.runs_here:
-        return workshop
-    return Workshop(find_device("cpu", None, thread_count(None)), workshop.usual_sizes, workshop.feeds)
+    return build if build.device.runs_here else replace(build, device=find_device("cpu", None, thread_count(None)))
 
 
-def _lowered(graph: Graph, workshop: Workshop, mix: Mix, tolerance: float | None) -> Graph:
-    products, feeds = workshop.device.products, workshop.feeds
+def _lowered(build: Build, mix: Mix) -> Build:
+    graph, products, feeds, tolerance = build.graph, build.device.backend.products, build.feeds, build.options.tolerance
     # A plugin may take the permission to use lower types too.
     if not feeds or not (mix or any(isinstance(node.op, Plugin) for node in graph.walk())):
-        return Lowering(products, {}).apply(graph, mix) if mix else graph
+        return build.of(Lowering(products, {}).apply(graph, mix)) if mix else build
     _log.info("Measuring the error")
-    measuring = _measuring(workshop)
-    baseline = Baseline(graph, measuring, mix, len(feeds))
+    baseline = Baseline(_measuring(build), mix, len(feeds))
     lowering = Lowering(products, baseline.ranges)
-    lowered = lowering.apply(graph, mix)
-    if untested := untested_layers(graph, baseline, mix):
+    lowered = build.of(lowering.apply(graph, mix))
+    if untested := untested_layers(baseline, mix):
         if tolerance is None:
             return lowered  # with no accuracy, which would flatter it
         names = "; ".join(map(_layer_name, untested[:_MOST_BLAMED])) + "; and more" * (len(untested) > _MOST_BLAMED)
@@ -107,8 +83,8 @@ def _lowered(graph: Graph, workshop: Workshop, mix: Mix, tolerance: float | None
             f"the samples cannot show that the tolerance is kept, since they give only zeros or nothing to {names}.",
             hint='Pass real inputs as samples, name such layers in keep_f32=, or let precision="auto" choose.',
         )
-    errors = baseline.errors_of(lowered)
-    lowered.accuracy = _worst(errors)
+    errors = baseline.errors_of(lowered := tune(lowered))
+    lowered = replace(lowered, accuracy=_worst(errors))
     name, error = max(lowered.accuracy, key=lambda pair: pair[1], default=("", 0))
     if tolerance is None or error <= tolerance:
         return lowered
@@ -118,7 +94,7 @@ def _lowered(graph: Graph, workshop: Workshop, mix: Mix, tolerance: float | None
     if not mix:
         raise AccuracyError(f"{message} Only plugins were lowered.", hint="Allow a larger tolerance.")
     _log.info("Finding the layers that are to blame")
-    board = Switchboard(graph, measuring, lowering.layer, {node: [mode] for node, mode in mix.items()})
+    board = Switchboard(baseline.build, lowering.layer, {node: [mode] for node, mode in mix.items()})
     shares = error_shares(board, mix, [worst_sample], len(mix))
     blamed = sorted(shares, key=lambda node: -shares[node])[:_MOST_BLAMED]
     alone = "; ".join(f"{_layer_name(node)} ({math.sqrt(shares[node]):.2g})" for node in blamed)
@@ -132,31 +108,31 @@ def _layer_name(node: Node) -> str:
     return " + ".join(map(repr, node.sources)) or f"a {type(node.op).__name__} without a name"
 
 
-def _fastest_within(graph: Graph, workshop: Workshop, modes: dict[Node, list[Mode]], tolerance: float) -> Graph:
+def _fastest_within(build: Build, modes: dict[Node, list[Mode]], tolerance: float) -> Build:
     """The last quarter of the samples has no say in calibration or in the search, and only checks the result."""
     _log.info("Timing the layers in each precision")
-    count, measuring = len(workshop.feeds), _measuring(workshop)
+    graph, count = build.graph, len(build.feeds)
     searched = count - math.ceil(count / 4) or 1
-    baseline = Baseline(graph, measuring, list(modes), searched)
-    lowering = Lowering(workshop.device.products, baseline.ranges)
+    baseline = Baseline(_measuring(build), list(modes), searched)
+    lowering = Lowering(build.device.backend.products, baseline.ranges)
     tested = {node: own for node, own in modes.items() if node not in baseline.silent}
-    speeds = Speeds(graph, workshop, lowering, tested)
+    speeds = Speeds(build, lowering, tested)
     if speeds.gains:
         _log.info("Searching for the fastest mix within the tolerance")
-        board = Switchboard(graph, measuring, lowering.layer, {node: list(own) for node, own in speeds.gains.items()})
+        board = Switchboard(baseline.build, lowering.layer, {node: list(own) for node, own in speeds.gains.items()})
         search = Search(graph, board, speeds, searched)
         target = tolerance * (_IN_SEARCH if count > 1 else _ON_ONE_SAMPLE)
         for _ in range(_MOST_LAST_CHECKS):
             mix, expected = search.fastest_within(target)
             if not mix:
                 break
-            lowered = lowering.apply(graph, mix)
-            lowered.accuracy = _worst(baseline.errors_of(lowered))
+            # A lossy tactic knows nothing of the layers that are pinned.
+            lowered = tune(build.of(lowering.apply(graph, mix)), allows_lossy=not build.options.keep_f32)
+            lowered = replace(lowered, accuracy=_worst(baseline.errors_of(lowered)))
             if (error := max(error for _, error in lowered.accuracy)) <= _IN_LAST_CHECK * tolerance:
                 return lowered
             target = expected * max(_IN_SEARCH * tolerance / error, 0.1)
-    workshop.allows_tf32 = False  # the error of what follows is not measured
-    return replace(graph, accuracy=tuple((name, 0.0) for name in baseline.output_names))
+    return replace(build, accuracy=tuple((name, 0.0) for name in baseline.output_names))
 
 
 def _worst(errors: Sequence[dict[str, float]]) -> tuple[tuple[str, float], ...]:

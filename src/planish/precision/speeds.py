@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from planish.codegen import Build
 from planish.errors import ModelError
 from planish.ir import dims, records
 from planish.ir.dims import Dim, Polynomial
@@ -13,7 +14,8 @@ from planish.ops.build import GraphBuilder, move_axis, transpose
 from planish.ops.folding import constant
 from planish.ops.operations import operations
 from planish.passes.quantization.lowering import HALF_OF, Lowering, Mode, weights_of
-from planish.workshop import Workshop
+from planish.tuning.probing import Probe
+from planish.tuning.tuner import Tuner
 
 # A coarser mode must take at most this share of the time of every finer one. Less of a gain is not worth its error.
 _WORTHWHILE = 0.95
@@ -31,12 +33,12 @@ class Speeds:
     A rule says how much work a layer is and which modes have a chance. Timings, where there are any, overrule it.
     """
 
-    def __init__(
-        self, graph: Graph, workshop: Workshop, lowering: Lowering, modes: Mapping[Node, Sequence[Mode]]
-    ) -> None:
-        self._lowering, self._sizes = lowering, workshop.sizes(graph)
-        self._halves = workshop.device.products.halves
-        self._rates = _RATES | {"int8": _BYTE_DOT_RATE} if workshop.device.products.byte_dots else _RATES
+    def __init__(self, build: Build, lowering: Lowering, modes: Mapping[Node, Sequence[Mode]]) -> None:
+        probe, products = Probe(build), build.device.backend.products
+        if build.device.runs_here:
+            probe.learn(modes)
+        self._lowering, self._sizes, self._halves = lowering, probe.sizes, products.halves
+        self._rates = _RATES | {"int8": _BYTE_DOT_RATE} if products.byte_dots else _RATES
         costs = {node: self._by_rule(node, None) for node in modes}
         self.work = sum(costs.values())
         shares: dict[Node, dict[Mode, float]] = {}
@@ -45,7 +47,8 @@ class Speeds:
             offered = [mode for mode in own if mode != "bf16" or HALF_OF[mode] in self._halves]
             guesses = {mode: self._by_rule(node, mode) / costs[node] for mode in offered}
             shares[node] = {mode: share for mode, share in guesses.items() if share <= _WORTHWHILE}
-        self._time(workshop, shares)
+        if tuner := Tuner.of(build):
+            self._time(tuner, shares)
         self.gains: dict[Node, dict[Mode, float]] = {}
         for node, own_shares in shares.items():
             best = 1.0
@@ -68,7 +71,7 @@ class Speeds:
         conversions = steps * (_PER_CONVERSION * self._usual(node.inputs[0].type.size) + _PER_STEP)
         return products / self._rates[mode] + cost + conversions
 
-    def _time(self, workshop: Workshop, shares: dict[Node, dict[Mode, float]]) -> None:
+    def _time(self, tuner: Tuner, shares: dict[Node, dict[Mode, float]]) -> None:
         """Layers of one shape are timed once."""
         alike: dict[tuple[Op, tuple[TensorType, ...], tuple[Mode, ...]], list[Node]] = {}
         for node, own in shares.items():
@@ -80,8 +83,7 @@ class Speeds:
                 rivals = [self._alone(nodes[0], op, x, mode) for mode in (None, *modes)]
             except ModelError:  # the sizes are medians or guesses, which need not suit the weights
                 continue
-            if (seconds := workshop.race(rivals)) is None:
-                return
+            seconds = tuner.race(rivals)
             for node in nodes:
                 shares[node] = {mode: own / seconds[0] for mode, own in zip(modes, seconds[1:]) if seconds[0]}
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from planish.codegen import Build, Trial
 from planish.errors import InputError, PluginError
 from planish.ir import dims
 from planish.ir.convention import plain_parcels
@@ -19,8 +20,6 @@ from planish.ops.build import GraphBuilder, apply, as_value, broadcast, cast, co
 from planish.passes.plugins import restrict_plugins
 from planish.passes.quantization.lowering import Mix, Mode, Ranges, weights_of
 from planish.precision.comparing import pieces, relative_error
-from planish.runtime.runnable import Runnable
-from planish.workshop import Workshop
 
 _SWITCHES = "#switches"
 
@@ -34,8 +33,8 @@ class Baseline:
     `silent` has the layers that get only zeros or no rows, and `ranges` those that may be fitted to what they get.
     """
 
-    def __init__(self, graph: Graph, workshop: Workshop, layers: Iterable[Node], calibrating: int) -> None:
-        self.workshop = workshop
+    def __init__(self, build: Build, layers: Iterable[Node], calibrating: int) -> None:
+        self.build, graph = build, build.graph
         users = graph.users()
         # An output cannot come from inside a region.
         watched = [node for node in layers if node.output in users and weights_of(node) is not None]
@@ -45,9 +44,9 @@ class Baseline:
             probes = {f"#probe {i}": _statistics(node) for i, node in enumerate(watched)}
         extended = _with_outputs(extended, probes)
         with suppress(PluginError):  # one that offers only lower types is its own baseline
-            extended = restrict_plugins(extended, "f32", workshop.device.kind)
-        trial = workshop.trial(extended)
-        self.results = [_run(trial, feed, number) for number, feed in enumerate(workshop.feeds)]
+            extended = restrict_plugins(extended, "f32", build.device.kind)
+        trial = Trial(build.of(extended))
+        self.results = [_run(trial, feed, number) for number, feed in enumerate(build.feeds)]
         self.output_names = [name for name in self.results[0] if name not in probes]
         self.ranges: dict[Node, Ranges] = {}
         self.silent = set(watched)
@@ -64,12 +63,12 @@ class Baseline:
                 rows = int(counts[:, 0].sum())
                 self.ranges[node] = Ranges(lows.min(axis=0), highs.max(axis=0), (sums / rows).sum(axis=0), rows)
 
-    def errors_of(self, graph: Graph) -> list[dict[str, float]]:
+    def errors_of(self, lowered: Build) -> list[dict[str, float]]:
         """For each sample and output, of the very build that the engine will be."""
-        trial = self.workshop.trial(graph, tuned=True)
+        trial = Trial(lowered if lowered.device.runs_here else self.build.of(lowered.graph))
         return [
             _errors(trial, feed, {name: results[name] for name in self.output_names})
-            for feed, results in zip(self.workshop.feeds, self.results)
+            for feed, results in zip(self.build.feeds, self.results)
         ]
 
 
@@ -79,8 +78,8 @@ class Switchboard:
     Labels and flags flip too rarely for a few samples to show it, so the floats that decide them count as outputs too.
     """
 
-    def __init__(self, graph: Graph, workshop: Workshop, layer: Layer, modes: Mapping[Node, Sequence[Mode]]) -> None:
-        self.modes, self.feeds = modes, workshop.feeds
+    def __init__(self, build: Build, layer: Layer, modes: Mapping[Node, Sequence[Mode]]) -> None:
+        self.modes, self.feeds, graph = modes, build.feeds, build.graph
         if graph.convention:  # every run starts from the first state, and the next one is an output like any other
             first = {state.input: state.initial.array for state in graph.convention.state}
             self.feeds = [{**first, **feed} for feed in self.feeds]
@@ -109,7 +108,7 @@ class Switchboard:
 
         deciding = {f"#decides {i}": value for i, value in enumerate(_deciding_floats(graph))}
         extended = _with_input(_with_outputs(graph, deciding), _SWITCHES, TensorType(I8, (len(modes),)))
-        self._trial = workshop.trial(rebuild(extended, into, visit))
+        self._trial = Trial(build.of(rebuild(extended, into, visit)))
 
     def error(self, mix: Mix, samples: Iterable[int]) -> float:
         """The worst of any output on any of the samples."""
@@ -126,31 +125,31 @@ class Switchboard:
         return worst
 
 
-def untested_layers(graph: Graph, baseline: Baseline, mix: Mix) -> list[Node]:
+def untested_layers(baseline: Baseline, mix: Mix) -> list[Node]:
     """Those of whose error the samples say nothing: they get only zeros or no rows, or lie in a region that is idle."""
     if not any(
         array.size for results in baseline.results for y in baseline.output_names for array in pieces(results[y])
     ):
         return list(mix)
     untested = baseline.silent.intersection(mix)
-    regions = [region for node in graph.walk() for region in node.regions]
+    regions = [region for node in baseline.build.graph.walk() for region in node.regions]
     if inner := {node: [mix[node]] for region in regions for node in region.nodes if node in mix}:
         # Rounding may happen to change nothing. Doubling does so only if no output depends on the layers.
-        board = Switchboard(graph, baseline.workshop, lambda node, mode, op, inputs: op(*inputs) * 2, inner)
+        board = Switchboard(baseline.build, lambda node, mode, op, inputs: op(*inputs) * 2, inner)
         for layers in ({node: mix[node] for node in region.nodes if node in mix} for region in regions):
             if layers and not board.error(layers, range(len(baseline.results))):
                 untested.update(layers)
     return [node for node in mix if node in untested]
 
 
-def _run(trial: Runnable, feed: Mapping[str, Any], number: int) -> dict[str, Any]:
+def _run(trial: Trial, feed: Mapping[str, Any], number: int) -> dict[str, Any]:
     try:
         return trial.run(feed)
     except InputError as error:
         raise InputError(f"in samples[{number}], {error.message}", error.hint) from None
 
 
-def _errors(trial: Runnable, feed: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, float]:
+def _errors(trial: Trial, feed: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, float]:
     try:
         got = trial.run(feed)
     except InputError:  # float32 took this feed, so it is the rounding that led to a bad index or size

@@ -72,8 +72,6 @@ class Encoder:
             "input_names": graph.input_names,
             "output_names": graph.output_names,
             "convention": self.encode(graph.convention),
-            "accuracy": self.encode(graph.accuracy),
-            "is_tuned": graph.is_tuned,
         }
 
 
@@ -121,6 +119,4 @@ class Decoder:
             graph.nodes.append(node)
         graph.outputs = [self._values[number] for number in contents["outputs"]]
         graph.convention = self.decode(contents.get("convention"))
-        graph.accuracy = self.decode(contents.get("accuracy", []))
-        graph.is_tuned = contents.get("is_tuned", True)
         return graph

@@ -9,7 +9,7 @@ import stat
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -17,18 +17,20 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from planish.errors import EngineFileError
+from planish.ir import records
 from planish.ir.convention import Convention
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
 from planish.ir.payload import Payload
 from planish.ir.types import U8, Array, DType
 from planish.ir.verify import verify
+from planish.options import BuildOptions
 from planish.runtime.executable import Executable
 from planish.serialization.archive import Archive, new_member
 from planish.serialization.atomic import replacing
 from planish.serialization.codec import Decoder
+from planish.serialization.migrations import FORMAT, migrated
 
-FORMAT = 1
 STATE, _MANIFEST = "state/", "manifest.json"
 _NO_ENGINE, _DAMAGED = "is not an engine file, or was cut short", "is damaged"
 
@@ -47,6 +49,16 @@ def release() -> str:
     return digest.hexdigest()[:16]
 
 
+@records.stored
+@dataclass(frozen=True)
+class SavedGraph:
+    """What a target's code is built from: the graph after the choice of precisions, and before tuning."""
+
+    graph: Graph
+    usual_sizes: tuple[tuple[Symbol, int], ...]  # of its inputs' symbols
+    accuracy: tuple[tuple[str, float], ...]
+
+
 class EngineFile:
     """Its members may lie in a zip, or in memory."""
 
@@ -62,6 +74,9 @@ class EngineFile:
                     f"{name} has format {version}, and this release of planish reads formats up to {FORMAT}.",
                     hint="Upgrade planish, or build the engine again from its model.",
                 )
+        with _reading(name, _DAMAGED):
+            manifest, self.members = migrated(manifest, members)
+            self.options = BuildOptions(**manifest["options"])
 
     @staticmethod
     def open(path: str | os.PathLike[str]) -> EngineFile:
@@ -95,13 +110,13 @@ class EngineFile:
     def graph_name(self, target: str | None) -> str:
         return own if target and (own := f"graphs/{target}.json") in self.members else "graph.json"
 
-    def graph(self, target: str | None = None, places: Places | None = None) -> tuple[Graph, dict[Symbol, int]]:
-        """A target's own, or else the first's, with the usual values of its inputs' symbols. It fills in `places`."""
+    def graph(self, target: str | None = None, places: Places | None = None) -> SavedGraph:
+        """A target's own, or else the first's. It fills in `places`."""
         with _reading(self._name, _DAMAGED):
-            graph, usual_sizes = self._decode(self.graph_name(target), places, lambda stored: Payload(stored.array))
-            verify(graph)
-            graph.convention = self._as_saved(graph.convention)
-            return graph, dict(usual_sizes)
+            saved: SavedGraph = self._decode(self.graph_name(target), places, lambda stored: Payload(stored.array))
+            verify(saved.graph)
+            saved.graph.convention = self._as_saved(saved.graph.convention)
+            return saved
 
     def executable(self, target: str, places: Places | None = None) -> Executable:
         """Its weights are read only when they are packed."""

@@ -7,7 +7,6 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,16 +15,16 @@ import numpy as np
 
 from planish.interface.calls import host_array
 from planish.ir.convention import Convention
-from planish.ir.dims import Symbol
-from planish.ir.graph import Graph
 from planish.ir.payload import Payload
 from planish.ir.program import Packing, Weight
 from planish.ir.types import U8, Array, DType
+from planish.options import BuildOptions
 from planish.runtime.executable import Executable
 from planish.runtime.runner import Runner
 from planish.runtime.weights import unpack
 from planish.serialization.codec import Encoder
-from planish.serialization.engine_file import FORMAT, STATE, EngineFile, Member, Places, StoredPayload, raw, release
+from planish.serialization.engine_file import STATE, EngineFile, Member, Places, SavedGraph, StoredPayload, raw, release
+from planish.serialization.migrations import FORMAT
 
 _WEIGHT_NAME = re.compile(rb'"(weights/[0-9]+)"')
 
@@ -56,9 +55,9 @@ class _Packed:
 class Draft:
     """An engine file that is being put together, from new builds and from an earlier file."""
 
-    def __init__(self, earlier: EngineFile | None = None, keeps_code: bool = True) -> None:
+    def __init__(self, options: BuildOptions, earlier: EngineFile | None = None, keeps_code: bool = True) -> None:
         """Without `keeps_code`, the earlier file's targets keep only their graphs."""
-        self._earlier = earlier
+        self.options, self._earlier = options, earlier
         self._members: dict[str, Member] = dict(earlier.members) if earlier else {}
         self._graphs: dict[str, Member] = {}
         self._codes: dict[str, Member] = {}
@@ -70,7 +69,7 @@ class Draft:
             built = [target for target in earlier.targets if keeps_code and target not in earlier.unbuilt]
             self._codes = {target: earlier.member(f"code/{target}.json") for target in built}
 
-    def graph(self, target: str | None) -> tuple[Graph, dict[Symbol, int]]:
+    def graph(self, target: str | None) -> SavedGraph:
         """The earlier file's. What is built from it shares that file's weights."""
         assert self._earlier
         return self._earlier.graph(target, self._places)
@@ -80,11 +79,11 @@ class Draft:
         assert self._earlier
         return self._earlier.executable(target, self._places)
 
-    def add(self, graph: Graph, usual_sizes: Mapping[Symbol, int], executable: Executable, first: bool = False) -> None:
+    def add(self, saved: SavedGraph, executable: Executable, first: bool = False) -> None:
         """The `first` target's graph is the one that others fall back on."""
-        target, convention = executable.target, self._with_state_apart(graph.convention)
+        target, convention = executable.target, self._with_state_apart(saved.graph.convention)
         store = partial(self._store, seeks_twin=bool(self._graphs) or not first)
-        document = _document(Encoder(store).encode((replace(graph, convention=convention), (*usual_sizes.items(),))))
+        document = _document(Encoder(store).encode(replace(saved, graph=replace(saved.graph, convention=convention))))
         self._graphs = ({target: document} if first else {}) | self._graphs | {target: document}
         self._codes[target] = _document(Encoder(store).encode(replace(executable, convention=convention)))
 
@@ -101,8 +100,15 @@ class Draft:
         arrays = {name: _kept(each) for name, each in self._members.items() if name in needed or name.startswith(STATE)}
         return EngineFile(documents | arrays, "the engine")
 
+    def close(self) -> int:
+        """Let go of the plain weights, and give their number of bytes."""
+        held = sum(payload.array.nbytes for payload in self._places if not isinstance(payload, StoredPayload))
+        self._members, self._places, self._alike, self._earlier = {}, {}, {}, None
+        return held
+
     def _documents(self) -> dict[str, Member]:
         manifest = {"planish": FORMAT, "release": release(), "targets": list(self._graphs)}
+        manifest["options"] = self.options.as_json()
         if unbuilt := [target for target in self._graphs if target not in self._codes]:
             manifest["unbuilt"] = unbuilt
         (_, first), *others = ((target, _kept(graph)) for target, graph in self._graphs.items())

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from planish.codegen import Build, Trial
 from planish.errors import PlanishError
 from planish.ir import dims, records
 from planish.ir.dims import Symbol
@@ -21,7 +22,6 @@ from planish.ops.interpreter import interpret
 from planish.ops.operations import operations
 from planish.ops.variants import Configurable
 from planish.tuning.problems import made_up, sized
-from planish.tuning.trials import Bench
 
 # For a size that nothing is known about, unless it is a batch.
 _GUESS = 128
@@ -32,10 +32,9 @@ _INTERPRETED_OPERATIONS = 4e9
 class Probe:
     """`sizes` has a value for every symbol: a usual one, else one from the middle sample, else a guess."""
 
-    def __init__(
-        self, graph: Graph, usual_sizes: Mapping[Symbol, int], feeds: Sequence[Mapping[str, Any]], bench: Bench
-    ) -> None:
-        self._graph, self._bench = graph, bench
+    def __init__(self, build: Build) -> None:
+        self._build, self._graph = build, build.graph
+        graph, usual_sizes, feeds = build.graph, build.usual_sizes, build.feeds
         given = records.symbols_in(tuple(x.type for x in graph.inputs))
         batches = records.symbols_in(tuple(x.shape[0] for x in graph.inputs if x.rank > 1))
         symbols = given.union(*(node.op.binds for node in graph.walk()))
@@ -101,7 +100,7 @@ class Probe:
             arrays = list(map(self._input, whole.input_names, whole.inputs))
             if simple and work < _INTERPRETED_OPERATIONS:
                 return list(interpret(part, dict(zip(part.input_names, arrays))).values())
-            return self._bench.start(part, {}).run(arrays)
+            return Trial(self._build.of(part)).runner.run(arrays)
         return []
 
     def _input(self, name: str, x: Value) -> Array:

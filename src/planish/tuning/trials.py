@@ -1,17 +1,16 @@
 """Checking and timing the variants of one problem."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from planish.ir.graph import Graph, Node
+from planish.codegen import Build, Trial
 from planish.ir.types import BF16, F16, F64, FLOATS, Array
 from planish.ir.variants import Variant
 from planish.ops.interpreter import interpret
 from planish.ops.variants import Configurable
-from planish.tuning.combinations import AutoTuneCombination
 from planish.tuning.problems import Problem
 from planish.tuning.timer import race
 
@@ -26,31 +25,12 @@ _LOCAL_SLACK = 10
 _FAILED = 1e6
 
 
-class Trial(Protocol):
-    def run(self, arrays: list[Array]) -> list[Array]: ...
-
-    def seconds(self, arrays: list[Array], conversions: bool) -> float:
-        """Of one run with cold weights."""
-
-
-class Bench(Protocol):
-    """What the tuner is handed of the compiler and the device."""
-
-    @property
-    def has_exact_tactics(self) -> bool:
-        """Whether those of a built-in operator must all give the same bits."""
-
-    def offers(self, node: Node) -> Sequence[AutoTuneCombination]: ...
-
-    def start(self, graph: Graph, variants: Mapping[Node, Variant]) -> Trial: ...
-
-
 def judge(
-    bench: Bench, problem: Problem, variants: Sequence[Variant], cases: Sequence[list[Array]], seconds: float
+    build: Build, problem: Problem, variants: Sequence[Variant], cases: Sequence[list[Array]], seconds: float
 ) -> list[Verdict]:
     """Each variant is checked on all cases, and timed on the first."""
     graph, is_plugin = problem.graph, isinstance(problem.node.op, Configurable)
-    is_exact = bench.has_exact_tactics and not is_plugin
+    is_exact = build.device.backend.has_exact_tactics and not is_plugin
     truth = None  # where there is no reference, the first variant that runs sets it
     if not (is_plugin or is_exact):
         truth = [y for case in cases for y in interpret(graph, dict(zip(graph.input_names, case))).values()]
@@ -58,8 +38,8 @@ def judge(
     sound: dict[Variant, Trial] = {}
     for variant in variants:
         try:
-            trial = bench.start(graph, {problem.node: variant})
-            outputs = [y for case in cases for y in trial.run(case)]
+            trial = Trial(build.of(graph, {problem.node: variant}))
+            outputs = [y for case in cases for y in trial.runner.run(case)]
         except Exception as error:  # a plugin may raise anything
             cause = error.__cause__ or error
             if isinstance(cause, MemoryError):  # which says nothing about the variant

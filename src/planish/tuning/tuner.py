@@ -7,10 +7,10 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any
 
+from planish.codegen import Build, Trial, Tuning
 from planish.errors import PlanishError
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Node, Value
@@ -18,13 +18,13 @@ from planish.ir.types import Array
 from planish.ir.variants import Variant
 from planish.ops.variants import Configurable
 from planish.ops.views import fixed
+from planish.serialization.engine_file import release
 from planish.tuning.cache import TimingCache
 from planish.tuning.choice import Form, choose
-from planish.tuning.combinations import variants_of
 from planish.tuning.probing import Probe
 from planish.tuning.problems import Problem, conversion_of, made_up, problem_of, sized, text_of
 from planish.tuning.timer import race
-from planish.tuning.trials import Bench, Verdict, judge
+from planish.tuning.trials import Verdict, judge
 
 _log = logging.getLogger("planish")
 
@@ -34,14 +34,14 @@ _MOST_CONVERTED = 1 << 23
 
 @dataclass(frozen=True)
 class Effort:
-    offers: int | None  # how many of each built-in operator's offers are tried
+    is_full: bool  # or else only the promising candidates of built-in operators are tried
     least_operations: float  # in all nodes of one problem together; less is not worth a build's time
     most_operations: int  # in a problem as it is timed
     seconds_per_variant: float
     seconds_in_all: float  # for the built-in operators; a plugin's author wants every candidate tried
 
 
-EFFORTS = {"quick": Effort(2, 1e8, 10**9, 0.04, 6.0), "full": Effort(None, 1e6, 4 * 10**9, 0.3, math.inf)}
+EFFORTS = {"quick": Effort(False, 1e8, 10**9, 0.04, 6.0), "full": Effort(True, 1e6, 4 * 10**9, 0.3, math.inf)}
 
 
 @dataclass
@@ -66,21 +66,32 @@ class _Contest:
         return op.label if isinstance(op, Configurable) else type(op).__name__
 
 
+def tune(build: Build, allows_lossy: bool = False) -> Build:
+    """Choose a variant for each node by timing. Only whoever measures the error may allow lossy ones."""
+    tuner = Tuner.of(build, allows_lossy)
+    return replace(build, tuning=tuner.choose() if tuner else Tuning())
+
+
 class Tuner:
-    def __init__(self, bench: Bench, level: str, cache: TimingCache) -> None:
-        self._bench, self._level, self._effort, self._cache = bench, level, EFFORTS[level], cache
-        self.vetted: dict[Node, tuple[Variant, ...]] = {}  # for each plugin, the variants that passed their check
+    def __init__(self, build: Build, cache: TimingCache, allows_lossy: bool = False) -> None:
+        self._build, self._cache, self._allows_lossy = build, cache, allows_lossy
+        self._level, self._effort = build.options.tune, EFFORTS[build.options.tune]
         self._has_reported = False
 
-    def choose(
-        self, graph: Graph, usual_sizes: Mapping[Symbol, int], feeds: Sequence[Mapping[str, Any]]
-    ) -> dict[Node, Variant]:
-        deadline = time.perf_counter() + self._effort.seconds_in_all
-        variants = {node: listed for node in graph.walk() if (listed := self._variants(node, self._effort.offers))}
+    @staticmethod
+    def of(build: Build, allows_lossy: bool = False) -> "Tuner | None":
+        """None if nothing may be timed."""
+        if build.options.tune == "off" or not build.device.identity:
+            return None
+        return Tuner(build, TimingCache(build.timing_cache, build.device.identity, release()), allows_lossy)
+
+    def choose(self) -> Tuning:
+        graph, deadline = self._build.graph, time.perf_counter() + self._effort.seconds_in_all
+        variants = {node: listed for node in graph.walk() if (listed := self._variants(node))}
         undecided = {node: listed for node, listed in variants.items() if len(listed) > 1}
         if not undecided:
-            return {}
-        probe = Probe(graph, usual_sizes, feeds, self._bench)
+            return Tuning()
+        probe, vetted = Probe(self._build), dict[Node, tuple[Variant, ...]]()
         probe.learn(undecided)
         contests = self._contests(undecided, probe)
         verdicts = self._verdicts(contests, probe, deadline)
@@ -89,8 +100,8 @@ class Tuner:
             if number in verdicts and (sound := _sound(contest, verdicts[number], probe.has_sample)):
                 seconds.update(dict.fromkeys(contest.nodes, sound))
                 if contest.is_plugin and probe.has_sample:
-                    self.vetted.update(dict.fromkeys(contest.nodes, tuple(sound)))
-        return choose(graph, seconds, partial(self._conversion_seconds, probe.sizes))
+                    vetted.update(dict.fromkeys(contest.nodes, tuple(sound)))
+        return Tuning(choose(graph, seconds, partial(self._conversion_seconds, probe.sizes)), vetted)
 
     def race(self, graphs: Sequence[Graph]) -> list[float]:
         """The seconds of whole graphs of fixed sizes, built by rule."""
@@ -98,17 +109,21 @@ class Tuner:
         if (times := self._cache.get(subject)) is None:
             rivals = []
             for graph in graphs:
-                trial, arrays = self._bench.start(graph, {}), [made_up(x.type) for x in graph.inputs]
-                trial.run(arrays)
+                trial, arrays = Trial(self._build.of(graph)), [made_up(x.type) for x in graph.inputs]
+                trial.runner.run(arrays)
                 rivals.append(partial(trial.seconds, arrays, conversions=True))
             times = self._cache.put(subject, race(rivals, self._effort.seconds_per_variant))
         return list(times)
 
-    def _variants(self, node: Node, most_offers: int | None) -> tuple[Variant, ...]:
+    def _variants(self, node: Node) -> tuple[Variant, ...]:
+        """The rule's own, and those that may take its place."""
         if isinstance(node.op, Configurable):
             return node.op.variants
-        offers = self._bench.offers(node)[:most_offers]
-        return variants_of(offers, [x.type for x in (*node.inputs, *node.outputs)]) if offers else ()
+        listed = list(self._build.device.backend.candidates(node, self._build.usual_sizes))
+        rivals = (x for x in listed[1:] if x.method == listed[0].method and (self._allows_lossy or not x.is_lossy))
+        return tuple(
+            x.variant(node) for x in (*listed[:1], *(x for x in rivals if x.is_promising or self._effort.is_full))
+        )
 
     def _contests(self, variants: Mapping[Node, tuple[Variant, ...]], probe: Probe) -> dict[str, _Contest]:
         """By their subject in the cache, the most important first."""
@@ -159,7 +174,7 @@ class Tuner:
             ]
 
         cases = list(map(case, contest.nodes if contest.is_plugin else contest.nodes[:1]))
-        return judge(self._bench, problem, contest.variants, cases, self._effort.seconds_per_variant)
+        return judge(self._build, problem, contest.variants, cases, self._effort.seconds_per_variant)
 
     def _conversion_seconds(self, sizes: Mapping[Symbol, int], value: Value, made: Form, wanted: Form) -> float:
         type, scale = sized(value, sizes), 1.0

@@ -146,7 +146,7 @@ class Comparison:
         if is_pytorch(origin):
             precision = options.get("precision", "f32")
             attempts.append((self._imported, "off", "f32" if precision == "auto" else precision))
-        if subject.graph.is_tuned:
+        if subject.options.tune != "off":
             attempts.append((subject.graph, options.get("tune", "quick"), None))
         feed = {**self._state, **outcome.feed}
         for graph, tune, precision in attempts:
@@ -210,7 +210,7 @@ def _options_of(subject: Opened) -> dict[str, Any]:
     told = {
         "ragged": unpadding and unpadding.mask,
         "precision": next(iter(_narrow_types(subject)), None),
-        "tune": None if subject.graph.is_tuned else "off",
+        "tune": "off" if subject.options.tune == "off" else None,
         "device": "cuda" if on_gpu else None,
     }
     return {name: value for name, value in told.items() if value}

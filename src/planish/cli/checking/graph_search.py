@@ -2,24 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from planish import ops
+from planish import ops, pipeline
 from planish.backends.device import Device
 from planish.cli.arrays import Feed
 from planish.cli.checking.bisection import Divergence, first_divergence
 from planish.cli.checking.judging import Standard, Verdict, judge
 from planish.cli.checking.oracles import interpretable, tensors_for
 from planish.cli.terminal import log
+from planish.codegen import Build, Trial
 from planish.errors import PlanishError
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Value
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ops.interpreter import interpret
-from planish.passes import optimize
-from planish.passes.plugins import restrict_plugins
-from planish.passes.quantization.stored import use_stored_types
-from planish.passes.slice_hoisting import hoist_slices
-from planish.precision import choose_precision
-from planish.workshop import Workshop
+from planish.options import BuildOptions
 
 
 def search_graph(
@@ -37,11 +33,9 @@ def search_graph(
     def verdicts(values: Sequence[Value]) -> list[Verdict]:
         names = list(map(str, range(len(values))))
         part = drop_dead_nodes(Graph(graph.inputs, list(graph.nodes), list(values), graph.input_names, names))
-        wanted, workshop = interpret(interpretable(part), tensors), Workshop(device, usual_sizes, [tensors], tune)
-        if precision:
-            part = hoist_slices(optimize(restrict_plugins(part, precision, device.kind)))
-            part = choose_precision(use_stored_types(part, device.products), workshop, precision, None, ())
-        got = workshop.trial(part, tuned=True).run(tensors)
+        wanted = interpret(interpretable(part), tensors)
+        build = Build(part, device, BuildOptions(precision=precision or "f32", tune=tune), usual_sizes, [tensors])
+        got = Trial(pipeline.run(build, "restrict_plugins" if precision else "tune", stop_after="tune")).run(tensors)
         return [judge(got[name], wanted[name], standard) for name in names]
 
     wrong = [y for y, verdict in zip(graph.outputs, verdicts(graph.outputs)) if verdict.differs and y.node]

@@ -54,9 +54,10 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
         vertices=[Vertex("step", step.name, step=number) for number, step in enumerate(executable.steps)],
     )
     try:
-        graph, usual = file.graph(target)
+        saved = file.graph(target)
     except PluginError:  # a native plugin's code is stored, and runs without its module
         return build
+    graph, usual = saved.graph, dict(saved.usual_sizes)
     if feed:
         arrays = pack_feed(
             convention.inputs, {each.input: each.initial.array for each in convention.state} | dict(feed)
@@ -74,7 +75,7 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
 
 def _from_graph(file: EngineFile, target: str, path: Path) -> Build:
     """Only the release that made the code need be able to read it."""
-    graph, _ = file.graph(target)
+    graph = (saved := file.graph(target)).graph
     unpadding = unpadding_of(graph)
     return Build(
         *users_ports(graph),
@@ -82,7 +83,7 @@ def _from_graph(file: EngineFile, target: str, path: Path) -> Build:
         target=target,
         runs_here=False,
         is_current=False,
-        accuracy=dict(graph.accuracy),
+        accuracy=dict(saved.accuracy),
         mask=unpadding.mask if unpadding else None,
         file_bytes=path.stat().st_size,
     )

@@ -19,12 +19,15 @@ from planish.ir.graph import Graph
 from planish.ir.program import Allocate, Block, Branch, Launch, Program, Repeat, Swap, Work, walk, work_of
 from planish.ir.tensors import Buffer, Store, Tensor
 from planish.lowering import lower
+from planish.passes.configuring import configure_plugins
 from planish.runtime.executable import Step
-from planish.tuning.settling import settle
 
 
 def plan(graph: Graph, device: Device, usual_sizes: Mapping[Symbol, int]) -> Program:
-    return lower(settle(graph, {})[0], device, usual_sizes, {})
+    backend = device.backend
+    return lower(
+        configure_plugins(graph, {})[0], backend, usual_sizes, lambda node: next(backend.candidates(node, usual_sizes))
+    )
 
 
 def buffer_bytes(program: Program, sizes: Mapping[Symbol, int]) -> tuple[int, bool]:

@@ -1,14 +1,14 @@
 """Attention, a head at a time: its keys and values are packed once, and a strip of scores never leaves the cache."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from planish.backends.cpu.elementwise import exp_of_negative
 from planish.backends.cpu.kernels.chains import CHAIN, Carry, is_deep
 from planish.backends.cpu.kernels.dot_instructions import Dot
 from planish.backends.cpu.kernels.microkernel import Repeats, Strips, Tile
-from planish.backends.cpu.kernels.registry import tactic_offers, tunes, working_dtype
+from planish.backends.cpu.kernels.registry import Setting, candidates_for, working_dtype
 from planish.backends.cpu.language import (
     Int,
     Kernel,
@@ -25,17 +25,14 @@ from planish.backends.cpu.language import (
     times,
 )
 from planish.backends.cpu.points import Point
-from planish.backends.cpu.targets import Target
-from planish.ir.dims import Dim, Symbol
+from planish.ir.dims import Dim
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
 from planish.ir.types import BOOL, F64, I64
-from planish.ir.variants import Variant
-from planish.lowering.backend import AsExpression, AsView, Choice
+from planish.lowering.candidates import AsExpression, AsView, Candidate, Choice
 from planish.ops import Attention, PackedAttention
 from planish.ops.products import LONGEST_CHAIN
 from planish.system import CACHE_LINE
-from planish.tuning.combinations import AutoTuneCombination
 
 # A task with fewer strips of queries than this spends too much of its time on packing.
 _LEAST_STRIPS = 8
@@ -63,6 +60,7 @@ PLANS = {
     4: Plan(tasks_per_thread=1),
     5: Plan(strips=8),
 }
+_PROMISING = (1, 2)
 
 
 @dataclass(frozen=True)
@@ -321,19 +319,15 @@ class _Head:
         return 2 * self.tile.lanes
 
 
-def _offers(
-    op: Attention | PackedAttention, node: Node, target: Target, sizes: Mapping[Symbol, int]
-) -> Sequence[AutoTuneCombination]:
-    return tactic_offers((1, 2), filter(None, PLANS))
-
-
-def _choose(op: Attention | PackedAttention, node: Node, target: Target, variant: Variant | None) -> Choice:
-    dtype, plan = working_dtype(node.output.dtype), PLANS[variant.tactic if variant else 0]
-    tile = Tile.for_target(target, Dot.plain(dtype), node.output.shape[-1], target.tile_vectors // 2 * plan.narrow)
+def _attention(op: Attention | PackedAttention, node: Node, setting: Setting) -> Iterator[Candidate]:
+    target, dtype = setting.target, working_dtype(node.output.dtype)
     needs = AsView(dtype, 3), AsView(dtype), AsView(dtype, 3), AsExpression(dtype), AsExpression(BOOL), AsView(I64, 0)
     attention, longest = (op.attention, op.longest) if isinstance(op, PackedAttention) else (op, None)
-    return Choice(AttentionKernel(tile, plan, attention, longest), needs[: len(node.inputs)], dtype)
+    for tactic, plan in PLANS.items():
+        tile = Tile.for_target(target, Dot.plain(dtype), node.output.shape[-1], target.tile_vectors // 2 * plan.narrow)
+        choice = Choice(AttentionKernel(tile, plan, attention, longest), needs[: len(node.inputs)], dtype)
+        yield Candidate(choice, tactic, is_promising=tactic in _PROMISING)
 
 
-tunes(Attention, _offers)(_choose)
-tunes(PackedAttention, _offers)(_choose)
+candidates_for(Attention)(_attention)
+candidates_for(PackedAttention)(_attention)

@@ -10,7 +10,7 @@ from planish.ir import dims
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
 from planish.ir.types import F32
-from planish.lowering.backend import AsDense, AsView, Choice
+from planish.lowering.candidates import AsDense, AsView, Choice
 from planish.lowering.layouts import channels_last
 from planish.ops import Conv
 

@@ -78,7 +78,7 @@ PLANS = {
 
 
 def plans_for(target: Target, dot: Dot, depth: Dim, taps: int, columns: Dim, packed: bool) -> list[int]:
-    """The tactics that suit a product and differ from the rule's."""
+    """The tactics that suit a product: the rule's, and those that differ from it."""
 
     def suits(plan: Plan) -> bool:
         if not (packed and isinstance(depth, int) and isinstance(columns, int)):
@@ -90,7 +90,7 @@ def plans_for(target: Target, dot: Dot, depth: Dim, taps: int, columns: Dim, pac
         # A part resumes the chain of the one before it, and a deep sum has other chains.
         return not plan.depth_bytes or (has_parts and not (dot.sums == F32 and is_deep(depth)))
 
-    return [tactic for tactic, plan in PLANS.items() if tactic and suits(plan)]
+    return [tactic for tactic, plan in PLANS.items() if suits(plan)]
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,24 @@
 """Matrix products, as a contraction without taps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.dot_instructions import Dot
 from planish.backends.cpu.kernels.gemm import PLANS, Contraction, Plan, Problem, plans_for
 from planish.backends.cpu.kernels.microkernel import Tile
 from planish.backends.cpu.kernels.panels import CopiedPanels, DecodedPanels, Panels
-from planish.backends.cpu.kernels.registry import chooses_for, tactic_offers, tunes
+from planish.backends.cpu.kernels.registry import Setting, candidates_for
 from planish.backends.cpu.language import Kernel
 from planish.backends.cpu.targets import Target
 from planish.ir import dims
-from planish.ir.dims import Dim, Symbol
+from planish.ir.dims import Dim
 from planish.ir.graph import Node
 from planish.ir.program import Packing
 from planish.ir.tensors import Tensor
 from planish.ir.types import F32
-from planish.ir.variants import Variant
-from planish.lowering.backend import AsView, Choice, Need
+from planish.lowering.candidates import AsView, Candidate, Choice, Need
 from planish.ops import BlockMatMul, Constant, MatMul
 from planish.ops.views import fixed
-from planish.tuning.combinations import AutoTuneCombination
 
 # Those that a quick build tries.
 _PROMISING = (1, 3, 4, 9)
@@ -71,32 +69,25 @@ def dot_for(node: Node, target: Target) -> Dot:
     return Dot.plain(node.output.dtype)
 
 
-def _offers(op: MatMul, node: Node, target: Target, sizes: Mapping[Symbol, int]) -> Sequence[AutoTuneCombination]:
-    right = node.inputs[1]
-    tactics = plans_for(
-        target, dot_for(node, target), right.shape[-2], 1, right.shape[-1], isinstance(right.op, Constant)
-    )
-    return tactic_offers([tactic for tactic in tactics if tactic in _PROMISING], tactics)
+@candidates_for(MatMul)
+def _matmul(op: MatMul, node: Node, setting: Setting) -> Iterator[Candidate]:
+    (left, right), target, dot = node.inputs, setting.target, dot_for(node, setting.target)
+    (depth, columns), packed = right.shape[-2:], isinstance(right.op, Constant)
+    for tactic in plans_for(target, dot, depth, 1, columns, packed):
+        tile = PLANS[tactic].tile(target, dot, depth, columns, packed)
+        need: Need = AsView(dot.right)
+        if packed:
+            need = Packing(
+                dot.right, fixed(right.shape), tuple(range(right.rank)), tile.width, right.rank - 2, dot.group
+            )
+        kernel = MatMulKernel(tile, PLANS[tactic], packed, min(depth, left.shape[-1], key=dims.complexity))
+        choice = Choice(kernel, (AsView(dot.left, left.rank - 1), need), dot.sums)
+        yield Candidate(choice, tactic, is_promising=tactic in _PROMISING)
 
 
-@tunes(MatMul, _offers)
-def _matmul(op: MatMul, node: Node, target: Target, variant: Variant | None) -> Choice:
-    (left, right), plan, dot = node.inputs, PLANS[variant.tactic if variant else 0], dot_for(node, target)
-    packed = isinstance(right.op, Constant)
-    tile = plan.tile(target, dot, right.shape[-2], right.shape[-1], packed)
-    need: Need = AsView(dot.right)
-    if packed:
-        need = Packing(dot.right, fixed(right.shape), tuple(range(right.rank)), tile.width, right.rank - 2, dot.group)
-    return Choice(
-        MatMulKernel(tile, plan, packed, min(right.shape[-2], left.shape[-1], key=dims.complexity)),
-        (AsView(dot.left, left.rank - 1), need),
-        dot.sums,
-    )
-
-
-@chooses_for(BlockMatMul)
-def _block_matmul(op: BlockMatMul, node: Node, target: Target) -> Choice:
+@candidates_for(BlockMatMul)
+def _block_matmul(op: BlockMatMul, node: Node, setting: Setting) -> list[Candidate]:
     left, *weights = node.inputs
-    tile = Tile.for_target(target, Dot.plain(F32), node.output.shape[-1])
+    tile = Tile.for_target(setting.target, Dot.plain(F32), node.output.shape[-1])
     packings = (Packing(x.dtype, fixed(x.shape), (0, 1), tile.width) for x in weights)
-    return Choice(BlockMatMulKernel(tile, op), (AsView(F32, left.rank - 1), *packings), F32)
+    return [Candidate(Choice(BlockMatMulKernel(tile, op), (AsView(F32, left.rank - 1), *packings), F32))]

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from planish.backends.cpu.kernels.registry import chooses_for
+from planish.backends.cpu.kernels.registry import Setting, candidates_for
 from planish.backends.cpu.language import Kernel
-from planish.backends.cpu.targets import Target
 from planish.errors import PluginError
 from planish.ir.graph import Node
 from planish.ir.tensors import IndexFault, Tensor
-from planish.lowering.backend import Whole
+from planish.lowering.candidates import Candidate, Whole
 from planish.ops.plugins import NativePluginCall
 
 
@@ -22,8 +21,8 @@ class PluginKernel:
         self.call.use.definition.native["cpu"](self.call, k, (*tensors[count:], *tensors[:count]), self.fault)
 
 
-@chooses_for(NativePluginCall)
-def _plugin(op: NativePluginCall, node: Node, target: Target) -> Whole:
+@candidates_for(NativePluginCall)
+def _plugin(op: NativePluginCall, node: Node, setting: Setting) -> list[Candidate]:
     if "cpu" not in op.use.definition.native:
         raise PluginError(f"the plugin {op.label!r} has no @aot_impl for 'cpu'.", op.use.import_hint)
-    return Whole(PluginKernel(op, IndexFault(0, node.sources or (op.label,), ())))
+    return [Candidate(Whole(PluginKernel(op, IndexFault(0, node.sources or (op.label,), ()))))]

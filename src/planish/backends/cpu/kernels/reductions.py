@@ -7,7 +7,7 @@ from functools import partial
 
 from planish.backends.cpu.elementwise import apply, exp_of_negative
 from planish.backends.cpu.halves import widen
-from planish.backends.cpu.kernels.registry import chooses_for, working_dtype
+from planish.backends.cpu.kernels.registry import Setting, candidates_for, working_dtype
 from planish.backends.cpu.language import Int, Kernel, Lanes, Val, Variable, ceil_div, fma, larger, select, times
 from planish.backends.cpu.points import Point, cycles
 from planish.backends.cpu.targets import Target
@@ -15,7 +15,7 @@ from planish.ir import dims
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor, coalesce, memory_order
 from planish.ir.types import F32, F64
-from planish.lowering.backend import AsExpression, AsView, Choice
+from planish.lowering.candidates import AsExpression, AsView, Candidate, Choice
 from planish.ops import Normalize, Reduce, Scan, Softmax
 from planish.ops.reductions import Combiner, identity
 
@@ -198,21 +198,21 @@ class ScanKernel:
                 point.write(line.result, total.value.to(dtype))
 
 
-@chooses_for(Reduce)
-def _reduce(op: Reduce, node: Node, target: Target) -> Choice:
-    return Choice(ReduceKernel(op), (AsExpression(node.output.dtype),), working_dtype(node.output.dtype))
+@candidates_for(Reduce)
+def _reduce(op: Reduce, node: Node, setting: Setting) -> list[Candidate]:
+    return [Candidate(Choice(ReduceKernel(op), (AsExpression(node.output.dtype),), working_dtype(node.output.dtype)))]
 
 
-@chooses_for(Softmax)
-def _softmax(op: Softmax, node: Node, target: Target) -> Choice:
-    return Choice(SoftmaxKernel(op), (AsView(node.output.dtype),), working_dtype(node.output.dtype))
+@candidates_for(Softmax)
+def _softmax(op: Softmax, node: Node, setting: Setting) -> list[Candidate]:
+    return [Candidate(Choice(SoftmaxKernel(op), (AsView(node.output.dtype),), working_dtype(node.output.dtype)))]
 
 
-@chooses_for(Normalize)
-def _normalize(op: Normalize, node: Node, target: Target) -> Choice:
-    return Choice(NormalizeKernel(op), (AsView(node.output.dtype),), working_dtype(node.output.dtype))
+@candidates_for(Normalize)
+def _normalize(op: Normalize, node: Node, setting: Setting) -> list[Candidate]:
+    return [Candidate(Choice(NormalizeKernel(op), (AsView(node.output.dtype),), working_dtype(node.output.dtype)))]
 
 
-@chooses_for(Scan)
-def _scan(op: Scan, node: Node, target: Target) -> Choice:
-    return Choice(ScanKernel(op), (AsExpression(node.output.dtype),), working_dtype(node.output.dtype))
+@candidates_for(Scan)
+def _scan(op: Scan, node: Node, setting: Setting) -> list[Candidate]:
+    return [Candidate(Choice(ScanKernel(op), (AsExpression(node.output.dtype),), working_dtype(node.output.dtype)))]

@@ -1,7 +1,8 @@
-"""The door through which kernels enter: each operator has a function that chooses one for a node."""
+"""The table through which kernels enter: each operator has a function that lists its candidates for a node."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from planish.backends.cpu.language import Kernel
 from planish.backends.cpu.targets import Target
@@ -9,19 +10,27 @@ from planish.ir.dims import Symbol
 from planish.ir.graph import Node, Op
 from planish.ir.tensors import Tensor
 from planish.ir.types import F32, HALVES, DType
-from planish.ir.variants import Variant
-from planish.lowering.backend import Choice, Whole
-from planish.tuning.combinations import AutoTuneCombination
+from planish.lowering.candidates import Candidate
 
 SomeOp = TypeVar("SomeOp", bound=Op)
 
-CHOOSERS: dict[type[Op], Callable[..., Choice | Whole]] = {}
-OFFERS: dict[type[Op], Callable[[Any, Node, Target, Mapping[Symbol, int]], Sequence[AutoTuneCombination]]] = {}
+
+@dataclass(frozen=True)
+class Setting:
+    """All that a rule may depend on, beside its node."""
+
+    target: Target
+    usual_sizes: Mapping[Symbol, int]
+
+
+Lister: TypeAlias = Callable[[SomeOp, Node, Setting], Iterable[Candidate]]
+
+CANDIDATES: dict[type[Op], Lister[Any]] = {}
 
 
 @runtime_checkable
 class Generator(Protocol):
-    """A frozen dataclass. With the operands' and the result's expressions, it decides all of a kernel's code.
+    """A kernel: a frozen dataclass that, with the operands' and the result's expressions, decides all of its code.
 
     A `Whole` kernel is given all of its results first.
     """
@@ -29,29 +38,9 @@ class Generator(Protocol):
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None: ...
 
 
-def chooses_for(kind: type[SomeOp]) -> Callable[[Callable[[SomeOp, Node, Target], Choice | Whole]], None]:
-    def register(chooser: Callable[[SomeOp, Node, Target], Choice | Whole]) -> None:
-        CHOOSERS[kind] = chooser
-
-    return register
-
-
-def tunes(
-    kind: type[SomeOp], offers: Callable[[SomeOp, Node, Target, Mapping[Symbol, int]], Sequence[AutoTuneCombination]]
-) -> Callable[[Callable[[SomeOp, Node, Target, Variant | None], Choice]], None]:
-    """The same for an operator with alternatives. Its chooser is also told which of the offers was taken."""
-
-    def register(chooser: Callable[[SomeOp, Node, Target, Variant | None], Choice]) -> None:
-        CHOOSERS[kind], OFFERS[kind] = chooser, offers
-
-    return register
-
-
-def tactic_offers(
-    promising: Iterable[int], others: Iterable[int], layouts: str | None = None
-) -> list[AutoTuneCombination]:
-    """The rule's own, those that a quick build tries, and the rest."""
-    return [AutoTuneCombination(None, layouts, tactics) for tactics in ((), promising, others)]
+def candidates_for(kind: type[SomeOp]) -> Callable[[Lister[SomeOp]], Lister[SomeOp]]:
+    """Register a function. A build that times nothing takes only the first that it yields."""
+    return lambda lister: CANDIDATES.setdefault(kind, lister)
 
 
 def working_dtype(dtype: DType) -> DType:

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 
 from planish.backends.cpu.halves import widen
-from planish.backends.cpu.kernels.registry import chooses_for, working_dtype
+from planish.backends.cpu.kernels.registry import Setting, candidates_for, working_dtype
 from planish.backends.cpu.language import Kernel, Lanes, Val, select, smaller, times
 from planish.backends.cpu.points import Point
-from planish.backends.cpu.targets import Target
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor, coalesce
 from planish.ir.types import I64
-from planish.lowering.backend import AsExpression, Choice
+from planish.lowering.candidates import AsExpression, Candidate, Choice
 from planish.ops import ArgSort
 
 
@@ -51,6 +50,6 @@ class SortKernel:
         return (low < high) | (high.differs(high) & low.equals(low))
 
 
-@chooses_for(ArgSort)
-def _sort(op: ArgSort, node: Node, target: Target) -> Choice:
-    return Choice(SortKernel(op), (AsExpression(node.inputs[0].dtype),), I64)
+@candidates_for(ArgSort)
+def _sort(op: ArgSort, node: Node, setting: Setting) -> list[Candidate]:
+    return [Candidate(Choice(SortKernel(op), (AsExpression(node.inputs[0].dtype),), I64))]

@@ -1,11 +1,10 @@
 """Windows that keep their channels apart: pooling and depthwise convolution, in vectors of channels."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from planish.backends.cpu.elementwise import apply
 from planish.backends.cpu.kernels.chains import is_deep
-from planish.backends.cpu.kernels.registry import tunes, working_dtype
+from planish.backends.cpu.kernels.registry import Setting, candidates_for, working_dtype
 from planish.backends.cpu.language import (
     Int,
     Kernel,
@@ -22,17 +21,15 @@ from planish.backends.cpu.language import (
     times,
 )
 from planish.backends.cpu.points import Point
-from planish.backends.cpu.targets import Target
-from planish.ir.dims import Dim, Symbol
+from planish.ir.dims import Dim
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
 from planish.ir.types import F32, F64
-from planish.ir.variants import Variant
-from planish.lowering.backend import AsDense, AsView, Choice
+from planish.ir.variants import Layout
+from planish.lowering.candidates import AsDense, AsView, Candidate, Choice
 from planish.lowering.layouts import channels_last
 from planish.ops import Conv, Pool, Slide
 from planish.ops.reductions import Combiner, identity
-from planish.tuning.combinations import AutoTuneCombination
 
 # Neighbouring pixels that share each weight, and whose sums hide each other's latency.
 _PIXELS = 4
@@ -149,12 +146,10 @@ class Sweep:
             total.value = apply(self.combiner, old, seen) if weight is None else fma(seen, weight.to(self.sums), old)
 
 
-def channels_last_offers(
-    op: Conv | Pool, node: Node, target: Target, sizes: Mapping[Symbol, int]
-) -> list[AutoTuneCombination]:
-    """There is no choice, but the neighbours' choices count on the layout."""
-    last = "DHWC" if node.output.rank == 5 else "HWC"
-    return [AutoTuneCombination(None, ", ".join([last, *["LINEAR"] * (len(node.inputs) - 1), last]))]
+def image_layouts(node: Node) -> tuple[Layout, ...]:
+    """Channels last for a window's input and output, and LINEAR for its weights."""
+    last = Layout.DHWC if node.output.rank == 5 else Layout.HWC
+    return (last, *[Layout.LINEAR] * (len(node.inputs) - 1), last)
 
 
 def choose_depthwise(op: Conv, node: Node) -> Choice:
@@ -162,7 +157,7 @@ def choose_depthwise(op: Conv, node: Node) -> Choice:
     return Choice(WindowKernel("add", op.window), (AsView(dtype, 1), AsDense(dtype, (*range(1, rank), 0))), dtype)
 
 
-@tunes(Pool, channels_last_offers)
-def _pool(op: Pool, node: Node, target: Target, variant: Variant | None) -> Choice:
+@candidates_for(Pool)
+def _pool(op: Pool, node: Node, setting: Setting) -> list[Candidate]:
     dtype = working_dtype(node.output.dtype)
-    return Choice(WindowKernel(op.combiner, op.window), (AsView(dtype, 1),), dtype)
+    return [Candidate(Choice(WindowKernel(op.combiner, op.window), (AsView(dtype, 1),), dtype), 0, image_layouts(node))]

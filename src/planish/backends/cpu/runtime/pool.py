@@ -6,8 +6,7 @@ import threading
 
 from planish import system
 from planish.backends.cpu.runtime.linker import link
-
-MOST_THREADS = 1024
+from planish.options import MOST_THREADS
 
 # Words that different threads write lie 128 bytes apart, since cache lines are fetched in pairs.
 

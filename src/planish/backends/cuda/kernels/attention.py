@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from planish.backends.cuda.elementwise import convert
 from planish.backends.cuda.kernels.loop import finish
 from planish.backends.cuda.kernels.reductions import exponential
-from planish.backends.cuda.kernels.registry import Tactic, Tactics, chooses_for
+from planish.backends.cuda.kernels.registry import Tactic, candidates_for
 from planish.backends.cuda.kernels.tile import LEAST_SIDE, Arithmetic, Tile
 from planish.backends.cuda.points import Point
 from planish.backends.cuda.writing import Index, Kernel, Script, block_for, literal
@@ -15,7 +15,7 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Node, Value
 from planish.ir.tensors import Tensor
 from planish.ir.types import BOOL, F32, HALVES, I64
-from planish.lowering.backend import AsExpression, AsView, Choice
+from planish.lowering.candidates import AsExpression, AsView, Candidate, Choice
 from planish.ops import Attention, Constant, PackedAttention
 
 # Rows are queries and columns are keys. A head that is wider than the depth is taken in pieces.
@@ -142,28 +142,28 @@ class _Sweep:
         return self.k.let(f"tl.where({point.read(self.keep)}, {biased}, {literal(self.op.fill, sums)})")
 
 
-def _tactics(op: Attention, node: Node, longest: Dim | None = None) -> Tactics:
+def _tactics(op: Attention, node: Node, longest: Dim | None = None) -> list[Candidate]:
     dtype, (bias, keep) = node.output.dtype, node.inputs[3:5]
     arithmetic = Arithmetic.of(dtype, dtype, dtype)
     rows = AsView(dtype, 3)
     needs = (rows, rows, rows, AsExpression(bias.dtype), AsExpression(BOOL), AsView(I64))[: len(node.inputs)]
     tiles = _HALF_TILES if dtype in HALVES else _FLOAT_TILES if dtype == F32 else _PLAIN_TILES
-    own, *others = (Choice(AttentionKernel(arithmetic, tile, op, longest), needs, arithmetic.sums) for tile in tiles)
-    tactics: Tactics = {0: own}
+    choices = (Choice(AttentionKernel(arithmetic, tile, op, longest), needs, arithmetic.sums) for tile in tiles)
+    candidates = [Candidate(choice, tactic) for tactic, choice in enumerate(choices)]
     # PyTorch has a rule of its own for masked rows, and its float32 kernel is built on TF32.
     is_plain = _is_all(bias, 0) and _is_all(keep, True) and not (op.zeroes_nan or op.zeroes_masked)
     if longest is None and dtype in HALVES and is_plain:
-        tactics[Tactic.LIBRARY] = Choice(AttentionKernel(arithmetic, None, op), needs, dtype)
-    return tactics | dict(enumerate(others, 1))
+        candidates.insert(1, Candidate(Choice(AttentionKernel(arithmetic, None, op), needs, dtype), Tactic.LIBRARY))
+    return candidates
 
 
 def _is_all(value: Value, number: float) -> bool:
     return isinstance(value.op, Constant) and bool((value.op.payload.array == number).all())
 
 
-chooses_for(Attention)(_tactics)
+candidates_for(Attention)(_tactics)
 
 
-@chooses_for(PackedAttention)
-def _packed(op: PackedAttention, node: Node) -> Tactics:
+@candidates_for(PackedAttention)
+def _packed(op: PackedAttention, node: Node) -> list[Candidate]:
     return _tactics(op.attention, node, op.longest)

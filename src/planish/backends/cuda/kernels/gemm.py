@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from planish.backends.cuda.kernels.loop import finish
-from planish.backends.cuda.kernels.registry import Tactic, Tactics, chooses_for
+from planish.backends.cuda.kernels.registry import Tactic, candidates_for
 from planish.backends.cuda.kernels.tile import Arithmetic, Tile
 from planish.backends.cuda.kernels.window import choose_depthwise, seen_by
 from planish.backends.cuda.points import Point
@@ -14,7 +14,7 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor, coalesce
 from planish.ir.types import F32, FLOATS, I32, U8, DType
-from planish.lowering.backend import AsDense, AsView, Choice, Need
+from planish.lowering.candidates import AsDense, AsView, Candidate, Choice, Need
 from planish.lowering.layouts import channels_last
 from planish.ops import BlockMatMul, Conv, MatMul, Slide
 from planish.ops.products import LONGEST_CHAIN
@@ -180,32 +180,34 @@ class ConvKernel:
 
 def _tactics(
     node: Node, kernel: Callable[[Arithmetic, Tile | None], Hashable], needs: tuple[Need, ...], library: bool
-) -> Tactics:
+) -> list[Candidate]:
     a, b = (x.dtype for x in node.inputs[:2])
     arithmetic = Arithmetic.of(node.output.dtype, a, b)
     tiles = _PLAIN_TILES if not arithmetic.has_dot else _FLOAT_TILES if arithmetic.factors == F32 else _NARROW_TILES
-    own, *others = (Choice(kernel(arithmetic, tile), needs, arithmetic.sums) for tile in tiles)
-    tactics: Tactics = {0: own}
-    if library and a == b and a in FLOATS:
-        tactics[Tactic.LIBRARY] = Choice(kernel(arithmetic, None), needs, a)
+    own, *others = (
+        Candidate(Choice(kernel(arithmetic, tile), needs, arithmetic.sums), i) for i, tile in enumerate(tiles)
+    )
     if arithmetic.factors == F32:
-        tactics[Tactic.TF32] = Choice(kernel(replace(arithmetic, tf32=True), Tile(64, 128, 32, 4, 3)), needs, F32)
-    return tactics | dict(enumerate(others, 1))
+        rounding = kernel(replace(arithmetic, tf32=True), Tile(64, 128, 32, 4, 3))
+        others.insert(0, Candidate(Choice(rounding, needs, F32), Tactic.TF32, is_lossy=True))
+    if library and a == b and a in FLOATS:
+        others.insert(0, Candidate(Choice(kernel(arithmetic, None), needs, a), Tactic.LIBRARY))
+    return [own, *others]
 
 
-@chooses_for(MatMul)
-def _matmul(op: MatMul, node: Node) -> Tactics:
+@candidates_for(MatMul)
+def _matmul(op: MatMul, node: Node) -> list[Candidate]:
     return _tactics(node, MatMulKernel, tuple(AsView(x.dtype) for x in node.inputs), library=True)
 
 
-@chooses_for(BlockMatMul)
-def _block_matmul(op: BlockMatMul, node: Node) -> Tactics:
+@candidates_for(BlockMatMul)
+def _block_matmul(op: BlockMatMul, node: Node) -> list[Candidate]:
     needs = AsView(F32), AsView(U8), AsView(F32), AsView(U8)
     return _tactics(node, lambda arithmetic, tile: BlockMatMulKernel(arithmetic, tile, op), needs, library=False)
 
 
-@chooses_for(Conv)
-def _conv(op: Conv, node: Node) -> Tactics:
+@candidates_for(Conv)
+def _conv(op: Conv, node: Node) -> list[Candidate]:
     x, weights = node.inputs
     needs = AsView(x.dtype, None if dims.provably(_FEW_CHANNELS - x.shape[1]) else 1)
     library = 1 <= len(op.window) <= 3 and all(map(_pads_evenly, op.window, x.shape[2:]))
@@ -216,7 +218,7 @@ def _conv(op: Conv, node: Node) -> Tactics:
         library,
     )
     if weights.shape[1] == 1 and weights.shape[0] == op.groups > 1:
-        return {0: choose_depthwise(op, node), **{n: way for n, way in tactics.items() if n == Tactic.LIBRARY}}
+        return [Candidate(choose_depthwise(op, node)), *(each for each in tactics if each.tactic == Tactic.LIBRARY)]
     return tactics
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from planish.backends.cuda.kernels.registry import Tactics, chooses_for
+from planish.backends.cuda.kernels.registry import candidates_for
 from planish.backends.cuda.plan import GpuFunction, GpuImport
 from planish.backends.cuda.writing import Kernel, Script, literal
 from planish.errors import PluginError
@@ -17,7 +17,7 @@ from planish.ir import dims
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
 from planish.ir.types import BOOL, F32
-from planish.lowering.backend import Whole
+from planish.lowering.candidates import Candidate, Whole
 from planish.ops.plugins import NativePluginCall
 
 
@@ -119,8 +119,8 @@ def _stored_value(value: Any) -> Any:
     return _stored(value) if _is_jit(value) else NotImplemented
 
 
-@chooses_for(NativePluginCall)
-def _plugin(op: NativePluginCall, node: Node) -> Tactics:
+@candidates_for(NativePluginCall)
+def _plugin(op: NativePluginCall, node: Node) -> list[Candidate]:
     if "cuda" not in op.use.definition.native:
         raise PluginError(f"the plugin {op.label!r} has no @aot_impl for 'cuda'.", op.use.import_hint)
-    return {0: Whole(PluginKernel(op))}
+    return [Candidate(Whole(PluginKernel(op)))]

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from planish.backends.cuda.elementwise import apply, convert
-from planish.backends.cuda.kernels.registry import Tactics, chooses_for
+from planish.backends.cuda.kernels.registry import candidates_for
 from planish.backends.cuda.points import Point
 from planish.backends.cuda.writing import Index, Kernel, Script, block_for, literal, working_dtype
 from planish.ir import dims
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor, coalesce, memory_order
 from planish.ir.types import F32, F64, FLOATS, I32, I64, U64, DType
-from planish.lowering.backend import AsExpression, AsView, Choice
+from planish.lowering.candidates import AsExpression, AsView, Candidate, Choice
 from planish.ops import Normalize, Reduce, Scan, Softmax
 from planish.ops.reductions import Combiner, identity
 
@@ -175,21 +175,21 @@ class ScanKernel:
                 k.do(f"{before} = {apply(k, combiner, wide, before, fold(k, combiner, terms, wide))}")
 
 
-@chooses_for(Reduce)
-def _reduce(op: Reduce, node: Node) -> Tactics:
-    return {0: Choice(ReduceKernel(op), (AsExpression(node.output.dtype),), working_dtype(node.output.dtype))}
+@candidates_for(Reduce)
+def _reduce(op: Reduce, node: Node) -> list[Candidate]:
+    return [Candidate(Choice(ReduceKernel(op), (AsExpression(node.output.dtype),), working_dtype(node.output.dtype)))]
 
 
-@chooses_for(Softmax)
-def _softmax(op: Softmax, node: Node) -> Tactics:
-    return {0: Choice(SoftmaxKernel(op), (AsView(node.output.dtype),), working_dtype(node.output.dtype))}
+@candidates_for(Softmax)
+def _softmax(op: Softmax, node: Node) -> list[Candidate]:
+    return [Candidate(Choice(SoftmaxKernel(op), (AsView(node.output.dtype),), working_dtype(node.output.dtype)))]
 
 
-@chooses_for(Normalize)
-def _normalize(op: Normalize, node: Node) -> Tactics:
-    return {0: Choice(NormalizeKernel(op), (AsView(node.output.dtype),), working_dtype(node.output.dtype))}
+@candidates_for(Normalize)
+def _normalize(op: Normalize, node: Node) -> list[Candidate]:
+    return [Candidate(Choice(NormalizeKernel(op), (AsView(node.output.dtype),), working_dtype(node.output.dtype)))]
 
 
-@chooses_for(Scan)
-def _scan(op: Scan, node: Node) -> Tactics:
-    return {0: Choice(ScanKernel(op), (AsExpression(node.output.dtype),), working_dtype(node.output.dtype))}
+@candidates_for(Scan)
+def _scan(op: Scan, node: Node) -> list[Candidate]:
+    return [Candidate(Choice(ScanKernel(op), (AsExpression(node.output.dtype),), working_dtype(node.output.dtype)))]

@@ -1,30 +1,31 @@
-"""The door through which kernels enter: each operator has a function that lists its ways to run a node."""
+"""The table through which kernels enter: each operator has a function that lists its candidates for a node."""
 
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from planish.backends.cuda.writing import Script
 from planish.ir.graph import Node, Op
 from planish.ir.tensors import Tensor
-from planish.lowering.backend import Choice, Whole
+from planish.lowering.candidates import Candidate
 
 SomeOp = TypeVar("SomeOp", bound=Op)
+# The rule's own comes first, and then the others from the most promising on.
+Lister: TypeAlias = Callable[[SomeOp, Node], list[Candidate]]
 
-# By tactic, the most promising first. Tactic 0 is the rule's own, and further small numbers are other tiles.
-Tactics = dict[int, Choice | Whole]
-
-CHOOSERS: dict[type[Op], Callable[[Any, Node], Tactics]] = {}
+CANDIDATES: dict[type[Op], Lister[Any]] = {}
 
 
 class Tactic(IntEnum):
+    """Small numbers are tiles."""
+
     LIBRARY = 100  # cuBLAS, cuDNN or PyTorch's attention, and then the epilogue as a kernel of its own
     TF32 = 101
 
 
 @runtime_checkable
 class Generator(Protocol):
-    """A frozen dataclass. With the operands' and the result's expressions, it decides all of a step's code.
+    """A kernel: a frozen dataclass that, with the operands' and the result's expressions, decides all of its code.
 
     A `Whole` kernel is given all of its results first.
     """
@@ -32,8 +33,5 @@ class Generator(Protocol):
     def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None: ...
 
 
-def chooses_for(kind: type[SomeOp]) -> Callable[[Callable[[SomeOp, Node], Tactics]], None]:
-    def register(chooser: Callable[[SomeOp, Node], Tactics]) -> None:
-        CHOOSERS[kind] = chooser
-
-    return register
+def candidates_for(kind: type[SomeOp]) -> Callable[[Lister[SomeOp]], Lister[SomeOp]]:
+    return lambda lister: CANDIDATES.setdefault(kind, lister)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from planish.backends.cuda.kernels.loop import finish
-from planish.backends.cuda.kernels.registry import Tactics, chooses_for
+from planish.backends.cuda.kernels.registry import candidates_for
 from planish.backends.cuda.writing import Script
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
 from planish.ir.types import BOOL, I64, U8, U16, U32
-from planish.lowering.backend import AsView, Choice
+from planish.lowering.candidates import AsView, Candidate, Choice
 from planish.ops import ArgSort
 
 
@@ -20,7 +20,11 @@ class SortKernel:
         finish(script, result, script.library("argsort", (self.op.axis, self.op.descending), operands, I64))
 
 
-@chooses_for(ArgSort)
-def _sort(op: ArgSort, node: Node) -> Tactics:
+@candidates_for(ArgSort)
+def _sort(op: ArgSort, node: Node) -> list[Candidate]:
     dtype = node.inputs[0].dtype
-    return {0: Choice(SortKernel(op), (AsView(U8 if dtype == BOOL else I64 if dtype in (U16, U32) else dtype),), I64)}
+    return [
+        Candidate(
+            Choice(SortKernel(op), (AsView(U8 if dtype == BOOL else I64 if dtype in (U16, U32) else dtype),), I64)
+        )
+    ]

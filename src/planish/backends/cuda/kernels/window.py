@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from planish.backends.cuda.elementwise import apply
 from planish.backends.cuda.kernels.loop import everywhere
-from planish.backends.cuda.kernels.registry import Tactics, chooses_for
+from planish.backends.cuda.kernels.registry import candidates_for
 from planish.backends.cuda.points import Point
 from planish.backends.cuda.writing import Index, Kernel, Script, literal, working_dtype
 from planish.ir import dims
@@ -14,7 +14,7 @@ from planish.ir.dims import Shape
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
 from planish.ir.types import F32, F64, DType
-from planish.lowering.backend import AsDense, AsView, Choice
+from planish.lowering.candidates import AsDense, AsView, Candidate, Choice
 from planish.lowering.layouts import channels_last
 from planish.ops import Conv, Pool, Slide
 from planish.ops.products import LONGEST_CHAIN
@@ -71,7 +71,7 @@ def choose_depthwise(op: Conv, node: Node) -> Choice:
     return Choice(WindowKernel("add", op.window, dtype), needs, dtype)
 
 
-@chooses_for(Pool)
-def _pool(op: Pool, node: Node) -> Tactics:
+@candidates_for(Pool)
+def _pool(op: Pool, node: Node) -> list[Candidate]:
     dtype = _summing_dtype(op, node)
-    return {0: Choice(WindowKernel(op.combiner, op.window, dtype), (AsView(node.output.dtype, 1),), dtype)}
+    return [Candidate(Choice(WindowKernel(op.combiner, op.window, dtype), (AsView(node.output.dtype, 1),), dtype))]

@@ -4,13 +4,14 @@ The points decide the rounding, so a rule chooses them, and never a timing. Only
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from planish.backends.cpu.kernels.dot_instructions import Dot
 from planish.backends.cpu.kernels.microkernel import Tile
+from planish.backends.cpu.kernels.registry import Setting
+from planish.backends.cpu.kernels.window import image_layouts
 from planish.backends.cpu.kernels.winograd.guard import channel_scales
 from planish.backends.cpu.kernels.winograd.kernel import WinogradKernel, patches_along
 from planish.backends.cpu.kernels.winograd.transforms import Strided, Transform
@@ -21,7 +22,7 @@ from planish.ir.graph import Node
 from planish.ir.payload import Payload
 from planish.ir.program import Packing, Weight
 from planish.ir.types import F32, Array
-from planish.lowering.backend import AsView, Choice
+from planish.lowering.candidates import AsView, Candidate, Choice
 from planish.ops import Constant, Conv, Slide
 from planish.ops.views import fixed
 
@@ -38,31 +39,19 @@ _GUESS = 256
 _PER_WEIGHT, _PER_TRANSFORM = 1.6, 10
 # The method must take at most this share of the direct one's time, or it is not worth its memory and its rounding.
 _WORTHWHILE = 0.9
+# The strips of patches in a block, by the hundreds of the tactic. Its last digit is the points.
+_STRIPS = {100: 4, 200: 2, 300: 8, 400: 16}
 
 
-@dataclass(frozen=True)
-class Scheme:
-    points: int  # on each axis
-    strips: int  # of patches in a block
-
-
-# By tactic.
-SCHEMES = {
-    100 * hundreds + points: Scheme(points, strips)
-    for hundreds, strips in enumerate((4, 2, 8, 16), 1)
-    for points in (4, 6, 8)
-}
-
-
-def winograd_tactics(op: Conv, node: Node, target: Target, sizes: Mapping[Symbol, int]) -> list[int]:
-    """Those with the points that the rule takes, its own first. None if it takes the direct method."""
-    if not (allowed := possible_points(op, node)):
-        return []
-    batch, _, *extents = (dims.evaluate(size, _guesses(node, sizes)) for size in node.output.shape)
-    outputs, channels, *taps = fixed(node.inputs[1].shape)
+def methods_by_cost(op: Conv, node: Node, setting: Setting) -> list[int]:
+    """The points that a convolution may have on each axis, and 0 for the direct method, from the quickest on."""
+    if not (allowed := _possible_points(op, node)):
+        return [0]
+    batch, _, *extents = (dims.evaluate(size, _guesses(node, setting.usual_sizes)) for size in node.output.shape)
+    (outputs, channels, *taps), lanes = fixed(node.inputs[1].shape), setting.target.lanes(F32)
 
     def cost(places: int, points: int, depth: int, transforming: int) -> float:
-        arithmetic = batch * places * points * (depth * outputs + transforming * (depth + outputs)) / target.lanes(F32)
+        arithmetic = batch * places * points * (depth * outputs + transforming * (depth + outputs)) / lanes
         return max(arithmetic, _PER_WEIGHT * points * depth * outputs)
 
     costs = {0: _WORTHWHILE * cost(math.prod(extents), math.prod(taps), channels, 0)}
@@ -71,11 +60,7 @@ def winograd_tactics(op: Conv, node: Node, target: Target, sizes: Mapping[Symbol
         patches = math.prod(map(patches_along, extents, op.window, transforms))
         depth = channels * -(-taps[0] // transforms[0].taps)
         costs[points] = cost(patches, math.prod(x.points for x in transforms), depth, _PER_TRANSFORM)
-    best = min(costs, key=costs.__getitem__)
-    # Along one axis there is little arithmetic to hide a large block's fetching, unless the weights are large.
-    usual = 4 if sum(count > 1 for count in taps) > 1 else 8 if outputs * channels > 128 * 128 else 2
-    tactics = [tactic for tactic, scheme in SCHEMES.items() if scheme.points == best]
-    return sorted(tactics, key=lambda tactic: SCHEMES[tactic].strips != usual)
+    return sorted(costs, key=costs.__getitem__)
 
 
 def _guesses(node: Node, sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
@@ -84,7 +69,7 @@ def _guesses(node: Node, sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
     return guesses | dict(sizes)
 
 
-def possible_points(op: Conv, node: Node) -> list[int]:
+def _possible_points(op: Conv, node: Node) -> list[int]:
     """Those that are exact enough. Lower precisions could not absorb the error."""
     x, weights = node.inputs
     if not isinstance(weights.op, Constant) or (x.dtype, weights.dtype, op.groups) != (F32, F32, 1):
@@ -118,11 +103,11 @@ def _transforms(window: Sequence[Slide], points: int) -> tuple[Transform | Strid
     return (max(choices, key=lambda x: x.outputs / -(-window[0].taps // x.taps)),)
 
 
-def choose_winograd(op: Conv, node: Node, target: Target, scheme: Scheme) -> Choice:
+def winograd(op: Conv, node: Node, target: Target, points: int) -> Iterator[Candidate]:
     weights = node.inputs[1]
     assert isinstance(weights.op, Constant)
     outputs, channels, *taps = fixed(weights.shape)
-    transforms, tile = _transforms(op.window, scheme.points), Tile.for_target(target, Dot.plain(F32), outputs)
+    transforms, tile = _transforms(op.window, points), Tile.for_target(target, Dot.plain(F32), outputs)
     first, *others = (transform.weight_matrix() for transform in transforms)
     # Each point of the first axis has a row for each piece, which is zero outside that piece's own taps.
     length = transforms[0].taps
@@ -133,5 +118,9 @@ def choose_winograd(op: Conv, node: Node, target: Target, scheme: Scheme) -> Cho
     transformed = Packing(F32, (outputs, channels, *taps), (*range(2, 2 + len(taps)), 1, 0), tile.width, mixes=mixes)
     plain = Packing(F32, (outputs, channels, math.prod(taps)), (2, 1, 0), tile.width)
     scales = Weight(Payload(channel_scales(weights.op.payload.array)), Packing(F32, (channels,), (0,)))
-    kernel = WinogradKernel(tile, op.window, transforms, scheme.strips)
-    return Choice(kernel, (AsView(F32, 1), plain), F32, (Weight(weights.op.payload, transformed), scales))
+    further = Weight(weights.op.payload, transformed), scales
+    # Along one axis there is little arithmetic to hide a large block's fetching, unless the weights are large.
+    usual = 4 if sum(count > 1 for count in taps) > 1 else 8 if outputs * channels > 128 * 128 else 2
+    for hundreds, strips in sorted(_STRIPS.items(), key=lambda item: item[1] != usual):
+        choice = Choice(WinogradKernel(tile, op.window, transforms, strips), (AsView(F32, 1), plain), F32, further)
+        yield Candidate(choice, hundreds + points, image_layouts(node), method=f"Winograd's with {points} points")

@@ -11,7 +11,7 @@ from planish.ops.build import GraphBuilder
 from planish.ops.variants import Configurable
 
 
-def settle(graph: Graph, chosen: Mapping[Node, Variant]) -> tuple[Graph, Mapping[Node, Variant]]:
+def configure_plugins(graph: Graph, chosen: Mapping[Node, Variant]) -> tuple[Graph, Mapping[Node, Variant]]:
     """Also gives what is chosen for the built-in operators, by the nodes of the new graph."""
     if not any(isinstance(node.op, Configurable) for node in graph.walk()):
         return graph, chosen
@@ -30,11 +30,11 @@ def settle(graph: Graph, chosen: Mapping[Node, Variant]) -> tuple[Graph, Mapping
     return rebuild(graph, GraphBuilder(), visit), moved
 
 
-def narrowed(graph: Graph, vetted: Mapping[Node, tuple[Variant, ...]]) -> Graph:
-    """With only those variants left. A rebuild has no samples, and must not take what failed on them."""
+def with_vetted_variants(graph: Graph, vetted: Mapping[Node, tuple[Variant, ...]]) -> Graph:
+    """The graph with only those variants left to its plugins."""
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
         op: Any = node.op
         return builder().add(replace(op, variants=vetted[node]), inputs) if node in vetted else None
 
-    return replace(rebuild(graph, GraphBuilder(), visit), accuracy=graph.accuracy) if vetted else graph
+    return rebuild(graph, GraphBuilder(), visit) if vetted else graph

@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import TypeVar
@@ -203,11 +203,3 @@ def _misfit(position: int, tensor: TensorType, dtype: DType, layout: Layout) -> 
         reason = "no device converts to it" if dtype == FP8 and tensor.dtype in FLOATS else "only floats are converted"
         return f"position {position} is {tensor.dtype.name} and not {dtype.name}, and {reason}"
     return ""
-
-
-def lowers(variant: Variant, tensors: Sequence[TensorType], allowed: Collection[DType] = ()) -> bool:
-    """Whether it holds some tensor in a type that loses something, and is not among those allowed."""
-    return any(
-        dtype != tensor.dtype and dtype.itemsize <= tensor.dtype.itemsize and dtype not in allowed
-        for dtype, tensor in zip(variant.types, tensors)
-    )

@@ -1,13 +1,13 @@
-"""What lowering asks of a back end."""
+"""What a back end offers for a node: kernels, each with the form in which it needs its operands."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from planish.ir.graph import Node
 from planish.ir.program import Packing, Weight
 from planish.ir.types import DType
-from planish.ir.variants import Variant
+from planish.ir.variants import Layout, Variant
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,26 @@ class Whole:
     kernel: Hashable
 
 
-class Backend(Protocol):
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a node. The first that a back end lists is its rule's, and a timing may choose another."""
+
+    choice: Choice | Whole
+    tactic: int = 0  # the number that users see
+    layouts: tuple[Layout, ...] = ()  # that suit its inputs and its output, where those are not all LINEAR
+    is_promising: bool = False  # and so is tried in a quick build
+    # Only candidates with the method of the rule's may take its place, since the method decides the rounding.
+    method: str = ""
+    is_lossy: bool = False  # it rounds its factors, and so is only for a search that measures the error
+
+    def variant(self, node: Node) -> Variant:
+        types = tuple(x.dtype for x in (*node.inputs, *node.outputs))
+        return Variant(types, self.layouts or (Layout.LINEAR,) * len(types), self.tactic)
+
+
+class Kernels(Protocol):
+    """What lowering asks of a back end."""
+
     @property
     def loop(self) -> Hashable:
         """The kernel that only evaluates its result, in any order."""
@@ -60,5 +79,6 @@ class Backend(Protocol):
     def ordered_loop(self) -> Hashable:
         """The same in row-major order, for a store that may meet an element twice."""
 
-    def choose(self, node: Node, variant: Variant | None) -> Choice | Whole:
-        """The kernel for an operator that no expression can say. Without a variant, a rule picks one."""
+
+# Gives the kernel for an operator that no expression can say.
+Choose: TypeAlias = Callable[[Node], Candidate]

@@ -1,0 +1,85 @@
+"""Taking a model, or the graphs of an engine file, through the pipeline and into a draft of an engine file."""
+
+import logging
+import os
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from planish import pipeline
+from planish.backends.device import Device
+from planish.codegen import Build
+from planish.errors import InputError
+from planish.frontends.models import import_model, is_pytorch
+from planish.interface.feeds import arrays_for, bind_sizes
+from planish.interface.parcels import pack_feed
+from planish.interface.ragged import Ragged
+from planish.ir import records
+from planish.ir.dims import Symbol
+from planish.ir.graph import Graph
+from planish.options import BuildOptions
+from planish.passes.plugins import restrict_plugins
+from planish.runtime.executable import Executable
+from planish.serialization.engine_file import SavedGraph
+from planish.serialization.storing import Draft
+
+_log = logging.getLogger("planish")
+
+
+def build_model(
+    model: Any,
+    samples: Sequence[Any] | None,
+    devices: Sequence[Device],
+    draft: Draft,
+    timing_cache: str | os.PathLike[str] | None,
+) -> Executable:
+    """Add code for each device to a draft, as it would get it alone. Gives the first one's."""
+    _log.info("Reading the model")
+    options = draft.options
+    graph, feeds = import_model(model, samples, options.shapes, options.dims, options.fallback)
+    sizes = _usual_sizes(graph, feeds, options)
+    imported = Build(graph, devices[0], options, sizes, feeds, timing_cache, rounds_halves=is_pytorch(model))
+    by_kind = {device.kind: replace(imported, device=device) for device in devices}
+    by_kind = {kind: pipeline.run(build, stop_after="hoist_slices") for kind, build in by_kind.items()}
+    del graph, imported  # with the weights that the passes have replaced
+    for device in reversed(devices):  # the one that is to run comes last, to save memory
+        build = pipeline.run(replace(by_kind[device.kind], device=device), start="use_stored_types")
+        executable = add(build, draft, first=device is devices[0])
+    return executable
+
+
+def rebuild(draft: Draft, target: str | None, device: Device, first: bool = False) -> Executable:
+    """Add code for a device to a draft, from the graph that the draft's earlier file has for a target."""
+    saved = draft.graph(target)
+    options = replace(draft.options, tune="off" if draft.options.tune == "off" else "quick")
+    graph = restrict_plugins(saved.graph, None, device.kind)
+    build = Build(graph, device, options, dict(saved.usual_sizes), accuracy=saved.accuracy)
+    return add(pipeline.run(build, start="tune"), draft, first)
+
+
+def add(build: Build, draft: Draft, first: bool) -> Executable:
+    assert build.executable
+    draft.add(SavedGraph(build.graph, tuple(build.usual_sizes.items()), build.accuracy), build.executable, first)
+    return build.executable
+
+
+def _usual_sizes(graph: Graph, samples: Sequence[Mapping[str, Any]], options: BuildOptions) -> dict[Symbol, int]:
+    """The usual value that `dims` gives for a symbol, or else its median over the samples."""
+    inputs = [(name, value.type) for name, value in zip(graph.input_names, graph.inputs)]
+    seen = []
+    for number, sample in enumerate(samples):
+        if isinstance(sample, Mapping) and Ragged in map(type, sample.values()):
+            continue  # it has no one size
+        try:
+            arrays = pack_feed(graph.convention.inputs, sample) if graph.convention else arrays_for(inputs, sample)
+            seen.append(bind_sizes(inputs, [array.shape for array in arrays]))
+        except InputError as error:
+            raise InputError(f"in samples[{number}], {error.message}", error.hint) from None
+    usual = {}
+    for symbol in sorted(records.symbols_in(tuple(inputs)), key=str):
+        if options.dims and symbol.name in options.dims:
+            usual[symbol] = int(options.dims[symbol.name][1])
+        elif seen:
+            usual[symbol] = statistics.median_high(sizes[symbol] for sizes in seen)
+    return usual
