@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from planish.cli.checking.bisection import first_divergence
-from planish.cli.checking.judging import Standard, Verdict, judge
+from planish.verify.bisection import first_divergence
+from planish.verify.judging import Standard, Verdict, judge
 
 NAN, INF, F = math.nan, math.inf, np.float32
 

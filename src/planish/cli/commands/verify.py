@@ -24,7 +24,7 @@ from planish.errors import PlanishError
 from planish.ir.types import STRING
 
 if TYPE_CHECKING:
-    from planish.cli.checking.comparison import Comparison, Outcome
+    from planish.verify.comparison import Comparison, Outcome
 
 # Errors end with 1, and a wrong use of flags with 2.
 _MISMATCH = 3
@@ -52,7 +52,7 @@ def verify(
     The exit status is 0 for a match, 3 for a mismatch, and 1 if there could be no comparison. --tolerance is the
     relative L2 error that each output may have: by default 1e-4, or 1e-2 with float16, or 5e-2 with bfloat16 or int8.
     """
-    from planish.cli.checking.comparison import Comparison  # the other commands must not pay for it
+    from planish.verify.comparison import Comparison  # the other commands must not pay for it
 
     with progress():
         path = local_path(model)

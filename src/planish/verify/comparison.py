@@ -14,10 +14,6 @@ from planish import ops
 from planish.backends.choosing import find_device
 from planish.cli.arrays import Feed
 from planish.cli.building import Building, without
-from planish.cli.checking import oracles
-from planish.cli.checking.bisection import Divergence
-from planish.cli.checking.graph_search import search_graph
-from planish.cli.checking.judging import Standard, Verdict, judge
 from planish.cli.contenders import find_rivals, result_names, start_torch
 from planish.cli.models import declared_shapes, is_engine, is_pytorch
 from planish.cli.opening import Opened
@@ -32,11 +28,15 @@ from planish.ir.types import BF16, F16, I8, U8
 from planish.options import thread_count
 from planish.passes.halves import widen_halves
 from planish.precision.comparing import is_real, pieces
+from planish.verify import oracles
+from planish.verify.bisection import Divergence
+from planish.verify.graph_search import search_graph
+from planish.verify.judging import Standard, Verdict, judge
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from planish.cli.checking.onnx_search import OnnxSearch
+    from planish.verify.onnx_search import OnnxSearch
 
 _ORACLES = ("reference", "onnxruntime", "torch")
 _TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 5e-2, "int8": 5e-2, "auto": 1e-2}
@@ -134,7 +134,7 @@ class Comparison:
         """The search comes along if it can cut a smaller model."""
         subject, origin, options = self._subject, self._origin, self._options
         if not is_engine(origin) and not is_pytorch(origin):
-            from planish.cli.checking.onnx_search import OnnxSearch  # an engine alone needs no onnx
+            from planish.verify.onnx_search import OnnxSearch  # an engine alone needs no onnx
 
             search = OnnxSearch(origin, subject.engine.inputs, outcome.feed, options, self._for_part, self.standard)
             output = next(name for name, verdict in outcome.verdicts.items() if verdict.differs)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from planish.cli.checking.judging import Verdict
+from planish.verify.judging import Verdict
 
 
 @dataclass(frozen=True)

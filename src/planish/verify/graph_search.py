@@ -5,9 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from planish import ops, pipeline
 from planish.backends.device import Device
 from planish.cli.arrays import Feed
-from planish.cli.checking.bisection import Divergence, first_divergence
-from planish.cli.checking.judging import Standard, Verdict, judge
-from planish.cli.checking.oracles import interpretable, tensors_for
 from planish.cli.terminal import log
 from planish.codegen import Build, Trial
 from planish.errors import PlanishError
@@ -16,6 +13,9 @@ from planish.ir.graph import Graph, Value
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ops.interpreter import interpret
 from planish.options import BuildOptions
+from planish.verify.bisection import Divergence, first_divergence
+from planish.verify.judging import Standard, Verdict, judge
+from planish.verify.oracles import interpretable, tensors_for
 
 
 def search_graph(

@@ -13,9 +13,6 @@ from onnx import ModelProto, TypeProto
 from planish import compiler
 from planish.cli.arrays import Feed
 from planish.cli.building import without
-from planish.cli.checking.bisection import Divergence, first_divergence
-from planish.cli.checking.judging import Standard, Verdict, judge
-from planish.cli.checking.oracles import Oracle
 from planish.cli.onnx_files import OnnxFile, declare_outputs, reads, tensor_type
 from planish.cli.padding import without_padding
 from planish.cli.ports import AnyPort, is_numeric_tensor, users_ports
@@ -24,6 +21,9 @@ from planish.errors import PlanishError
 from planish.frontends.onnx import import_onnx
 from planish.ir.convention import Unpadding
 from planish.ir.types import Array
+from planish.verify.bisection import Divergence, first_divergence
+from planish.verify.judging import Standard, Verdict, judge
+from planish.verify.oracles import Oracle
 
 # The values around so many nodes are computed in one run of the oracle, and so many nodes are left out on trial.
 _NEIGHBOURS = 32
