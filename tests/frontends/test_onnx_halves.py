@@ -49,9 +49,18 @@ def test_a_fused_norm_of_a_sum_that_overflows(operator):
     check(model, [x, x, np.ones(8)])
 
 
-def test_a_cast_of_the_models_own_still_rounds():
-    model = parse("float[n] x", "h = Cast <to = 10> (x)  d = Add(h, h)  y = Cast <to = 1> (d)")
-    assert outputs_of(model, [1.0001, 1e5, 60000])[0].tolist() == [2, np.inf, 120000]
+def test_a_cast_rounds_only_if_the_model_casts_straight_back():
+    body = "h = Cast <to = 10> (x)  y = Cast <to = 1> (h)  d = Add(h, h)  m = ReduceMean(d)  z = Cast <to = 1> (m)"
+    y, z = outputs_of(parse("float[n] x", body, "y, z"), [1.0001, 99999])
+    assert y.tolist() == [1, np.inf] and z.tolist() == [100000]
+
+
+@pytest.mark.parametrize("level", [10, 1e-4])
+def test_a_norm_of_constants(level):
+    body = "s = Mul(w, w)  t = ReduceSum(s)  r = Sqrt(t)  u = Div(w, r)  y = Mul(x, u)"
+    model = parse("float16[1] x", body)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(900, level, F16), "w"))
+    np.testing.assert_allclose(outputs_of(model, [1])[0], 1 / 30, rtol=1e-3)
 
 
 def test_a_device_that_multiplies_halves_gets_them_and_a_cache_is_not_widened():

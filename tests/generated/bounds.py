@@ -73,16 +73,16 @@ class Ball:
             return (_distance(got, want) > self.radius) | wrong_zero
 
 
-def enclose(graph, arrays, has_winograd=False, allows_nan=True):
+def enclose(graph, arrays, has_winograd=False, allows_nan=True, widens=False):
     """A ball for each output."""
     with np.errstate(all="ignore"):
-        return _Encloser(has_winograd, allows_nan).run(graph, [Ball.exactly(array) for array in arrays])
+        return _Encloser(has_winograd, allows_nan, widens).run(graph, [Ball.exactly(array) for array in arrays])
 
 
 class _Encloser(_Interpreter):
-    def __init__(self, has_winograd, allows_nan):
+    def __init__(self, has_winograd, allows_nan, widens):
         super().__init__()
-        self.has_winograd, self.allows_nan = has_winograd, allows_nan
+        self.has_winograd, self.allows_nan, self.widens = has_winograd, allows_nan, widens
         self.foldable = set()
 
     def results(self, node):
@@ -106,6 +106,8 @@ class _Encloser(_Interpreter):
             by_channel = weights.mean(tuple(range(2, x.ndim)), keepdims=True)
             reach = np.sqrt(replace(op, sums=None).reference(x, np.broadcast_to(by_channel, weights.shape)))
             result = _ball(result.value, result.radius + _TRANSFORMED * _epsilon(F32) * reach)
+        if self.widens and isinstance(op, ops.Cast) and result.dtype in HALVES:  # its readers may get it unrounded
+            result = _ball(result.value, result.radius + _distance(result.wide, operands[0].wide))
         if isinstance(op, ops.Constant | ops.Sizes) or (node.inputs and self.foldable.issuperset(node.inputs)):
             self.foldable.add(node.output)
             if op in (ops.Elementwise("div"), ops.Elementwise("rem")) and result.dtype not in FLOATS:

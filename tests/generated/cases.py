@@ -15,11 +15,10 @@ from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.targets import TARGETS
 from planish.codegen import Build
 from planish.ir import dims, records
-from planish.ir.rewrite import drop_dead_nodes, rebuild
+from planish.ir.rewrite import drop_dead_nodes
 from planish.ir.text import format_graph
 from planish.ir.types import BOOL, FLOATS, HALVES, TensorType
 from planish.ir.verify import verify
-from planish.ops import Cast
 from planish.ops.build import GraphBuilder
 from planish.passes import optimize
 from planish.passes.halves import widen_halves
@@ -83,7 +82,7 @@ class Case:
         self._seed, self._is_wild = recipe.seed, rng.random() < 0.3
         self.is_hasty = recipe.seed % _UNHURRIED_ONE_IN != 1
         self.is_ragged = self.has_passes and recipe.seed % _RAGGED_ONE_IN == 0
-        self.token_outputs = []
+        self.token_outputs, self.widens = [], self.has_passes and recipe.seed % 3 == 0
         with _Unfolding() if self.has_passes and rng.random() < 0.3 else GraphBuilder() as graph:
             draft = Draft(rng)
             if self.is_ragged:
@@ -113,7 +112,7 @@ class Case:
 
     def wanted(self, arrays, has_winograd):
         """Removing the padding makes token outputs 0 there. It promises nothing of NaN, or of a zero's sign."""
-        balls = enclose(self.graph, arrays, has_winograd, allows_nan=not self.is_ragged)
+        balls = enclose(self.graph, arrays, has_winograd, allows_nan=not self.is_ragged, widens=self.widens)
         for name, ball in zip(self.graph.output_names, balls):
             if name in self.token_outputs:
                 real = arrays[0].astype(BOOL).reshape(*arrays[0].shape, *[1] * (len(ball.shape) - 2))
@@ -127,13 +126,13 @@ class Case:
         self.build = Build(graph, device, usual_sizes=sizes)
         verify(graph)
         if self.has_passes:
-            widens, products = rng.random() < 0.5, device.backend.products
-            graph = optimize(_with_explicit_casts(graph) if widens else graph)
+            products = device.backend.products
+            graph = optimize(graph)
             if self.is_ragged:
                 unpadded = remove_padding(graph, graph.input_names[0])
                 graph, self.token_outputs = optimize(unpadded.graph), list(unpadded.token_outputs)
             graph = use_stored_types(hoist_slices(graph), products)
-            graph = widen_halves(graph, rng.choice([products.halves, HALVES])) if widens else graph
+            graph = widen_halves(graph, rng.choice([products.halves, HALVES])) if self.widens else graph
             verify(graph)
         variants = {}
         for node in graph.walk():
@@ -155,16 +154,6 @@ class Case:
             return "\n".join(lines)
         lines += ["After the passes:", format_graph(graph)] if self.has_passes else ["Without the passes."]
         return "\n".join(lines + [f"{node.output} has {variant}" for node, variant in variants.items()])
-
-
-def _with_explicit_casts(graph):
-    """As an ONNX model's own are."""
-
-    def visit(node, inputs):
-        is_rounding = isinstance(node.op, Cast) and node.output.dtype in HALVES
-        return [replace(node.op, is_explicit=True)(*inputs)] if is_rounding else None
-
-    return rebuild(graph, _Unfolding(), visit)
 
 
 def _mask(rng, like):

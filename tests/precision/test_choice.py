@@ -211,9 +211,9 @@ def test_a_branch_that_no_sample_takes_stays_float32():
     assert 0 < compiled(model, precision="bf16", samples=both, tolerance=0.1).accuracy["y"] < 0.1
 
 
-@pytest.mark.parametrize(("precision", "rows"), [("int8", 0), ("bf16", 3)])
-def test_samples_that_are_empty_or_zero_vouch_for_nothing(precision, rows):
-    options = {"precision": precision, "samples": [{"x": np.zeros((rows, WIDTH), np.float32)}]}
+@pytest.mark.parametrize(("precision", "rows", "level"), [("int8", 0, 0), ("bf16", 3, 0), ("int8", 3, np.inf)])
+def test_samples_that_are_empty_zero_or_infinite_vouch_for_nothing(precision, rows, level):
+    options = {"precision": precision, "samples": [{"x": np.full((rows, WIDTH), level, np.float32)}]}
     assert compiled(**options).accuracy == {}
     with pytest.raises(planish.AccuracyError, match="only zeros or nothing to 'block/loud'; 'block/quiet'"):
         compiled(**options, tolerance=1e-6)

@@ -98,7 +98,7 @@ class Cast(Op):
     """Integers wrap. Floats round toward zero and saturate on their way to an integer, and NaN becomes 0."""
 
     dtype: DType
-    is_explicit: bool = False  # the model itself asks for this rounding to a half, so `widen_halves` keeps it
+    is_explicit: bool = False  # the model's own cast to a half, whose rounding `widen_halves` keeps for another cast
 
     def infer(self, x: TensorType) -> TensorType:
         fits = x.dtype == self.dtype or (x.dtype in ORDERED and self.dtype in ORDERED)

@@ -10,8 +10,8 @@ from planish.ir import dims, records
 from planish.ir.dims import Dim
 from planish.ir.graph import Node, Op, Value
 from planish.ir.payload import Payload
-from planish.ir.types import BOOL, I32, I64, INTEGERS, STRING, Array, DType
-from planish.ops.elementwise import Cast, Elementwise
+from planish.ir.types import BOOL, F16, F32, I32, I64, INTEGERS, STRING, Array, DType
+from planish.ops.elementwise import Bitcast, Cast, Elementwise
 from planish.ops.host import Strings
 from planish.ops.indexing import Gather
 from planish.ops.reductions import Reduce
@@ -95,7 +95,17 @@ def _fold_constants(node: Node) -> Value | None:
     if size > SMALL and size * node.output.dtype.itemsize > sum(array.nbytes for array in arrays):
         return None
     with np.errstate(all="ignore"):
-        return constant(node.op.reference(*arrays))
+        result = np.asarray(node.op.reference(*arrays))
+        return None if result.dtype == F16 and _leaves_the_range(node.op, arrays, result) else constant(result)
+
+
+def _leaves_the_range(op: Op, arrays: list[Array], result: Array) -> bool:
+    """Whether rounding to float16 has overflowed, or lost all of a tensor. It may yet be worked out in float32."""
+    if isinstance(op, Bitcast) or np.finfo(F16).tiny <= np.abs(result).max(initial=0) < np.inf:
+        return False
+    wide = [array.astype(F32) if array.dtype == F16 else array for array in arrays]
+    exact = wide[0] if isinstance(op, Cast) else op.reference(*wide)
+    return not np.allclose(result, exact, rtol=1e-3, atol=0, equal_nan=True)
 
 
 def _truncating_divide(a: Dim, b: Dim) -> Dim:

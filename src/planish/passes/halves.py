@@ -1,7 +1,8 @@
 """Keeping in float32 what lies between the nodes of a model in float16 or bfloat16, as onnxruntime does on a CPU.
 
 Models count on it: the squares in a spelled-out norm pass 65504 long before its result does. Halves remain where the
-model stores or gives them, where it casts to them, and as the factors of products on a device that multiplies them.
+model stores or gives them, where it casts to them and straight back, and as the factors of products on a device that
+multiplies them.
 """
 
 from collections.abc import Collection, Sequence
@@ -36,9 +37,11 @@ def widen_halves(graph: Graph, factors: Collection[DType]) -> Graph:
         if node not in nodes:
             return None
         if isinstance(op, ops.Cast):
-            if op.dtype not in HALVES or op.is_explicit:
-                return [op(unrounded.get(inputs[0], inputs[0]))]
-            result = cast(wide(inputs[0]), F32)
+            if not (isinstance(source := node.inputs[0].op, ops.Cast) and source.is_explicit):
+                inputs = (unrounded.get(inputs[0], inputs[0]),)
+            if op.dtype not in HALVES:
+                return [op(*inputs)]
+            result = cast(inputs[0], F32)
         elif isinstance(op, _PRODUCTS) and inputs[0].dtype in factors:
             result = replace(op, sums=F32)(*inputs)
         elif isinstance(op, _ATTENTION) and inputs[0].dtype in factors:
@@ -51,7 +54,7 @@ def widen_halves(graph: Graph, factors: Collection[DType]) -> Graph:
             return None
         if node.output.dtype not in HALVES:
             return [result]
-        rounded = op(*inputs) if isinstance(op, _MOVES) else cast(result, node.output.dtype)
+        rounded = op(*inputs) if isinstance(op, (*_MOVES, ops.Cast)) else cast(result, node.output.dtype)
         # An equal constant may be another node's too, which does not stand for this one's further bits.
         if not isinstance(rounded.op, ops.Constant):
             unrounded[rounded] = result

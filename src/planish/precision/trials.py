@@ -19,7 +19,7 @@ from planish.ops import Conv, If
 from planish.ops.build import GraphBuilder, apply, as_value, broadcast, cast, concat, narrow, reduce, reshape
 from planish.passes.plugins import restrict_plugins
 from planish.passes.quantization.lowering import Mix, Mode, Ranges, weights_of
-from planish.precision.comparing import pieces, relative_error
+from planish.precision.comparing import is_real, pieces, relative_error
 
 _SWITCHES = "#switches"
 
@@ -127,9 +127,8 @@ class Switchboard:
 
 def untested_layers(baseline: Baseline, mix: Mix) -> list[Node]:
     """Those of whose error the samples say nothing: they get only zeros or no rows, or lie in a region that is idle."""
-    if not any(
-        array.size for results in baseline.results for y in baseline.output_names for array in pieces(results[y])
-    ):
+    outputs = pieces([results[name] for results in baseline.results for name in baseline.output_names])
+    if not any(np.isfinite(y).any() if is_real(y) else y.size for y in outputs):
         return list(mix)
     untested = baseline.silent.intersection(mix)
     regions = [region for node in baseline.build.graph.walk() for region in node.regions]

@@ -10,7 +10,7 @@ from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Operand, Value
 from planish.ir.types import F32, FLOATS, HALVES, INTEGERS, DType
-from planish.ops import MatMul
+from planish.ops import Cast, MatMul
 from planish.ops.build import apply, axis_of, cast, dims_of, iota, known, narrow, reduce, reshape, settled, where
 from planish.ops.checks import expect, require
 from planish.ops.folding import constant, elements_of
@@ -102,6 +102,8 @@ def flip(x: Value, axis: int) -> Value:
 
 def widen(x: Value) -> Value:
     """Half-precision steps inside one operator would overflow, or round many times where the source rounds once."""
+    if isinstance(x.op, Cast) and x.op.is_explicit:  # only the model's own way back keeps that rounding
+        return cast(x.operands[0], F32)
     return cast(x, F32) if x.dtype in HALVES else x
 
 

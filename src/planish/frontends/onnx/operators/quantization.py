@@ -9,7 +9,7 @@ from planish.frontends.onnx.operators.common import MICROSOFT
 from planish.frontends.onnx.operators.narrow_types import convert, decoded
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import attributes_of, onnx_op
-from planish.frontends.shared.basics import along, clip, mat_mul, scalar, widen
+from planish.frontends.shared.basics import along, clip, mat_mul, scalar
 from planish.frontends.shared.convolution import conv
 from planish.ir import dims
 from planish.ir.graph import Value
@@ -94,7 +94,11 @@ def quantize_linear(
     blocks, scale, zero = _aligned(x, decoded(y_scale), y_zero_point, axis, block_size)
     working = dtype_of(precision) if precision else scale.dtype
     working = working if working in FLOATS else F64
-    steps = widen(convert(widen(convert(blocks, working)) / widen(convert(scale, working)), working))
+
+    def rounded(y: Value) -> Value:
+        return cast(convert(y, working), F64 if working == F64 else F32)
+
+    steps = rounded(rounded(blocks) / rounded(scale))
     return reshape(_quantized(steps, zero, dtype, bool(saturate)), x.shape)
 
 
