@@ -13,7 +13,7 @@ from engines import (
 )
 
 from planish.backends.cpu.kernels.dot_instructions import Dot
-from planish.backends.cpu.kernels.gemm import PLANS
+from planish.backends.cpu.kernels.gemm import BLOCKINGS
 from planish.backends.cpu.targets import TARGETS
 from planish.ir.types import F32, I8, I32, U8
 from planish.ops import Attention, Conv, MatMul, Slide
@@ -32,7 +32,7 @@ def test_every_plan_of_a_matmul_gives_the_same_bits():
         offered |= {variant.tactic for variant in outputs}
         first, *others = (np.concatenate(results) for results in outputs.values())
         assert all(np.array_equal(first, other) for other in others)
-    assert offered == set(PLANS)
+    assert offered == set(BLOCKINGS)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_every_plan_of_a_matmul_gives_the_same_bits():
     ],
 )
 def test_a_slow_cache_gets_narrow_tiles(target, tactic, depth, columns, rows, width):
-    tile = PLANS[tactic].tile(TARGETS[target], Dot.plain(F32), depth, columns, packed=True)
+    tile = BLOCKINGS[tactic].tile(TARGETS[target], Dot.plain(F32), depth, columns, prepacked=True)
     assert (tile.rows, tile.width) == (rows, width)
 
 
@@ -57,7 +57,7 @@ def test_bytes_with_their_depth_in_parts():
     def function(x):
         return MatMul(I32)(x, weights(3300, 40, dtype=I8))
 
-    assert check_variants(function, tensor(20, 3300, dtype=U8), wanted=lambda v: PLANS[v.tactic].depth_bytes)
+    assert check_variants(function, tensor(20, 3300, dtype=U8), wanted=lambda v: BLOCKINGS[v.tactic].depth_bytes)
 
 
 @pytest.mark.parametrize("channels", [8, 20])

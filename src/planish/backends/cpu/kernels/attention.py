@@ -1,4 +1,14 @@
-"""Attention, a head at a time: its keys and values are packed once, and a strip of scores never leaves the cache."""
+"""Fused attention with a plain two-pass softmax. A block of scores never leaves the cache.
+
+for each batch, head and range of queries:              shared between the threads
+    pack the head's keys and values into panels
+    for each block of queries:
+        find the last key that the mask leaves in sight
+        scores = queries @ keys                         by the microkernel
+        for each row: scale, mask and find the peak; then exponentiate and add up
+        sums = scores @ values                          by the microkernel
+        epilogue on sums / the row's total
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -42,23 +52,27 @@ _MOST_QUERIES = 1024
 _KEYS_AT_ONCE = 256
 # A key that a mask lowers by this much has a weight of exactly zero, beside any that it lowers by a tenth as much.
 _MASKED = -1e30
+# A head's keys and values that outgrow the cache are fetched once for this many strips of queries.
+_STRIPS_FROM_AFAR = 4
+# Packing a key costs as much as so many queries, a score's softmax as so much depth, and a task so many cycles.
+_PACKING_QUERIES, _SOFTMAX_DEPTH, _TASK_CYCLES = 8, 32, 200
 
 
 @dataclass(frozen=True)
-class Plan:
+class QueryBlocking:
     strips: int = 0  # in a block of queries; 0 for several only if a head's keys and values outgrow the cache
-    narrow: bool = False  # half as wide a tile, which wastes less on short sequences
+    half_width: bool = False  # half as wide a tile, which wastes less on short sequences
     tasks_per_thread: int = 4
 
 
 # By tactic.
-PLANS = {
-    0: Plan(),
-    1: Plan(strips=4),
-    2: Plan(narrow=True),
-    3: Plan(strips=1),
-    4: Plan(tasks_per_thread=1),
-    5: Plan(strips=8),
+_BLOCKINGS = {
+    0: QueryBlocking(),
+    1: QueryBlocking(strips=4),
+    2: QueryBlocking(half_width=True),
+    3: QueryBlocking(strips=1),
+    4: QueryBlocking(tasks_per_thread=1),
+    5: QueryBlocking(strips=8),
 }
 _PROMISING = (1, 2)
 
@@ -66,7 +80,7 @@ _PROMISING = (1, 2)
 @dataclass(frozen=True)
 class AttentionKernel:
     tile: Tile
-    plan: Plan
+    blocking: QueryBlocking
     op: Attention
     longest: Dim | None = None  # given for packed sequences, whose boundaries are then the last operand
 
@@ -83,11 +97,13 @@ class AttentionKernel:
 
         # A head is cut into several tasks only if the threads would otherwise have too few to share, or if it is long.
         most_cuts = queries // (_LEAST_STRIPS * self.tile.rows)
-        cuts = larger(smaller(ceil_div(self.plan.tasks_per_thread * k.threads, larger(batch, 1) * heads), most_cuts), 1)
+        cuts = larger(
+            smaller(ceil_div(self.blocking.tasks_per_thread * k.threads, larger(batch, 1) * heads), most_cuts), 1
+        )
         cuts = larger(cuts, queries // _MOST_QUERIES)
-        cycles = (queries // cuts + 8) * tokens * (depth + value_width + 32) // (2 * self.tile.lanes)
+        cycles = (queries // cuts + _PACKING_QUERIES) * tokens * (depth + value_width + _SOFTMAX_DEPTH)
         tasks = [batch, heads, cuts]
-        for start, stop in k.parallel(times(tasks), cycles + 200):
+        for start, stop in k.parallel(times(tasks), cycles // (2 * self.tile.lanes) + _TASK_CYCLES):
             for (row, number), first, last in k.runs(tasks, start, stop):
                 if not boundaries:
                     head.emit(_Task(row, number, 0, queries, tokens), first, last, cuts)
@@ -125,7 +141,7 @@ class _Head:
         self.packed_keys = k.scratch(tile.dtype, self.score_stride // tile.width * tile.panel_size(self.depth))
         self.packed_values = k.scratch(tile.dtype, self.sum_stride // tile.width * tile.panel_size(most_tokens))
         outgrows = most_tokens * (self.depth + self.value_width) * tile.dtype.itemsize > k.target.l2_bytes // 2
-        self.strips_per_block: Int = kernel.plan.strips or select(outgrows, 4, 1)
+        self.strips_per_block: Int = kernel.blocking.strips or select(outgrows, _STRIPS_FROM_AFAR, 1)
         rows = self.strips_per_block * tile.rows
         self.scores = k.scratch(tile.dtype, rows * self.score_stride)
         self.sums = k.scratch(tile.dtype, rows * self.sum_stride)
@@ -323,9 +339,11 @@ def _attention(op: Attention | PackedAttention, node: Node, setting: Setting) ->
     target, dtype = setting.target, working_dtype(node.output.dtype)
     needs = AsView(dtype, 3), AsView(dtype), AsView(dtype, 3), AsExpression(dtype), AsExpression(BOOL), AsView(I64, 0)
     attention, longest = (op.attention, op.longest) if isinstance(op, PackedAttention) else (op, None)
-    for tactic, plan in PLANS.items():
-        tile = Tile.for_target(target, Dot.plain(dtype), node.output.shape[-1], target.tile_vectors // 2 * plan.narrow)
-        choice = Choice(AttentionKernel(tile, plan, attention, longest), needs[: len(node.inputs)], dtype)
+    for tactic, blocking in _BLOCKINGS.items():
+        tile = Tile.for_target(
+            target, Dot.plain(dtype), node.output.shape[-1], target.tile_vectors // 2 * blocking.half_width
+        )
+        choice = Choice(AttentionKernel(tile, blocking, attention, longest), needs[: len(node.inputs)], dtype)
         yield Candidate(choice, tactic, is_promising=tactic in _PROMISING)
 
 

@@ -1,10 +1,10 @@
-"""Convolution: as a contraction over taps, unless another algorithm is chosen."""
+"""The choice of a convolution's method, and the direct one as a GEMM over taps."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.few_outputs import choose_thin, is_thin
-from planish.backends.cpu.kernels.gemm import PLANS, Contraction, Plan, Problem, plans_for
+from planish.backends.cpu.kernels.gemm import BLOCKINGS, Blocking, Gemm, GemmOperands, tactics_for
 from planish.backends.cpu.kernels.matmul import dot_for
 from planish.backends.cpu.kernels.microkernel import Tile
 from planish.backends.cpu.kernels.panels import CopiedPanels, Panels
@@ -30,8 +30,8 @@ _FEW_CHANNELS = 4
 @dataclass(frozen=True)
 class ConvKernel:
     tile: Tile
-    plan: Plan
-    packed: bool
+    blocking: Blocking
+    prepacked: bool
     op: Conv
     depth: dims.Dim  # as the weights have it, where a constant makes it known
 
@@ -42,12 +42,12 @@ class ConvKernel:
         def by_group(tensor: Tensor) -> Tensor:
             return tensor.split(1, groups).transpose([1, 0, *range(3, tensor.rank + 1), 2])
 
-        if not self.packed:
+        if not self.prepacked:
             depth = dims.product(weights.shape[1:])
             position = Position((depth * (weights.shape[0] // groups), 1, depth), weights.load.position.offset)
             weights = Tensor((groups, depth, weights.shape[0] // groups), Load(weights.load.buffer, position))
-        panels = (Panels if self.packed else CopiedPanels)(k, self.tile, weights)
-        Contraction(k, self.tile, self.plan, Problem(by_group(result), by_group(x), panels, 1, self.op.window)).emit()
+        panels = (Panels if self.prepacked else CopiedPanels)(k, self.tile, weights)
+        Gemm(k, self.tile, self.blocking, GemmOperands(by_group(result), by_group(x), panels, 1, self.op.window)).emit()
 
 
 def _is_depthwise(op: Conv, node: Node) -> bool:
@@ -69,17 +69,17 @@ def _conv(op: Conv, node: Node, setting: Setting) -> Iterator[Candidate]:
 def _direct(op: Conv, node: Node, target: Target) -> Iterator[Candidate]:
     (x, weights), dot, layouts = node.inputs, dot_for(node, target), image_layouts(node)
     (outputs, depth), taps = weights.shape[:2], dims.evaluate(dims.product(weights.shape[2:]), {})
-    columns, packed = outputs // op.groups, isinstance(weights.op, Constant)
+    columns, prepacked = outputs // op.groups, isinstance(weights.op, Constant)
     # An input of the graph may be read where it lies, or first be converted to channels last.
     in_place = [False] if x.node or dot.reads_words else [False, True]
     for stays in in_place[::-1] if dims.provably(_FEW_CHANNELS - x.shape[1]) else in_place:
-        for tactic in plans_for(target, dot, depth, taps, columns, packed):
-            tile = PLANS[tactic].tile(target, dot, depth * taps, columns, packed)
+        for tactic in tactics_for(target, dot, depth, taps, columns, prepacked):
+            tile = BLOCKINGS[tactic].tile(target, dot, depth * taps, columns, prepacked)
             need: Need = AsDense(dot.right, channels_last(weights.rank))
-            if packed:
+            if prepacked:
                 need = Packing(
                     dot.right, fixed((op.groups, columns, depth, taps)), (0, 3, 2, 1), tile.width, 1, dot.group
                 )
-            kernel = ConvKernel(tile, PLANS[tactic], packed, op, depth)
+            kernel = ConvKernel(tile, BLOCKINGS[tactic], prepacked, op, depth)
             choice = Choice(kernel, (AsView(dot.left, None if stays else 1), need), dot.sums)
             yield Candidate(choice, tactic, (Layout.LINEAR, *layouts[1:]) if stays else layouts)

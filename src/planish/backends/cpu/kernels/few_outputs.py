@@ -1,4 +1,7 @@
-"""Convolutions with so few outputs that a tile would be mostly empty. Their vectors run along the input's channels."""
+"""Direct convolution with so few output channels that a GEMM's tile would be mostly empty.
+
+Its loops are those of `window`, with vectors along the input's channels, whose lanes are added up at the end.
+"""
 
 from dataclasses import dataclass
 

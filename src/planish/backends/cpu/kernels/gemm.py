@@ -1,4 +1,15 @@
-"""The parallel driver of matmul and convolution. A convolution's rows are pixels, and each has several taps."""
+"""Blocked, indirect GEMM: the loops around the microkernel, for matmul and for direct convolution.
+
+A convolution's rows are pixels. Each has several taps, which are found through a table of addresses, as in XNNPACK, so
+there is no im2col. The left operand is never packed.
+
+    for each batch, block of rows and panel of columns:     shared between the threads
+        fill the block's table of addresses                 once for all of its panels
+        for each part of the depth:                         usually one
+            for each strip of rows in the block:
+                microkernel: tile = strip @ panel, over all taps
+                epilogue on the tile                        after the last part
+"""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -33,23 +44,38 @@ from planish.system import CACHE_LINE
 
 # With the depth in parts, so many columns' sums are kept from one part to the next.
 _KEPT_COLUMNS = 128
-# The columns times the strips of a block whose panels stay in cache.
-_RESULTS_PER_ROW = 512
+# The strips in a block of rows. Where the panels stream past the rows, each is fetched once a block, which too few
+# strips do not pay for. With too many, the threads have too few blocks to share.
+_STREAMING_STRIPS = 11, 48
+# Where the panels stay in cache, a block writes its results a panel at a time, so they should be few: this many columns
+# times strips, within these bounds.
+_RESIDENT_RESULTS, _RESIDENT_STRIPS = 512, (2, 8)
+# A panel that is copied or decoded for each block needs this many strips to make up for that.
+_COPYING_STRIPS = 32
+# Short and tall blocks differ from the usual ones by this factor. The most strips bound the table of addresses.
+_HEIGHT_FACTOR, _MOST_STRIPS = 3, 96
+# At most one column in so many may be left empty by a tile's width.
+_WASTE = 32
+# What a tile costs beside its multiply-adds, in steps of depth and in rows. It only decides how finely work is shared.
+_EPILOGUE_STEPS, _PANEL_ROWS = 16, 4
 
 
 @dataclass(frozen=True)
-class Plan:
-    """How the work is cut. Every plan adds in the same order, so they all give the same bits."""
+class Blocking:
+    """How a GEMM is cut up. Every blocking adds in the same order, so they all give the same bits."""
 
     vectors: int = 0  # in a tile, or 0 for the target's own
     # Short blocks of rows make threads share out the rows, and tall ones the columns.
     blocks: Literal["short", "usual", "tall"] = "usual"
     depth_bytes: int = 0  # of a row, in each part of the depth; 0 for one part
 
-    def tile(self, target: Target, dot: Dot, depth: Dim, columns: Dim, packed: bool) -> Tile:
-        """`depth` counts all taps. A slow cache gets a narrower tile, which uses each line of a panel for more rows."""
+    def tile(self, target: Target, dot: Dot, depth: Dim, columns: Dim, prepacked: bool) -> Tile:
+        """Choose the tile, for a `depth` that counts all taps.
+
+        A slow cache gets three or two vectors in the place of four, so that each line of a panel serves more rows.
+        """
         tile = Tile.for_target(target, dot, columns, self.vectors)
-        is_open = target.slow_l2 and packed and not self.vectors and tile.vectors == target.tile_vectors
+        is_open = target.slow_l2 and prepacked and not self.vectors and tile.vectors == target.tile_vectors
         if not (is_open and isinstance(depth, int) and isinstance(columns, int)):
             return tile
         tile = Tile.for_target(target, dot, columns, 3)
@@ -59,42 +85,46 @@ class Plan:
 
 
 def _fills(tile: Tile, columns: int) -> bool:
-    return -columns % tile.width <= columns // 32
+    return -columns % tile.width <= columns // _WASTE
 
 
 # By tactic.
-PLANS = {
-    0: Plan(),
-    1: Plan(blocks="tall"),
-    2: Plan(blocks="short"),
-    3: Plan(blocks="tall", depth_bytes=1536),
-    4: Plan(vectors=3),
-    5: Plan(vectors=3, blocks="tall"),
-    6: Plan(vectors=3, blocks="tall", depth_bytes=1536),
-    7: Plan(blocks="tall", depth_bytes=3072),
-    8: Plan(blocks="tall", depth_bytes=512),
-    9: Plan(vectors=4),
+BLOCKINGS = {
+    0: Blocking(),
+    1: Blocking(blocks="tall"),
+    2: Blocking(blocks="short"),
+    3: Blocking(blocks="tall", depth_bytes=1536),
+    4: Blocking(vectors=3),
+    5: Blocking(vectors=3, blocks="tall"),
+    6: Blocking(vectors=3, blocks="tall", depth_bytes=1536),
+    7: Blocking(blocks="tall", depth_bytes=3072),
+    8: Blocking(blocks="tall", depth_bytes=512),
+    9: Blocking(vectors=4),
 }
 
 
-def plans_for(target: Target, dot: Dot, depth: Dim, taps: int, columns: Dim, packed: bool) -> list[int]:
+def tactics_for(target: Target, dot: Dot, depth: Dim, taps: int, columns: Dim, prepacked: bool) -> list[int]:
     """The tactics that suit a product: the rule's, and those that differ from it."""
 
-    def suits(plan: Plan) -> bool:
-        if not (packed and isinstance(depth, int) and isinstance(columns, int)):
-            return plan == Plan(blocks=plan.blocks)
-        tile, usual = (x.tile(target, dot, depth * taps, columns, packed) for x in (plan, replace(plan, vectors=0)))
-        if plan.vectors and (tile == usual or plan.vectors > target.tile_vectors + 1 or not _fills(tile, columns)):
+    def suits(blocking: Blocking) -> bool:
+        if not (prepacked and isinstance(depth, int) and isinstance(columns, int)):
+            return blocking == Blocking(blocks=blocking.blocks)
+        tile, usual = (
+            x.tile(target, dot, depth * taps, columns, prepacked) for x in (blocking, replace(blocking, vectors=0))
+        )
+        if blocking.vectors and (
+            tile == usual or blocking.vectors > target.tile_vectors + 1 or not _fills(tile, columns)
+        ):
             return False
-        has_parts = taps == 1 and depth % dot.group == 0 and depth * dot.left.itemsize >= 2 * plan.depth_bytes
+        has_parts = taps == 1 and depth % dot.group == 0 and depth * dot.left.itemsize >= 2 * blocking.depth_bytes
         # A part resumes the chain of the one before it, and a deep sum has other chains.
-        return not plan.depth_bytes or (has_parts and not (dot.sums == F32 and is_deep(depth)))
+        return not blocking.depth_bytes or (has_parts and not (dot.sums == F32 and is_deep(depth)))
 
-    return [tactic for tactic, plan in PLANS.items() if suits(plan)]
+    return [tactic for tactic, blocking in BLOCKINGS.items() if suits(blocking)]
 
 
 @dataclass(frozen=True)
-class Problem:
+class GemmOperands:
     """result[*batch, *rows, column] = the sum over taps and depth of left * right.
 
     `left` is [*batch, *rows, depth]. Under a window, its last row axes are the input's own and not the result's.
@@ -115,22 +145,22 @@ class _Block(NamedTuple):
     rows: Int
 
 
-class Contraction:
-    """A task is one panel times one block of rows. A block's table of addresses serves all of its panels."""
+class Gemm:
+    """Writes the loops. A thread's task is one panel times one block of rows."""
 
-    def __init__(self, k: Kernel, tile: Tile, plan: Plan, problem: Problem) -> None:
-        self.k, self.tile, self.plan, self.problem = k, tile, plan, problem
-        result, left, split = problem.result, problem.left, problem.batch_axes
+    def __init__(self, k: Kernel, tile: Tile, blocking: Blocking, operands: GemmOperands) -> None:
+        self.k, self.tile, self.blocking, self.operands = k, tile, blocking, operands
+        result, left, split = operands.result, operands.left, operands.batch_axes
         self.batch = k.dims(result.shape[:split])
         self.row_shape = k.dims(result.shape[split:-1])
         self.columns, self.depth = k.dims([result.shape[-1], left.shape[-1]])
         self.depth_stride = 1 if left.shape[-1] == 1 else k.dim(left.strides[-1])
-        self.taps = times([slide.taps for slide in problem.window])
-        self.first_spatial = left.rank - 1 - len(problem.window)
-        self.pads = [not _stays_inside(*pair) for pair in zip(problem.window, left.shape[self.first_spatial :])]
+        self.taps = times([slide.taps for slide in operands.window])
+        self.first_spatial = left.rank - 1 - len(operands.window)
+        self.pads = [not _stays_inside(*pair) for pair in zip(operands.window, left.shape[self.first_spatial :])]
         groups = [*([axis] for axis in range(split)), range(split, result.rank - 1), [result.rank - 1]]
         (self.result,), _ = coalesce([result], *groups)
-        self.part = plan.depth_bytes // tile.dot.left.itemsize  # of the depth
+        self.part = blocking.depth_bytes // tile.dot.left.itemsize  # of the depth
         assert isinstance(self.depth, int) or tile.dot.group == 1, "a tail must be known"
         self.panel_count = ceil_div(self.columns, tile.width)
         # If all panels fit in the second-level cache, it is the rows that arrive from far away, and else the panels.
@@ -147,12 +177,12 @@ class Contraction:
         self.table = k.scratch(I64, self.taps * self.table_stride)
         self.corners = [k.scratch(I64, self.table_stride) for _ in range(len(self.pads) + 1)]
         self.zeros = k.scratch(tile.dot.left, self.depth * self.depth_stride + 1 if any(self.pads) else 0)
-        self.problem.right.reserve()
+        self.operands.right.reserve()
         kept_tiles = ceil_div(_KEPT_COLUMNS, tile.width) * strips_per_block if self.part else 1
         self.sums = k.scratch(tile.dtype, kept_tiles * tile.rows * tile.width)
 
         tasks = [*self.batch, blocks.count, self.panel_count]
-        cycles = (self.taps * self.depth + 16) * (rows // blocks.count + 4) * tile.vectors // 2
+        cycles = (self.taps * self.depth + _EPILOGUE_STEPS) * (rows // blocks.count + _PANEL_ROWS) * tile.vectors // 2
         for start, stop in k.parallel(times(tasks), cycles):
             if any(self.pads):
                 for d in k.loop(self.depth):
@@ -166,13 +196,17 @@ class Contraction:
                     self.emit_pass(block, panel, depth_start, kept, last_panel)
 
     def strips_per_block(self) -> Int:
-        """A block's rows should stay in the second-level cache while the panels stream past them."""
-        row_bytes = (self.part or self.depth) * self.tile.dot.left.itemsize * smaller(self.taps, 2) + self.taps * 8
-        fitting = smaller(larger(self.k.target.l2_bytes // 2 // (row_bytes * self.tile.rows), 11), 48)
-        # If it is the panels that stay, a block's results should be few, since it writes them a column at a time.
-        few = smaller(larger(_RESULTS_PER_ROW // larger(self.columns, 1), 2), 8)
-        usual: Int = select(self.resident, few if self.problem.right.is_ready else 32, fitting)
-        return {"short": ceil_div(usual, 3), "usual": usual, "tall": smaller(usual * 3, 96)}[self.plan.blocks]
+        """The height of a block, whose rows and addresses should fill at most half of the second-level cache."""
+        tile = self.tile
+        # Neighbouring pixels share most of their taps, so a row brings in about two taps' worth of new channels.
+        row_bytes = (self.part or self.depth) * tile.dot.left.itemsize * smaller(
+            self.taps, 2
+        ) + self.taps * I64.itemsize
+        streaming = _within(self.k.target.l2_bytes // 2 // (row_bytes * tile.rows), *_STREAMING_STRIPS)
+        resident = _within(_RESIDENT_RESULTS // larger(self.columns, 1), *_RESIDENT_STRIPS)
+        usual: Int = select(self.resident, resident if self.operands.right.is_ready else _COPYING_STRIPS, streaming)
+        short, tall = ceil_div(usual, _HEIGHT_FACTOR), smaller(usual * _HEIGHT_FACTOR, _MOST_STRIPS)
+        return {"short": short, "usual": usual, "tall": tall}[self.blocking.blocks]
 
     def passes(self, first: Int, last: Int) -> Iterator[tuple[Int, Int, Int]]:
         """Each panel, with the start of a part of the depth, and its number among those whose sums are kept."""
@@ -187,7 +221,7 @@ class Contraction:
 
     def emit_pass(self, block: _Block, panel: Int, depth_start: Int, kept: Int, last_panel: Int) -> None:
         """One panel, or one part of its depth, over all strips of a block."""
-        k, tile, right = self.k, self.tile, self.problem.right
+        k, tile, right = self.k, self.tile, self.operands.right
         strip_count, cells = block.last_strip - block.first_strip, tile.rows * tile.width
         weights, depth = right.panel(block.batch, panel) + depth_start * tile.width, self.depth
         size = self.taps * round_up(depth, tile.dot.group) * tile.width
@@ -202,7 +236,7 @@ class Contraction:
         for strip in k.loop(block.last_strip, block.first_strip):
             top, bottom, number = self.strips.start(strip), self.strips.start(strip + 1), strip - block.first_strip
             sums = self.sums + ((kept * strip_count + number) * cells if self.part else 0)
-            if self.problem.left.strides[-1] == 1:
+            if self.operands.left.strides[-1] == 1:
                 with k.when(k.value(self.resident, BOOL)):
                     self.prefetch_rows(
                         top - block.first_row, bottom - block.first_row, block.rows, panel, self.panel_count
@@ -228,8 +262,8 @@ class Contraction:
 
     def prefetch_rows(self, top: Int, bottom: Int, rows_ahead: Int, turn: Int, turns: Int) -> None:
         """One share of what the same rows of a later block will read. `top` and `bottom` count within the block."""
-        k, window, per_line = self.k, self.problem.window, CACHE_LINE // self.tile.dot.left.itemsize
-        ahead = rows_ahead * k.dim(self.problem.left.strides[-2]) * (window[-1].stride if window else 1)
+        k, window, per_line = self.k, self.operands.window, CACHE_LINE // self.tile.dot.left.itemsize
+        ahead = rows_ahead * k.dim(self.operands.left.strides[-2]) * (window[-1].stride if window else 1)
         # The other taps see what earlier rows have brought in.
         leading = [min(slide.stride, slide.taps) for slide in window]
         for back in k.grid(leading):
@@ -239,7 +273,7 @@ class Contraction:
                     (Pointer.at(self.table[tap * self.table_stride + row], self.tile.dot.left) + (ahead + d)).prefetch()
 
     def fill_table(self, batch: list[Int], first_row: Int, last_row: Int) -> None:
-        k, left, window, size = self.k, self.problem.left, self.problem.window, self.tile.dot.left.itemsize
+        k, left, window, size = self.k, self.operands.left, self.operands.window, self.tile.dot.left.itemsize
         strides, split = k.dims(left.strides[:-1]), self.first_spatial
         addresses, *corners = self.corners if window else [self.table]
         place = k.variable(0)
@@ -284,6 +318,10 @@ class Contraction:
                 if self.resident is False:
                     prefetch(k, self.result, [*batch, *outer, row + tile.rows, column], near=True)
             line.value = line.value + tile.width * tile.dtype.itemsize
+
+
+def _within(x: Int, low: int, high: int) -> Int:
+    return smaller(larger(x, low), high)
 
 
 def _stays_inside(slide: Slide, size: dims.Dim) -> bool:

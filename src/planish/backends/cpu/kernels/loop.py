@@ -1,4 +1,7 @@
-"""The generic loop: any fused expression of elementwise and indexing operators."""
+"""The generic loop, which evaluates any fused expression of elementwise and indexing operators.
+
+for each row and vector of the result, in the order of its memory: evaluate and store
+"""
 
 from dataclasses import dataclass
 

@@ -1,10 +1,10 @@
-"""Matrix products, as a contraction without taps."""
+"""Matrix products, as a GEMM without taps."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.dot_instructions import Dot
-from planish.backends.cpu.kernels.gemm import PLANS, Contraction, Plan, Problem, plans_for
+from planish.backends.cpu.kernels.gemm import BLOCKINGS, Blocking, Gemm, GemmOperands, tactics_for
 from planish.backends.cpu.kernels.microkernel import Tile
 from planish.backends.cpu.kernels.panels import CopiedPanels, DecodedPanels, Panels
 from planish.backends.cpu.kernels.registry import Setting, candidates_for
@@ -27,23 +27,26 @@ _PROMISING = (1, 3, 4, 9)
 @dataclass(frozen=True)
 class MatMulKernel:
     tile: Tile
-    plan: Plan
-    packed: bool
+    blocking: Blocking
+    prepacked: bool
     depth: Dim  # as the right operand has it, where a constant makes it known
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         left, right = operands
         *outer, rows, _ = result.shape
-        matrix_axes = 3 if self.packed else 2
+        matrix_axes = 3 if self.prepacked else 2
         left = left.slice(left.rank - 1, 0, self.depth).broadcast((*outer, rows, self.depth))
         right = right.broadcast((*outer, *right.shape[-matrix_axes:]))
         # Along an axis on which the right operand stays the same, the left one only has more rows.
         batch = [axis for axis in range(len(outer)) if right.strides[axis] != 0]
         order = [*batch, *(axis for axis in range(result.rank) if axis not in batch)]
         right = right.transpose([*batch, *range(len(outer), right.rank)])
-        panels = (Panels if self.packed else CopiedPanels)(k, self.tile, right)
-        Contraction(
-            k, self.tile, self.plan, Problem(result.transpose(order), left.transpose(order), panels, len(batch))
+        panels = (Panels if self.prepacked else CopiedPanels)(k, self.tile, right)
+        Gemm(
+            k,
+            self.tile,
+            self.blocking,
+            GemmOperands(result.transpose(order), left.transpose(order), panels, len(batch)),
         ).emit()
 
 
@@ -56,7 +59,7 @@ class BlockMatMulKernel:
         left, codes, scales, zeros = operands
         panels = DecodedPanels(k, self.tile, codes, self.op, scales, zeros)
         # Each block of rows decodes the weights again.
-        Contraction(k, self.tile, Plan(blocks="tall"), Problem(result, left, panels, 0)).emit()
+        Gemm(k, self.tile, Blocking(blocks="tall"), GemmOperands(result, left, panels, 0)).emit()
 
 
 def dot_for(node: Node, target: Target) -> Dot:
@@ -72,15 +75,15 @@ def dot_for(node: Node, target: Target) -> Dot:
 @candidates_for(MatMul)
 def _matmul(op: MatMul, node: Node, setting: Setting) -> Iterator[Candidate]:
     (left, right), target, dot = node.inputs, setting.target, dot_for(node, setting.target)
-    (depth, columns), packed = right.shape[-2:], isinstance(right.op, Constant)
-    for tactic in plans_for(target, dot, depth, 1, columns, packed):
-        tile = PLANS[tactic].tile(target, dot, depth, columns, packed)
+    (depth, columns), prepacked = right.shape[-2:], isinstance(right.op, Constant)
+    for tactic in tactics_for(target, dot, depth, 1, columns, prepacked):
+        tile = BLOCKINGS[tactic].tile(target, dot, depth, columns, prepacked)
         need: Need = AsView(dot.right)
-        if packed:
+        if prepacked:
             need = Packing(
                 dot.right, fixed(right.shape), tuple(range(right.rank)), tile.width, right.rank - 2, dot.group
             )
-        kernel = MatMulKernel(tile, PLANS[tactic], packed, min(depth, left.shape[-1], key=dims.complexity))
+        kernel = MatMulKernel(tile, BLOCKINGS[tactic], prepacked, min(depth, left.shape[-1], key=dims.complexity))
         choice = Choice(kernel, (AsView(dot.left, left.rank - 1), need), dot.sums)
         yield Candidate(choice, tactic, is_promising=tactic in _PROMISING)
 

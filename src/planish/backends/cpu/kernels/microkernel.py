@@ -1,7 +1,13 @@
-"""The microkernel under matmul, convolution and attention: a tile of sums that stays in registers.
+"""The GEMM microkernel under matmul, convolution and attention: a tile of accumulators that stays in registers.
 
 The right operand comes as panels, [depth, width] with the columns of one tile side by side. The left operand is read
 where it lies, through a table with an address per row and tap, so that windows, padding and strides cost no copy.
+
+    for each tap:
+        for each step of the depth:                         unrolled
+            load the panel's vectors
+            for each row: broadcast its element, and multiply-add it with each vector
+    store the accumulators
 """
 
 from __future__ import annotations
@@ -32,6 +38,7 @@ from planish.ir.dims import Dim
 from planish.ir.types import F32, F64, I16, I64, U8, DType
 from planish.system import CACHE_LINE
 
+# Steps of the depth in a round of the inner loop. That hides its counting, and keeps the code small.
 _UNROLL = 4
 # Each row takes a general register for its address.
 _MOST_ROWS = 8
@@ -50,6 +57,8 @@ class Repeats(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile:
+    """The microkernel of one shape, and the packing of panels for it."""
+
     dot: Dot
     rows: int
     vectors: int
@@ -58,7 +67,7 @@ class Tile:
 
     @staticmethod
     def for_target(target: Target, dot: Dot, columns: Dim, vectors: int = 0) -> Tile:
-        """Where fewer vectors hold all the columns, the registers that they leave go to more rows."""
+        """The tile that fills the registers. Where fewer vectors hold all the columns, it has more rows."""
         lanes = target.lanes(dot.sums)
         if not vectors:
             vectors = target.tile_vectors

@@ -1,4 +1,12 @@
-"""Kernels that sweep along some axes, once or several times: reductions, softmax, norms and scans."""
+"""Reductions, softmax, norms and scans: kernels that sweep along some axes, once or several times.
+
+A line is the elements that share their other indices. Vectors lie along it, or across several lines, whichever is
+contiguous.
+
+    for each line, or vector of lines:                      shared between the threads
+        for each sweep that the operator needs:
+            for each vector: read it, and combine it or write its result
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +33,8 @@ _CHAINS = 4
 _TERMS_PER_CARRY = 256
 # A softmax's powers are all raised by this many bits, so that those which end as denormals are not lost on the way.
 _LIFT = 26
+# What a line costs however short it is, in cycles.
+_LINE_CYCLES = 20
 
 
 @dataclass
@@ -103,7 +113,7 @@ def lines(k: Kernel, x: Tensor, result: Tensor, axes: Sequence[int], in_order: b
 
     across = bool(order) and order[-1] not in axes
     width = _width(k.target, x.shape[kept_count - 1 if across else -1]) if across or not in_order else 1
-    cost = times(sizes) * (cycles(x) + cycles(result)) * max(width // k.target.lanes(F32), 1) + 20
+    cost = times(sizes) * (cycles(x) + cycles(result)) * max(width // k.target.lanes(F32), 1) + _LINE_CYCLES
     if across:
         shape = [*kept[:-1], ceil_div(kept[-1], width)]
         for start, stop in k.parallel(times(shape), cost):
@@ -111,7 +121,7 @@ def lines(k: Kernel, x: Tensor, result: Tensor, axes: Sequence[int], in_order: b
                 for lanes in k.vectors_between(first, last, width, kept[-1]):
                     yield Line(k, x, result, index, lanes, sizes, width)
     else:
-        for start, stop in k.parallel(times(kept), cost // width + 20):
+        for start, stop in k.parallel(times(kept), cost // width + _LINE_CYCLES):
             for index in k.walk(kept, start, stop):
                 yield Line(k, x, result, index, None, sizes, width)
 

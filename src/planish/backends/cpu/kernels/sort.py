@@ -1,4 +1,8 @@
-"""A stable merge sort of each line."""
+"""A stable, bottom-up merge sort of positions, for each line.
+
+for each line:                                          shared between the threads
+    for run lengths 1, 2, 4, ...: merge neighbouring runs into the other half of the scratch
+"""
 
 from dataclasses import dataclass
 
@@ -12,6 +16,9 @@ from planish.ir.types import I64
 from planish.lowering.candidates import AsExpression, Candidate, Choice
 from planish.ops import ArgSort
 
+# Some ten merges, each with a branch that cannot be guessed.
+_CYCLES_PER_ELEMENT = 100
+
 
 @dataclass(frozen=True)
 class SortKernel:
@@ -22,7 +29,7 @@ class SortKernel:
         (x, result), _ = coalesce([operands[0], result], others, [self.op.axis])
         *rows, size = k.dims(x.shape)
         keys, places = k.scratch(working_dtype(x.dtype), size), k.scratch(I64, 2 * size)
-        for start, stop in k.parallel(times(rows), 100 * size):
+        for start, stop in k.parallel(times(rows), _CYCLES_PER_ELEMENT * size):
             for row in k.walk(rows, start, stop):
                 for i in k.loop(size):
                     keys[i], places[i] = widen(Point(k, row, Lanes(i, 1)).read(x)), i

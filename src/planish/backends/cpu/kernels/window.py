@@ -1,4 +1,10 @@
-"""Windows that keep their channels apart: pooling and depthwise convolution, in vectors of channels."""
+"""Pooling and depthwise convolution, by the direct method, in vectors of channels.
+
+for each group of neighbouring pixels:                  shared between the threads
+    for each vector of channels:
+        for each tap: combine it into each pixel's accumulator
+    epilogue on each pixel
+"""
 
 from dataclasses import dataclass
 
@@ -35,6 +41,8 @@ from planish.ops.reductions import Combiner, identity
 _PIXELS = 4
 # A row of up to this many taps is unrolled.
 _UNROLLED_TAPS = 7
+# The epilogue costs about as much as this many taps.
+_EPILOGUE_TAPS = 8
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,11 @@ class Sweep:
         totals, self.padding = k.scratch(dtype, count * line), k.scratch(dtype, line)
         groups = [*self.pixels[:-1], ceil_div(self.pixels[-1], count)]
         reach = (count - 1) * slide.stride + (slide.taps - 1) * slide.dilation
-        cycles = (times([s.taps for s in self.window]) + 8) * count * ceil_div(self.channels, k.target.lanes(F32))
+        cycles = (
+            (times([s.taps for s in self.window]) + _EPILOGUE_TAPS)
+            * count
+            * ceil_div(self.channels, k.target.lanes(F32))
+        )
         for start, stop in k.parallel(times(groups), cycles):
             for at in k.loop(line, step=self.width):
                 self.padding[Lanes(at, self.width)] = identity(self.combiner, dtype)

@@ -1,8 +1,15 @@
-"""Winograd's convolution: a patch of outputs takes one product per point, rather than one per output and tap.
+"""Winograd's minimal filtering, after Lavin and Gray: a patch of outputs takes one product for each point.
 
-A block of patches is transformed, multiplied and transformed back while it is in the second-level cache. A dilated
-axis is so many interleaved plain ones, and a strided one their sum. A long window on one axis is cut into pieces, which
-lengthen the depth. A patch that the guard does not pass is computed by the direct method, from the plain weights.
+A dilated axis is so many interleaved plain ones, and a strided one their sum. A long window on one axis is cut into
+pieces, which lengthen the depth. All of a block's data stays in the second-level cache.
+
+    for each block of patches and range of panels:          shared between the threads
+        for each patch: transform its inputs, and ask the guard whether it is fit
+        for each panel of output channels:
+            for each point: products = inputs @ weights     by the microkernel
+            for each patch:
+                transform its products back, or if it is not fit convolve it directly
+                epilogue on its outputs
 """
 
 import itertools
@@ -38,6 +45,8 @@ from planish.system import CACHE_LINE
 
 # Threads that share a block each transform its inputs again, which so many columns each make up for.
 _LEAST_COLUMNS = 64
+# A block is cut until each thread has this many tasks. The transforms cost about as much as so much more depth.
+_TASKS_PER_THREAD, _TRANSFORM_DEPTH = 3, 32
 _LINE = CACHE_LINE // F32.itemsize
 
 Extent = TypeVar("Extent", int, Int)
@@ -95,9 +104,9 @@ class _Patches:
         total, panels = times(self.patches), ceil_div(self.columns, tile.width)
         strips = Strips.of(total, tile.rows)
         blocks = Strips.of(strips.count, self.strips)
-        wanted = select(k.threads > 1, ceil_div(3 * k.threads, blocks.count), 1)
+        wanted = select(k.threads > 1, ceil_div(_TASKS_PER_THREAD * k.threads, blocks.count), 1)
         cuts = smaller(wanted, max(self.columns // _LEAST_COLUMNS, 1))
-        cycles = points * (self.depth + 32) * (total // blocks.count) * panels * tile.vectors // 2 // cuts
+        cycles = points * (self.depth + _TRANSFORM_DEPTH) * (total // blocks.count) * panels * tile.vectors // 2 // cuts
         for start, stop in k.parallel(blocks.count * cuts, cycles):
             for at in k.loop(self.row, step=tile.lanes):
                 self.zeros[Lanes(at, tile.lanes)] = 0
