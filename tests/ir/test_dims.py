@@ -78,6 +78,10 @@ def test_a_product_divides_exactly(left, right, values):
     assert dims.exact_quotient(a * b, b) == a
 
 
+def test_a_divisor_that_turns_out_to_be_zero_gives_zero():
+    assert dims.evaluate(A // C + 1, dict(zip(SYMBOLS, (5, 1, 0)))) == 1
+
+
 def test_equal_sizes_have_one_spelling():
     assert (A + B) * (A - B) == A * A - B * B
     assert A * B * 12 // (B * 4) == 3 * A

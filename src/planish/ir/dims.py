@@ -286,7 +286,7 @@ def stretches_never(size: Dim, other: Dim) -> bool:
 
 def call(function: Function, left: Dim, right: Dim) -> Dim:
     if function == "broadcast" and isinstance(left, int) and isinstance(right, int):
-        return right if left == 1 else left
+        return _ON_INTEGERS[function](left, right)
     return {"floordiv": floordiv, "min": minimum, "max": maximum, "broadcast": broadcast}[function](left, right)
 
 
@@ -303,9 +303,34 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
 
 
 def evaluate(dim: Dim, values: Mapping[Symbol, int]) -> int:
-    result = substitute(dim, values)
-    assert isinstance(result, int), f"{result} has unbound symbols"
-    return result
+    return dim if isinstance(dim, int) else Evaluator(values)[dim]
+
+
+class Evaluator(dict[Dim, int]):
+    """Gives the value of any dimension for fixed values of the symbols, and computes each only once."""
+
+    def __init__(self, values: Mapping[Symbol, int]) -> None:
+        self._values = values
+
+    def __missing__(self, dim: Dim) -> int:
+        self[dim] = sum([factor * math.prod(map(self._atom, monomial)) for monomial, factor in terms(dim)])
+        return self[dim]
+
+    def shape(self, shape: Shape) -> tuple[int, ...]:
+        return tuple([self[size] for size in shape])
+
+    def _atom(self, atom: Atom) -> int:
+        if isinstance(atom, Symbol):
+            return self._values[atom]
+        return _ON_INTEGERS[atom.function](self[atom.left], self[atom.right])
+
+
+_ON_INTEGERS: dict[Function, Callable[[int, int], int]] = {
+    "floordiv": lambda a, b: a // b if b else 0,
+    "min": min,
+    "max": max,
+    "broadcast": lambda a, b: b if a == 1 else a,
+}
 
 
 def bounds(dim: Dim) -> Bounds:

@@ -10,8 +10,9 @@ import torch
 from planish.backends.cuda.plan import GpuPlan, GpuView, Spare
 from planish.backends.cuda.runtime import tensors
 from planish.backends.cuda.runtime.machine import Job, Machine, TorchTensor
-from planish.backends.cuda.runtime.sizes import NARROW_LIMIT, Sizes
+from planish.backends.cuda.runtime.sizes import NARROW_LIMIT
 from planish.backends.cuda.writing import stored_dtype
+from planish.ir.dims import Evaluator
 from planish.ir.types import I64
 from planish.runtime.idle import Reusable
 
@@ -77,7 +78,7 @@ class Context(Reusable):
         grown = {slot: size for slot, size in needs.items() if size > self._capacities.get(slot, -1)}
         if not grown:
             return
-        # Sizes that creep up, as in a decoder, should not cost an arena each.
+        # Evaluator that creep up, as in a decoder, should not cost an arena each.
         roomy = {slot: max(size, self._capacities.get(slot, 0) * 5 // 4) for slot, size in grown.items()}
         capacities = {slot: size + -size % SPACING for slot, size in (self._capacities | roomy).items()}
         self.captures.clear()
@@ -98,16 +99,16 @@ class Context(Reusable):
         self.place(second, a)
         self._capacities[first], self._capacities[second] = b.numel(), a.numel()
 
-    def view(self, view: GpuView, sizes: Sizes) -> TorchTensor:
+    def view(self, view: GpuView, sizes: Evaluator) -> TorchTensor:
         """PyTorch has no negative strides, so with one the axis comes out reversed. See `reader`."""
-        shape, strides = sizes.of(view.shape), sizes.of(view.strides)
+        shape, strides = sizes.shape(view.shape), sizes.shape(view.strides)
         if 0 in shape:
             return torch.empty(shape, dtype=tensors.torch_dtype(view.dtype), device=self.machine.device)
         first = sizes[view.offset] + sum(min(stride, 0) * (size - 1) for size, stride in zip(shape, strides))
         elements = self.memory[view.slot][first * stored_dtype(view.dtype).itemsize :]
         return elements.view(tensors.torch_dtype(view.dtype)).as_strided(shape, tuple(map(abs, strides)))
 
-    def reader(self, view: GpuView, sizes: Sizes) -> Callable[[], TorchTensor]:
+    def reader(self, view: GpuView, sizes: Evaluator) -> Callable[[], TorchTensor]:
         """For a view's values, at the address that it has now."""
         tensor = self.view(view, sizes)
         backwards = [axis for axis, stride in enumerate(view.strides) if sizes[stride] < 0]

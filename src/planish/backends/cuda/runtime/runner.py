@@ -18,10 +18,9 @@ from planish.backends.cuda.runtime.context import SPACING, Context
 from planish.backends.cuda.runtime.host_steps import call_host
 from planish.backends.cuda.runtime.machine import Machine, TorchTensor
 from planish.backends.cuda.runtime.segments import Stretch
-from planish.backends.cuda.runtime.sizes import Sizes
 from planish.interface.feeds import bind_sizes
 from planish.ir import records
-from planish.ir.dims import Symbol
+from planish.ir.dims import Evaluator, Symbol
 from planish.ir.program import Require, Weight
 from planish.ir.types import I64, STRING, Array, DType
 from planish.runtime.executable import Executable
@@ -155,9 +154,9 @@ class _Run:
         self._check_indices()
 
     def outputs(self, on_gpu: bool) -> list[Any]:
-        sizes, results = Sizes(self.symbols), []
+        sizes, results = Evaluator(self.symbols), []
         for slot, (_, type) in zip(self._output_slots, self.runner.outputs):
-            result = tensors.typed(self.context.memory[slot], type.dtype, sizes.of(type.shape))
+            result = tensors.typed(self.context.memory[slot], type.dtype, sizes.shape(type.shape))
             if not on_gpu or not tensors.is_shared(type.dtype):
                 result = tensors.to_host(result, type.dtype)
             results.append(self._strings.decode(result) if type.dtype == STRING else result)
@@ -172,7 +171,7 @@ class _Run:
                     values = self._read(view).tolist()
                     self.symbols.update((s, min(max(value, s.low), s.high)) for s, value in zip(symbols, values))
                 case plan.GpuSet(symbols, sizes):
-                    self.symbols.update(zip(symbols, Sizes(self.symbols).of(sizes)))
+                    self.symbols.update(zip(symbols, Evaluator(self.symbols).shape(sizes)))
                 case plan.GpuDraw(symbol, repeatable):
                     self.symbols[symbol] = self._draws[repeatable] = self._draws[repeatable] + 1
                 case plan.GpuHostStep(step, call):
@@ -208,7 +207,7 @@ class _Run:
 
     def _read(self, view: GpuView) -> Array:
         self._check_indices()
-        return tensors.to_host(self.context.reader(view, Sizes(self.symbols))().contiguous(), view.dtype)
+        return tensors.to_host(self.context.reader(view, Evaluator(self.symbols))().contiguous(), view.dtype)
 
     def _check_indices(self) -> None:
         """A kernel goes on after a bad index, with element 0, so this comes before the host acts on any result."""

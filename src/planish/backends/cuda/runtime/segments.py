@@ -7,10 +7,10 @@ from planish.backends.cuda.plan import GpuLaunch, GpuLibraryCall, GpuPlan, GpuSt
 from planish.backends.cuda.runtime import library, tensors
 from planish.backends.cuda.runtime.context import Context
 from planish.backends.cuda.runtime.machine import Grid, Job, Launcher, Machine, TorchTensor
-from planish.backends.cuda.runtime.sizes import Sized, Sizes
+from planish.backends.cuda.runtime.sizes import Sized
 from planish.errors import InputError
 from planish.ir import records
-from planish.ir.dims import Symbol
+from planish.ir.dims import Evaluator, Symbol
 from planish.ir.program import Require
 
 _REMEMBERED_SIZES = 256
@@ -32,7 +32,7 @@ class Stretch:
     def sized(self, symbols: dict[Symbol, int], refusal: Callable[[Require], Exception]) -> Sized:
         values = tuple([symbols[symbol] for symbol in self._symbols])
         if (sized := self._sized.get(values)) is None:
-            sizes = Sizes(dict(zip(self._symbols, values)))
+            sizes = Evaluator(dict(zip(self._symbols, values)))
             if failed := next((check for check in self._checks if sizes[check.condition] < 0), None):
                 raise refusal(failed)
             if len(self._sized) >= _REMEMBERED_SIZES:
@@ -63,11 +63,11 @@ class Stretch:
         context.upload_frame()
         return sized.wide or context.is_large
 
-    def _seen_by_libraries(self, context: Context, sizes: Sizes) -> Hashable:
+    def _seen_by_libraries(self, context: Context, sizes: Evaluator) -> Hashable:
         """They do not read the frame, so a capture holds their addresses and their exact sizes."""
-        return tuple([(context.words[x.slot], sizes.of((x.offset, *x.shape, *x.strides))) for x in self._views])
+        return tuple([(context.words[x.slot], sizes.shape((x.offset, *x.shape, *x.strides))) for x in self._views])
 
-    def _jobs(self, context: Context, sizes: Sizes, grids: Sequence[Grid], wide: bool) -> list[tuple[int, Job]]:
+    def _jobs(self, context: Context, sizes: Evaluator, grids: Sequence[Grid], wide: bool) -> list[tuple[int, Job]]:
         jobs: list[tuple[int, Job]] = []
         for work, launch, grid in zip(self._planned.work, self._launches, grids):
             if any(count > most for count, most in zip(grid, _LARGEST_GRID)):

@@ -1,48 +1,21 @@
 """The sizes of one run, and all that follows from them for a stretch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from planish.backends.cuda.plan import GpuLaunch, GpuStretch
 from planish.backends.cuda.runtime.machine import Grid
-from planish.ir import dims
-from planish.ir.dims import Dim, Shape, Symbol
+from planish.ir.dims import Evaluator
 
 # Indices below this can be computed in 32 bits, with room for the lanes of a last tile and for sums of two.
 NARROW_LIMIT = 2**30
-
-
-class Sizes(dict[Dim, int]):
-    """Evaluates each dimension once, and without the algebra that `dims.evaluate` does on the way."""
-
-    def __init__(self, symbols: Mapping[Symbol, int]) -> None:
-        self._symbols = symbols
-
-    def __missing__(self, dim: Dim) -> int:
-        total = 0
-        for monomial, factor in dims.terms(dim):
-            for atom in monomial:
-                factor *= self._atom(atom)
-            total += factor
-        self[dim] = total
-        return total
-
-    def of(self, shape: Shape) -> tuple[int, ...]:
-        return tuple([self[size] for size in shape])
-
-    def _atom(self, atom: dims.Atom) -> int:
-        if isinstance(atom, Symbol):
-            return self._symbols[atom]
-        value = dims.call(atom.function, self[atom.left], self[atom.right])
-        assert isinstance(value, int)
-        return value
 
 
 @dataclass(frozen=True)
 class Sized:
     """A stretch whose checks have passed."""
 
-    sizes: Sizes
+    sizes: Evaluator
     needs: dict[int, int]  # bytes, by slot
     words: list[int]
     wide: bool
@@ -50,13 +23,13 @@ class Sized:
     rounded_grids: tuple[Grid, ...]  # what a capture is made with, so that it serves a whole bucket of sizes
 
     @staticmethod
-    def of(stretch: GpuStretch, launches: Sequence[GpuLaunch], sizes: Sizes) -> "Sized":
+    def of(stretch: GpuStretch, launches: Sequence[GpuLaunch], sizes: Evaluator) -> "Sized":
         needs: dict[int, int] = {}
         for slot, size in stretch.allocations:
             needs[slot] = max(needs.get(slot, 0), sizes[size])
         words = [(sizes[size] + 2**63) % 2**64 - 2**63 for _, size in stretch.words]
         wide = any(abs(sizes[extent]) >= NARROW_LIMIT for extent in stretch.extents)
-        grids = tuple([sizes.of(launch.grid) for launch in launches])
+        grids = tuple([sizes.shape(launch.grid) for launch in launches])
         rounded = [(_rounded(*grid),) if launch.stretches else grid for launch, grid in zip(launches, grids)]
         return Sized(sizes, needs, words, wide, grids, tuple(rounded))
 
