@@ -4,7 +4,7 @@ import numpy as np
 from engines import tensor, weights
 
 from planish.ir.types import BOOL, F32, I64
-from planish.ops.build import apply, concat, matmul, narrow
+from planish.ops.build import apply, concat, matmul, sliced
 from planish.ops.folding import constant
 from planish.ops.regions import branch, repeat
 
@@ -12,7 +12,7 @@ from planish.ops.regions import branch, repeat
 def check_uneven_branches(check):
     def function(flag, x):
         outer = apply("tanh", x)
-        (y,) = branch(flag, lambda: [concat([outer, x], 0)], lambda: [narrow(outer * 2, 0, 0, x.shape[0] // 2)])
+        (y,) = branch(flag, lambda: [concat([outer, x], 0)], lambda: [sliced(outer * 2, 0, 0, x.shape[0] // 2)])
         return y + 1
 
     x = np.arange(15).reshape(5, 3)

@@ -90,8 +90,8 @@ def test_a_fault_that_exposing_values_would_hide(monkeypatch):
 
 
 def test_a_fault_that_needs_another_output(monkeypatch):
-    right = horizontal_fusion.narrow
-    monkeypatch.setattr(horizontal_fusion, "narrow", lambda x, axis, start, size: right(x, axis, 0, size))
+    right = horizontal_fusion.sliced
+    monkeypatch.setattr(horizontal_fusion, "sliced", lambda x, axis, start, size: right(x, axis, 0, size))
     body = """[a] a = Relu(x)  [left] l = MatMul(a, w)  [right] r = MatMul(a, v)  [y] y = Transpose(l)
         [turn] b = Transpose(r)  [end] z = Neg(b)  [far] t = Abs(x)"""
     report = mismatch(save(body, "y, z, t"), "--tune", "off", "-o", "small.onnx")
@@ -140,8 +140,8 @@ def test_padding_does_not_count_but_real_tokens_do(request):
 
 
 def test_a_fault_in_removing_the_padding(monkeypatch):
-    right = ragged_ports.narrow
-    monkeypatch.setattr(ragged_ports, "narrow", lambda x, *rest: right(x * 2 if x.rank == 3 else x, *rest))
+    right = ragged_ports.sliced
+    monkeypatch.setattr(ragged_ports, "sliced", lambda x, *rest: right(x * 2 if x.rank == 3 else x, *rest))
     onnx.save(encoder(PACKABLE), "text.onnx")
     report = mismatch("text.onnx", "--ragged", "mask", "--tune", "off", "--dims", "t:1:6:9", "-o", "small.onnx")
     assert "--ragged mask" in report["reproduction"]["command"]

@@ -7,7 +7,7 @@ from planish.backends.choosing import find_device
 from planish.backends.cuda.plan import GpuPlan
 from planish.codegen import Build, generate
 from planish.ir.variants import Layout, Variant
-from planish.ops import Slide
+from planish.ops import WindowAxis
 from planish.ops.interpreter import interpret
 from planish.runtime.runnable import Runnable
 
@@ -69,4 +69,6 @@ def check(function, *types, sizes=({},), feeds=(), tolerance=2e-5, every_tactic=
 
 def window_for(x, taps, stride=1, dilation=1, before=0, after=0):
     reach = (taps - 1) * dilation + 1
-    return tuple(Slide(taps, stride, dilation, before, (n + before + after - reach) // stride + 1) for n in x.shape[2:])
+    return tuple(
+        WindowAxis(taps, stride, dilation, before, (n + before + after - reach) // stride + 1) for n in x.shape[2:]
+    )

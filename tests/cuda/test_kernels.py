@@ -21,7 +21,7 @@ from planish.ops import (
     Scatter,
     Softmax,
 )
-from planish.ops.build import apply, cast, concat, gather, iota, matmul, narrow, reduce, reshape, transpose
+from planish.ops.build import apply, cast, concat, gather, iota, matmul, reduce, reshape, sliced, transpose
 from planish.ops.elementwise import FUNCTIONS
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
@@ -57,7 +57,7 @@ def test_every_cast(dtype):
 
 def test_views_and_sizes_that_turn_out_to_broadcast():
     def function(x, y):
-        backwards = narrow(transpose(y, (1, 0)), 1, y.shape[0] - 1, y.shape[0], -1)
+        backwards = sliced(transpose(y, (1, 0)), 1, y.shape[0] - 1, y.shape[0], -1)
         total = x - backwards
         return concat([total + cast(iota(total.shape[1]), F32), total], 1)
 
@@ -148,7 +148,7 @@ def test_nan_and_infinities_in_lines():
 @pytest.mark.parametrize("dtype", [BOOL, U32, U64, F16, F32], ids=str)
 def test_sorting_is_stable(dtype):
     def function(x):
-        return [ArgSort(1, True)(x), ArgSort(0)(narrow(x, 0, 2, 3, -1))]
+        return [ArgSort(1, True)(x), ArgSort(0)(sliced(x, 0, 2, 3, -1))]
 
     values = np.resize(awkward_values(dtype)[::-1], (3, 17))
     check(function, tensor(3, "n", dtype=dtype), feeds=[[values], [values[:, :0]]])
@@ -166,7 +166,7 @@ def test_every_tactic_of_a_matmul_with_an_epilogue(dtype):
 
 def test_every_tactic_of_a_matmul_of_strided_and_broadcast_inputs():
     def function(a, b):
-        return matmul(narrow(a, 2, a.shape[2] - 1, a.shape[2], -1), transpose(b, (0, 2, 1)))
+        return matmul(sliced(a, 2, a.shape[2] - 1, a.shape[2], -1), transpose(b, (0, 2, 1)))
 
     sizes = [dict(zip("abmkn", s)) for s in [(2, 2, 7, 19, 17), (1, 2, 1, 1, 1), (2, 1, 3, 0, 5)]]
     check(function, tensor("a", "m", "k"), tensor("b", "n", "k"), sizes=sizes, every_tactic=True)

@@ -108,7 +108,7 @@ class _Encloser(_Interpreter):
             result = _ball(result.value, result.radius + _TRANSFORMED * _epsilon(F32) * reach)
         if self.widens and isinstance(op, ops.Cast) and result.dtype in HALVES:  # its readers may get it unrounded
             result = _ball(result.value, result.radius + _distance(result.wide, operands[0].wide))
-        if isinstance(op, ops.Constant | ops.Sizes) or (node.inputs and self.foldable.issuperset(node.inputs)):
+        if isinstance(op, ops.Constant | ops.ShapeTensor) or (node.inputs and self.foldable.issuperset(node.inputs)):
             self.foldable.add(node.output)
             if op in (ops.Elementwise("div"), ops.Elementwise("rem")) and result.dtype not in FLOATS:
                 # A size that is divided by zero may be any number.

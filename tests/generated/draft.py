@@ -8,7 +8,7 @@ from planish.ir import dims
 from planish.ir.dims import Symbol
 from planish.ir.graph import builder
 from planish.ir.types import BF16, BOOL, F16, F32, F64, FLOATS, I8, I16, I32, I64, U8, U16, U32, U64, TensorType
-from planish.ops.build import apply, cast, gather, iota, narrow, reshape, transpose
+from planish.ops.build import apply, cast, gather, iota, reshape, sliced, transpose
 from planish.ops.folding import constant
 
 SOME_FLOATS = [F32] * 8 + [F16, F16, BF16, F64]
@@ -169,7 +169,7 @@ class Draft:
             return transpose(self.input([shape[i] for i in order], dtype), np.argsort(order).tolist())
         if shape and isinstance(size := shape[axis], int) and self.chance(0.15):
             wider = self.input((*shape[:axis], 2 * size + 1, *shape[axis + 1 :]), dtype)
-            return narrow(wider, axis, *self.either((1, size), (size + 1, size), (0, size, 2), (size, size, -1)))
+            return sliced(wider, axis, *self.either((1, size), (size + 1, size), (0, size, 2), (size, size, -1)))
         return self.input(shape, dtype)
 
     def stretchable(self, shape):

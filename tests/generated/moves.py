@@ -16,9 +16,9 @@ from planish.ops.build import (
     dims_of,
     gather,
     iota,
-    narrow,
     reduce,
     reshape,
+    sliced,
     transpose,
     where,
 )
@@ -56,7 +56,7 @@ def long_chain(d):
     x = y = d.pick([I32, I64, F32], _WITH_AXES)
     for _ in range(d.either(6, 9)):
         y = apply(
-            d.either("max", "min", "sub"), y, narrow(y, 0, y.shape[0] - 1, y.shape[0], -1) if d.chance(0.3) else -y + x
+            d.either("max", "min", "sub"), y, sliced(y, 0, y.shape[0] - 1, y.shape[0], -1) if d.chance(0.3) else -y + x
         )
     return y
 
@@ -86,7 +86,7 @@ def cut(d, x, axis):
     one, rest, few = dims.minimum(n, 1), dims.maximum(n - 1, 0), dims.minimum(n, d.either(2, 3, d.b))
     usual = [(0, n // 2), (n // 2, n - n // 2), (n - 1, n, -1), (0, (n + 1) // 2, 2), (1, (n + 1) // 3, 3), (one, rest)]
     rare = [(0, one), (rest, one), (n - few, few), (0, few), (n - 1, n // 2, -2), (0, 1), (0, 0), (rest, 2 * one, 0)]
-    return narrow(x, axis, *d.rng.choice(usual * 2 + rare))
+    return sliced(x, axis, *d.rng.choice(usual * 2 + rare))
 
 
 def view(d, x):
@@ -222,11 +222,11 @@ def shape_arithmetic(d):
             if y.dtype == BOOL
             else d.either(y, y, -y, apply("abs", y))
         )
-    y = reduce(d.either("add", "min", "max"), y, [0]) if d.chance(0.5) else narrow(y, 0, d.axis(x), 1)
+    y = reduce(d.either("add", "min", "max"), y, [0]) if d.chance(0.5) else sliced(y, 0, d.axis(x), 1)
     if d.chance(0.5):
         return y
     axis = d.axis(x)
-    return narrow(x, axis, 0, dims.clamp(dims_of(y, -20, 20)[0], 0, x.shape[axis]))
+    return sliced(x, axis, 0, dims.clamp(dims_of(y, -20, 20)[0], 0, x.shape[axis]))
 
 
 @move(2)
@@ -237,7 +237,7 @@ def size_from_data(d):
     if d.chance(0.3):
         return concat(d.shuffled([x, d.like(resized(x.shape, axis, size), x.dtype)]), axis)
     size = dims.minimum(size, x.shape[axis])
-    return narrow(x, axis, *d.either((0, size), (size, x.shape[axis] - size)))
+    return sliced(x, axis, *d.either((0, size), (size, x.shape[axis] - size)))
 
 
 def _grown(d, given, wanted):
@@ -295,6 +295,6 @@ def loop(d):
             body.inputs.append(log := Value(x.type.with_shape(*resized(x.shape, axis, symbol.dim))))
             pieces = [log, d.either(*state, *results, cut(d, log, axis))]
             body.outputs.append(concat(pieces if d.chance(0.8) else pieces[::-1], axis))
-    first += [] if axis is None else [narrow(x, axis, 0, d.either(0, x.shape[axis]))]
+    first += [] if axis is None else [sliced(x, axis, 0, d.either(0, x.shape[axis]))]
     op = While(body, () if axis is None else (symbol,))
     return list(builder().add(op, [rounds > 0, constant(np.int64(0)), *first])[2:])

@@ -7,10 +7,10 @@ from generated.draft import SOME_FLOATS, SOME_TYPES, move, resized
 from generated.moves import SOME_NUMBERS, cut, regrouped, view
 from generated.products import masks, queries
 
-from planish.frontends.shared.resampling import Resampler, Stretch
+from planish.frontends.shared.resampling import AxisResize, Resampler
 from planish.ir import dims
 from planish.ir.types import BOOL, F16, F32, F64, FLOATS, HALVES, I32, I64
-from planish.ops import Conv, Normalize, Slide, Softmax
+from planish.ops import Conv, Normalize, Softmax, WindowAxis
 from planish.ops.build import (
     apply,
     as_value,
@@ -20,9 +20,9 @@ from planish.ops.build import (
     gather,
     iota,
     matmul,
-    narrow,
     reduce,
     reshape,
+    sliced,
     transpose,
     where,
 )
@@ -113,17 +113,17 @@ def cut_and_joined(d):
     axis, step = d.axis(x), d.either(1, 1, 1, 2)
     count = x.shape[axis] // step
     half = d.either(count // 2, dims.minimum(count, 1))
-    first = narrow(x, axis, 0, half, step)
+    first = sliced(x, axis, 0, half, step)
     start, size, step = d.nearly((half * step, count - half, step), (0, count - half, step), (half, count - half, 1))
-    second = narrow(d.nearly(x, d.like(x.shape, x.dtype)), axis, start, size, step)
-    pieces = d.nearly([first, second], [second, first], [first, narrow(x, axis, 0, 0), second], [first, x, second])
+    second = sliced(d.nearly(x, d.like(x.shape, x.dtype)), axis, start, size, step)
+    pieces = d.nearly([first, second], [second, first], [first, sliced(x, axis, 0, 0), second], [first, x, second])
     joined = d.shared(concat(pieces, axis))
     if d.chance(0.4):
         joined = concat(d.shuffled([joined, d.like(joined.shape, x.dtype)]), d.nearly(axis, d.axis(x)))
     if d.chance(0.3):
         return joined
     places = [(0, half), (half, count - half), (1, dims.minimum(half, dims.maximum(count - 1, 0)))]
-    return narrow(joined, axis, *d.rng.choice(places)) if d.chance(0.6) else cut(d, joined, d.nearly(axis, d.axis(x)))
+    return sliced(joined, axis, *d.rng.choice(places)) if d.chance(0.6) else cut(d, joined, d.nearly(axis, d.axis(x)))
 
 
 @move(3)
@@ -141,7 +141,7 @@ def counting_gather(d):
         elif count == 1:
             index = sizes([start])
         else:
-            index = d.either(iota(count), narrow(iota(count + 2), 0, 2, count) + -2) + start
+            index = d.either(iota(count), sliced(iota(count + 2), 0, 2, count) + -2) + start
             index = d.nearly(index, index + iota(count), index / 2)
         trailing = d.nearly(len(lengths) - 1 - place, 0, place)
         index = reshape(index, () if count == 1 and d.chance(0.5) else (count, *[1] * trailing))
@@ -187,9 +187,9 @@ def spelled_gelu(d):
 def _resampled(d, x, axis):
     """As the front ends spell it."""
     factor, length = d.either(2, 3), x.shape[axis]
-    stretch = Stretch(axis, length, factor * length, constant(factor, F32), constant(1, F32))
+    resize = AxisResize(axis, length, factor * length, constant(factor, F32), constant(1, F32))
     resampler = Resampler(d.either("nearest", "linear", "cubic"), d.either("half_pixel", "asymmetric"), "floor")
-    return resampler(x, [stretch])
+    return resampler(x, [resize])
 
 
 @move(2)
@@ -208,7 +208,7 @@ def upsampled_channels(d):
         y = d.shared(d.either(low, blend, blend, where(share > 0, low, d.nearly(high, 1))))
     others = [d.like(resized(y.shape, 1, d.either(1, 4, 16)), y.dtype) for _ in range(d.either(0, 1, 2))]
     y = concat(d.shuffled([y, *others]), 1)
-    window = tuple(Slide(1, d.nearly(1, 2), 1, d.nearly(0, 1), size) for size in y.shape[2:])
+    window = tuple(WindowAxis(1, d.nearly(1, 2), 1, d.nearly(0, 1), size) for size in y.shape[2:])
     return Conv(window)(y, d.shared(d.constant((d.either(1, 5, 16), y.shape[1], *[1] * len(window)), y.dtype)))
 
 

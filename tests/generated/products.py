@@ -9,7 +9,7 @@ from planish.frontends.shared.convolution import conv_transpose
 from planish.frontends.shared.cutting import pad_with
 from planish.ir import dims
 from planish.ir.types import BF16, BOOL, F16, F32, FLOATS, I8, I16, I32, U8
-from planish.ops import Attention, Conv, MatMul, Pool, Slide
+from planish.ops import Attention, Conv, MatMul, Pool, WindowAxis
 from planish.ops.build import apply, broadcast, cast, gather, iota, matmul, reshape, transpose, where
 from planish.ops.folding import constant
 
@@ -145,7 +145,7 @@ def _window(d, x, is_wide=False):
         else:
             before = d.nearly(before, -1)
             outputs = dims.maximum((size + before + after - span) // stride + 1, 0)
-        window.append(Slide(taps, stride, dilation, before, outputs))
+        window.append(WindowAxis(taps, stride, dilation, before, outputs))
     return tuple(window)
 
 

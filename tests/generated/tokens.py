@@ -7,7 +7,7 @@ from generated.products import finished, matrix
 
 from planish.ir.types import BOOL, F16, F32, I32, I64
 from planish.ops import Attention, Normalize, Scan, Softmax
-from planish.ops.build import apply, broadcast, cast, gather, iota, matmul, narrow, reduce, reshape, transpose, where
+from planish.ops.build import apply, broadcast, cast, gather, iota, matmul, reduce, reshape, sliced, transpose, where
 from planish.ops.folding import constant
 
 _WIDTH = 8
@@ -54,7 +54,7 @@ def within_tokens(d):
         case 1:
             return transpose(matmul(d.constant((4, width), x.dtype), transpose(x, (0, 2, 1))), (0, 2, 1))
         case 2:
-            return x + narrow(d.like((1, length + d.either(0, 2), width), x.dtype), 1, d.nearly(0, 1), length)
+            return x + sliced(d.like((1, length + d.either(0, 2), width), x.dtype), 1, d.nearly(0, 1), length)
     column, row = reshape(x, (batch, length, width, 1)), reshape(x, (batch, length, 1, width))
     y = matmul(*d.shuffled([column, row]))
     return reshape(y, (batch, length, y.shape[2] * y.shape[3]))

@@ -3,8 +3,8 @@ import pytest
 from engines import check, engine_of, random, step_names, tensor, weights
 
 from planish.ir.types import BF16, F16, F64, I8, I32, I64, U64
-from planish.ops import Conv, Pool, Slide
-from planish.ops.build import apply, matmul, narrow, transpose
+from planish.ops import Conv, Pool, WindowAxis
+from planish.ops.build import apply, matmul, sliced, transpose
 
 ROWS = [{"m": m} for m in (0, 1, 2, 5, 6, 7, 13, 49, 300)]
 
@@ -36,7 +36,7 @@ def test_batch_axes_broadcast():
 
 def test_strided_operands():
     def function(a, b):
-        return matmul(narrow(transpose(a, (1, 0, 2)), 1, 6, 4, -2), narrow(b, 1, 1, 19, 2))
+        return matmul(sliced(transpose(a, (1, 0, 2)), 1, 6, 4, -2), sliced(b, 1, 1, 19, 2))
 
     check(function, tensor(7, "m", 9), tensor(9, 40), sizes=ROWS[:5])
 
@@ -58,7 +58,9 @@ def test_a_nan_stays_in_its_row():
 
 def window_for(x, taps, stride=1, dilation=1, before=0, after=0):
     reach = (taps - 1) * dilation + 1
-    return tuple(Slide(taps, stride, dilation, before, (n + before + after - reach) // stride + 1) for n in x.shape[2:])
+    return tuple(
+        WindowAxis(taps, stride, dilation, before, (n + before + after - reach) // stride + 1) for n in x.shape[2:]
+    )
 
 
 PICTURES = [dict(zip("nhw", s)) for s in [(1, 7, 7), (2, 9, 23), (0, 8, 8), (1, 40, 37)]]

@@ -3,7 +3,7 @@ import pytest
 from engines import HOST, check, engine_of, step_names, tensor, weights
 
 from planish.ir.types import BF16, F16, F32, I8, I16, I32, U8
-from planish.ops import BlockMatMul, Conv, MatMul, Slide
+from planish.ops import BlockMatMul, Conv, MatMul, WindowAxis
 from planish.ops.build import apply, cast
 from planish.ops.folding import constant
 
@@ -31,7 +31,7 @@ def test_every_pair_of_types_with_a_depth_that_ends_inside_a_group(any_target):
 def test_weights_at_the_edge_of_saturating(pair):
     def function(rows, picture):
         right = np.tile(np.array(pair, I8), 5)[:9, None].repeat(3, 1)
-        window = (Slide(2, 1, 1, 0, 1),)
+        window = (WindowAxis(2, 1, 1, 0, 1),)
         return MatMul(I32)(rows, constant(right)), Conv(window, 1, I32)(
             picture, constant(right.T[..., None] * np.array([1, 0], I8))
         )
@@ -54,7 +54,7 @@ def test_convolution_in_groups_with_padding(any_target):
     right = BF16 if left == BF16 else I8
 
     def function(x):
-        window = tuple(Slide(3, 1, 1, 1, size) for size in x.shape[2:])
+        window = tuple(WindowAxis(3, 1, 1, 1, size) for size in x.shape[2:])
         return Conv(window, 2, sums_for(left))(x, weights(12, 7, 3, 3, dtype=right))
 
     check(function, tensor(2, 14, "h", 5, dtype=left), sizes=[{"h": 1}, {"h": 6}], target=any_target)
@@ -62,7 +62,7 @@ def test_convolution_in_groups_with_padding(any_target):
 
 def test_depthwise_convolution_and_products_of_two_inputs():
     def function(x, a, b):
-        return Conv((Slide(3, 1, 1, 1, 9),), 20, I32)(x, weights(20, 1, 3, dtype=I8)), MatMul(I32)(a, b)
+        return Conv((WindowAxis(3, 1, 1, 1, 9),), 20, I32)(x, weights(20, 1, 3, dtype=I8)), MatMul(I32)(a, b)
 
     check(function, tensor(2, 20, 9, dtype=U8), tensor(3, 5, 7, dtype=U8), tensor(3, 7, 9, dtype=I8))
 
@@ -103,7 +103,7 @@ def test_blocks_of_weights(bits, target):
 
 def test_a_depth_that_only_the_weights_fix():
     def function(rows, picture):
-        window = (Slide(2, 1, 1, 0, 3),)
+        window = (WindowAxis(2, 1, 1, 0, 3),)
         return MatMul(I32)(rows, weights(5, 9, dtype=I8)), Conv(window, 2, I32)(picture, weights(4, 3, 2, dtype=I8))
 
     check(function, tensor(2, "k", dtype=U8), tensor(1, "c", 4, dtype=U8), sizes=[{"k": 5, "c": 6}])

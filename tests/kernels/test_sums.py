@@ -5,7 +5,7 @@ import pytest
 from engines import SCHEDULES, check, check_variants, random, tensor, weights
 
 from planish.ir.types import BF16, BOOL, F32, F64
-from planish.ops import Attention, Conv, MatMul, Normalize, Pool, Slide, Softmax
+from planish.ops import Attention, Conv, MatMul, Normalize, Pool, Softmax, WindowAxis
 from planish.ops.build import apply, matmul, transpose
 from planish.ops.folding import constant
 
@@ -38,14 +38,14 @@ def test_every_plan_of_a_deep_matmul_gives_the_same_bits(dtype, schedule):
 )
 def test_a_deep_convolution(outputs, channels, taps, groups):
     def function(x):
-        return Conv((Slide(taps, 1, 1, 1, 4),), groups)(x, constant(tenths(outputs, channels, taps)))
+        return Conv((WindowAxis(taps, 1, 1, 1, 4),), groups)(x, constant(tenths(outputs, channels, taps)))
 
     shape = 1, channels * groups, taps + 1
     check(function, tensor(*shape), feeds=[(tenths(*shape),), (random(shape),)], tolerance=EXACT)
 
 
 def test_a_long_pool():
-    function = Pool("add", (Slide(DEEP, 1, 1, 0, 2),))
+    function = Pool("add", (WindowAxis(DEEP, 1, 1, 0, 2),))
     check(function, tensor(1, 2, DEEP + 1), feeds=[(tenths(1, 2, DEEP + 1),)], tolerance=EXACT)
 
 

@@ -16,7 +16,7 @@ from planish.backends.cpu.kernels.dot_instructions import Dot
 from planish.backends.cpu.kernels.gemm import BLOCKINGS
 from planish.backends.cpu.targets import TARGETS
 from planish.ir.types import F32, I8, I32, U8
-from planish.ops import Attention, Conv, MatMul, Slide
+from planish.ops import Attention, Conv, MatMul, WindowAxis
 from planish.ops.build import apply, iota, matmul
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
@@ -64,7 +64,7 @@ def test_bytes_with_their_depth_in_parts():
 @pytest.mark.parametrize("schedule", [SCHEDULES["x86-64-v4"], SCHEDULES["x86-64"]])
 def test_every_variant_of_a_convolution_gives_the_same_bits(schedule, channels):
     def function(x):
-        return Conv((Slide(3, 1, 1, 1, 41), Slide(3, 1, 1, 1, 38)))(x, weights(48, channels, 3, 3))
+        return Conv((WindowAxis(3, 1, 1, 1, 41), WindowAxis(3, 1, 1, 1, 38)))(x, weights(48, channels, 3, 3))
 
     outputs = check_variants(function, tensor(2, channels, 41, 38), target=schedule)
     assert {variant.layouts[0] for variant in outputs} == {"HWC", "LINEAR"} or channels > 8

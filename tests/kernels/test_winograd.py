@@ -18,7 +18,7 @@ from engines import (
 
 from planish.ir.dims import Symbol
 from planish.ir.types import F32
-from planish.ops import Conv, Slide
+from planish.ops import Conv, WindowAxis
 from planish.ops.build import apply, reshape
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
@@ -29,7 +29,8 @@ MARKERS = [np.nan, np.inf, -3.4028235e38, 1e20, -9999]
 def convolution(channels, outputs, taps, dilations, before):
     def function(x):
         window = tuple(
-            Slide(t, 1, d, b, size + 2 * b - (t - 1) * d) for t, d, b, size in zip(taps, dilations, before, x.shape[2:])
+            WindowAxis(t, 1, d, b, size + 2 * b - (t - 1) * d)
+            for t, d, b, size in zip(taps, dilations, before, x.shape[2:])
         )
         y = Conv(window)(x, weights(outputs, channels, *taps))
         return apply("max", y + reshape(weights(outputs), (outputs, *[1] * len(taps))), 0)
@@ -96,7 +97,7 @@ def test_windows(channels, outputs, taps, dilations, before, shapes):
 )
 def test_windows_with_strides(taps, strides, shapes):
     def function(x):
-        slides = (Slide(t, s, 1, t // 2, (size + s - 1) // s) for t, s, size in zip(taps, strides, x.shape[2:]))
+        slides = (WindowAxis(t, s, 1, t // 2, (size + s - 1) // s) for t, s, size in zip(taps, strides, x.shape[2:]))
         return Conv(tuple(slides))(x, weights(21, 19, *taps))
 
     names = "nab"[: len(taps) + 1]
@@ -111,7 +112,7 @@ def test_other_widths_of_vector(schedule):
 
 def plain(filters, before=1):
     def function(x):
-        slides = (Slide(taps, 1, 1, before, size) for taps, size in zip(filters.shape[2:], x.shape[2:]))
+        slides = (WindowAxis(taps, 1, 1, before, size) for taps, size in zip(filters.shape[2:], x.shape[2:]))
         return Conv(tuple(slides))(x, constant(filters))
 
     return function

@@ -7,7 +7,7 @@ from engines import check, engine_of, graph_of, step_names, tensor, weights
 from planish import InputError, PlanishError
 from planish.ir.types import F32, I32, I64
 from planish.ops import Attention, Scan
-from planish.ops.build import apply, broadcast, cast, concat, dims_of, gather, iota, known_dims, matmul, narrow, reshape
+from planish.ops.build import apply, broadcast, cast, concat, dims_of, gather, iota, known_dims, matmul, reshape, sliced
 from planish.ops.folding import constant, sizes
 
 
@@ -38,7 +38,7 @@ def test_a_concat_that_grows_a_piece_at_a_time_copies_each_once():
 def test_nothing_is_written_into_a_concat_whose_sizes_wait_for_a_check():
     def function(x, length, filler):
         first = Scan("add", 0)(x)
-        rest = narrow(broadcast(filler, dims_of(length, 0, 100)), 0, 0, 8 - x.shape[0])
+        rest = sliced(broadcast(filler, dims_of(length, 0, 100)), 0, 0, 8 - x.shape[0])
         return concat([first, rest], 0)
 
     types = tensor("n"), tensor(1, dtype=I64), tensor(1)
@@ -80,7 +80,7 @@ def test_two_counts_that_overflow_are_not_equal():
     def function(x, given):
         columns, rows = dims_of(given, 0)
         table = reshape(x + iota(columns), (rows, columns))
-        return narrow(narrow(table, 0, rows - 1, 1), 1, 0, 1)
+        return sliced(sliced(table, 0, rows - 1, 1), 1, 0, 1)
 
     engine = engine_of(function, tensor("n", 1, dtype=I64), tensor(2, dtype=I64))
     x = np.arange(2048).reshape(-1, 1)

@@ -5,15 +5,15 @@ from engines import HOST, check, graph_of, step_names, tensor, weights
 
 from planish.backends.cpu.device import CpuDevice
 from planish.lowering import lower
-from planish.ops import Conv, Normalize, Slide
-from planish.ops.build import apply, concat, matmul, narrow, reduce, reshape, transpose
+from planish.ops import Conv, Normalize, WindowAxis
+from planish.ops.build import apply, concat, matmul, reduce, reshape, sliced, transpose
 
 ROWS = [{"n": 1}, {"n": 19}]
 PICTURES = [{"h": 5, "w": 9}]
 
 
 def conv(x, outputs, seed=1):
-    window = tuple(Slide(3, 1, 1, 1, size) for size in x.shape[2:])
+    window = tuple(WindowAxis(3, 1, 1, 1, size) for size in x.shape[2:])
     return Conv(window)(x, weights(outputs, x.shape[1], 3, 3, seed=seed))
 
 
@@ -28,7 +28,7 @@ def steps(function, *types, sizes=ROWS):
 def test_views_and_arithmetic_are_one_loop():
     def function(x):
         y = transpose(reshape(silu(x + 1), (x.shape[0], 4, 6)), (2, 0, 1))
-        return narrow(y, 0, 5, 3, -2) * 2
+        return sliced(y, 0, 5, 3, -2) * 2
 
     assert steps(function, tensor("n", 24)) == ["loop"]
 
@@ -65,8 +65,8 @@ def test_a_reduction_computes_its_operand():
 def test_a_split_copies_nothing():
     def function(x):
         half = x.shape[0] // 2
-        top, bottom = narrow(x, 0, 0, half), narrow(x, 0, half, x.shape[0] - half)
-        return [matmul(narrow(top, 1, 2, 8), weights(8, 5)), Normalize(1, 1e-5)(bottom)]
+        top, bottom = sliced(x, 0, 0, half), sliced(x, 0, half, x.shape[0] - half)
+        return [matmul(sliced(top, 1, 2, 8), weights(8, 5)), Normalize(1, 1e-5)(bottom)]
 
     assert steps(function, tensor("n", 12)) == ["matmul", "normalize"]
 
@@ -74,7 +74,7 @@ def test_a_split_copies_nothing():
 def test_producers_write_into_a_concat_channels_last():
     def function(x):
         skip = silu(conv(x, 16))
-        return conv(concat([skip, silu(conv(narrow(skip, 1, 8, 8), 8))], 1), 16)
+        return conv(concat([skip, silu(conv(sliced(skip, 1, 8, 8), 8))], 1), 16)
 
     engine = check(function, tensor(2, 3, "h", "w"), sizes=PICTURES)
     assert [(step.name, step.layout) for step in engine.steps] == [("conv", "HWC")] * 2 + [("winograd", "LINEAR")]

@@ -4,14 +4,14 @@ from passes.harness import B, T, assert_becomes, assert_stays, graph_of, numbers
 
 from planish.errors import InputError
 from planish.ir.types import F16, F32
-from planish.ops import Conv, MatMul, Slide
-from planish.ops.build import apply, concat, matmul, narrow, reshape, transpose
+from planish.ops import Conv, MatMul, WindowAxis
+from planish.ops.build import apply, concat, matmul, reshape, sliced, transpose
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.passes import optimize
 
 IMAGE, ROWS = tensor(B, 4, 4), tensor(B, T, 4)
-conv = Conv((Slide(3, 1, 1, 1, 4),), groups=2)
+conv = Conv((WindowAxis(3, 1, 1, 1, 4),), groups=2)
 
 
 def test_batch_norm_goes_into_the_convolution():
@@ -66,7 +66,7 @@ def test_siblings_become_slices_of_one_product():
     def merged(x):
         matrix = concat([weights(4, 6, seed=1), weights(4, 2), weights(4, 4, seed=3)], 1)
         y = matmul(x, matrix) + concat([weights(6, seed=1), constant([0, 0], F32), weights(4, seed=3)], 0)
-        return [heads(narrow(y, 2, start, size)) for start, size in [(0, 6), (6, 2), (8, 4)]]
+        return [heads(sliced(y, 2, start, size)) for start, size in [(0, 6), (6, 2), (8, 4)]]
 
     assert_becomes(
         lambda x: [heads(project(x, 1)), heads(matmul(x, weights(4, 2))), heads(project(x, 3, 4))], merged, ROWS

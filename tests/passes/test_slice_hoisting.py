@@ -5,7 +5,7 @@ from engines import assert_close, feed_of, graph_of, tensor, weights
 from planish.ir.types import I64
 from planish.ir.verify import verify
 from planish.ops import Attention, MatMul, Normalize, Softmax
-from planish.ops.build import apply, gather, iota, matmul, narrow, reshape
+from planish.ops.build import apply, gather, iota, matmul, reshape, sliced
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.passes.slice_hoisting import hoist_slices
@@ -33,7 +33,7 @@ def product_shapes(function, *types):
 
 @pytest.mark.parametrize("last", [False, True])
 def test_a_head_on_one_token_needs_all_tokens_only_for_keys_and_values(last):
-    shapes = product_shapes(lambda x: narrow(layer(x), 1, (x.shape[1] - 1) * last, 1), tensor("b", "t", 8))
+    shapes = product_shapes(lambda x: sliced(layer(x), 1, (x.shape[1] - 1) * last, 1), tensor("b", "t", 8))
     assert sorted(shape[1] for shape in shapes) == ["1"] * 5 + ["t"] * 2
 
 
@@ -45,7 +45,7 @@ def test_a_gather_of_one_token_per_row():
 
 
 def test_columns_that_nobody_reads():
-    assert product_shapes(lambda x: narrow(matmul(x, weights(8, 9)) + weights(9), 1, 7, 3, -2), tensor("t", 8)) == [
+    assert product_shapes(lambda x: sliced(matmul(x, weights(8, 9)) + weights(9), 1, 7, 3, -2), tensor("t", 8)) == [
         ("t", "3")
     ]
 
@@ -53,10 +53,10 @@ def test_columns_that_nobody_reads():
 @pytest.mark.parametrize(
     "head",
     [
-        lambda y: [narrow(y, 0, 0, 1), y],
-        lambda y: [narrow(y, 0, 0, 1), narrow(y, 0, y.shape[0] - 1, 1)],
-        lambda y: narrow(Softmax(0)(y), 0, 0, 1),
-        lambda y: narrow(reshape(y, (y.shape[0] * 2, 4)), 0, 0, 1),
+        lambda y: [sliced(y, 0, 0, 1), y],
+        lambda y: [sliced(y, 0, 0, 1), sliced(y, 0, y.shape[0] - 1, 1)],
+        lambda y: sliced(Softmax(0)(y), 0, 0, 1),
+        lambda y: sliced(reshape(y, (y.shape[0] * 2, 4)), 0, 0, 1),
         lambda y: gather(y, 0, constant(np.zeros(50, I64))),
     ],
     ids=["read whole", "read twice", "mixed", "regrouped", "enlarged"],

@@ -3,22 +3,22 @@ import pytest
 from engines import build
 from passes.harness import B, S, T, assert_stays, nodes_of, optimized, tensor, weights
 
-from planish.frontends.shared.resampling import Resampler, Stretch
+from planish.frontends.shared.resampling import AxisResize, Resampler
 from planish.ir.types import F32
-from planish.ops import Conv, Slide
+from planish.ops import Conv, WindowAxis
 from planish.ops.build import apply, as_value, concat, gather, iota
 
 
 def resized(x, mode, *sizes):
-    stretches = [
-        Stretch(axis, x.shape[axis], size, as_value(size, F32), as_value(x.shape[axis], F32))
+    resizes = [
+        AxisResize(axis, x.shape[axis], size, as_value(size, F32), as_value(x.shape[axis], F32))
         for axis, size in enumerate(sizes, 2)
     ]
-    return Resampler(mode, "half_pixel", "floor")(x, stretches)
+    return Resampler(mode, "half_pixel", "floor")(x, resizes)
 
 
 def conv(x, taps=1, stride=1, groups=1):
-    window = tuple(Slide(taps, stride, 1, taps // 2, (size + stride - 1) // stride) for size in x.shape[2:])
+    window = tuple(WindowAxis(taps, stride, 1, taps // 2, (size + stride - 1) // stride) for size in x.shape[2:])
     return Conv(window, groups)(x, weights(4, x.shape[1] // groups, *[taps] * len(window)))
 
 
@@ -42,8 +42,8 @@ def test_each_piece_of_a_concat_meets_its_own_weights():
 
 def test_a_no_data_pixel_does_not_reach_where_its_weight_is_zero():
     def function(x):
-        stretch = Stretch(2, 4, 8, as_value(8, F32), as_value(4, F32))
-        return conv(Resampler("linear", "asymmetric", "floor")(x, [stretch]))
+        resize = AxisResize(2, 4, 8, as_value(8, F32), as_value(4, F32))
+        return conv(Resampler("linear", "asymmetric", "floor")(x, [resize]))
 
     x = np.ones((1, 16, 4), F32)
     x[..., 2] = np.finfo(F32).min

@@ -9,8 +9,8 @@ from passes.harness import B, S, T, assert_becomes, assert_stays, graph_of, node
 from planish.errors import InputError
 from planish.ir import dims
 from planish.ir.types import BOOL, F32, I64
-from planish.ops import Conv, Gather, Slide
-from planish.ops.build import broadcast, cast, concat, gather, iota, matmul, narrow, reshape, transpose
+from planish.ops import Conv, Gather, WindowAxis
+from planish.ops.build import broadcast, cast, concat, gather, iota, matmul, reshape, sliced, transpose
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.passes import optimize
@@ -63,7 +63,7 @@ def test_any_chain_of_views_keeps_its_meaning(data):
                 x = broadcast(x, [2 if size == 1 and i == axis else size for i, size in enumerate(x.shape)])
                 factors.extend([2] * (x.type.size != dims.product(factors)))
             elif kind == "s" and isinstance(size := x.shape[axis], int):
-                x = narrow(x, axis, size - 1, math.ceil(size / 2), -2)
+                x = sliced(x, axis, size - 1, math.ceil(size / 2), -2)
             elif kind == "n":
                 x = -x
         return x
@@ -72,24 +72,24 @@ def test_any_chain_of_views_keeps_its_meaning(data):
 
 
 def test_slices_of_one_axis_merge():
-    assert_becomes(lambda x: narrow(narrow(x, 1, 8, 5, -2), 1, 1, 2, 3), lambda x: narrow(x, 1, 6, 2, -6), tensor(B, 9))
-    assert_stays(lambda x: narrow(narrow(x, 0, 1, 2), 1, 1, 2), tensor(4, 4))
+    assert_becomes(lambda x: sliced(sliced(x, 1, 8, 5, -2), 1, 1, 2, 3), lambda x: sliced(x, 1, 6, 2, -6), tensor(B, 9))
+    assert_stays(lambda x: sliced(sliced(x, 0, 1, 2), 1, 1, 2), tensor(4, 4))
 
 
 def test_a_slice_inside_one_piece_skips_the_concat():
     types = tensor(T), tensor(S)
-    assert_becomes(lambda x, y: narrow(concat([x, y], 0), 0, T, S), lambda x, y: y, *types)
-    assert_stays(lambda x, y: narrow(concat([x, y], 0), 0, 0, S), *types)
+    assert_becomes(lambda x, y: sliced(concat([x, y], 0), 0, T, S), lambda x, y: y, *types)
+    assert_stays(lambda x, y: sliced(concat([x, y], 0), 0, 0, S), *types)
 
 
 def test_adjacent_slices_rejoin():
     types = tensor(B, 6), tensor(B, 2)
     assert_becomes(
-        lambda x, y: concat([narrow(x, 1, 0, 2), narrow(x, 1, 2, 4), y], 1), lambda x, y: concat([x, y], 1), *types
+        lambda x, y: concat([sliced(x, 1, 0, 2), sliced(x, 1, 2, 4), y], 1), lambda x, y: concat([x, y], 1), *types
     )
-    assert_stays(lambda x, y: concat([narrow(x, 1, 2, 4), narrow(x, 1, 0, 2), y], 1), *types)
-    assert_stays(lambda x, y: concat([narrow(x, 1, 0, 2), narrow(x, 1, 3, 2), y], 1), *types)
-    assert_stays(lambda x, y: concat([narrow(x, 1, 0, 2), narrow(x, 1, 2, 2)], 0), *types)
+    assert_stays(lambda x, y: concat([sliced(x, 1, 2, 4), sliced(x, 1, 0, 2), y], 1), *types)
+    assert_stays(lambda x, y: concat([sliced(x, 1, 0, 2), sliced(x, 1, 3, 2), y], 1), *types)
+    assert_stays(lambda x, y: concat([sliced(x, 1, 0, 2), sliced(x, 1, 2, 2)], 0), *types)
 
 
 def test_nested_concats_flatten_unless_the_inner_one_is_needed():
@@ -105,7 +105,7 @@ def padded(x, axis, before, after, value=0.0):
 
 
 def conv(x, before=(1, 0), channels=2):
-    window = Slide(3, 1, 1, before[0], T + 2), Slide(2, 2, 1, before[1], 3)
+    window = WindowAxis(3, 1, 1, before[0], T + 2), WindowAxis(2, 2, 1, before[1], 3)
     return Conv(window)(x, weights(4, channels, 3, 2))
 
 
@@ -152,11 +152,11 @@ def test_a_gather_by_counting_is_a_view():
         lambda x: reshape(x, (B, 1, T)),
         tensor(B, T),
     )
-    assert_becomes(lambda x, _: gather(x, 0, iota(T) + 2), lambda x, _: narrow(x, 0, 2, T), tensor(9, 2), tensor(T))
-    assert_becomes(lambda x: gather(x, 1, constant(-1)), lambda x: reshape(narrow(x, 1, 4, 1), [B]), tensor(B, 5))
+    assert_becomes(lambda x, _: gather(x, 0, iota(T) + 2), lambda x, _: sliced(x, 0, 2, T), tensor(9, 2), tensor(T))
+    assert_becomes(lambda x: gather(x, 1, constant(-1)), lambda x: reshape(sliced(x, 1, 4, 1), [B]), tensor(B, 5))
     assert_becomes(
-        lambda x, _: gather(x, 0, narrow(constant(np.arange(9)[None]), 1, 0, T)),
-        lambda x, _: reshape(narrow(x, 0, 0, T), (1, T, 2)),
+        lambda x, _: gather(x, 0, sliced(constant(np.arange(9)[None]), 1, 0, T)),
+        lambda x, _: reshape(sliced(x, 0, 0, T), (1, T, 2)),
         tensor(9, 2),
         tensor(T),
     )

@@ -6,12 +6,12 @@ from engines import assert_close, build, graph_of, random, tensor
 
 from planish.ir.types import BF16, BOOL, F16, F32, I8, I16, I64
 from planish.ir.verify import verify
-from planish.ops import Attention, Conv, MatMul, Slide
+from planish.ops import Attention, Conv, MatMul, WindowAxis
 from planish.ops.build import apply, matmul
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.ops.products import FastProducts
-from planish.passes.quantization.lowering import Lowering, Ranges, modes_for
+from planish.passes.quantization.layers import ChannelRanges, Quantizer, modes_for
 from planish.precision.comparing import relative_error
 
 ERRORS = {"f16": 5e-4, "int16": 8e-4, "bf16": 4e-3, "int8": 2e-2}
@@ -24,7 +24,7 @@ def dense(weights):
 
 
 def convolution(groups=1):
-    window = (Slide(3, 1, 1, 1, 6), Slide(3, 2, 1, 1, 4))
+    window = (WindowAxis(3, 1, 1, 1, 6), WindowAxis(3, 2, 1, 1, 4))
     return graph_of(lambda x: Conv(window, groups)(x, constant(random((6, 8 // groups, 3, 3)))), tensor("n", 8, 6, 7))
 
 
@@ -34,8 +34,8 @@ def lowered(graph, mode, products=SHORTS, seen=None):
     ranges = {}
     if seen is not None:
         rows = np.moveaxis(seen, 1, -1).reshape(-1, seen.shape[1])
-        ranges = dict.fromkeys(mix, Ranges(rows.min(0), rows.max(0), rows.mean(0), len(rows)))
-    result = Lowering(products, ranges).apply(graph, mix)
+        ranges = dict.fromkeys(mix, ChannelRanges(rows.min(0), rows.max(0), rows.mean(0), len(rows)))
+    result = Quantizer(products, ranges).apply(graph, mix)
     verify(result)
     assert mix
     return result
@@ -92,7 +92,9 @@ def test_sums_of_shorts_cannot_overflow(depth):
 
 
 def test_windows_of_shorts_cannot_overflow():
-    graph = graph_of(lambda x: Conv((Slide(9, 1, 1, 4, 12),))(x, constant(np.ones((2, 8, 9), F32))), tensor(1, 8, 12))
+    graph = graph_of(
+        lambda x: Conv((WindowAxis(9, 1, 1, 4, 12),))(x, constant(np.ones((2, 8, 9), F32))), tensor(1, 8, 12)
+    )
     assert_close(*results(graph, "int16", np.ones((1, 8, 12), F32)), tolerance=1e-3)
 
 

@@ -13,7 +13,7 @@ from planish.backends.cpu.runtime.pool import PoolWord
 from planish.backends.cpu.targets import TARGETS
 from planish.errors import InputError
 from planish.ir.types import BF16, F16, F32, I8, I16, I32, I64, U8
-from planish.ops import Attention, Conv, MatMul, Normalize, Slide, Softmax
+from planish.ops import Attention, Conv, MatMul, Normalize, Softmax, WindowAxis
 from planish.ops.build import apply, cast, gather, iota, matmul, reduce
 
 QEMU = shutil.which("qemu-aarch64") or shutil.which("qemu-aarch64-static")
@@ -33,7 +33,7 @@ def emulator(request, tmp_path_factory):
 
 
 def convolution(x, kernel, groups=1, stride=1, sums=None):
-    window = tuple(Slide(3, stride, 1, 1, (size - 1) // stride + 1) for size in x.shape[2:])
+    window = tuple(WindowAxis(3, stride, 1, 1, (size - 1) // stride + 1) for size in x.shape[2:])
     return Conv(window, groups, sums)(x, kernel)
 
 

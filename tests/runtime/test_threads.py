@@ -8,14 +8,14 @@ import planish
 from planish import system
 from planish.backends.cpu.device import CpuDevice
 from planish.ir.types import F32
-from planish.ops import Attention, Conv, Normalize, Scan, Slide, Softmax
+from planish.ops import Attention, Conv, Normalize, Scan, Softmax, WindowAxis
 from planish.ops.build import iota, matmul, reduce, transpose
 from planish.ops.folding import constant
 
 
 def test_results_do_not_depend_on_the_thread_count():
     def function(rows, picture, q):
-        window = tuple(Slide(3, 1, 1, 1, size) for size in picture.shape[2:])
+        window = tuple(WindowAxis(3, 1, 1, 1, size) for size in picture.shape[2:])
         causal = iota(q.shape[1]) <= iota(q.shape[1], 1)
         return [
             matmul(rows, weights(1500, 70)),

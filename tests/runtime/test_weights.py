@@ -16,7 +16,7 @@ import planish
 from planish.ir.payload import Payload
 from planish.ir.program import Packing, Weight
 from planish.ir.types import BF16, F16, F32, I8, U8
-from planish.ops import Conv, Slide
+from planish.ops import Conv, WindowAxis
 from planish.ops.build import matmul
 from planish.ops.folding import constant
 from planish.runtime.weights import pack_weights, unpack
@@ -46,7 +46,7 @@ def test_unpacking_undoes_packing(packing):
 
 
 def convolution(x, kernel, groups=1):
-    return Conv(tuple(Slide(3, 1, 1, 1, size) for size in x.shape[2:]), groups)(x, constant(kernel))
+    return Conv(tuple(WindowAxis(3, 1, 1, 1, size) for size in x.shape[2:]), groups)(x, constant(kernel))
 
 
 def test_weights_that_were_widened_or_transformed_are_saved_as_they_came(tmp_path):

@@ -15,8 +15,8 @@ from planish.backends.cpu.device import CpuDevice
 from planish.codegen import Build, Trial
 from planish.ir.dims import Symbol
 from planish.ir.types import F32, I64, U8
-from planish.ops import Attention, BlockMatMul, Conv, Slide
-from planish.ops.build import cast, dims_of, matmul, narrow, reduce
+from planish.ops import Attention, BlockMatMul, Conv, WindowAxis
+from planish.ops.build import cast, dims_of, matmul, reduce, sliced
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.ops.operations import operations
@@ -120,7 +120,7 @@ def test_an_interrupt_keeps_what_was_measured(path):
 def test_sizes_that_depend_on_data_come_from_a_sample(path):
     def function(x, flags):
         (count,) = dims_of(reduce("add", cast(flags, I64), [0]), 0)
-        return matmul(narrow(x, 0, 0, count), weights(512, 512))
+        return matmul(sliced(x, 0, 0, count), weights(512, 512))
 
     graph = graph_of(function, tensor("m", 512), tensor("m", dtype=bool))
     feed = {"x0": np.zeros((300, 512), np.float32), "x1": np.arange(300) < 234}
@@ -158,7 +158,7 @@ def test_concurrent_builds_share_a_cache(path):
 
 def test_a_really_tuned_engine_is_right_and_the_same_file_with_a_warm_cache(path, tmp_path, capsys):
     def function(x):
-        return Conv(tuple(Slide(3, 1, 1, 1, size) for size in x.shape[2:]))(x, weights(16, 16, 3, 3))
+        return Conv(tuple(WindowAxis(3, 1, 1, 1, size) for size in x.shape[2:]))(x, weights(16, 16, 3, 3))
 
     graph, sizes = graph_of(function, tensor(1, 16, "h", 24)), {Symbol("h"): 20}
     with warnings.catch_warnings(action="error"), pytest.MonkeyPatch.context() as patch:
@@ -189,7 +189,7 @@ def in_blocks(x, columns):
         (matmul, [tensor(64, 12, 512, 64), tensor(64, 1, 64, 512)]),
         (lambda x: matmul(x, constant(np.broadcast_to(np.float32(1), (768, 250_000)))), [tensor(1, 768)]),
         (
-            lambda x: Conv((Slide(3, 1, 1, 1, 4), Slide(3, 1, 1, 1, 10**6)))(x, weights(32, 32, 3, 3)),
+            lambda x: Conv((WindowAxis(3, 1, 1, 1, 4), WindowAxis(3, 1, 1, 1, 10**6)))(x, weights(32, 32, 3, 3)),
             [tensor(3, 32, 4, 10**6)],
         ),
     ],
@@ -202,6 +202,6 @@ def test_huge_nodes_are_cut_down(function, types):
 
 
 def test_a_convolution_that_is_mostly_padding_is_tried_whole():
-    graph = graph_of(lambda x: Conv((Slide(3, 1, 512, 1024, 1124),))(x, weights(64, 64, 3)), tensor(1, 64, 100))
+    graph = graph_of(lambda x: Conv((WindowAxis(3, 1, 512, 1024, 1124),))(x, weights(64, 64, 3)), tensor(1, 64, 100))
     assert problem_of(graph.nodes[-1], {}, 10**7).scale == 1
     assert problem_of(graph.nodes[-1], {}, 10**6) is None

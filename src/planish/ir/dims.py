@@ -264,12 +264,12 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     if a == 1:
         return b
     for one, other in sorted([(a, b), (b, a)], key=lambda pair: complexity(pair[0])):
-        if stretches_never(one, other):
+        if never_broadcasts(one, other):
             return one
     return _from_atom(Call("broadcast", *sorted((a, b), key=str)))
 
 
-def stretches_never(size: Dim, other: Dim) -> bool:
+def never_broadcasts(size: Dim, other: Dim) -> bool:
     """Whether `size` can be 1 only when `other` is 1 too."""
     low, high = bounds(size)
     if size == other or not low <= 1 <= high:
@@ -278,9 +278,9 @@ def stretches_never(size: Dim, other: Dim) -> bool:
         case Symbol() as symbol:
             return substitute(other, {symbol: 1}) == 1
         case Call("broadcast", left, right):
-            return stretches_never(left, other) or stretches_never(right, other)
+            return never_broadcasts(left, other) or never_broadcasts(right, other)
         case Call("min", left, right):
-            return stretches_never(left, other) and stretches_never(right, other)
+            return never_broadcasts(left, other) and never_broadcasts(right, other)
     return False
 
 

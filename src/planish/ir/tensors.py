@@ -78,7 +78,7 @@ class Apply:
 
 
 @dataclass(frozen=True)
-class Core:
+class Accumulator:
     """In a kernel's epilogue: the element that the kernel itself has just computed."""
 
     dtype: DType
@@ -94,7 +94,7 @@ class Store:
         return self.target.dtype
 
 
-Expr: TypeAlias = Position | Load | Literal | Apply | Core | Store
+Expr: TypeAlias = Position | Load | Literal | Apply | Accumulator | Store
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -181,7 +181,7 @@ class Tensor:
         new_axes = len(shape) - self.rank
         # min(size - 1, 1) is 0 for a size that turns out to be 1 at run time, and else 1.
         factors = [
-            0 if size == 1 else 1 if dims.stretches_never(size, wanted) else dims.minimum(size - 1, 1)
+            0 if size == 1 else 1 if dims.never_broadcasts(size, wanted) else dims.minimum(size - 1, 1)
             for size, wanted in zip(self.shape, shape[new_axes:])
         ]
         return self._restrided(shape, lambda old: [*[0] * new_axes, *(a * b for a, b in zip(old, factors))])

@@ -45,7 +45,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Whole:
+class OpaqueCall:
     """A kernel that takes all operands, and fills all results, as dense row-major memory."""
 
     kernel: Hashable
@@ -55,7 +55,7 @@ class Whole:
 class Candidate:
     """One way to run a node. The first that a back end lists is its rule's, and a timing may choose another."""
 
-    choice: Choice | Whole
+    choice: Choice | OpaqueCall
     tactic: int = 0  # the number that users see
     layouts: tuple[Layout, ...] = ()  # that suit its inputs and its output, where those are not all LINEAR
     is_promising: bool = False  # and so is tried in a quick build

@@ -23,15 +23,15 @@ from planish.ir.program import (
     SetSizes,
     Swap,
 )
-from planish.ir.tensors import Apply, Buffer, Core, Expr, IndexFault, Literal, Position, Tensor, dense_strides
+from planish.ir.tensors import Accumulator, Apply, Buffer, Expr, IndexFault, Literal, Position, Tensor, dense_strides
 from planish.ir.types import BOOL, I64, DType
-from planish.lowering.candidates import AsView, Choose, Kernels, Whole
+from planish.lowering.candidates import AsView, Choose, Kernels, OpaqueCall
 from planish.lowering.fusion import POINTWISE, fused_values, is_unwieldy
 from planish.lowering.placement import Destination, Placement, converted
 from planish.ops.control import sizes_taken
 
 # These cost nothing to evaluate again, so they are never stored for their own sake.
-_FREE = (ops.Iota, ops.Sizes, ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
+_FREE = (ops.Iota, ops.ShapeTensor, ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
 _COMPOSING = (*_FREE, *POINTWISE, ops.Gather)
 
 
@@ -99,7 +99,7 @@ class _Scheduler:
         match node.op:
             case ops.Iota(size):
                 return Tensor((size,), Position((1,)))
-            case ops.Sizes(elements, shape, dtype):
+            case ops.ShapeTensor(elements, shape, dtype):
                 return _tensor_of_sizes(elements, shape, dtype)
             case ops.Elementwise() | ops.Cast() | ops.Bitcast():
                 y = node.output
@@ -129,7 +129,7 @@ class _Scheduler:
             case ops.Bind(symbols):
                 self.read_from.update(dict.fromkeys(symbols, node.inputs[0]))
                 here.block.append(ReadSizes(symbols, here.operand(node.inputs[0], AsView(I64))))
-            case ops.Draw(symbol, repeatable):
+            case ops.Seed(symbol, repeatable):
                 here.block.append(DrawNumber(symbol, repeatable))
             case ops.Concat():
                 here.tensors[node.output] = here.home(node.output)
@@ -151,7 +151,7 @@ class _Scheduler:
 
     def emit_kernel(self, here: Placement, node: Node) -> None:
         candidate = self.choose(node)
-        if isinstance(choice := candidate.choice, Whole):
+        if isinstance(choice := candidate.choice, OpaqueCall):
             operands = tuple(map(here.row_major, node.inputs))
             results = tuple(map(here.row_major_home, node.outputs))
             here.block.append(CallKernel(node.op, choice.kernel, operands, results, node.sources))
@@ -159,7 +159,7 @@ class _Scheduler:
             return
         operands, y = (*map(here.operand, node.inputs, choice.needs), *map(here.weight, choice.weights)), node.output
         here.tensors[y] = here.home(y)
-        epilogue = converted(Core(choice.dtype), y.dtype)
+        epilogue = converted(Accumulator(choice.dtype), y.dtype)
         here.launch(choice.kernel, operands, here.home(y), epilogue, here.sources_for(y), node, candidate.tactic)
 
     def indexed(

@@ -9,13 +9,13 @@ from planish.ops.host import HostOp, Strings
 from planish.ops.indexing import Gather, Scatter
 from planish.ops.products import Attention, BlockMatMul, MatMul, PackedAttention
 from planish.ops.reductions import ArgSort, Normalize, Reduce, Scan, Softmax
-from planish.ops.sources import Bind, Constant, Draw, Iota, Sizes
+from planish.ops.sources import Bind, Constant, Iota, Seed, ShapeTensor
 from planish.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
-from planish.ops.windows import Conv, Pool, Slide
+from planish.ops.windows import Conv, Pool, WindowAxis
 
 __all__ = [
     "ArgSort", "Attention", "Bind", "Bitcast", "BlockMatMul", "Broadcast", "Cast", "Check", "Concat", "Constant",
-    "Conv", "Draw", "Elementwise", "Gather", "HostOp", "If", "Iota", "MatMul", "Normalize", "PackedAttention",
-    "Pool", "Reduce", "Reshape", "Scan",
-    "Scatter", "Sizes", "Slice", "Slide", "Softmax", "Strings", "TorchOp", "Transpose", "While", "strings",
+    "Conv", "Elementwise", "Gather", "HostOp", "If", "Iota", "MatMul", "Normalize", "PackedAttention", "Pool", "Reduce",
+    "Reshape", "Scan", "Scatter", "Seed", "ShapeTensor", "Slice", "Softmax", "Strings", "TorchOp", "Transpose", "While",
+    "WindowAxis", "strings",
 ]  # fmt: skip

@@ -16,7 +16,7 @@ from planish.ops.folding import array_of, constant, elements_of, fold, sizes
 from planish.ops.indexing import Gather
 from planish.ops.products import MatMul
 from planish.ops.reductions import Combiner, Reduce
-from planish.ops.sources import Bind, Iota, Sizes
+from planish.ops.sources import Bind, Iota, ShapeTensor
 from planish.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
 
 # Each element of a list of sizes becomes a symbol.
@@ -65,7 +65,7 @@ class GraphBuilder(Builder):
             self._facts, self._read = outer
 
     def simplify(self, node: Node) -> Value | None:
-        if isinstance(op := node.op, Sizes) and (elements := tuple(map(settled, op.elements))) != op.elements:
+        if isinstance(op := node.op, ShapeTensor) and (elements := tuple(map(settled, op.elements))) != op.elements:
             return sizes(np.array(elements, object).reshape(op.shape), op.dtype)
         return fold(node)
 
@@ -129,7 +129,7 @@ def broadcast(x: Value, shape: Iterable[Dim]) -> Value:
     return Broadcast(tuple(shape))(x)
 
 
-def narrow(x: Value, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Value:
+def sliced(x: Value, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Value:
     return Slice(axis_of(axis, x.rank), start, size, step)(x)
 
 

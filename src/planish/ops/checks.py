@@ -73,7 +73,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def require_stretchable(shape: Shape, to: Shape) -> None:
+def require_broadcastable(shape: Shape, to: Shape) -> None:
     """Broadcasting in one direction."""
     expect(len(shape) <= len(to), f"the shape {shape} does not broadcast to {to}")
     for size, wanted in zip(reversed(shape), reversed(to)):

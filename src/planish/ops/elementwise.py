@@ -13,7 +13,7 @@ from planish.ops.checks import broadcast_shapes, expect, expect_dtype
 
 
 @dataclass(frozen=True)
-class Function:
+class ScalarFunction:
     arity: int
     dtypes: tuple[DType, ...]
     meaning: Callable[..., Any]  # floats arrive as float64
@@ -40,32 +40,32 @@ _erfc = np.vectorize(math.erfc, otypes=[F64])
 _BITS = (BOOL, *INTEGERS)
 _LIKE_NUMPY = "sqrt exp expm1 log log1p floor ceil sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 
-FUNCTIONS: dict[str, Function] = {
-    "add": Function(2, NUMBERS, np.add, commutes=True),
-    "sub": Function(2, NUMBERS, np.subtract),
-    "mul": Function(2, NUMBERS, np.multiply, commutes=True),
-    "div": Function(2, NUMBERS, _divide),
-    "rem": Function(2, NUMBERS, np.fmod),  # has the sign of the dividend
-    "pow": Function(2, NUMBERS, _power),
-    "min": Function(2, ORDERED, np.minimum, commutes=True),  # NaN wins
-    "max": Function(2, ORDERED, np.maximum, commutes=True),
-    "neg": Function(1, NUMBERS, np.negative),
-    "abs": Function(1, NUMBERS, np.abs),
-    "and": Function(2, _BITS, np.bitwise_and, commutes=True),
-    "or": Function(2, _BITS, np.bitwise_or, commutes=True),
-    "xor": Function(2, _BITS, np.bitwise_xor, commutes=True),
-    "not": Function(1, _BITS, np.invert),
-    "shl": Function(2, INTEGERS, np.left_shift),  # a count outside the width shifts everything out
-    "shr": Function(2, INTEGERS, np.right_shift),
-    "eq": Function(2, (*ORDERED, STRING), np.equal, commutes=True, compares=True),
-    "lt": Function(2, NUMBERS, np.less, compares=True),
-    "le": Function(2, NUMBERS, np.less_equal, compares=True),
-    "where": Function(3, DTYPES, np.where),
-    "round": Function(1, FLOATS, np.rint),  # ties go to even
-    "erf": Function(1, FLOATS, _erf),
-    "gelu": Function(1, FLOATS, lambda x: x * 0.5 * _erfc(-x / math.sqrt(2))),
-    "sigmoid": Function(1, FLOATS, lambda x: 1 / (1 + np.exp(-x))),
-    **{name: Function(1, FLOATS, getattr(np, name)) for name in _LIKE_NUMPY.split()},
+FUNCTIONS: dict[str, ScalarFunction] = {
+    "add": ScalarFunction(2, NUMBERS, np.add, commutes=True),
+    "sub": ScalarFunction(2, NUMBERS, np.subtract),
+    "mul": ScalarFunction(2, NUMBERS, np.multiply, commutes=True),
+    "div": ScalarFunction(2, NUMBERS, _divide),
+    "rem": ScalarFunction(2, NUMBERS, np.fmod),  # has the sign of the dividend
+    "pow": ScalarFunction(2, NUMBERS, _power),
+    "min": ScalarFunction(2, ORDERED, np.minimum, commutes=True),  # NaN wins
+    "max": ScalarFunction(2, ORDERED, np.maximum, commutes=True),
+    "neg": ScalarFunction(1, NUMBERS, np.negative),
+    "abs": ScalarFunction(1, NUMBERS, np.abs),
+    "and": ScalarFunction(2, _BITS, np.bitwise_and, commutes=True),
+    "or": ScalarFunction(2, _BITS, np.bitwise_or, commutes=True),
+    "xor": ScalarFunction(2, _BITS, np.bitwise_xor, commutes=True),
+    "not": ScalarFunction(1, _BITS, np.invert),
+    "shl": ScalarFunction(2, INTEGERS, np.left_shift),  # a count outside the width shifts everything out
+    "shr": ScalarFunction(2, INTEGERS, np.right_shift),
+    "eq": ScalarFunction(2, (*ORDERED, STRING), np.equal, commutes=True, compares=True),
+    "lt": ScalarFunction(2, NUMBERS, np.less, compares=True),
+    "le": ScalarFunction(2, NUMBERS, np.less_equal, compares=True),
+    "where": ScalarFunction(3, DTYPES, np.where),
+    "round": ScalarFunction(1, FLOATS, np.rint),  # ties go to even
+    "erf": ScalarFunction(1, FLOATS, _erf),
+    "gelu": ScalarFunction(1, FLOATS, lambda x: x * 0.5 * _erfc(-x / math.sqrt(2))),
+    "sigmoid": ScalarFunction(1, FLOATS, lambda x: 1 / (1 + np.exp(-x))),
+    **{name: ScalarFunction(1, FLOATS, getattr(np, name)) for name in _LIKE_NUMPY.split()},
 }
 
 

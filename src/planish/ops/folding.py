@@ -15,7 +15,7 @@ from planish.ops.elementwise import Bitcast, Cast, Elementwise
 from planish.ops.host import Strings
 from planish.ops.indexing import Gather
 from planish.ops.reductions import Reduce
-from planish.ops.sources import Constant, Sizes
+from planish.ops.sources import Constant, ShapeTensor
 from planish.ops.views import Broadcast, Concat, Reshape, Slice, Transpose, fixed
 
 # A tensor of up to this many elements may be a shape, and may be made by folding however small its operands are.
@@ -39,7 +39,7 @@ def sizes(elements: Any, dtype: DType = I64) -> Value:
     """A tensor of a dimension or of nested lists of them."""
     array = np.array(elements, object)
     flat = tuple(item if isinstance(item, dims.Polynomial) else int(item) for item in array.flat)
-    op = Sizes(flat, array.shape, dtype)
+    op = ShapeTensor(flat, array.shape, dtype)
     return op() if dims.symbols(*flat) else constant(op.reference())
 
 
@@ -50,7 +50,7 @@ def array_of(value: Value) -> Array | None:
 
 def elements_of(value: Value) -> Array | None:
     """The contents of a small integer or boolean tensor as an object array of Dims, if they are known as such."""
-    if isinstance(value.op, Sizes):
+    if isinstance(value.op, ShapeTensor):
         return np.array(value.op.elements, object).reshape(value.op.shape)
     array = array_of(value)
     if array is None or array.size > SMALL or array.dtype not in (BOOL, *INTEGERS):

@@ -10,7 +10,7 @@ from planish.ir import dims
 from planish.ir.dims import Shape
 from planish.ir.graph import Op
 from planish.ir.types import I32, I64, Array, TensorType
-from planish.ops.checks import broadcast_shapes, expect, expect_axes, expect_dtype, require, require_stretchable
+from planish.ops.checks import broadcast_shapes, expect, expect_axes, expect_dtype, require, require_broadcastable
 from planish.ops.elementwise import FUNCTIONS
 
 
@@ -70,7 +70,7 @@ class Scatter(Op):
 
     def infer(self, x: TensorType, updates: TensorType, *indices: TensorType) -> TensorType:
         expect_dtype(FUNCTIONS[self.combine].dtypes if self.combine else (x.dtype,), x, updates)
-        require_stretchable(updates.shape, indexed_shape(x, self.axis, indices))
+        require_broadcastable(updates.shape, indexed_shape(x, self.axis, indices))
         return x
 
     def reference(self, x: Array, updates: Array, *indices: Array) -> Array:

@@ -19,7 +19,7 @@ from planish.ir.dims import Dim, Symbol
 from planish.ir.graph import Value, builder
 from planish.ir.types import I64, Array, DType, TensorType
 from planish.ir.variants import Variant
-from planish.ops.build import cast, narrow, reshape, where
+from planish.ops.build import cast, reshape, sliced, where
 from planish.ops.checks import require
 from planish.ops.host import HostOp
 from planish.ops.sources import Bind
@@ -162,7 +162,7 @@ class Plugin(Configurable):
             require(bound - symbol.dim, "a plugin gave a size that is not between 0 and its upper bound, {}", bound)
         for number, (output, result) in enumerate(zip(self.use.outputs, self.results)):
             for axis in output.varying_axes:
-                wholes[number] = narrow(wholes[number], axis, 0, result.shape[axis])
+                wholes[number] = sliced(wholes[number], axis, 0, result.shape[axis])
         return tuple(wholes)
 
     def linked(self) -> Plugin:

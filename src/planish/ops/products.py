@@ -7,7 +7,7 @@ import numpy as np
 from planish.ir.dims import Dim, floordiv
 from planish.ir.graph import Op
 from planish.ir.types import BOOL, F32, F64, FLOATS, HALVES, I8, I16, I32, I64, NUMBERS, U8, Array, DType, TensorType
-from planish.ops.checks import broadcast_shapes, expect, expect_dtype, require_equal, require_stretchable
+from planish.ops.checks import broadcast_shapes, expect, expect_dtype, require_broadcastable, require_equal
 from planish.ops.elementwise import widened
 from planish.ops.reductions import softmax
 
@@ -116,7 +116,7 @@ class Attention(Op):
         for a, b in [(batch, k.shape[0]), (width, k.shape[3]), (heads, whole_groups), *zip(k.shape[:3], v.shape)]:
             require_equal(a, b, message, q.shape, k.shape, v.shape)
         for mask in (bias, keep):
-            require_stretchable(mask.shape, (batch, heads, queries, k.shape[1]))
+            require_broadcastable(mask.shape, (batch, heads, queries, k.shape[1]))
         return q.with_shape(batch, queries, heads, v.shape[3])
 
     def reference(self, q: Array, k: Array, v: Array, bias: Array, keep: Array) -> Array:

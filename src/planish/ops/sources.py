@@ -12,7 +12,7 @@ from planish.ir.payload import Payload
 from planish.ir.types import BOOL, I64, INTEGERS, Array, DType, TensorType
 from planish.ops.checks import expect, require
 
-DRAW_LIMIT = 2**62
+SEED_LIMIT = 2**62
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Constant(Op):
 
 
 @dataclass(frozen=True)
-class Sizes(Op):
+class ShapeTensor(Op, wire_name="Sizes"):
     """A small integer or boolean tensor whose elements are dimensions: what is left of a shape computation."""
 
     elements: tuple[Dim, ...]
@@ -75,7 +75,7 @@ class Bind(Op):
 
 
 @dataclass(frozen=True)
-class Draw(Op):
+class Seed(Op, wire_name="Draw"):
     """Give a symbol a number that no other draw gives, in this run or another, to seed a hash with.
 
     If `repeatable`, the n-th run of every engine draws the same numbers.
@@ -89,8 +89,8 @@ class Draw(Op):
         return (self.symbol,)
 
     def infer(self) -> tuple[TensorType, ...]:
-        expect((self.symbol.low, self.symbol.high) == (0, DRAW_LIMIT), "a drawn symbol must allow every number")
+        expect((self.symbol.low, self.symbol.high) == (0, SEED_LIMIT), "a drawn symbol must allow every number")
         return ()
 
     def reference(self) -> dict[Symbol, int]:
-        return {self.symbol: secrets.randbelow(DRAW_LIMIT)}
+        return {self.symbol: secrets.randbelow(SEED_LIMIT)}

@@ -4,7 +4,7 @@ from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Value
 from planish.ir.types import DType
 from planish.ir.variants import ARRANGEMENTS, Layout, Variant
-from planish.ops.build import broadcast, cast, concat, move_axis, narrow, reshape
+from planish.ops.build import broadcast, cast, concat, move_axis, reshape, sliced
 from planish.ops.folding import Opaque, constant
 
 
@@ -61,5 +61,5 @@ def from_form(x: Value, dtype: DType, layout: Layout, shape: Shape) -> Value:
             x = move_axis(x, -1, axis)
         else:
             x = reshape(move_axis(x, -1, axis + 1), (*shape[:axis], x.shape[axis] * block, *shape[axis + 1 :]))
-        x = narrow(x, axis, 0, shape[axis])
+        x = sliced(x, axis, 0, shape[axis])
     return cast(x, dtype)

@@ -9,7 +9,7 @@ from planish.ir import dims
 from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Op
 from planish.ir.types import Array, TensorType
-from planish.ops.checks import expect, expect_axes, expect_dtype, require, require_equal, require_stretchable
+from planish.ops.checks import expect, expect_axes, expect_dtype, require, require_broadcastable, require_equal
 
 
 def fixed(shape: Shape) -> tuple[int, ...]:
@@ -55,7 +55,7 @@ class Broadcast(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         _require_sizes(self.shape, x)
-        require_stretchable(x.shape, self.shape)
+        require_broadcastable(x.shape, self.shape)
         return x.with_shape(*self.shape)
 
     def reference(self, x: Array) -> Array:

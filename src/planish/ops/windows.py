@@ -18,9 +18,9 @@ from planish.ops.reductions import identity
 from planish.ops.views import fixed
 
 
-@records.stored
+@records.stored_as("Slide")
 @dataclass(frozen=True)
-class Slide:
+class WindowAxis:
     """On one axis, output i reads the inputs i * stride - before + t * dilation, for each tap t.
 
     Whatever lies outside the input is padding. Saying how many outputs there are settles the padding at the far end,
@@ -39,7 +39,7 @@ class Slide:
         return (self.outputs - 1) * self.stride - self.before + (self.taps - 1) * self.dilation
 
 
-def _output_sizes(window: tuple[Slide, ...], x: TensorType) -> Shape:
+def _output_sizes(window: tuple[WindowAxis, ...], x: TensorType) -> Shape:
     expect(x.rank == len(window) + 2, f"a window over {len(window)} axes does not fit {x}")
     for slide in window:
         expect(
@@ -49,7 +49,7 @@ def _output_sizes(window: tuple[Slide, ...], x: TensorType) -> Shape:
     return tuple(slide.outputs for slide in window)
 
 
-def _taps(window: tuple[Slide, ...], x: Array, padding: float) -> Iterator[tuple[tuple[int, ...], Array]]:
+def _taps(window: tuple[WindowAxis, ...], x: Array, padding: float) -> Iterator[tuple[tuple[int, ...], Array]]:
     """Each tap, with what it sees from every output position."""
     padded = np.pad(x, [(0, 0), (0, 0), *[(0, 1)] * len(window)], constant_values=np.array(padding, x.dtype))
     for tap in itertools.product(*(range(slide.taps) for slide in window)):
@@ -65,7 +65,7 @@ def _taps(window: tuple[Slide, ...], x: Array, padding: float) -> Iterator[tuple
 class Conv(Op):
     """Weights are [outputs, channels / groups, *taps], and padding is zero."""
 
-    window: tuple[Slide, ...]
+    window: tuple[WindowAxis, ...]
     groups: int = 1
     sums: DType | None = None  # as in MatMul
 
@@ -94,7 +94,7 @@ class Pool(Op):
     """The sum or the maximum of each window, without its padding. An average divides afterwards."""
 
     combiner: Literal["add", "max"]
-    window: tuple[Slide, ...]
+    window: tuple[WindowAxis, ...]
 
     def infer(self, x: TensorType) -> TensorType:
         expect_dtype(NUMBERS, x)

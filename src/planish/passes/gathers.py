@@ -8,7 +8,7 @@ from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ops import Elementwise, Gather, Iota, Reshape, Slice
-from planish.ops.build import broadcast, narrow, reshape
+from planish.ops.build import broadcast, reshape, sliced
 from planish.ops.folding import array_of, elements_of
 from planish.passes.broadcasts import aligned, unexpanded
 from planish.passes.rules import Declined, Outcome, rewrite
@@ -53,7 +53,7 @@ def gather_as_view(gather: Gather, result: Value) -> Outcome:
     picked = [dims.product(sizes) for sizes in zip(*shapes)]
     shape = (*x.shape[: gather.axis], *picked, *x.shape[gather.axis + len(indices) :])
     for cut in cuts:
-        x = narrow(x, *cut)
+        x = sliced(x, *cut)
     return broadcast(reshape(x, shape), result.shape)
 
 

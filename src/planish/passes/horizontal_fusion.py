@@ -9,7 +9,7 @@ from planish.ir.graph import Graph, Node, Value, builder
 from planish.ir.rewrite import rebuild
 from planish.ir.types import Array
 from planish.ops import Attention, Elementwise, MatMul, Reshape, Slice, Transpose
-from planish.ops.build import GraphBuilder, matmul, narrow
+from planish.ops.build import GraphBuilder, matmul, sliced
 from planish.ops.folding import array_of, constant
 
 
@@ -75,5 +75,5 @@ def _merge(x: Value, family: list[_Projection]) -> Iterator[tuple[Node, Value]]:
             merged += constant(np.concatenate(biases))
     for i, member in enumerate(family):
         with builder().standing_for(*(source for node in member.nodes for source in node.sources)):
-            part = narrow(merged, -1, sum(widths[:i]), widths[i])
+            part = sliced(merged, -1, sum(widths[:i]), widths[i])
         yield from ((node, part) for node in member.nodes)

@@ -7,7 +7,7 @@ from planish.ir.convention import Convention, Unpadding, plain_parcels
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
 from planish.ir.types import BOOL, ORDERED, STRING, TensorType
-from planish.ops.build import GraphBuilder, cast, narrow, reshape, where
+from planish.ops.build import GraphBuilder, cast, reshape, sliced, where
 from planish.passes.padding import remove_padding
 from planish.passes.padding.tokens import Tokens
 
@@ -51,11 +51,11 @@ def with_ragged_ports(graph: Graph, mask: str) -> tuple[Graph, str]:
         elif at_once and unpadded.kept is not None:
             wanted = _WANTS_PACKED.dim
             graph.add_input("#ragged", TensorType(BOOL, (wanted, 0)))
-            graph.add_output("#kept", narrow(unpadded.kept, 0, 0, flags.shape[0] * wanted))
+            graph.add_output("#kept", sliced(unpadded.kept, 0, 0, flags.shape[0] * wanted))
             for name in outputs:
                 i, packed = graph.output_names.index(name), unpadded.token_outputs[name]
-                graph.outputs[i] = narrow(graph.outputs[i], 0, 0, flags.shape[0] * (1 - wanted))
-                graph.add_output(f"#packed {name}", narrow(packed, 0, 0, packed.shape[0] * wanted))
+                graph.outputs[i] = sliced(graph.outputs[i], 0, 0, flags.shape[0] * (1 - wanted))
+                graph.add_output(f"#packed {name}", sliced(packed, 0, 0, packed.shape[0] * wanted))
     graph.convention = replace(convention, unpadding=Unpadding(mask, inputs, outputs, at_once), signature=signature)
     notes = unpadded.notes[:_MOST_NOTES]
     notes += [f"So it is in {len(unpadded.notes) - _MOST_NOTES} more places."] * (len(unpadded.notes) > _MOST_NOTES)

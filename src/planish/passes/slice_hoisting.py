@@ -12,7 +12,7 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Graph, Node, Value, builder
 from planish.ir.rewrite import rebuild
 from planish.ops.build import GraphBuilder, broadcast, reshape
-from planish.passes.padding.axes import Blocked, Role, axes_of, operand_axes, stretched
+from planish.passes.padding.axes import Blocked, Role, axes_of, broadcast_axes, operand_axes
 
 # A pick is rebuilt by recursion, so it moves past this many nodes at most.
 _FURTHEST = 100
@@ -110,7 +110,7 @@ def _operand_axes(node: Node, axis: int) -> list[int | None] | None:
     try:
         if isinstance(node.op, ops.Attention) and axis == 1:
             scores = (y.shape[0], y.shape[2], size, node.inputs[1].shape[1])
-            masks = (stretched(mask.shape, scores, axes_of(scores, {2: Role.TOKEN})) for mask in node.inputs[3:])
+            masks = (broadcast_axes(mask.shape, scores, axes_of(scores, {2: Role.TOKEN})) for mask in node.inputs[3:])
             found = [axes, (), (), *masks]
         else:
             found = operand_axes(node, axes)

@@ -9,8 +9,8 @@ from planish.ir import dims
 from planish.ir.dims import Shape
 from planish.ir.graph import Graph, Value
 from planish.ir.types import F32, F64, Array
-from planish.ops import Concat, Conv, Elementwise, Gather, Slide
-from planish.ops.build import concat, narrow
+from planish.ops import Concat, Conv, Elementwise, Gather, WindowAxis
+from planish.ops.build import concat, sliced
 from planish.ops.folding import array_of, constant
 from planish.passes.broadcasts import aligned
 from planish.passes.rules import Declined, Outcome, apply_rules, readers, rewrite
@@ -56,7 +56,7 @@ def convolve_before_upsampling(conv: Conv, x: Value, weights: Value, result: Val
 
 
 def _pointwise(x: Value) -> Conv:
-    return Conv(tuple(Slide(1, 1, 1, 0, size) for size in x.shape[2:]))
+    return Conv(tuple(WindowAxis(1, 1, 1, 0, size) for size in x.shape[2:]))
 
 
 def _mixed(x: Value, weights: Array) -> Value:
@@ -66,7 +66,7 @@ def _mixed(x: Value, weights: Array) -> Value:
 def _spelled(x: Value, shape: Shape) -> Value:
     """The pieces of a concat may each have their own formula for a size, which its checks make equal."""
     for axis, size in enumerate(shape):
-        x = x if x.shape[axis] == size else narrow(x, axis, 0, size)
+        x = x if x.shape[axis] == size else sliced(x, axis, 0, size)
     return x
 
 

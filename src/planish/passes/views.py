@@ -5,7 +5,7 @@ from dataclasses import replace
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ops import Concat, Conv, Reshape, Slice, Transpose
-from planish.ops.build import concat, matmul, narrow, reshape, transpose
+from planish.ops.build import concat, matmul, reshape, sliced, transpose
 from planish.passes.arrangement import Arrangement
 from planish.passes.broadcasts import unbroadcast
 from planish.passes.patterns import is_filled_with
@@ -34,7 +34,7 @@ def shorten_arrangement(last: Reshape | Transpose, result: Value) -> Outcome:
 def merge_slices(x: Value, inner: Slice, outer: Slice) -> Outcome:
     if inner.axis != outer.axis:
         return None
-    return narrow(x, inner.axis, inner.start + outer.start * inner.step, outer.size, inner.step * outer.step)
+    return sliced(x, inner.axis, inner.start + outer.start * inner.step, outer.size, inner.step * outer.step)
 
 
 @rewrite(lambda join, cut: cut(join(...)))
@@ -46,7 +46,7 @@ def slice_one_piece(join: Concat, cut: Slice, result: Value) -> Outcome:
     for piece in result.operands[0].operands:
         length = piece.shape[cut.axis]
         if dims.provably(start) and dims.provably(length - start - cut.size):
-            return narrow(piece, cut.axis, start, cut.size)
+            return sliced(piece, cut.axis, start, cut.size)
         start -= length
     return Declined("the slice may span several pieces")
 

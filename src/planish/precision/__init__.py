@@ -12,7 +12,7 @@ from planish.errors import AccuracyError, InputError, ModelError
 from planish.ir.graph import Node
 from planish.ops.plugins import Plugin
 from planish.options import thread_count
-from planish.passes.quantization.lowering import Lowering, Mix, Mode, modes_for
+from planish.passes.quantization.layers import Mix, Mode, Quantizer, modes_for
 from planish.precision.comparing import has_nan
 from planish.precision.search import Search, error_shares
 from planish.precision.speeds import Speeds
@@ -70,10 +70,10 @@ def _lowered(build: Build, mix: Mix) -> Build:
     graph, products, feeds, tolerance = build.graph, build.device.backend.products, build.feeds, build.options.tolerance
     # A plugin may take the permission to use lower types too.
     if not feeds or not (mix or any(isinstance(node.op, Plugin) for node in graph.walk())):
-        return build.of(Lowering(products, {}).apply(graph, mix)) if mix else build
+        return build.of(Quantizer(products, {}).apply(graph, mix)) if mix else build
     _log.info("Measuring the error")
     baseline = Baseline(_measuring(build), mix, len(feeds))
-    lowering = Lowering(products, baseline.ranges)
+    lowering = Quantizer(products, baseline.ranges)
     lowered = build.of(lowering.apply(graph, mix))
     if untested := untested_layers(baseline, mix):
         if tolerance is None:
@@ -114,7 +114,7 @@ def _fastest_within(build: Build, modes: dict[Node, list[Mode]], tolerance: floa
     graph, count = build.graph, len(build.feeds)
     searched = count - math.ceil(count / 4) or 1
     baseline = Baseline(_measuring(build), list(modes), searched)
-    lowering = Lowering(build.device.backend.products, baseline.ranges)
+    lowering = Quantizer(build.device.backend.products, baseline.ranges)
     tested = {node: own for node, own in modes.items() if node not in baseline.silent}
     speeds = Speeds(build, lowering, tested)
     if speeds.gains:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from planish.ir.graph import Graph, Node, Value
 from planish.ops import Attention, PackedAttention, Softmax
-from planish.passes.quantization.lowering import Mix, Mode
+from planish.passes.quantization.layers import Mix, Mode
 from planish.precision.speeds import Speeds
 from planish.precision.trials import Switchboard
 

@@ -13,7 +13,7 @@ from planish.ops import Conv
 from planish.ops.build import GraphBuilder, move_axis, transpose
 from planish.ops.folding import constant
 from planish.ops.operations import operations
-from planish.passes.quantization.lowering import HALF_OF, Lowering, Mode, weights_of
+from planish.passes.quantization.layers import HALF_OF, Mode, Quantizer, weights_of
 from planish.tuning.probing import Probe
 from planish.tuning.tuner import Tuner
 
@@ -33,11 +33,11 @@ class Speeds:
     A rule says how much work a layer is and which modes have a chance. Timings, where there are any, overrule it.
     """
 
-    def __init__(self, build: Build, lowering: Lowering, modes: Mapping[Node, Sequence[Mode]]) -> None:
+    def __init__(self, build: Build, lowering: Quantizer, modes: Mapping[Node, Sequence[Mode]]) -> None:
         probe, products = Probe(build), build.device.backend.products
         if build.device.runs_here:
             probe.learn(modes)
-        self._lowering, self._sizes, self._halves = lowering, probe.sizes, products.halves
+        self._quantizer, self._sizes, self._halves = lowering, probe.sizes, products.halves
         self._rates = _RATES | {"int8": _BYTE_DOT_RATE} if products.byte_dots else _RATES
         costs = {node: self._by_rule(node, None) for node in modes}
         self.work = sum(costs.values())
@@ -94,6 +94,6 @@ class Speeds:
         with GraphBuilder() as graph:
             x = graph.add_input("x", rows.with_shape(*(rows.shape[axis] for axis in order)))
             inputs = move_axis(x, -1, 1) if isinstance(op, Conv) else x, constant(weights)
-            y = op(*inputs) if mode is None else self._lowering.layer(node, mode, op, inputs)
+            y = op(*inputs) if mode is None else self._quantizer.layer(node, mode, op, inputs)
             graph.add_output("y", transpose(y, order) if isinstance(op, Conv) else y)
         return graph

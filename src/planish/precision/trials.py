@@ -16,9 +16,9 @@ from planish.ir.graph import Graph, Node, Op, Value, builder
 from planish.ir.rewrite import rebuild
 from planish.ir.types import F32, FLOATS, I8, TensorType
 from planish.ops import Conv, If
-from planish.ops.build import GraphBuilder, apply, as_value, broadcast, cast, concat, narrow, reduce, reshape
+from planish.ops.build import GraphBuilder, apply, as_value, broadcast, cast, concat, reduce, reshape, sliced
 from planish.passes.plugins import restrict_plugins
-from planish.passes.quantization.lowering import Mix, Mode, Ranges, weights_of
+from planish.passes.quantization.layers import ChannelRanges, Mix, Mode, weights_of
 from planish.precision.comparing import is_real, pieces, relative_error
 
 _SWITCHES = "#switches"
@@ -48,7 +48,7 @@ class Baseline:
         trial = Trial(build.of(extended))
         self.results = [_run(trial, feed, number) for number, feed in enumerate(build.feeds)]
         self.output_names = [name for name in self.results[0] if name not in probes]
-        self.ranges: dict[Node, Ranges] = {}
+        self.ranges: dict[Node, ChannelRanges] = {}
         self.silent = set(watched)
         for node, name in zip(watched, probes):
             seen = [array for results in self.results[:calibrating] for array in pieces(results[name])]
@@ -61,7 +61,7 @@ class Baseline:
             # Shared weights must not be fitted to one layer.
             if len(users[node.inputs[1]]) == 1 and np.isfinite(sums).all():
                 rows = int(counts[:, 0].sum())
-                self.ranges[node] = Ranges(lows.min(axis=0), highs.max(axis=0), (sums / rows).sum(axis=0), rows)
+                self.ranges[node] = ChannelRanges(lows.min(axis=0), highs.max(axis=0), (sums / rows).sum(axis=0), rows)
 
     def errors_of(self, lowered: Build) -> list[dict[str, float]]:
         """For each sample and output, of the very build that the engine will be."""
@@ -93,7 +93,7 @@ class Switchboard:
         def visit(node: Node, inputs: tuple[Value, ...]) -> list[Value] | None:
             if node not in places:
                 return None
-            switch = reshape(narrow(whole.inputs[0], 0, places[node], 1), ())
+            switch = reshape(sliced(whole.inputs[0], 0, places[node], 1), ())
 
             def from_setting(setting: int) -> Value:
                 if setting == 0:

@@ -16,7 +16,7 @@ from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ir.types import Array
-from planish.ops import Check, Sizes, While
+from planish.ops import Check, ShapeTensor, While
 from planish.ops.build import GraphBuilder
 from planish.ops.interpreter import interpret
 from planish.ops.operations import operations
@@ -65,7 +65,7 @@ class Probe:
         if wanted:
             self._adopt_sample()
             with GraphBuilder() as extra:
-                listed = Sizes(tuple(symbol.dim for symbol in wanted), (len(wanted),), np.dtype(np.int64))()
+                listed = ShapeTensor(tuple(symbol.dim for symbol in wanted), (len(wanted),), np.dtype(np.int64))()
             if found := self._run([listed], extra):
                 self.sizes.update(zip(wanted, found[0].tolist()))
 

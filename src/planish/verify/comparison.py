@@ -56,7 +56,7 @@ class Comparison:
         """`origin` is the model, or else the engine's own file. `saved` is whether the engine was built before."""
         if against not in _ORACLES:
             raise PlanishError(f"cannot verify against {against!r}.", f"The choices are: {', '.join(_ORACLES)}.")
-        if draws := [node for node in subject.graph.walk() if isinstance(node.op, ops.Draw)]:
+        if draws := [node for node in subject.graph.walk() if isinstance(node.op, ops.Seed)]:
             names = ", ".join(repr(name) for node in draws for name in node.sources)
             raise PlanishError(f"the model draws random numbers, in {names}, so no two runs of it can be compared.")
         if saved and origin.is_file() and not is_engine(origin) and not is_pytorch(origin):

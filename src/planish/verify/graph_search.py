@@ -49,7 +49,9 @@ def search_graph(
 def _bisect(graph: Graph, wrong: Value, verdicts: Callable[[Sequence[Value]], list[Verdict]]) -> Divergence | None:
     numbers = {y: number for number, node in enumerate(graph.nodes) for y in node.outputs}
     needs = [{numbers[x] for x in node.reads() if x in numbers} for node in graph.nodes]
-    variable = [number for number, node in enumerate(graph.nodes) if not isinstance(node.op, ops.Constant | ops.Sizes)]
+    variable = [
+        number for number, node in enumerate(graph.nodes) if not isinstance(node.op, ops.Constant | ops.ShapeTensor)
+    ]
 
     def trial(number: int) -> Verdict | None:
         log.info("Trying the graph up to %s", ", ".join(map(repr, graph.nodes[number].sources)))

@@ -40,8 +40,8 @@ from planish.ops.build import (
     iota,
     matmul,
     move_axis,
-    narrow,
     reshape,
+    sliced,
     transpose,
 )
 from planish.ops.folding import constant
@@ -59,7 +59,7 @@ def causal(mask):
 
 def stored_causal(mask):
     length = mask.shape[1]
-    table = narrow(narrow(constant(np.tri(8, dtype=bool)), 0, 0, length), 1, 0, length)
+    table = sliced(sliced(constant(np.tri(8, dtype=bool)), 0, 0, length), 1, 0, length)
     return table & cast(by_key(mask), BOOL)
 
 
@@ -105,7 +105,7 @@ WRONG_MASKS = {
     "inverted": lambda m: {"bias": chosen(apply("eq", by_key(m), 0))},
     "on the queries": lambda m: {"bias": chosen(by_query(m))},
     "shifted": lambda m: {"bias": chosen(through_flat_indices(m, shift=-1))},
-    "mirrored": lambda m: {"bias": additive(narrow(m, 1, m.shape[1] - 1, m.shape[1], -1))},
+    "mirrored": lambda m: {"bias": additive(sliced(m, 1, m.shape[1] - 1, m.shape[1], -1))},
     "opened again": lambda m: {"bias": chosen(cast(by_key(m), BOOL) | apply("eq", iota(m.shape[1]), 0))},
     "without the diagonal": lambda m: {"bias": chosen(causal(m) & (distance(m) < 0))},
 }
@@ -115,7 +115,7 @@ WRONG_MASKS = {
 def test_attention_that_shuts_out_padding_is_packed(masks):
     def function(mask, ids):
         x = encode(ids, **masks(mask))
-        return x, narrow(x, 1, 0, 1), narrow(x, 1, x.shape[1] - 1, 1)
+        return x, sliced(x, 1, 0, 1), sliced(x, 1, x.shape[1] - 1, 1)
 
     # A huge bias for a value besides 0 and 1 swallows the scores, where rounding then decides.
     assert_packed(function, tolerance=2e-3)
@@ -161,7 +161,7 @@ def test_only_rows_that_need_it_are_kept_whole():
     def kept(bias, mask, head=True):
         def function(mask, ids):
             x = encode(ids, bias(mask), zeroes_nan=True)
-            return narrow(x, 1, 0, 1) if head else x
+            return sliced(x, 1, 0, 1) if head else x
 
         return kept_under(unpadded(function)[1], mask)
 

@@ -34,9 +34,9 @@ from planish.ops.build import (
     gather,
     iota,
     matmul,
-    narrow,
     reduce,
     reshape,
+    sliced,
     transpose,
 )
 from planish.ops.checks import require
@@ -57,7 +57,7 @@ def turned(order, function):
 def rotary(x, mask):
     angles = cast(iota(x.shape[1], 1), F32) * small(WIDTH // 2)
     angles = concat([angles, angles], 1)
-    rotated = concat([-narrow(x, 2, WIDTH // 2, WIDTH // 2), narrow(x, 2, 0, WIDTH // 2)], 2)
+    rotated = concat([-sliced(x, 2, WIDTH // 2, WIDTH // 2), sliced(x, 2, 0, WIDTH // 2)], 2)
     return x * apply("cos", angles) + rotated * apply("sin", angles)
 
 
@@ -71,11 +71,11 @@ ALONG_FEATURES = {
     "sort": lambda x, m: cast(ArgSort(2)(x), F32),
     "bits": lambda x, m: Bitcast(F32)(Bitcast(np.dtype("int32"))(x) & -256),
     "listed features": lambda x, m: gather(x, 2, constant([7, 0, 0, 1, 5, 3, 2, -1])),
-    "sliced positions": lambda x, m: x + narrow(small(16, WIDTH), 0, 2, x.shape[1]),
+    "sliced positions": lambda x, m: x + sliced(small(16, WIDTH), 0, 2, x.shape[1]),
     "counted positions": lambda x, m: x + gather(small(16, WIDTH), 0, Scan("add", 1)(m) * m),
     "table by column": lambda x, m: x + transpose(gather(small(WIDTH, 4), 1, m), (1, 2, 0)),
     "by row": lambda x, m: x * cast(iota(x.shape[0], 2), F32),
-    "joined with a row": lambda x, m: narrow(concat([x, broadcast(small(3), (*m.shape, 3))], 2), 2, 2, WIDTH),
+    "joined with a row": lambda x, m: sliced(concat([x, broadcast(small(3), (*m.shape, 3))], 2), 2, 2, WIDTH),
     "rotary": rotary,
     "by head": by_head,
     "flat": through(lambda b, t: (b * t, WIDTH), lambda x: Normalize(1, 1e-5)(dense(x, 5))),
@@ -88,7 +88,7 @@ ALONG_TOKENS = {
     "Scan": lambda x, m: Scan("add", 1)(x),
     "Softmax": lambda x, m: Softmax(0)(x),
     "Normalize": lambda x, m: Normalize(1, 1e-5)(x),
-    "Concat": lambda x, m: concat([narrow(x, 1, 1, x.shape[1] - 1), narrow(x, 1, 0, 1)], 1),
+    "Concat": lambda x, m: concat([sliced(x, 1, 1, x.shape[1] - 1), sliced(x, 1, 0, 1)], 1),
     "Gather": lambda x, m: gather(x, 1, iota(x.shape[1]) / 2),
     "Reshape": lambda x, m: transpose(reshape(x, (x.shape[0], WIDTH, x.shape[1])), (0, 2, 1)),
 }
@@ -121,7 +121,7 @@ def test_fixed_sizes_are_not_taken_for_one_another(shape):
     def function(mask, ids):
         x = encode(ids, additive(mask))
         pooled = reduce("add", x * cast(reshape(mask, (*mask.shape, 1)), F32), [1], False)
-        return x, dense(pooled, seed=9), reshape(narrow(x, 1, 0, 1), pooled.shape)
+        return x, dense(pooled, seed=9), reshape(sliced(x, 1, 0, 1), pooled.shape)
 
     sizes = [size if isinstance(size, int) else 6 for size in shape]
     masks = [np.resize(np.roll(UNEVEN, -shift, 0), sizes) for shift in (1, 2, 3)]

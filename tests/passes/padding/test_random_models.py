@@ -12,8 +12,8 @@ from engines import HOST, assert_close, build, graph_of, tensor, weights
 
 from planish import Ragged
 from planish.ir.types import F32, I64
-from planish.ops import Attention, Conv, Normalize, Reduce, Scan, Slide, Softmax
-from planish.ops.build import apply, cast, concat, gather, iota, matmul, narrow, reduce, reshape, transpose, where
+from planish.ops import Attention, Conv, Normalize, Reduce, Scan, Softmax, WindowAxis
+from planish.ops.build import apply, cast, concat, gather, iota, matmul, reduce, reshape, sliced, transpose, where
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.passes import optimize
@@ -55,12 +55,12 @@ def layer(rng, x, flags, seed):
         case 6:
             return x + Scan("add", 1)(rng.choice([source, real])) / 8
         case 7:
-            window = (Slide(3, 1, 1, 1, tokens),)
+            window = (WindowAxis(3, 1, 1, 1, tokens),)
             return transpose(Conv(window)(transpose(source, (0, 2, 1)), weights(WIDTH, WIDTH, 3)) / 4, (0, 2, 1))
         case 8:
-            return x + narrow(source, 1, *rng.choice([(0, 1), (tokens - 1, 1), (tokens - 1, tokens, -1)]))
+            return x + sliced(source, 1, *rng.choice([(0, 1), (tokens - 1, 1), (tokens - 1, tokens, -1)]))
         case 9:
-            return concat([narrow(x, 2, 4, 4), -narrow(source, 2, 0, 4)], 2) * apply("cos", cast(iota(tokens, 1), F32))
+            return concat([sliced(x, 2, 4, 4), -sliced(source, 2, 0, 4)], 2) * apply("cos", cast(iota(tokens, 1), F32))
         case 10:
             return x * Softmax(rng.choice([1, 2]))(where(real > 0, x, rng.choice([-1e30, 0])))
         case 11:
@@ -79,7 +79,7 @@ def model(rng, ids, mask):
     heads = [
         reduce("add", x * real, [1], keep_axes=False),
         reduce("add", x * (real + 1), [1], keep_axes=False),
-        reshape(narrow(x, 1, rng.choice([0, tokens - 1]), 1), (batch, WIDTH)),
+        reshape(sliced(x, 1, rng.choice([0, tokens - 1]), 1), (batch, WIDTH)),
         gather(x, 0, iota(batch), last),
     ]
     return [x, *rng.sample(heads, rng.randint(0, 2))]

@@ -21,7 +21,7 @@ from passes.padding.harness import (
 
 from planish.errors import InputError
 from planish.ir.types import BOOL, F16, F32, I64
-from planish.ops import ArgSort, Conv, Slide
+from planish.ops import ArgSort, Conv, WindowAxis
 from planish.ops.build import (
     apply,
     broadcast,
@@ -29,9 +29,9 @@ from planish.ops.build import (
     gather,
     iota,
     matmul,
-    narrow,
     reduce,
     reshape,
+    sliced,
     transpose,
     where,
 )
@@ -65,7 +65,9 @@ def elements(x, mask):
 
 
 def convolve(x):
-    return transpose(Conv((Slide(3, 1, 1, 1, x.shape[1]),))(transpose(x, (0, 2, 1)), small(WIDTH, WIDTH, 3)), (0, 2, 1))
+    return transpose(
+        Conv((WindowAxis(3, 1, 1, 1, x.shape[1]),))(transpose(x, (0, 2, 1)), small(WIDTH, WIDTH, 3)), (0, 2, 1)
+    )
 
 
 POOLS = {
@@ -80,25 +82,25 @@ POOLS = {
     "fed back": lambda x, m: dense(x * dense(reshape(mean(x, m), (x.shape[0], 1, WIDTH)), seed=7), seed=8),
 }
 PICKS = {
-    "first": lambda x, m: dense(narrow(x, 1, 0, 1), seed=9),
-    "last": lambda x, m: narrow(x, 1, x.shape[1] - 1, 1),
+    "first": lambda x, m: dense(sliced(x, 1, 0, 1), seed=9),
+    "last": lambda x, m: sliced(x, 1, x.shape[1] - 1, 1),
     "listed": lambda x, m: gather(x, 1, constant([[0, -1], [-1, 0]])),
     "clamped": lambda x, m: gather(x, 1, constant([-2, 70]), clamps=True),
     "last real": lambda x, m: gather(x, 0, iota(x.shape[0]), last_real(m)),
     "flat": lambda x, m: gather(flat(x), 0, iota(x.shape[0]) * x.shape[1] + apply("max", last_real(m), 0)),
     "elements": elements,
-    "tokens first": lambda x, m: narrow(transpose(x, (1, 0, 2)), 0, 0, 1),
+    "tokens first": lambda x, m: sliced(transpose(x, (1, 0, 2)), 0, 0, 1),
     "tokens last": lambda x, m: gather(transpose(x, (2, 0, 1)), 2, constant([0, 0, -1])),
 }
 MIXERS = {
     "mean": (lambda x, m: reduce("add", x, [1]), "(Reduce) reduces over the tokens"),
     "inverted": (lambda x, m: reduce("add", x * (1 - by_token(m)), [1]), "(Reduce) reduces over the tokens"),
     "over the batch": (lambda x, m: reduce("add", x, [0]), "but is float32[1, t, 8]"),
-    "all but one": (lambda x, m: narrow(x, 1, 1, x.shape[1] - 1), "utput 'y0' does not begin with the batch"),
-    "mirrored": (lambda x, m: narrow(x, 1, x.shape[1] - 1, x.shape[1], -1), "(Slice) moves tokens"),
+    "all but one": (lambda x, m: sliced(x, 1, 1, x.shape[1] - 1), "utput 'y0' does not begin with the batch"),
+    "mirrored": (lambda x, m: sliced(x, 1, x.shape[1] - 1, x.shape[1], -1), "(Slice) moves tokens"),
     "convolution": (lambda x, m: convolve(x), "(Conv) slides a window"),
     "best": (
-        lambda x, m: gather(x, 0, iota(x.shape[0], 2), narrow(ArgSort(1)(narrow(x, 2, 0, 1)), 1, 0, 1)),
+        lambda x, m: gather(x, 0, iota(x.shape[0], 2), sliced(ArgSort(1)(sliced(x, 2, 0, 1)), 1, 0, 1)),
         "(Gather) picks positions that depend on all of them",
     ),
 }

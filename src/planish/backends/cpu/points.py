@@ -7,7 +7,7 @@ from planish.backends.cpu.language import Int, Kernel, Lanes, Val, dot, larger, 
 from planish.backends.cpu.language.values import from_bits
 from planish.ir import dims, records
 from planish.ir.dims import Dim
-from planish.ir.tensors import Apply, Core, Expr, Literal, Load, Lookup, Position, Store, Tensor
+from planish.ir.tensors import Accumulator, Apply, Expr, Literal, Load, Lookup, Position, Store, Tensor
 from planish.ir.types import I64
 
 
@@ -59,7 +59,7 @@ class Point:
                     if stride == 0 and scattered is None
                     else start + self._offsets(stride, scattered)
                 )
-            case Core() if self._core is not None:
+            case Accumulator() if self._core is not None:
                 return self._core
         raise AssertionError(f"cannot evaluate {expr}")
 

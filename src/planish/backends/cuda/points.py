@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from planish.backends.cuda.elementwise import convert, emit_elementwise
 from planish.backends.cuda.writing import Index, Kernel, from_bits, stored_dtype, type_name
-from planish.ir.tensors import Apply, Core, Expr, Literal, Load, Lookup, Position, Store, Tensor
+from planish.ir.tensors import Accumulator, Apply, Expr, Literal, Load, Lookup, Position, Store, Tensor
 from planish.ir.types import BOOL, FLOATS, I64, DType
 
 
@@ -68,7 +68,7 @@ class Point:
                 return Index(k.let(text + " != 0" * (expr.dtype == BOOL)), at.masks)
             case Position():
                 return self._sum(k.number(expr.offset), expr, as_value=True)
-            case Core() if self._core:
+            case Accumulator() if self._core:
                 return replace(self.everywhere, text=self._core)
         raise AssertionError(f"cannot evaluate {expr}")
 

@@ -1,4 +1,4 @@
-"""Optionals, and how anything that is not a plain tensor is carried through branches and loops as plain tensors."""
+"""Optionals, and the flattening of sequences and optionals into plain tensors for branches and loops."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from planish.errors import ModelError, UnsupportedError
-from planish.frontends.onnx.sequences import Cut, Listed, Packed, Patterns, Pieces, Unranked, alone, merged, spelled_out
+from planish.frontends.onnx.sequences import Cut, Flat, Listed, Patterns, Pieces, Unranked, alone, merged, spelled_out
 from planish.ir import dims
 from planish.ir.convention import Kind
 from planish.ir.dims import Dim
@@ -69,17 +69,17 @@ def piece_at(sequence: Pieces, position: Dim) -> Value | Unranked:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Which plain tensors stand for an item: a flag if it is optional, and then its pieces, one by one or packed."""
+class Structure:
+    """Which plain tensors stand for an item: a flag if it is optional, and then its pieces, one by one or `Flat`."""
 
     kind: Kind
     optional: bool
     dtype: DType
-    ranks: tuple[int, ...] | None  # None if packed
+    ranks: tuple[int, ...] | None  # None for a `Flat` sequence
     patterns: Patterns
 
     @staticmethod
-    def of(item: Item, lasts: Callable[[Dim], bool] = lambda size: True) -> Layout:
+    def of(item: Item, lasts: Callable[[Dim], bool] = lambda size: True) -> Structure:
         """`lasts` tells the sizes that still mean the same where the item arrives."""
         (kind, pieces), ranks = _opened(item), None
         if isinstance(pieces, Listed):
@@ -89,17 +89,16 @@ class Layout:
         patterns = pieces.patterns and tuple(
             tuple(size if size is not None and lasts(size) else None for size in pattern) for pattern in pieces.patterns
         )
-        return Layout(kind, isinstance(item, Maybe), pieces.dtype, ranks, patterns)
+        return Structure(kind, isinstance(item, Maybe), pieces.dtype, ranks, patterns)
 
-    def covering(self, other: Layout) -> Layout:
+    def covering(self, other: Structure) -> Structure:
         message = f"one value is now a {self.kind} of {self.dtype} and now a {other.kind} of {other.dtype}"
         expect((self.kind, self.dtype) == (other.kind, other.dtype), message)
         ranks = self.ranks if self.ranks == other.ranks else None
-        return Layout(
-            self.kind, self.optional or other.optional, self.dtype, ranks, merged(self.patterns, other.patterns)
-        )
+        patterns = merged(self.patterns, other.patterns)
+        return Structure(self.kind, self.optional or other.optional, self.dtype, ranks, patterns)
 
-    def serves(self, wider: Layout) -> bool:
+    def serves(self, wider: Structure) -> bool:
         """Pieces that go one by one keep their own types, so patterns do not matter to them."""
         return wider == (self if self.ranks is None else replace(self, patterns=wider.patterns))
 
@@ -108,14 +107,14 @@ class Layout:
         flag, pieces = [whole.present] * self.optional, spelled_out(whole.pieces)
         if self.ranks is not None and isinstance(pieces, Listed):
             return [*flag, *pieces.pieces]
-        packed = pieces.packed()
-        return [*flag, packed.elements, packed.table]
+        flat = pieces.flat()
+        return [*flag, flat.elements, flat.table]
 
     def rebuild(self, tensors: Iterator[Value]) -> Item:
         present = next(tensors) if self.optional else None
         pieces: Pieces
         if self.ranks is None:
-            pieces = Packed(next(tensors), next(tensors), self.patterns)
+            pieces = Flat(next(tensors), next(tensors), self.patterns)
         else:
             pieces = Listed(self.dtype, tuple(next(tensors) for _ in self.ranks))
         if present is not None:
@@ -123,8 +122,8 @@ class Layout:
         return pieces if self.kind == "sequence" else piece_at(pieces, 0)
 
 
-def _flatten(layouts: Sequence[Layout], items: Sequence[Item]) -> list[Value]:
-    return [tensor for layout, item in zip(layouts, items) for tensor in layout.flatten(item)]
+def _flatten(structures: Sequence[Structure], items: Sequence[Item]) -> list[Value]:
+    return [tensor for structure, item in zip(structures, items) for tensor in structure.flatten(item)]
 
 
 def choose(condition: Value, then: Callable[[], Sequence[Any]], otherwise: Callable[[], Sequence[Any]]) -> list[Any]:
@@ -133,15 +132,15 @@ def choose(condition: Value, then: Callable[[], Sequence[Any]], otherwise: Calla
 
     def reconcile(a: Sequence[Any], b: Sequence[Any]) -> Any:
         places = [place for place in range(len(a)) if a[place] is not b[place]]
-        layouts = [Layout.of(a[place], lasts).covering(Layout.of(b[place], lasts)) for place in places]
+        structures = [Structure.of(a[place], lasts).covering(Structure.of(b[place], lasts)) for place in places]
 
         def finish(tensors: list[Value]) -> list[Any]:
             rest = iter(tensors)
-            joined = {place: layout.rebuild(rest) for place, layout in zip(places, layouts)}
+            joined = {place: structure.rebuild(rest) for place, structure in zip(places, structures)}
             return [joined.get(place, item) for place, item in enumerate(a)]
 
         def flattener(items: Sequence[Any]) -> Callable[[], list[Value]]:
-            return lambda: _flatten(layouts, [items[place] for place in places])
+            return lambda: _flatten(structures, [items[place] for place in places])
 
         return flattener(a), flattener(b), finish
 
@@ -178,33 +177,34 @@ def on_tensors(operands: Sequence[Any], use: Callable[[list[Any]], Sequence[Any]
     )
 
 
-class _TooNarrow(Exception):
-    """A round gives what the layouts of the state cannot hold."""
+class _Outgrown(Exception):
+    """A round gives what the structures of the state cannot hold."""
 
 
 def iterate(
     first: Sequence[Item], body: Callable[..., Sequence[Item]], instead: Callable[[], list[Any] | None] = lambda: None
 ) -> list[Any]:
-    """`repeat` for any items. Before it packs what was listed, or gives up, `instead` may offer the results."""
+    """`repeat` for any items. Before it makes a list `Flat`, or gives up, `instead` may offer the results."""
     lasts = known_so_far()
-    layouts = [Layout.of(item) for item in first]
+    structures = [Structure.of(item) for item in first]
 
     def flat_body(round: Dim, *tensors: Value) -> list[Value]:
-        nonlocal layouts
+        nonlocal structures
         rest = iter(tensors)
-        results = body(round, *(layout.rebuild(rest) for layout in layouts))
+        results = body(round, *(structure.rebuild(rest) for structure in structures))
         expect(len(results) >= len(first), f"a loop over {len(first)} values gives only {len(results)}")
-        assumed, layouts = layouts, [old.covering(Layout.of(new, lasts)) for old, new in zip(layouts, results)]
-        if not all(map(Layout.serves, assumed, layouts)):
-            raise _TooNarrow
-        return [*_flatten(layouts, results), *(as_tensor("what is collected", x) for x in results[len(first) :])]
+        assumed = structures
+        structures = [old.covering(Structure.of(new, lasts)) for old, new in zip(assumed, results)]
+        if not all(map(Structure.serves, assumed, structures)):
+            raise _Outgrown
+        return [*_flatten(structures, results), *(as_tensor("what is collected", x) for x in results[len(first) :])]
 
     may_ask = True
     while True:
         try:
-            last = iter(repeat(_flatten(layouts, first), flat_body))
-            return [*[layout.rebuild(last) for layout in layouts], *last]
-        except (_TooNarrow, UnsupportedError) as error:
+            last = iter(repeat(_flatten(structures, first), flat_body))
+            return [*[structure.rebuild(last) for structure in structures], *last]
+        except (_Outgrown, UnsupportedError) as error:
             if may_ask and (offered := instead()) is not None:
                 return offered
             if isinstance(error, UnsupportedError):

@@ -12,7 +12,7 @@ from planish.ir.convention import shown
 from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Graph, Value, builder
 from planish.ops import Bind
-from planish.ops.build import GraphBuilder, narrow
+from planish.ops.build import GraphBuilder, sliced
 from planish.ops.checks import require
 from planish.ops.folding import elements_of, sizes
 
@@ -28,7 +28,7 @@ def with_short_sizes(x: Value) -> Value:
             active = builder()
             assert isinstance(active, GraphBuilder)
             (symbol,) = active.read_sizes(sizes([size]), 1, 0, dims.SIZE_LIMIT)
-            x = narrow(x, axis, 0, symbol.dim)
+            x = sliced(x, axis, 0, symbol.dim)
     return x
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from planish.errors import UnsupportedError
-from planish.frontends.onnx.flattening import Item, Layout
+from planish.frontends.onnx.flattening import Item, Structure
 from planish.ir.convention import MOST_AXES, ROW_WIDTH, Kind, Parcel, shown
 from planish.ir.dims import Dim
 from planish.ir.graph import Graph, Value, builder
@@ -28,21 +28,21 @@ def add_packed_input(
     ]
     tensors = [graph.add_input(_part_name(name, index), type) for index, type in enumerate(types)]
     parcel = Parcel(name, kind, optional, dtype, None if shape is None else tuple(map(shown, shape)), None)
-    return parcel, Layout(kind, optional, dtype, None, patterns).rebuild(iter(tensors))
+    return parcel, Structure(kind, optional, dtype, None, patterns).rebuild(iter(tensors))
 
 
 def add_output(graph: Graph, name: str, item: Item) -> Parcel:
     if isinstance(item, Value):
         graph.add_output(name, item)
         return plain_parcel(name, item)
-    layout = Layout.of(item)
-    for index, tensor in enumerate(layout.flatten(item)):
+    structure = Structure.of(item)
+    for index, tensor in enumerate(structure.flatten(item)):
         graph.add_output(_part_name(name, index), tensor)
     shape = None
-    if layout.patterns and len(layout.patterns) == 1:
-        shape = tuple("?" if size is None else shown(size) for size in layout.patterns[0])
-    pieces = None if layout.ranks is None else len(layout.ranks)
-    return Parcel(name, layout.kind, layout.optional, layout.dtype, shape, pieces)
+    if structure.patterns and len(structure.patterns) == 1:
+        shape = tuple("?" if size is None else shown(size) for size in structure.patterns[0])
+    pieces = None if structure.ranks is None else len(structure.ranks)
+    return Parcel(name, structure.kind, structure.optional, structure.dtype, shape, pieces)
 
 
 def _part_name(name: str, index: int) -> str:

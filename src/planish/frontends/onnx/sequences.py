@@ -17,7 +17,7 @@ from planish.ir.convention import MOST_AXES, ROW_HEAD, ROW_WIDTH, table_row
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import I64, DType
-from planish.ops.build import concat, dims_of, narrow, reshape, settled
+from planish.ops.build import concat, dims_of, reshape, settled, sliced
 from planish.ops.folding import constant, sizes
 from planish.ops.regions import empty, for_each
 
@@ -55,9 +55,9 @@ class Listed:
     def patterns(self) -> Patterns:
         return merged(tuple(piece.shape for piece in self.pieces))
 
-    def packed(self) -> Packed:
+    def flat(self) -> Flat:
         if not self.pieces:
-            return Packed(empty(self.dtype), constant(np.zeros((0, ROW_WIDTH), I64)), ())
+            return Flat(empty(self.dtype), constant(np.zeros((0, ROW_WIDTH), I64)), ())
         rows = []
         start: Dim = 0
         for piece in self.pieces:
@@ -66,7 +66,7 @@ class Listed:
             rows.append(sizes([table_row(start, piece.shape)]))
             start += piece.type.size
         elements = concat([reshape(piece, [piece.type.size]) for piece in self.pieces], 0)
-        return Packed(elements, concat(rows, 0), self.patterns)
+        return Flat(elements, concat(rows, 0), self.patterns)
 
 
 @dataclass(frozen=True)
@@ -96,25 +96,25 @@ class Cut:
     def at(self, position: Dim) -> Value:
         shape, whole = self.source.shape, self.source.shape[self.axis]
         if isinstance(self.parts, tuple):
-            start, size = (dims_of(narrow(vector, 0, position, 1), low=0)[0] for vector in self.parts)
+            start, size = (dims_of(sliced(vector, 0, position, 1), low=0)[0] for vector in self.parts)
         else:
             start = position * self.parts
             size = self.parts if whole % self.parts == 0 else settled(dims.minimum(self.parts, whole - start))
-        piece = narrow(self.source, self.axis, start, size)
+        piece = sliced(self.source, self.axis, start, size)
         return piece if self.keeps_axis else reshape(piece, (*shape[: self.axis], *shape[self.axis + 1 :]))
 
-    def packed(self) -> Packed:
+    def flat(self) -> Flat:
         def append(position: Dim, elements: Value, table: Value) -> list[Value]:
-            longer = Packed(elements, table, ()).inserted(None, Listed(self.dtype, (self.at(position),)).packed())
+            longer = Flat(elements, table, ()).inserted(None, Listed(self.dtype, (self.at(position),)).flat())
             return [longer.elements, longer.table]
 
-        start = Listed(self.dtype, ()).packed()
+        start = Listed(self.dtype, ()).flat()
         elements, table = for_each(self.length, [start.elements, start.table], append)
-        return Packed(elements, reshape(table, (self.length, ROW_WIDTH)), self.patterns)
+        return Flat(elements, reshape(table, (self.length, ROW_WIDTH)), self.patterns)
 
 
 @dataclass(frozen=True)
-class Packed:
+class Flat:
     """Any sequence, as `planish.ir.convention` lays it out. Elements are only appended, which loops do in place."""
 
     elements: Value
@@ -129,7 +129,7 @@ class Packed:
     def length(self) -> Dim:
         return self.table.shape[0]
 
-    def packed(self) -> Packed:
+    def flat(self) -> Flat:
         return self
 
     def at(self, position: Dim) -> Value | Unranked:
@@ -138,16 +138,16 @@ class Packed:
         if self.patterns and len(self.patterns) == 1:
             return self.read(position, self.patterns[0])
         start, count, rank = self._row(position, ROW_HEAD)
-        row = narrow(self.table, 0, position, 1) + _shift(-start)
-        return Unranked(Packed(narrow(self.elements, 0, start, count), row, self.patterns), rank)
+        row = sliced(self.table, 0, position, 1) + _shift(-start)
+        return Unranked(Flat(sliced(self.elements, 0, start, count), row, self.patterns), rank)
 
     def read(self, position: Dim, pattern: Pattern) -> Value:
         """A piece that is known to have this pattern."""
         start, _, _, *found = self._row(position, ROW_HEAD + len(pattern))
         shape = [size if given is None else given for size, given in zip(found, pattern)]
-        return reshape(narrow(self.elements, 0, start, dims.product(shape)), shape)
+        return reshape(sliced(self.elements, 0, start, dims.product(shape)), shape)
 
-    def inserted(self, position: Dim | None, more: Packed) -> Packed:
+    def inserted(self, position: Dim | None, more: Flat) -> Flat:
         """None is the end."""
         rows = more.table + _shift(self.elements.shape[0])
         parts = (
@@ -156,27 +156,27 @@ class Packed:
             else self._around(position, position, rows)
         )
         elements = concat([self.elements, more.elements], 0)
-        return Packed(elements, concat(parts, 0), merged(self.patterns, more.patterns))
+        return Flat(elements, concat(parts, 0), merged(self.patterns, more.patterns))
 
-    def erased(self, position: Dim) -> Packed:
+    def erased(self, position: Dim) -> Flat:
         return replace(self, table=concat(self._around(position, position + 1), 0))
 
     def _around(self, end: Dim, start: Dim, *rows: Value) -> Sequence[Value]:
-        return narrow(self.table, 0, 0, end), *rows, narrow(self.table, 0, start, self.length - start)
+        return sliced(self.table, 0, 0, end), *rows, sliced(self.table, 0, start, self.length - start)
 
     def _row(self, position: Dim, count: int) -> list[Dim]:
-        return dims_of(narrow(narrow(self.table, 0, position, 1), 1, 0, count), low=0)
+        return dims_of(sliced(sliced(self.table, 0, position, 1), 1, 0, count), low=0)
 
 
 @dataclass(frozen=True)
 class Unranked:
     """A tensor whose rank only a run can tell: the only piece of a sequence."""
 
-    only: Packed
+    only: Flat
     rank: Dim
 
 
-Pieces: TypeAlias = Listed | Cut | Packed
+Pieces: TypeAlias = Listed | Cut | Flat
 
 
 def spelled_out(sequence: Pieces) -> Pieces:
@@ -186,7 +186,7 @@ def spelled_out(sequence: Pieces) -> Pieces:
     return sequence
 
 
-def alone(tensor: Value | Unranked) -> Listed | Packed:
+def alone(tensor: Value | Unranked) -> Listed | Flat:
     """The sequence of this one tensor."""
     return tensor.only if isinstance(tensor, Unranked) else Listed(tensor.dtype, (tensor,))
 

@@ -11,7 +11,7 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Operand, Value
 from planish.ir.types import F32, FLOATS, HALVES, INTEGERS, DType
 from planish.ops import Cast, MatMul
-from planish.ops.build import apply, axis_of, cast, dims_of, iota, known, narrow, reduce, reshape, settled, where
+from planish.ops.build import apply, axis_of, cast, dims_of, iota, known, reduce, reshape, settled, sliced, where
 from planish.ops.checks import expect, require
 from planish.ops.folding import constant, elements_of
 from planish.ops.regions import holds
@@ -93,11 +93,11 @@ def without_axes(x: Value, axes: Iterable[int]) -> Value:
 
 def pick(x: Value, axis: int, position: Dim) -> Value:
     """One position of an axis, which disappears."""
-    return without_axes(narrow(x, axis, position, 1), [axis])
+    return without_axes(sliced(x, axis, position, 1), [axis])
 
 
 def flip(x: Value, axis: int) -> Value:
-    return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return sliced(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
 def widen(x: Value) -> Value:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from planish.errors import UnsupportedError
 from planish.frontends.shared.basics import Ints, along, expect_rank
-from planish.frontends.shared.windows import WindowAxis, per_axis, slides, window_axes
+from planish.frontends.shared.windows import WindowSpec, per_axis, place_window, window_specs
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import I64, DType
-from planish.ops import Conv, Slide
-from planish.ops.build import broadcast, concat, gather, narrow, reshape, transpose
+from planish.ops import Conv, WindowAxis
+from planish.ops.build import broadcast, concat, gather, reshape, sliced, transpose
 from planish.ops.checks import expect, require, require_equal
 from planish.ops.folding import constant
 
@@ -51,7 +51,8 @@ def conv(
     sums: DType | None = None,
 ) -> Value:
     w, taps = with_kernel_shape(w, kernel_shape)
-    return add_bias(Conv(slides(window_axes(taps, strides, dilations, pads, auto_pad), x.shape), group, sums)(x, w), b)
+    window = place_window(window_specs(taps, strides, dilations, pads, auto_pad), x.shape)
+    return add_bias(Conv(window, group, sums)(x, w), b)
 
 
 def conv_transpose(
@@ -75,7 +76,7 @@ def conv_transpose(
     interleaves them. Filling the shorter windows up with zeros would cost products, and carry a NaN too far.
     """
     w, taps = with_kernel_shape(w, kernel_shape)
-    axes, count = window_axes(taps, strides, dilations, pads, auto_pad), len(taps)
+    axes, count = window_specs(taps, strides, dilations, pads, auto_pad), len(taps)
     expect(x.rank == w.rank and group > 0, f"the input {x.type} does not fit the weights {w.type} in {group} group(s)")
     require_equal(x.shape[1], w.shape[0], "the input {} does not fit the weights {}", x.shape, w.shape)
     extras = per_axis("output_padding", output_padding, count, 0)
@@ -94,7 +95,7 @@ def conv_transpose(
         if not all(each.taps for each in chosen):
             return broadcast(constant(0, sums or x.dtype), shape)
         window = tuple(
-            Slide(each.taps, 1, each.dilation, each.reach - before // step, extent)
+            WindowAxis(each.taps, 1, each.dilation, each.reach - before // step, extent)
             for each, step, (before, _), extent in zip(chosen, steps, crops, extents)
         )
         y = Conv(window, group, sums)(x, _phase_weights(w, chosen, group))
@@ -105,11 +106,11 @@ def conv_transpose(
 
     y = reshape(interleaved(()), (batch, channels, *(step * extent for step, extent in zip(steps, extents))))
     for index, (step, (before, size)) in enumerate(zip(steps, crops), 2):
-        y = narrow(y, index, before % step, size)
+        y = sliced(y, index, before % step, size)
     return add_bias(y, b)
 
 
-def _crop(axis: WindowAxis, length: Dim, extra: int, wanted: Dim | None) -> tuple[Dim, Dim]:
+def _crop(axis: WindowSpec, length: Dim, extra: int, wanted: Dim | None) -> tuple[Dim, Dim]:
     """Where the output begins within the unpadded result, and its size."""
     full = (length - 1) * axis.stride + axis.span + extra
     if wanted is None and axis.pads_itself:
@@ -138,7 +139,7 @@ class _Phases:
         return len(self.weights[0])
 
 
-def _phases(axis: WindowAxis) -> list[_Phases]:
+def _phases(axis: WindowSpec) -> list[_Phases]:
     stride, dilation = axis.stride, axis.dilation
     by_phase: list[list[int]] = [[] for _ in range(stride)]
     for tap in reversed(range(axis.taps)):

@@ -6,7 +6,7 @@ from planish.frontends.shared.basics import size_list
 from planish.ir import dims
 from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Value
-from planish.ops.build import apply, broadcast, concat, gather, iota, known, narrow, reshape, settled, where
+from planish.ops.build import apply, broadcast, concat, gather, iota, known, reshape, settled, sliced, where
 from planish.ops.checks import expect, require, require_equal
 
 
@@ -15,7 +15,7 @@ def split_into(x: Value, axis: int, parts: Sequence[Dim]) -> tuple[Value, ...]:
     for part in parts:
         require(part, "the split must not be negative, but is {}", tuple(parts))
     require_equal(dims.total(parts), length, "the sizes {} do not add up to the axis of {}", tuple(parts), length)
-    return tuple(narrow(x, axis, dims.total(parts[:index]), part) for index, part in enumerate(parts))
+    return tuple(sliced(x, axis, dims.total(parts[:index]), part) for index, part in enumerate(parts))
 
 
 def pad_with(fill: Value, x: Value, axis: int, before: Dim, after: Dim) -> Value:
@@ -28,7 +28,7 @@ def pad_with(fill: Value, x: Value, axis: int, before: Dim, after: Dim) -> Value
     if known(before) and known(after):
         return concat([*[filler(before)] * (before != 0), x, *[filler(after)] * (after != 0)], axis)
     if known(-before) and known(-after):
-        return narrow(x, axis, -before, length + before + after)
+        return sliced(x, axis, -before, length + before + after)
     at = iota(length + before + after) - before
     return gather(concat([x, filler(1)], axis), axis, where(at < 0, length, at), clamps=True)
 
@@ -46,7 +46,7 @@ def pad_from_within(x: Value, axis: int, before: Dim, after: Dim, mode: str) -> 
     elif mode == "wrap":
         at = apply("rem", at, length)
         at = where(at < 0, at + length, at)
-    return gather(narrow(x, axis, cut_before, length), axis, at, clamps=True)
+    return gather(sliced(x, axis, cut_before, length), axis, at, clamps=True)
 
 
 def missing_size(source: Shape, target: Sequence[Dim]) -> Dim:

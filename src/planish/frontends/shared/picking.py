@@ -14,9 +14,9 @@ from planish.ops.build import (
     dims_of,
     gather,
     iota,
-    narrow,
     reduce,
     reshape,
+    sliced,
     where,
 )
 from planish.ops.checks import expect, require
@@ -38,7 +38,7 @@ def true_positions(flags: Value) -> Value:
     (length,), counts = flags.shape, cast(flags, I64)
     (found,) = dims_of(reduce("add", counts, [0]), low=0)
     slots = where(flags, Scan("add", 0)(counts) - 1, found)
-    return narrow(Scatter(0)(broadcast(constant(0, I64), [found + 1]), iota(length), slots), 0, 0, found)
+    return sliced(Scatter(0)(broadcast(constant(0, I64), [found + 1]), iota(length), slots), 0, 0, found)
 
 
 def non_zero(x: Value) -> Value:
@@ -48,7 +48,7 @@ def non_zero(x: Value) -> Value:
     for size in reversed(x.shape[1:]):
         rows.append(apply("rem", flat, size))
         flat = flat / size
-    return concat([flat, *reversed(rows)], 0) if x.rank else narrow(flat, 0, 0, 0)
+    return concat([flat, *reversed(rows)], 0) if x.rank else sliced(flat, 0, 0, 0)
 
 
 def matches(x: Value, extreme: Value) -> Value:
@@ -64,5 +64,5 @@ def position_of(combiner: Combiner, x: Value, axis: int, last: int = 0) -> Value
 
 def top(x: Value, count: Dim, axis: int, largest: bool) -> tuple[Value, Value]:
     require(x.shape[axis] - count, "cannot take the top {} of {} elements", count, x.shape[axis])
-    indices = narrow(ArgSort(axis, largest)(x), axis, 0, count)
+    indices = sliced(ArgSort(axis, largest)(x), axis, 0, count)
     return gather_elements(x, indices, axis=axis), indices

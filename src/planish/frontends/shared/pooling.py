@@ -4,18 +4,20 @@ from collections.abc import Sequence
 
 from planish.frontends.shared.basics import Ints, size_list
 from planish.frontends.shared.picking import matches
-from planish.frontends.shared.windows import window_axes
+from planish.frontends.shared.windows import window_specs
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Operand, Value
 from planish.ir.types import I64
-from planish.ops import Scatter, Slide
-from planish.ops.build import apply, broadcast, gather, iota, known, narrow, reduce, reshape, where
+from planish.ops import Scatter, WindowAxis
+from planish.ops.build import apply, broadcast, gather, iota, known, reduce, reshape, sliced, where
 from planish.ops.checks import expect, require, require_equal
 from planish.ops.folding import constant
 
 
-def peak_indices(x: Value, peaks: Value, window: Sequence[Slide], column_major: int, last_nan: bool = False) -> Value:
+def peak_indices(
+    x: Value, peaks: Value, window: Sequence[WindowAxis], column_major: int, last_nan: bool = False
+) -> Value:
     """Where each window's first maximum, or if asked its last NaN, lies in the flattened input."""
     count, lengths = len(window), x.shape[2:]
     area = dims.product(lengths)
@@ -39,7 +41,7 @@ def peak_indices(x: Value, peaks: Value, window: Sequence[Slide], column_major: 
     return first + (iota(x.shape[0], count + 1) * x.shape[1] + iota(x.shape[1], count)) * area
 
 
-def taps_within(slide: Slide, low: Dim, high: Dim, trailing_axes: int) -> Operand:
+def taps_within(slide: WindowAxis, low: Dim, high: Dim, trailing_axes: int) -> Operand:
     """How many taps of each window read a position from `low` up to, but without, `high`."""
     if known(-slide.before - low) and known(high - 1 - slide.last_tap):
         return slide.taps
@@ -63,7 +65,7 @@ def col2im(
 ) -> Value:
     expect(x.rank == 3, f"the input must have 3 axes, but is {x.type}")
     lengths, taps = size_list("image_shape", image_shape), size_list("block_shape", block_shape)
-    axes, count = window_axes([1] * len(taps), strides, dilations, pads), len(taps)
+    axes, count = window_specs([1] * len(taps), strides, dilations, pads), len(taps)
     expect(len(lengths) == count, "image_shape and block_shape differ in length")
     require(dims.product(taps) - 1, "block_shape must be positive, but is {}", tuple(taps))
     padded = [length + axis.before + axis.after for length, axis in zip(lengths, axes)]
@@ -77,5 +79,5 @@ def col2im(
     zeros = broadcast(constant(0, x.dtype), (*outer, *padded))
     image = Scatter(2, "add")(zeros, reshape(x, (*outer, *taps, *blocks)), *coordinates)
     for index, (axis, length) in enumerate(zip(axes, lengths), 2):
-        image = narrow(image, index, axis.before, length)
+        image = sliced(image, index, axis.before, length)
     return image

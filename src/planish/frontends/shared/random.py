@@ -10,11 +10,11 @@ from planish.ir import dims
 from planish.ir.dims import Shape
 from planish.ir.graph import Value, builder
 from planish.ir.types import F32, F64, FLOATS, I32, I64, U64, DType
-from planish.ops import Draw
+from planish.ops import Seed
 from planish.ops.build import apply, cast, iota, reshape
 from planish.ops.checks import expect
 from planish.ops.folding import constant, sizes
-from planish.ops.sources import DRAW_LIMIT
+from planish.ops.sources import SEED_LIMIT
 
 
 def _mixed(bits: Value) -> Value:
@@ -25,8 +25,8 @@ def _mixed(bits: Value) -> Value:
 
 
 def _random_bits(shape: Shape, seed: float | None) -> Value:
-    symbol = builder().fresh_symbol(0, DRAW_LIMIT)
-    builder().add(Draw(symbol, repeatable=seed is not None), ())
+    symbol = builder().fresh_symbol(0, SEED_LIMIT)
+    builder().add(Seed(symbol, repeatable=seed is not None), ())
     salt = _mixed(constant(np.float64(seed or 0).view(U64)))
     key = _mixed(cast(sizes(symbol.dim), U64) ^ salt)
     index = reshape(cast(iota(dims.product(shape)), U64), shape)

@@ -25,7 +25,7 @@ _MOST_BYTES = 1 << 40
 
 
 @dataclass(frozen=True)
-class Stretch:
+class AxisResize:
     """An axis that goes from `length` to `size`. Its scale is numerator / denominator, not always size / length."""
 
     axis: int
@@ -35,7 +35,7 @@ class Stretch:
     denominator: Value
     crop: tuple[Value, Value] | None = None  # as fractions of the axis
 
-    def cropped(self, start: Value, end: Value) -> Stretch:
+    def cropped(self, start: Value, end: Value) -> AxisResize:
         whole = _number(start) == 0 and _number(end) == 1
         return self if whole else replace(self, crop=(cast(start, F32), cast(end, F32)))
 
@@ -62,11 +62,11 @@ class Resampler:
     excludes_outside: bool = False
     extrapolation: float = 0.0
 
-    def __call__(self, x: Value, stretches: Sequence[Stretch]) -> Value:
+    def __call__(self, x: Value, resizes: Sequence[AxisResize]) -> Value:
         expect_choice("mode", self.mode, ("nearest", "linear", "cubic"))
         expect_choice("coordinate_transformation_mode", self.coordinates, _COORDINATES)
-        changing = [s for s in stretches if s.crop or s.size != s.length or s.fixed_scale != 1]
-        new_sizes = {stretch.axis: stretch.size for stretch in changing}
+        changing = [s for s in resizes if s.crop or s.size != s.length or s.fixed_scale != 1]
+        new_sizes = {resize.axis: resize.size for resize in changing}
         shape = tuple(new_sizes.get(axis, length) for axis, length in enumerate(x.shape))
         if changing:
             room = _MOST_BYTES // x.dtype.itemsize - dims.product(shape)
@@ -75,60 +75,60 @@ class Resampler:
         if changing and self.mode != "nearest":
             expect_dtype(NUMBERS, x.type)
             y = widen(x) if x.dtype in FLOATS else cast(x, F32 if x.dtype.itemsize <= 2 else F64)
-        for stretch in sorted(changing, key=lambda stretch: -stretch.axis):
-            at = self._positions(stretch)
-            y = self._nearest(y, stretch, at) if self.mode == "nearest" else self._filtered(y, stretch, at)
-        for stretch in changing:
-            if stretch.crop:
-                at = along(self._positions(stretch), stretch.axis, x.rank)
-                y = where((at < 0) | (at > stretch.length - 1), cast(constant(self.extrapolation, F32), y.dtype), y)
+        for resize in sorted(changing, key=lambda resize: -resize.axis):
+            at = self._positions(resize)
+            y = self._nearest(y, resize, at) if self.mode == "nearest" else self._filtered(y, resize, at)
+        for resize in changing:
+            if resize.crop:
+                at = along(self._positions(resize), resize.axis, x.rank)
+                y = where((at < 0) | (at > resize.length - 1), cast(constant(self.extrapolation, F32), y.dtype), y)
         return cast(apply("round", y) if y.dtype != x.dtype and x.dtype not in FLOATS else y, x.dtype)
 
-    def _positions(self, stretch: Stretch) -> Value:
+    def _positions(self, resize: AxisResize) -> Value:
         """Where in the input each output lies."""
-        dtype = F32 if stretch.crop else stretch.numerator.dtype
-        index = cast(iota(stretch.size), dtype)
-        length, size = as_value(stretch.length, dtype), as_value(stretch.size, dtype)
+        dtype = F32 if resize.crop else resize.numerator.dtype
+        index = cast(iota(resize.size), dtype)
+        length, size = as_value(resize.length, dtype), as_value(resize.size, dtype)
         match self.coordinates:
             case "asymmetric":
-                return stretch.unscaled(index)
+                return resize.unscaled(index)
             case "align_corners":
                 return index * (length - 1) / apply("max", size - 1, 1)
             case "tf_crop_and_resize":
-                start, end = stretch.crop or (constant(0, dtype), constant(1, dtype))
+                start, end = resize.crop or (constant(0, dtype), constant(1, dtype))
                 spread = start * (length - 1) + index * (end - start) * (length - 1) / (size - 1)
                 return where(size > 1, spread, 0.5 * (start + end) * (length - 1))
             case "tf_half_pixel_for_nn":
-                return stretch.unscaled(index + 0.5)
+                return resize.unscaled(index + 0.5)
             case "half_pixel_symmetric":
-                return stretch.unscaled(index - (size - 1) / 2) + (length - 1) / 2
-        centres = stretch.unscaled(index + 0.5) - 0.5
+                return resize.unscaled(index - (size - 1) / 2) + (length - 1) / 2
+        centres = resize.unscaled(index + 0.5) - 0.5
         return where(size > 1, centres, 0) if self.coordinates == "pytorch_half_pixel" else centres
 
-    def _nearest(self, x: Value, stretch: Stretch, at: Value) -> Value:
+    def _nearest(self, x: Value, resize: AxisResize, at: Value) -> Value:
         match self.rounding:
             case "round_prefer_floor":
                 at = apply("ceil", at - 0.5)
             case "round_prefer_ceil":
                 at = apply("floor", at + 0.5)
             case "by_direction":  # before opset 11
-                at = where(stretch.numerator < stretch.denominator, apply("ceil", at), apply("floor", at))
+                at = where(resize.numerator < resize.denominator, apply("ceil", at), apply("floor", at))
             case _:
                 at = apply(self.rounding, at)
-        return gather(x, stretch.axis, cast(at, I64), clamps=True)
+        return gather(x, resize.axis, cast(at, I64), clamps=True)
 
-    def _filtered(self, x: Value, stretch: Stretch, at: Value) -> Value:
+    def _filtered(self, x: Value, resize: AxisResize, at: Value) -> Value:
         radius = 1 if self.mode == "linear" else 2
         floor = apply("floor", at)
         base, fraction = cast(floor, I64), cast(at - floor, x.dtype)
-        widens = self.antialias and (stretch.fixed_scale or 0) < 1
-        y = (self._antialiased if widens else self._unrolled)(x, stretch, base, fraction, radius)
-        if stretch.crop or stretch.fixed_scale is not None:
+        widens = self.antialias and (resize.fixed_scale or 0) < 1
+        y = (self._antialiased if widens else self._unrolled)(x, resize, base, fraction, radius)
+        if resize.crop or resize.fixed_scale is not None:
             return y
         # An axis may turn out not to change. Weights of 0 would still carry a NaN into the next channel or picture.
-        return where(apply("eq", stretch.numerator, stretch.denominator), gather(x, stretch.axis, base, clamps=True), y)
+        return where(apply("eq", resize.numerator, resize.denominator), gather(x, resize.axis, base, clamps=True), y)
 
-    def _unrolled(self, x: Value, stretch: Stretch, base: Value, fraction: Value, radius: int) -> Value:
+    def _unrolled(self, x: Value, resize: AxisResize, base: Value, fraction: Value, radius: int) -> Value:
         offsets = range(1 - radius, 1 + radius)
         indices = [base + offset if offset else base for offset in offsets]
         if self.mode == "linear":
@@ -136,17 +136,17 @@ class Resampler:
         else:
             weights = [self._far(1 + fraction), self._near(fraction), self._near(1 - fraction), self._far(2 - fraction)]
         if self.excludes_outside:
-            weights = [where((i < 0) | (i >= stretch.length), 0, weight) for i, weight in zip(indices, weights)]
+            weights = [where((i < 0) | (i >= resize.length), 0, weight) for i, weight in zip(indices, weights)]
             weights = [weight / functools.reduce(operator.add, weights) for weight in weights]
         taps = [
-            gather(x, stretch.axis, index, clamps=True) * along(weight, stretch.axis, x.rank)
+            gather(x, resize.axis, index, clamps=True) * along(weight, resize.axis, x.rank)
             for index, weight in zip(indices, weights)
         ]
         return functools.reduce(operator.add, taps)
 
-    def _antialiased(self, x: Value, stretch: Stretch, base: Value, fraction: Value, radius: int) -> Value:
+    def _antialiased(self, x: Value, resize: AxisResize, base: Value, fraction: Value, radius: int) -> Value:
         """The filter widens as the axis shrinks, so the taps are an axis of their own."""
-        scale = apply("min", stretch.numerator / stretch.denominator, 1)
+        scale = apply("min", resize.numerator / resize.denominator, 1)
         (reach,) = dims_of(cast(where(scale > 0, apply("ceil", radius / scale), 1), I64), low=1)
         offsets = iota(2 * reach) + (1 - reach)
         indices = along(base, 0, 2) + offsets
@@ -156,11 +156,11 @@ class Resampler:
         else:
             weights = where(distance <= 1, self._near(distance), where(distance < 2, self._far(distance), 0))
         if self.excludes_outside:
-            weights = where((indices < 0) | (indices >= stretch.length), 0, weights)
-        weights = reshape(weights / reduce("add", weights, [1]), (*weights.shape, *[1] * (x.rank - 1 - stretch.axis)))
+            weights = where((indices < 0) | (indices >= resize.length), 0, weights)
+        weights = reshape(weights / reduce("add", weights, [1]), (*weights.shape, *[1] * (x.rank - 1 - resize.axis)))
         # Every output has as many taps as the widest window. Those beyond its own must not bring a NaN in.
-        taps = where(apply("eq", weights, 0), 0, gather(x, stretch.axis, indices, clamps=True) * weights)
-        return reduce("add", taps, [stretch.axis + 1], keep_axes=False)
+        taps = where(apply("eq", weights, 0), 0, gather(x, resize.axis, indices, clamps=True) * weights)
+        return reduce("add", taps, [resize.axis + 1], keep_axes=False)
 
     # The two pieces of Keys's cubic kernel: for distances up to 1, and from 1 to 2.
 

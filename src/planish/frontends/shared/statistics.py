@@ -8,7 +8,7 @@ from planish.ir.graph import Value
 from planish.ir.types import F64, FLOATS, I64, U64
 from planish.ops import Normalize
 from planish.ops.build import apply, cast, reduce, reshape, where
-from planish.ops.checks import expect, require_equal, require_stretchable
+from planish.ops.checks import expect, require_broadcastable, require_equal
 
 
 def real(x: Value) -> Value:
@@ -38,10 +38,10 @@ def per_channel(name: str, vector: Value, x: Value) -> Value:
 
 
 def affine(x: Value, gain: Value, bias: Value | None = None) -> Value:
-    require_stretchable(gain.shape, x.shape)
+    require_broadcastable(gain.shape, x.shape)
     if bias is None:
         return x * gain
-    require_stretchable(bias.shape, x.shape)
+    require_broadcastable(bias.shape, x.shape)
     return x * gain + bias
 
 

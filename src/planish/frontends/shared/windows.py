@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from planish.frontends.shared.basics import Ints, expect_choice
 from planish.ir import dims
 from planish.ir.dims import Dim, Shape
-from planish.ops import Slide
+from planish.ops import WindowAxis
 from planish.ops.build import known
 from planish.ops.checks import expect, require
 
 
 @dataclass(frozen=True)
-class WindowAxis:
+class WindowSpec:
     taps: int
     stride: int
     dilation: int
@@ -38,14 +38,14 @@ class WindowAxis:
             return self.before, self.after
         return self.share(dims.maximum((dims.ceildiv(length, self.stride) - 1) * self.stride + self.span - length, 0))
 
-    def slide(self, length: Dim, ceil_mode: int = 0) -> Slide:
+    def slide(self, length: Dim, ceil_mode: int = 0) -> WindowAxis:
         before, after = self.pads(length)
         last_start = length + before + after - self.span
         if self.pads_itself:
             last_start = length - 1
         elif ceil_mode:  # the last window may hang over the end, but must not start in the padding
             last_start = dims.minimum(last_start + self.stride - 1, length + before - 1)
-        return Slide(self.taps, self.stride, self.dilation, before, last_start // self.stride + 1)
+        return WindowAxis(self.taps, self.stride, self.dilation, before, last_start // self.stride + 1)
 
 
 def per_axis(name: str, values: Ints | None, count: int, least: int) -> Ints:
@@ -56,9 +56,9 @@ def per_axis(name: str, values: Ints | None, count: int, least: int) -> Ints:
     return values
 
 
-def window_axes(
+def window_specs(
     kernel_shape: Ints, strides: Ints | None, dilations: Ints | None, pads: Ints | None, auto_pad: str = "NOTSET"
-) -> list[WindowAxis]:
+) -> list[WindowSpec]:
     expect_choice("auto_pad", auto_pad or "NOTSET", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
     expect(auto_pad in ("", "NOTSET") or not any(pads or ()), f"pads cannot be given with auto_pad={auto_pad}")
     count = len(kernel_shape)
@@ -71,10 +71,12 @@ def window_axes(
         pads,
         pads[count:],
     )
-    return [WindowAxis(*setting, auto_pad) for setting in settings]
+    return [WindowSpec(*setting, auto_pad) for setting in settings]
 
 
-def slides(axes: Sequence[WindowAxis], shape: Shape, ceil_mode: int = 0, overhangs: bool = False) -> tuple[Slide, ...]:
+def place_window(
+    axes: Sequence[WindowSpec], shape: Shape, ceil_mode: int = 0, overhangs: bool = False
+) -> tuple[WindowAxis, ...]:
     """Each has at least one output.
 
     With `overhangs`, a lone window may be longer than its padded input, by less than a stride. onnxruntime's pools
@@ -95,7 +97,7 @@ def slides(axes: Sequence[WindowAxis], shape: Shape, ceil_mode: int = 0, overhan
     return tuple(window)
 
 
-def _at_least_one_output(axis: WindowAxis, length: Dim) -> Dim:
+def _at_least_one_output(axis: WindowSpec, length: Dim) -> Dim:
     """A chain of pools gets one maximum, and not one inside another."""
     match dims.as_atom(length):
         case dims.Call("max", 1, inner) if dims.provably(1 - axis.slide(1).outputs):

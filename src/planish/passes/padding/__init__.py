@@ -14,7 +14,7 @@ from planish.ir.graph import Graph, Value
 from planish.ir.types import ORDERED
 from planish.passes import optimize
 from planish.passes.padding.leaks import notices_padding
-from planish.passes.padding.plan import Plan
+from planish.passes.padding.plan import PaddingPlan
 from planish.passes.padding.readers import Picking
 from planish.passes.padding.rewriting import Rewriting
 from planish.passes.padding.ties import tie_to_mask
@@ -50,7 +50,7 @@ def _unpadded(graph: Graph, mask: str) -> Unpadded:
         return Unpadded(
             graph, [f"A mask of the shape {flags.shape} leaves nothing to pack."], False, token_inputs, {}, None
         )
-    plan = Plan(graph, flags)
+    plan = PaddingPlan(graph, flags)
     notes = [f"{reason[0].upper()}{reason[1:]}, so what it depends on stays padded." for reason in plan.notes]
     if not plan.saves_work:
         notes += [] if notes and len(token_inputs) > 1 else _other_causes(graph, mask, flags, bool(notes))
@@ -66,7 +66,7 @@ def would_gain(graph: Graph) -> str | None:
         if _may_be_mask(x):
             tied = tie_to_mask(graph, x)
             whole = optimize(tied) if tied else graph
-            plan = Plan(whole, _mask_input(whole, name))
+            plan = PaddingPlan(whole, _mask_input(whole, name))
             packed = {type(node.op) for node in plan.packed}
             masks = ops.Attention in packed or any(not isinstance(each, Picking) for each in plan.readers.values())
             if masks and ops.MatMul in packed:

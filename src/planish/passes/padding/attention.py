@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from planish.ir.graph import Node, Value
 from planish.ir.types import INTEGERS
 from planish.ops import Attention
-from planish.passes.padding.axes import Axes, Blocked, Role, axes_of, keys_as_tokens, stretched
+from planish.passes.padding.axes import Axes, Blocked, Role, axes_of, broadcast_axes, keys_as_tokens
 from planish.passes.padding.ranges import Range, Ranges, anything, hull
 from planish.passes.padding.tokens import leading_axes
 
@@ -38,7 +38,7 @@ def attention_axes(node: Node, axes: Axes, mask: Value) -> list[Axes]:
         raise Blocked(f"is attention of {q.shape[:2]} queries to {k.shape[:2]} keys, but the mask is {mask.shape}")
     scores = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
     square = axes_of(scores, {0: Role.ROW, 2: Role.TOKEN, 3: Role.KEY})
-    return [*map(leading_axes, (q, k, v)), *(stretched(x.shape, scores, square) for x in (bias, keep))]
+    return [*map(leading_axes, (q, k, v)), *(broadcast_axes(x.shape, scores, square) for x in (bias, keep))]
 
 
 def whole_rows(op: Attention, masks: tuple[tuple[Value, Axes], ...], mask: Value) -> WholeRows:

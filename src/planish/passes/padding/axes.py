@@ -63,7 +63,7 @@ def operand_axes(node: Node, axes: Axes) -> list[Axes]:
     op, shapes = node.op, [x.shape for x in node.inputs]
     match op:
         case ops.Elementwise() | ops.Cast() | ops.Bitcast() | ops.Broadcast():
-            return [stretched(shape, node.output.shape, axes) for shape in shapes]
+            return [broadcast_axes(shape, node.output.shape, axes) for shape in shapes]
         case ops.Transpose(order):
             return [tuple(axes[order.index(axis)] for axis in range(len(axes)))]
         case ops.Reshape():
@@ -73,7 +73,7 @@ def operand_axes(node: Node, axes: Axes) -> list[Axes]:
         case ops.Slice(axis) | ops.Concat(axis):
             if axes[axis]:
                 raise Blocked("moves tokens to other positions")
-            return [stretched(shape, node.output.shape, axes) for shape in shapes]
+            return [broadcast_axes(shape, node.output.shape, axes) for shape in shapes]
         case ops.Scan(axis=axis) | ops.ArgSort(axis) | ops.Softmax(axis) | ops.Normalize(axis):
             if any(axes[axis:]) if isinstance(op, ops.Normalize) else axes[axis]:
                 raise Blocked("works along the tokens or the rows, padding included")
@@ -91,13 +91,13 @@ def operand_axes(node: Node, axes: Axes) -> list[Axes]:
     raise Blocked("has no form that works on single tokens")
 
 
-def stretched(shape: Shape, to: Shape, axes: Axes) -> Axes:
+def broadcast_axes(shape: Shape, to: Shape, axes: Axes) -> Axes:
     """The axes of an operand that broadcasts to a shape with the given ones."""
     result: list[tuple[Part, ...]] = []
     for size, wanted, parts in zip(reversed(shape), reversed(to), reversed(axes)):
         if not parts or size in (1, wanted):
             result.append(() if size == 1 else parts)
-        elif len(parts) == 1 and dims.stretches_never(size, wanted):
+        elif len(parts) == 1 and dims.never_broadcasts(size, wanted):
             result.append((Part(parts[0].role, size),))
         else:
             raise Blocked(f"has an operand whose size {size} may or may not be {wanted}")
@@ -114,11 +114,11 @@ def _gathered(node: Node, axis: int, axes: Axes) -> list[Axes]:
     table = (*axes[:axis], *no_roles(len(indices)), *axes[picked.stop :])
     if roles(table) and roles(axes[picked]):
         raise Blocked("picks other positions")
-    return [table, *(stretched(index.shape, node.output.shape[picked], axes[picked]) for index in indices)]
+    return [table, *(broadcast_axes(index.shape, node.output.shape[picked], axes[picked]) for index in indices)]
 
 
 def _multiplied(node: Node, axes: Axes) -> list[Axes]:
-    a, b = (stretched(x.shape[:-2], node.output.shape[:-2], axes[:-2]) for x in node.inputs)
+    a, b = (broadcast_axes(x.shape[:-2], node.output.shape[:-2], axes[:-2]) for x in node.inputs)
     operands = [(*a, axes[-2], ()), (*b, (), axes[-1])]
     if any(roles(own) == {Role.ROW} for own in operands):
         raise Blocked("multiplies whole rows of the batch, as attention does in a form that is not recognised")

@@ -6,12 +6,12 @@ from planish.ir.graph import Graph, Node, Value
 from planish.ops.reductions import identity
 from planish.passes.padding.attention import LEAST_GAP, PADDED
 from planish.passes.padding.axes import Role, no_roles
-from planish.passes.padding.plan import Plan
+from planish.passes.padding.plan import PaddingPlan
 from planish.passes.padding.ranges import Ranges
 from planish.passes.padding.readers import Pooling
 
 
-def notices_padding(graph: Graph, plan: Plan) -> bool:
+def notices_padding(graph: Graph, plan: PaddingPlan) -> bool:
     """A model of a fixed length has no results without padding, so there is nothing to differ from."""
     length = dims.symbols(plan.tokens.length)
     counted: set[Value] = set()  # made from the padded length
@@ -20,7 +20,7 @@ def notices_padding(graph: Graph, plan: Plan) -> bool:
             return True
         if isinstance(pooling := plan.readers.get(node), Pooling) and not _is_neutral(node, pooling.fill):
             return True
-        if isinstance(node.op, ops.Sizes) and not length.isdisjoint(records.symbols_in(node.op)):
+        if isinstance(node.op, ops.ShapeTensor) and not length.isdisjoint(records.symbols_in(node.op)):
             counted.add(node.output)
         # An index into padded tokens needs their number only to find the row.
         addresses = isinstance(node.op, ops.Gather) and all(map(plan.tokens.are_in, (node.inputs[0], node.output)))
@@ -36,7 +36,7 @@ def _is_neutral(node: Node, fill: float) -> bool:
     return outweighed or fill == identity(node.op.combiner, node.output.dtype)
 
 
-def _reaches_padding(node: Node, plan: Plan) -> bool:
+def _reaches_padding(node: Node, plan: PaddingPlan) -> bool:
     tokens = plan.tokens
     length, ranges = dims.symbols(tokens.length), Ranges(tokens.mask, {Role.TOKEN: PADDED})
 

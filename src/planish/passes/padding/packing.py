@@ -13,13 +13,13 @@ from planish.ir.graph import Value, builder
 from planish.ir.tensors import inverse
 from planish.ir.types import BOOL, I64
 from planish.ops import Bind, Scan, Scatter
-from planish.ops.build import apply, broadcast, cast, concat, gather, iota, narrow, reduce, reshape, transpose, where
+from planish.ops.build import apply, broadcast, cast, concat, gather, iota, reduce, reshape, sliced, transpose, where
 from planish.ops.folding import constant
 from planish.passes.padding.attention import WholeRows
 from planish.passes.padding.axes import Axes, Part, Role, remaining_shape, roles
 
 
-class Packing:
+class TokenPacking:
     """`read` has, for each reader of particular positions, the flags of those. `count` is bound here."""
 
     def __init__(self, mask: Value, read: Sequence[Value], whole: WholeRows, count: Symbol) -> None:
@@ -29,14 +29,14 @@ class Packing:
         self.kept = _kept(mask, self.real, read, whole)
 
         before = concat([constant([0], I64), Scan("add", 0)(reshape(cast(self.kept, I64), [positions]))], 0)
-        builder().add(Bind((count,)), [narrow(before, 0, positions, 1)])
-        self.boundaries = narrow(before, 0, 0, batch + 1, step=length)
-        slots = narrow(before, 0, 0, positions)
+        builder().add(Bind((count,)), [sliced(before, 0, positions, 1)])
+        self.boundaries = sliced(before, 0, 0, batch + 1, step=length)
+        slots = sliced(before, 0, 0, positions)
         self.slots = reshape(slots, mask.shape)  # where a position is in a packed value, if it is kept
 
         # A dropped position has the slot of the next kept one, which is greater; or a spare one at the end.
         blank = broadcast(constant(0, I64), [self.count + 1])
-        origins = narrow(Scatter(0, "max")(blank, iota(positions), slots), 0, 0, self.count)
+        origins = sliced(Scatter(0, "max")(blank, iota(positions), slots), 0, 0, self.count)
         self.rows = origins / length
         self.tokens = origins - self.rows * length
 

@@ -34,7 +34,7 @@ _LAYERS = (
 Reasons: TypeAlias = tuple[str, ...]
 
 
-class Plan:
+class PaddingPlan:
     def __init__(self, graph: Graph, mask: Value) -> None:
         self.tokens = Tokens(graph, mask)
         self.token_outputs = {y for y in graph.outputs if y.dtype != STRING and self.tokens.lead(y)}

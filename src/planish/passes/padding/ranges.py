@@ -70,7 +70,7 @@ class Ranges:
         match node.op:
             case ops.Constant(payload):
                 return _of_constant(payload.array, axes)
-            case ops.Sizes(elements):
+            case ops.ShapeTensor(elements):
                 return _exactly(elements[0]) if len(elements) == 1 else hull(map(_exactly, elements))
             case ops.Iota(size):
                 index = self._index(axes[0])

@@ -19,7 +19,7 @@ from planish.ops.reductions import Combiner, identity
 from planish.passes.broadcasts import unexpanded
 from planish.passes.padding.attention import PADDED
 from planish.passes.padding.axes import Axes, Blocked, Part, Role, axes_of, picked_axes, remaining, roles
-from planish.passes.padding.packing import Packing, arranged
+from planish.passes.padding.packing import TokenPacking, arranged
 from planish.passes.padding.ranges import Ranges
 from planish.passes.padding.tokens import Tokens
 
@@ -33,7 +33,7 @@ class Masking:
     sources: tuple[Source]
     fill: float
 
-    def build(self, node: Node, packing: Packing, packed: Sequence[Value], padded: Mapping[Value, Value]) -> Value:
+    def build(self, node: Node, packing: TokenPacking, packed: Sequence[Value], padded: Mapping[Value, Value]) -> Value:
         return packing.unpack(packed[0], node.output.shape, self.sources[0][1], self.fill)
 
 
@@ -44,7 +44,7 @@ class Pooling:
     sources: tuple[Source]
     fill: float
 
-    def build(self, node: Node, packing: Packing, packed: Sequence[Value], padded: Mapping[Value, Value]) -> Value:
+    def build(self, node: Node, packing: TokenPacking, packed: Sequence[Value], padded: Mapping[Value, Value]) -> Value:
         assert isinstance(node.op, ops.Reduce)
         ((x, axes),) = self.sources
         by_row = _combined_by_row(packing, node.op.combiner, packed[0], self.fill)
@@ -59,7 +59,7 @@ class Weighting:
 
     sources: tuple[Source, Source]
 
-    def build(self, node: Node, packing: Packing, packed: Sequence[Value], padded: Mapping[Value, Value]) -> Value:
+    def build(self, node: Node, packing: TokenPacking, packed: Sequence[Value], padded: Mapping[Value, Value]) -> Value:
         _, m, n = node.output.shape
         a, b = (cast(x, F32) if x.dtype in HALVES else x for x in packed)
         products = reshape(a, (packing.count, m, 1)) * reshape(b, (packing.count, 1, n))
@@ -82,7 +82,7 @@ class Picking:
         flags = ops.Scatter(0)(nowhere, constant(True), *(indices[axis] for axis in places))
         return reshape(transpose(flags, self._row_first()), mask.shape)
 
-    def build(self, node: Node, packing: Packing, packed: Sequence[Value], padded: Mapping[Value, Value]) -> Value:
+    def build(self, node: Node, packing: TokenPacking, packed: Sequence[Value], padded: Mapping[Value, Value]) -> Value:
         ((x, axes),) = self.sources
         pick = replace(node.op, axis=0) if isinstance(node.op, ops.Gather) else ops.Gather(0)
         indices, places = self._indices(node, padded), [axis for axis, parts in enumerate(axes) if parts]
@@ -173,7 +173,7 @@ def _picks_few(node: Node, axes: Axes, tokens: Tokens) -> bool:
     return dims.bounds(2 * dims.product(shape))[0] <= tokens.length
 
 
-def _combined_by_row(packing: Packing, combiner: Combiner, x: Value, fill: float) -> Value:
+def _combined_by_row(packing: TokenPacking, combiner: Combiner, x: Value, fill: float) -> Value:
     """Each dropped position counts as `fill`. Halves come back as float32, which they are added up in."""
     x = cast(x, F32) if x.dtype in HALVES else x
     start = neutral = constant(np.full((), identity(combiner, x.dtype), x.dtype))

@@ -11,14 +11,14 @@ from planish.ir.rewrite import drop_dead_nodes
 from planish.ops.build import GraphBuilder, broadcast, move_axis, reshape, transpose
 from planish.passes.broadcasts import aligned
 from planish.passes.padding.axes import Axes, Role, picked_axes, remaining, remaining_shape, roles
-from planish.passes.padding.packing import Packing
-from planish.passes.padding.plan import Plan, without_lone_key
+from planish.passes.padding.packing import TokenPacking
+from planish.passes.padding.plan import PaddingPlan, without_lone_key
 from planish.passes.padding.readers import Picking
 from planish.passes.padding.tokens import leading_axes
 
 
 class Rewriting:
-    def __init__(self, old: Graph, plan: Plan) -> None:
+    def __init__(self, old: Graph, plan: PaddingPlan) -> None:
         self._padded: dict[Value, Value] = {}
         self._packed: dict[tuple[Value, Axes], Value] = {}
         self.token_outputs: dict[str, Value] = {}
@@ -37,13 +37,13 @@ class Rewriting:
                 self.graph.add_output(name, self._unpack(name, y) if y in plan.token_outputs else self._padded[y])
         drop_dead_nodes(self.graph)
 
-    def _start(self, plan: Plan, kept: Symbol) -> Packing:
+    def _start(self, plan: PaddingPlan, kept: Symbol) -> TokenPacking:
         mask, read = self._padded[plan.tokens.mask], []
         for node, reader in plan.readers.items():
             if isinstance(reader, Picking):
                 with builder().standing_for(*node.sources):
                     read.append(reader.flags(node, mask, self._padded))
-        return Packing(mask, read, plan.whole_rows, kept)
+        return TokenPacking(mask, read, plan.whole_rows, kept)
 
     def _unpack(self, name: str, y: Value) -> Value:
         with builder().standing_for(*(y.node.sources if y.node else ())):
@@ -51,7 +51,7 @@ class Rewriting:
             self.token_outputs[name] = packed
             return self.packing.unpack(packed, y.shape, leading_axes(y), 0)
 
-    def _rewrite(self, node: Node, plan: Plan) -> None:
+    def _rewrite(self, node: Node, plan: PaddingPlan) -> None:
         if node in plan.padded:
             self._copy(node)
         with builder().standing_for(*node.sources):

@@ -10,7 +10,7 @@ from planish.ir import dims
 from planish.ir.graph import Graph, Node, Op, Value, builder
 from planish.ir.rewrite import rebuild
 from planish.ops import Attention, BlockMatMul, Cast, Elementwise, MatMul, PackedAttention, Reshape, Slice, Transpose
-from planish.ops.build import GraphBuilder, narrow
+from planish.ops.build import GraphBuilder, sliced
 from planish.ops.folding import array_of, constant
 
 _Peers: TypeAlias = tuple[Value, ...]  # the value that has one role in each of the siblings
@@ -63,7 +63,7 @@ def fuse_quantized_horizontally(graph: Graph) -> Graph:
             with builder().standing_for(*family.sources):
                 wholes[family] = family.merged(family.ends, renamed)
         start = dims.total(end.shape[-1] for end in family.ends[: family.ends.index(node.output)])
-        return [narrow(wholes[family], -1, start, node.output.shape[-1])]
+        return [sliced(wholes[family], -1, start, node.output.shape[-1])]
 
     return rebuild(graph, GraphBuilder(), visit)
 

@@ -41,14 +41,14 @@ class ByteWeights:
     def of(op: Product, codes: Array, zeros: Array) -> "ByteWeights":
         """The codes become int8, and lose their zero points where they can."""
         zeros = zeros.astype(I32)
-        centred = codes - zeros
-        totals = centred.sum(summed_axes(op, codes.ndim), I64, keepdims=True).astype(I32)
-        if centred.min() >= -128 and centred.max() <= 127:
+        centered = codes - zeros
+        totals = centered.sum(summed_axes(op, codes.ndim), I64, keepdims=True).astype(I32)
+        if centered.min() >= -128 and centered.max() <= 127:
             # Among sibling matrices of uint8 it is chance which ones fit, and they merge only if all are treated alike.
             is_offset = isinstance(op, MatMul) and codes.dtype == U8
-            return ByteWeights(centred.astype(I8, order="C"), np.zeros_like(totals), totals, is_offset)
+            return ByteWeights(centered.astype(I8, order="C"), np.zeros_like(totals), totals, is_offset)
         zeros = np.broadcast_to(zeros - (128 if codes.dtype == U8 else 0), totals.shape).copy()
-        return ByteWeights((centred + zeros).astype(I8, order="C"), zeros, totals, is_offset=True)
+        return ByteWeights((centered + zeros).astype(I8, order="C"), zeros, totals, is_offset=True)
 
 
 def integer_product(op: Product, codes: Value, zero: Value, weights: ByteWeights, byte_rows: DType) -> Value:

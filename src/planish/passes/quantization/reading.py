@@ -17,7 +17,7 @@ _LONGEST_DECODING = 24
 
 
 @dataclass(frozen=True)
-class Quantised:
+class Quantized:
     """(codes - zero) * scale. The codes are bytes, and the zero point is a whole number that their type can hold."""
 
     codes: Value
@@ -30,7 +30,7 @@ class Quantised:
 
 
 @dataclass(frozen=True, eq=False)
-class QuantisedWeights:
+class QuantizedWeights:
     """The same as arrays, all in the shape of the weights."""
 
     codes: Array
@@ -38,10 +38,10 @@ class QuantisedWeights:
     scales: Array
 
 
-def quantised_rows(x: Value) -> Quantised | None:
+def quantized_rows(x: Value) -> Quantized | None:
     """Builds the codes in the shape of x, if views lie between them."""
     core, views = _behind_views(x)
-    found = _quantised(core)
+    found = _quantized(core)
     if not found or not views:
         return found
     if any(parameter.type.size != 1 for parameter in found.parameters):
@@ -49,17 +49,17 @@ def quantised_rows(x: Value) -> Quantised | None:
     codes = found.codes
     for view in views:
         codes = view(codes)
-    return Quantised(codes, *(None if value is None else reshape(value, ()) for value in (found.zero, found.scale)))
+    return Quantized(codes, *(None if value is None else reshape(value, ()) for value in (found.zero, found.scale)))
 
 
-def quantised_weights(weights: Value) -> QuantisedWeights | None:
+def quantized_weights(weights: Value) -> QuantizedWeights | None:
     core, views = _behind_views(weights)
-    if not (found := _quantised(core)) or not _is_static(weights):
+    if not (found := _quantized(core)) or not _is_static(weights):
         return None
     codes = _evaluate(found.codes)
     zeros = np.zeros((), I16) if found.zero is None else _evaluate(found.zero).astype(I16)
     scales = np.ones((), F32) if found.scale is None else _evaluate(found.scale).astype(F32)
-    return QuantisedWeights(*(_viewed(array, views) for array in np.broadcast_arrays(codes, zeros, scales)))
+    return QuantizedWeights(*(_viewed(array, views) for array in np.broadcast_arrays(codes, zeros, scales)))
 
 
 def half_weights(weights: Value) -> Array | None:
@@ -92,22 +92,22 @@ def _viewed(array: Array, views: list[Op]) -> Array:
     return array
 
 
-def _quantised(x: Value) -> Quantised | None:
+def _quantized(x: Value) -> Quantized | None:
     if x.op == Elementwise("mul") and x.dtype in FLOATS:
-        readings = (replace(found, scale=b) for a, b in (x.operands, x.operands[::-1]) if (found := _centred(a)))
+        readings = (replace(found, scale=b) for a, b in (x.operands, x.operands[::-1]) if (found := _centered(a)))
         return next((found for found in readings if found.codes.shape == x.shape), None)
-    found = _centred(x)
+    found = _centered(x)
     return found if found and found.codes.shape == x.shape else None
 
 
-def _centred(x: Value) -> Quantised | None:
+def _centered(x: Value) -> Quantized | None:
     x = _before_casts(x)
     if x.dtype in (U8, I8):
-        return Quantised(x)
+        return Quantized(x)
     if x.op != Elementwise("sub") or x.dtype not in (I32, *FLOATS):
         return None
     codes, zero = map(_before_casts, x.operands)
-    return Quantised(codes, zero) if codes.dtype in (U8, I8) and _is_code(zero, codes.dtype) else None
+    return Quantized(codes, zero) if codes.dtype in (U8, I8) and _is_code(zero, codes.dtype) else None
 
 
 def _before_casts(x: Value) -> Value:

@@ -17,11 +17,11 @@ from planish.ops.products import FastProducts
 from planish.passes.quantization.horizontal_fusion import fuse_quantized_horizontally
 from planish.passes.quantization.integers import ByteWeights, Product, integer_product, per_output, summed_axes
 from planish.passes.quantization.reading import (
-    Quantised,
-    QuantisedWeights,
+    Quantized,
+    QuantizedWeights,
     half_weights,
-    quantised_rows,
-    quantised_weights,
+    quantized_rows,
+    quantized_weights,
 )
 
 # Builds a product with some weights from its rows, or gives None if it cannot.
@@ -65,14 +65,14 @@ def _may_be_narrow(node: Node) -> bool:
 
 
 def _prepare(op: Product, weights: Value, products: FastProducts) -> _Multiply | None:
-    if quantised := quantised_weights(weights):
-        return _with_bytes(op, quantised, products)
+    if quantized := quantized_weights(weights):
+        return _with_bytes(op, quantized, products)
     if (halves := half_weights(weights)) is not None:
         return partial(half_product, weights=halves, products=products)
     return None
 
 
-def _with_bytes(op: Product, stored: QuantisedWeights, products: FastProducts) -> _Multiply | None:
+def _with_bytes(op: Product, stored: QuantizedWeights, products: FastProducts) -> _Multiply | None:
     axes = summed_axes(op, stored.codes.ndim)
     first = tuple(slice(1 if axis in axes else None) for axis in range(stored.codes.ndim))
     zeros, scales = stored.zeros[first], stored.scales[first].copy()
@@ -88,11 +88,11 @@ def _with_bytes(op: Product, stored: QuantisedWeights, products: FastProducts) -
         if is_matrix and (has_four_bits or weights.zeros.any()) and (blocked := _in_blocks(stored)):
             return blocked
         # The difference of two bytes is exact in bfloat16.
-        centred = (weights.codes - weights.zeros).astype(BF16) if weights.zeros.any() else weights.codes
-        return lambda op, x: replace(op, sums=F32)(cast(x, F32), constant(centred)) * per_output(op, scales)
+        centered = (weights.codes - weights.zeros).astype(BF16) if weights.zeros.any() else weights.codes
+        return lambda op, x: replace(op, sums=F32)(cast(x, F32), constant(centered)) * per_output(op, scales)
 
     def multiply(op: Product, x: Value) -> Value | None:
-        rows, is_real = quantised_rows(x), x.dtype != I32
+        rows, is_real = quantized_rows(x), x.dtype != I32
         if not rows or not _is_even_along_sums(op, rows) or (is_real and may_wrap):
             return with_floats()(op, x) if is_real else None
         zero = constant(0, I32) if rows.zero is None else cast(rows.zero, I32)
@@ -105,21 +105,21 @@ def _with_bytes(op: Product, stored: QuantisedWeights, products: FastProducts) -
     return multiply
 
 
-def _is_even_along_sums(op: Product, rows: Quantised) -> bool:
+def _is_even_along_sums(op: Product, rows: Quantized) -> bool:
     if isinstance(op, Conv):
         return all(parameter.type.size == 1 for parameter in rows.parameters)
     return all(parameter.shape[-1:] in ((), (1,)) for parameter in rows.parameters)
 
 
-def _least(stored: QuantisedWeights) -> int:
+def _least(stored: QuantizedWeights) -> int:
     return min(int(stored.codes.min()), int(stored.zeros.min()))
 
 
-def _span(stored: QuantisedWeights) -> int:
+def _span(stored: QuantizedWeights) -> int:
     return max(int(stored.codes.max()), int(stored.zeros.max())) - _least(stored)
 
 
-def _in_blocks(stored: QuantisedWeights) -> _Multiply | None:
+def _in_blocks(stored: QuantizedWeights) -> _Multiply | None:
     """The blocks are read off the figures, since formats spell them in many ways. A short last one is filled up."""
     depth = len(stored.codes)
     changes = ((stored.zeros[1:] != stored.zeros[:-1]) | (stored.scales[1:] != stored.scales[:-1])).any(axis=1)

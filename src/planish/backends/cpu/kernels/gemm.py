@@ -39,7 +39,7 @@ from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.tensors import Tensor, coalesce, dense_strides
 from planish.ir.types import BOOL, F32, I64
-from planish.ops import Slide
+from planish.ops import WindowAxis
 from planish.system import CACHE_LINE
 
 # With the depth in parts, so many columns' sums are kept from one part to the next.
@@ -134,7 +134,7 @@ class GemmOperands:
     left: Tensor
     right: Panels
     batch_axes: int
-    window: tuple[Slide, ...] = ()
+    window: tuple[WindowAxis, ...] = ()
 
 
 class _Block(NamedTuple):
@@ -324,5 +324,5 @@ def _within(x: Int, low: int, high: int) -> Int:
     return smaller(larger(x, low), high)
 
 
-def _stays_inside(slide: Slide, size: dims.Dim) -> bool:
+def _stays_inside(slide: WindowAxis, size: dims.Dim) -> bool:
     return slide.before == 0 and dims.provably(size - 1 - slide.last_tap)

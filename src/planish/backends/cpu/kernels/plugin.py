@@ -7,7 +7,7 @@ from planish.backends.cpu.language import Kernel
 from planish.errors import PluginError
 from planish.ir.graph import Node
 from planish.ir.tensors import IndexFault, Tensor
-from planish.lowering.candidates import Candidate, Whole
+from planish.lowering.candidates import Candidate, OpaqueCall
 from planish.ops.plugins import NativePluginCall
 
 
@@ -25,4 +25,4 @@ class PluginKernel:
 def _plugin(op: NativePluginCall, node: Node, setting: Setting) -> list[Candidate]:
     if "cpu" not in op.use.definition.native:
         raise PluginError(f"the plugin {op.label!r} has no @aot_impl for 'cpu'.", op.use.import_hint)
-    return [Candidate(Whole(PluginKernel(op, IndexFault(0, node.sources or (op.label,), ()))))]
+    return [Candidate(OpaqueCall(PluginKernel(op, IndexFault(0, node.sources or (op.label,), ()))))]

@@ -32,7 +32,7 @@ CANDIDATES: dict[type[Op], Lister[Any]] = {}
 class Generator(Protocol):
     """A kernel: a frozen dataclass that, with the operands' and the result's expressions, decides all of its code.
 
-    A `Whole` kernel is given all of its results first.
+    An `OpaqueCall` kernel is given all of its results first.
     """
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None: ...

@@ -34,7 +34,7 @@ from planish.ir.types import F32, F64
 from planish.ir.variants import Layout
 from planish.lowering.candidates import AsDense, AsView, Candidate, Choice
 from planish.lowering.layouts import channels_last
-from planish.ops import Conv, Pool, Slide
+from planish.ops import Conv, Pool, WindowAxis
 from planish.ops.reductions import Combiner, identity
 
 # Neighbouring pixels that share each weight, and whose sums hide each other's latency.
@@ -50,7 +50,7 @@ class WindowKernel:
     """With a second operand, each tap is weighted."""
 
     combiner: Combiner
-    window: tuple[Slide, ...]
+    window: tuple[WindowAxis, ...]
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         order = channels_last(result.rank)
@@ -128,7 +128,7 @@ class Sweep:
 
         visit([])
 
-    def taps_inside(self, slide: Slide, first_corner: Int, last_corner: Int, extent: Dim) -> tuple[Int, Int]:
+    def taps_inside(self, slide: WindowAxis, first_corner: Int, last_corner: Int, extent: Dim) -> tuple[Int, Int]:
         """The stop and the start of the taps that are not padding for all of these windows."""
         start = ceil_div(larger(-last_corner, 0), slide.dilation)
         return smaller(ceil_div(larger(self.k.dim(extent) - first_corner, 0), slide.dilation), slide.taps), start

@@ -16,7 +16,7 @@ from planish.ir.tensors import Tensor, coalesce
 from planish.ir.types import F32, FLOATS, I32, U8, DType
 from planish.lowering.candidates import AsDense, AsView, Candidate, Choice, Need
 from planish.lowering.layouts import channels_last
-from planish.ops import BlockMatMul, Conv, MatMul, Slide
+from planish.ops import BlockMatMul, Conv, MatMul, WindowAxis
 from planish.ops.products import LONGEST_CHAIN
 from planish.ops.views import fixed
 
@@ -222,7 +222,7 @@ def _conv(op: Conv, node: Node) -> list[Candidate]:
     return tactics
 
 
-def _pads_evenly(slide: Slide, size: Dim) -> bool:
+def _pads_evenly(slide: WindowAxis, size: Dim) -> bool:
     """Whether cuDNN, which pads both ends alike, gives as many outputs."""
     outputs = (size + 2 * slide.before - (slide.taps - 1) * slide.dilation - 1) // slide.stride + 1
     return isinstance(slide.before, int) and slide.before >= 0 and outputs == slide.outputs

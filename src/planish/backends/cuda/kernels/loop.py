@@ -8,7 +8,7 @@ from planish.backends.cuda.points import Point
 from planish.backends.cuda.writing import Script, block_for
 from planish.ir import dims, records
 from planish.ir.dims import Shape
-from planish.ir.tensors import Buffer, Core, Tensor, coalesce, memory_order
+from planish.ir.tensors import Accumulator, Buffer, Tensor, coalesce, memory_order
 
 # Four warps, in which each thread has two 16-byte vectors of float32.
 BLOCK = 1024
@@ -36,4 +36,4 @@ class Loop:
 def finish(script: Script, result: Tensor, made: Buffer, order: Sequence[int] | None = None) -> None:
     """Run an epilogue on what a library has made."""
     core = Tensor.dense(made, result.shape, order).expr
-    Loop().emit(script, records.replace(result, Core, lambda _: core))
+    Loop().emit(script, records.replace(result, Accumulator, lambda _: core))

@@ -17,7 +17,7 @@ from planish.ir import dims
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
 from planish.ir.types import BOOL, F32
-from planish.lowering.candidates import Candidate, Whole
+from planish.lowering.candidates import Candidate, OpaqueCall
 from planish.ops.plugins import NativePluginCall
 
 
@@ -123,4 +123,4 @@ def _stored_value(value: Any) -> Any:
 def _plugin(op: NativePluginCall, node: Node) -> list[Candidate]:
     if "cuda" not in op.use.definition.native:
         raise PluginError(f"the plugin {op.label!r} has no @aot_impl for 'cuda'.", op.use.import_hint)
-    return [Candidate(Whole(PluginKernel(op)))]
+    return [Candidate(OpaqueCall(PluginKernel(op)))]

@@ -27,7 +27,7 @@ class Tactic(IntEnum):
 class Generator(Protocol):
     """A kernel: a frozen dataclass that, with the operands' and the result's expressions, decides all of its code.
 
-    A `Whole` kernel is given all of its results first.
+    An `OpaqueCall` kernel is given all of its results first.
     """
 
     def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None: ...

@@ -16,13 +16,13 @@ from planish.ir.tensors import Tensor
 from planish.ir.types import F32, F64, DType
 from planish.lowering.candidates import AsDense, AsView, Candidate, Choice
 from planish.lowering.layouts import channels_last
-from planish.ops import Conv, Pool, Slide
+from planish.ops import Conv, Pool, WindowAxis
 from planish.ops.products import LONGEST_CHAIN
 from planish.ops.reductions import Combiner, identity
 
 
 def seen_by(
-    k: Kernel, window: Sequence[Slide], sizes: Shape, pixel: Sequence[Index], tap: Sequence[Index]
+    k: Kernel, window: Sequence[WindowAxis], sizes: Shape, pixel: Sequence[Index], tap: Sequence[Index]
 ) -> list[Index]:
     """Where in the input a tap of an output pixel lies. It is masked in the padding."""
     places = []
@@ -40,7 +40,7 @@ class WindowKernel:
     """With a second operand, each tap is weighted."""
 
     combiner: Combiner
-    window: tuple[Slide, ...]
+    window: tuple[WindowAxis, ...]
     dtype: DType
 
     def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:

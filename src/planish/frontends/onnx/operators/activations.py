@@ -6,7 +6,7 @@ from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import clip, expect_floats, gelu, widen
 from planish.ir.graph import Value
 from planish.ops.build import apply, cast, where
-from planish.ops.checks import require_stretchable
+from planish.ops.checks import require_broadcastable
 
 
 @onnx_op("Relu")
@@ -22,7 +22,7 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
 
 @onnx_op("PRelu", since=7)
 def prelu(x: Value, slope: Value) -> Value:
-    require_stretchable(slope.shape, x.shape)
+    require_broadcastable(slope.shape, x.shape)
     return where(x < 0, x * slope, x)
 
 

@@ -26,13 +26,13 @@ from planish.ops.build import (
     iota,
     matmul,
     move_axis,
-    narrow,
     reduce,
     reshape,
+    sliced,
     transpose,
     where,
 )
-from planish.ops.checks import expect, expect_dtype, require, require_equal, require_stretchable
+from planish.ops.checks import expect, expect_dtype, require, require_broadcastable, require_equal
 from planish.ops.folding import constant
 
 
@@ -110,7 +110,7 @@ class Attending:
     def scores(self, hidden: float = -math.inf) -> Value:
         capped = self.capped()
         for mask in (self._bias(), self._keep()):
-            require_stretchable(mask.shape, capped.shape)
+            require_broadcastable(mask.shape, capped.shape)
         return reshape(where(self._keep(), capped + widen(self._bias()), hidden), capped.shape)
 
     def weights(self) -> Value:
@@ -118,7 +118,7 @@ class Attending:
         if self.sink is None:
             return Softmax(3)(scores)
         sink = broadcast(along(cast(self.sink, scores.dtype), 1, 4), (*scores.shape[:3], 1))
-        return narrow(Softmax(3)(concat([scores, sink], 3)), 3, 0, scores.shape[3])
+        return sliced(Softmax(3)(concat([scores, sink], 3)), 3, 0, scores.shape[3])
 
     def sees_nothing(self, hiding: float = -math.inf) -> Value:
         """Flags for the rows of scores in which the masks hide every key. A bias of `hiding` or less hides one."""
@@ -194,7 +194,7 @@ def attention(
     if attn_mask is not None:
         mask = attn_mask if attn_mask.dtype == BOOL else cast(attn_mask, working)
         mask = padded_mask(mask, keys) if pads_mask else mask
-        require_stretchable(mask.shape, (q.shape[0], q.shape[2], queries, keys))
+        require_broadcastable(mask.shape, (q.shape[0], q.shape[2], queries, keys))
         (conditions if mask.dtype == BOOL else biases).append(mask)
     if nonpad_kv_seqlen is not None:
         lengths = per_batch("nonpad_kv_seqlen", nonpad_kv_seqlen, q.shape[0])
@@ -230,15 +230,15 @@ def rotate(x: Value, cos: Value, sin: Value, interleaved: int, width: Dim) -> Va
     def per_pair(table: Value) -> Value:
         expect(table.rank in (2, 3), f"cosines and sines must be given for each token, but are {table.type}")
         require_equal(table.shape[-1], half, "there are {} angles for {} pairs of features")
-        require_stretchable(table.shape[:-1], outer[:2])
+        require_broadcastable(table.shape[:-1], outer[:2])
         return reshape(widen(table), (*table.shape[:-1], 1, *angles))
 
     # Each feature's partner is a flipped view away, so the whole rotation is one expression.
-    paired = reshape(widen(narrow(x, 3, 0, width)), (*outer, *pairs))
+    paired = reshape(widen(sliced(x, 3, 0, width)), (*outer, *pairs))
     signs = along(constant([-1, 1], paired.dtype), pair_axis, 5)
     turned = paired * per_pair(cos) + flip(paired, pair_axis) * (per_pair(sin) * signs)
     turned = cast(reshape(turned, (*outer, width)), x.dtype)
-    return turned if width == x.shape[3] else concat([turned, narrow(x, 3, width, x.shape[3] - width)], 3)
+    return turned if width == x.shape[3] else concat([turned, sliced(x, 3, width, x.shape[3] - width)], 3)
 
 
 @onnx_op("RotaryEmbedding")

@@ -24,9 +24,9 @@ from planish.ops.build import (
     gather,
     iota,
     move_axis,
-    narrow,
     reduce,
     reshape,
+    sliced,
     where,
 )
 from planish.ops.checks import expect, expect_dtype, require
@@ -52,7 +52,7 @@ def non_max_suppression(
     boxes = shaped("the boxes", boxes, batch, count, 4)
     cap = max_output_boxes_per_class
     most = 0 if cap is None else dims.minimum(integer("max_output_boxes_per_class", cap), count)
-    a, b = (narrow(widen(boxes), 2, start, 2) for start in (0, 2))
+    a, b = (sliced(widen(boxes), 2, start, 2) for start in (0, 2))
     corners = concat([a - b / 2, a + b / 2] if center_point_box else [apply("min", a, b), apply("max", a, b)], 2)
 
     def select(turn: Dim, selected: Value) -> Sequence[Value]:
@@ -75,14 +75,14 @@ def _survivors(corners: Value, ranking: Value, most: Dim, threshold: Value) -> V
     (count,) = ranking.shape
 
     def consider(turn: Dim, _: Value, kept: Value, kept_corners: Value) -> Sequence[Value]:
-        index = narrow(ranking, 0, turn, 1)
+        index = sliced(ranking, 0, turn, 1)
         box = gather(corners, 0, index, clamps=True)
         (keeps,) = dims_of(~reduce("max", _overlap(kept_corners, box, threshold), [0]), 0, 1)
-        kept = concat([kept, narrow(index, 0, 0, keeps)], 0)
+        kept = concat([kept, sliced(index, 0, 0, keeps)], 0)
         goes_on = dims.both(count - turn - 2, most - kept.shape[0] - 1)
-        return holds(goes_on), kept, concat([kept_corners, narrow(box, 0, 0, keeps)], 0)
+        return holds(goes_on), kept, concat([kept_corners, sliced(box, 0, 0, keeps)], 0)
 
-    first = [holds(dims.both(count - 1, most - 1)), narrow(ranking, 0, 0, 0), narrow(corners, 0, 0, 0)]
+    first = [holds(dims.both(count - 1, most - 1)), sliced(ranking, 0, 0, 0), sliced(corners, 0, 0, 0)]
     return repeat(first, consider)[1]
 
 
@@ -189,4 +189,4 @@ def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: fl
             filled = filled & reshape(low < high, low.shape[:-1])
         return where(filled, reduce("max", gather(image, 0, *indices, clamps=True), [2, 3], keep_axes=False), 0)
 
-    return _pool_regions(x, cast(pick(rois, 1, 0), I64), narrow(rois, 1, 1, 4), pool)
+    return _pool_regions(x, cast(pick(rois, 1, 0), I64), sliced(rois, 1, 1, 4), pool)

@@ -15,7 +15,7 @@ from planish.ir import dims
 from planish.ir.dims import SIZE_LIMIT, Dim
 from planish.ir.graph import Value
 from planish.ir.types import BOOL
-from planish.ops.build import axis_of, concat, move_axis, narrow, reshape, settled
+from planish.ops.build import axis_of, concat, move_axis, reshape, settled, sliced
 from planish.ops.checks import expect, require, require_equal
 from planish.ops.folding import constant, sizes
 from planish.ops.regions import empty, for_each, forbid, holds, truth
@@ -134,7 +134,7 @@ def scan_8(
         length = longest if sequence_lens is None else integer("sequence_lens", pick(sequence_lens, 0, row))
         require(dims.both(length, longest - length), "sequence_lens holds {}, outside 0..{}", length, longest)
         own = [pick(x, 0, row) for x in operands]
-        scanned = _directed("directions", [narrow(x, 0, 0, length) for x in own[count:]], directions)
+        scanned = _directed("directions", [sliced(x, 0, 0, length) for x in own[count:]], directions)
         last = _scan(own[:count], scanned, body)
         return [*last[:count], *(pad_with(constant(0, y.dtype), y, 0, 0, longest - length) for y in last[count:])]
 

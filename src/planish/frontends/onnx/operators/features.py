@@ -10,7 +10,7 @@ from planish.frontends.shared.basics import Ints, expect_choice, expect_rank, is
 from planish.ir.graph import Value
 from planish.ir.types import F32, FLOATS, I64, NUMBERS, STRING, Array, DType
 from planish.ops.build import apply, cast, gather, iota, reduce, reshape, where
-from planish.ops.checks import expect, expect_dtype, require_stretchable
+from planish.ops.checks import expect, expect_dtype, require_broadcastable
 from planish.ops.folding import constant
 
 _DOMAIN = "ai.onnx.ml"
@@ -32,7 +32,7 @@ def array_feature_extractor(x: Value, indices: Value) -> Value:
 @onnx_op("Scaler", domain=_DOMAIN)
 def scaler(x: Value, *, offset: Sequence[float] = (0.0,), scale: Sequence[float] = (1.0,)) -> Value:
     for numbers in (offset, scale):
-        require_stretchable((len(numbers),), x.shape)
+        require_broadcastable((len(numbers),), x.shape)
     x = x if x.dtype in FLOATS else cast(x, F32)
     return cast((x - constant(offset, x.dtype)) * constant(scale, x.dtype), F32)
 

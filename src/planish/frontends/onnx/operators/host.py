@@ -12,7 +12,7 @@ from planish.ir import dims
 from planish.ir.graph import Value, builder
 from planish.ir.types import F32, I32, I64, STRING
 from planish.ops import Scatter, strings
-from planish.ops.build import apply, broadcast, cast, concat, gather, narrow, reduce, reshape
+from planish.ops.build import apply, broadcast, cast, concat, gather, reduce, reshape, sliced
 from planish.ops.checks import expect, require
 from planish.ops.folding import constant
 from planish.ops.host import DecodeImage, Determinant
@@ -51,7 +51,7 @@ def string_normalizer(
     if case_change_action != "NONE":
         words = strings.ChangeCase("lower" if case_change_action == "LOWER" else "upper")(words)
     count = dims.maximum(words.shape[0], 1)  # an empty string stands for no words
-    return reshape(narrow(concat([words, constant([""], STRING)], 0), 0, 0, count), (*x.shape[:-1], count))
+    return reshape(sliced(concat([words, constant([""], STRING)], 0), 0, 0, count), (*x.shape[:-1], count))
 
 
 @onnx_op("RegexFullMatch", since=20)

@@ -20,7 +20,7 @@ from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F64, FLOATS, I64, INTEGERS, NUMBERS, U64
 from planish.ops import Scatter
-from planish.ops.build import apply, axis_of, broadcast, cast, gather, iota, known_dims, narrow, reshape, where
+from planish.ops.build import apply, axis_of, broadcast, cast, gather, iota, known_dims, reshape, sliced, where
 from planish.ops.checks import expect, expect_dtype, require_equal
 from planish.ops.folding import constant
 
@@ -110,7 +110,7 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     if axis is None:
         x, axis = reshape(x, [x.type.size]), 0
     length = dims.minimum(condition.shape[0], x.shape[axis_of(axis, x.rank)])
-    return gather(x, axis, true_positions(narrow(condition, 0, 0, length)), clamps=True)
+    return gather(x, axis, true_positions(sliced(condition, 0, 0, length)), clamps=True)
 
 
 @onnx_op("OneHot")

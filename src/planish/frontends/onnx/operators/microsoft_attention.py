@@ -25,7 +25,7 @@ from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F32, HALVES, I64
-from planish.ops.build import broadcast, cast, concat, gather, iota, matmul, narrow, reshape, where
+from planish.ops.build import broadcast, cast, concat, gather, iota, matmul, reshape, sliced, where
 from planish.ops.checks import expect, require, require_equal
 from planish.ops.folding import constant, sizes
 
@@ -44,7 +44,7 @@ def _pieces(x: Value, widths: list[Dim]) -> list[Value]:
     """The parts of the last axis for queries, keys and values."""
     expect(x.rank > 0 and len(widths) == 3, f"cannot split {x.type} into queries, keys and values of {widths}")
     require_equal(dims.total(widths), x.shape[-1], "queries, keys and values need {} features, but there are {}")
-    return [narrow(x, -1, dims.total(widths[:index]), width) for index, width in enumerate(widths)]
+    return [sliced(x, -1, dims.total(widths[:index]), width) for index, width in enumerate(widths)]
 
 
 def _visible_keys(mask: Value, batch: Dim, keys: Dim) -> Value:

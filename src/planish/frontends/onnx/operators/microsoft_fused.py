@@ -19,15 +19,15 @@ from planish.frontends.shared.convolution import conv
 from planish.frontends.shared.statistics import mean
 from planish.ir.graph import Value
 from planish.ir.types import F32, I32
-from planish.ops.build import apply, axis_of, broadcast, cast, move_axis, narrow, reduce
-from planish.ops.checks import expect, require_stretchable
+from planish.ops.build import apply, axis_of, broadcast, cast, move_axis, reduce, sliced
+from planish.ops.checks import expect, require_broadcastable
 from planish.ops.folding import constant
 
 
 def _plus(x: Value, *terms: Value | None) -> Value:
     for term in terms:
         if term is not None:
-            require_stretchable(term.shape, x.shape)
+            require_broadcastable(term.shape, x.shape)
             x = x + term
     return x
 
@@ -178,7 +178,7 @@ def embed_layer_normalization(
     expect((segment_ids is None) == (segment_embedding is None), "segment_ids and their table must be given together")
     batch, tokens = input_ids.shape
     places = (
-        narrow(position_embedding, 0, 0, tokens) if position_ids is None else rows_of(position_embedding, position_ids)
+        sliced(position_embedding, 0, 0, tokens) if position_ids is None else rows_of(position_embedding, position_ids)
     )
     segments = None if segment_ids is None or segment_embedding is None else rows_of(segment_embedding, segment_ids)
     total = _plus(rows_of(word_embedding, input_ids), places, segments)

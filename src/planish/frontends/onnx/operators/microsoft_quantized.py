@@ -20,7 +20,7 @@ from planish.frontends.onnx.operators.quantization import (
 from planish.frontends.onnx.operators.reductions import over_later_axes, softmax
 from planish.frontends.onnx.registry import attributes_of, onnx_op
 from planish.frontends.shared.basics import Ints, expect_rank, mat_mul, scalar, widen
-from planish.frontends.shared.windows import slides, window_axes
+from planish.frontends.shared.windows import place_window, window_specs
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import F32, I8, I32, U8
@@ -33,12 +33,12 @@ from planish.ops.build import (
     concat,
     gather,
     move_axis,
-    narrow,
     reshape,
+    sliced,
     transpose,
     where,
 )
-from planish.ops.checks import expect, expect_dtype, require_stretchable
+from planish.ops.checks import expect, expect_dtype, require_broadcastable
 from planish.ops.folding import constant
 
 
@@ -115,8 +115,8 @@ def _average_pool(
 
     def pool(x: Value) -> Value:
         if count_include_pad:
-            axes = window_axes(kernel_shape, strides, None, pads, auto_pad)
-            return Pool("add", slides(axes, x.shape, ceil_mode, overhangs=True))(x) / math.prod(kernel_shape)
+            axes = window_specs(kernel_shape, strides, None, pads, auto_pad)
+            return Pool("add", place_window(axes, x.shape, ceil_mode, overhangs=True))(x) / math.prod(kernel_shape)
         return average_pool(
             x, kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode, pads=pads, strides=strides
         )
@@ -176,9 +176,9 @@ def q_gemm(
     sums = mat_mul_integer(a, b, scalar("the first zero point", a_zero_point), b_zero_point)
     if c is not None:
         expect_dtype((I32,), c.type)
-        require_stretchable(c.shape, sums.shape)
+        require_broadcastable(c.shape, sums.shape)
         sums += c
-    require_stretchable(b_scale.shape, sums.shape[1:])
+    require_broadcastable(b_scale.shape, sums.shape[1:])
     y = cast(sums, F32) * (scalar("the first scale", a_scale) * alpha * b_scale)
     expect(y_scale is None or y_zero_point is not None, "y_scale needs a y_zero_point, which gives the result's type")
     return y if y_scale is None else _coded(y, y_scale, y_zero_point, a)
@@ -213,7 +213,7 @@ def _unpacked(x: Value, rows: int, count: int, bits: int) -> Value:
     expect_dtype((U8,), x.type)
     width = dims.ceildiv(count * bits, 8)
     codes = (reshape(x, (rows, width, 1)) >> constant(np.arange(0, 8, bits), U8)) & (2**bits - 1)
-    return narrow(reshape(codes, (rows, width * 8 // bits)), 1, 0, count)
+    return sliced(reshape(codes, (rows, width * 8 // bits)), 1, 0, count)
 
 
 @onnx_op("MatMulNBits", domain=MICROSOFT)
@@ -245,12 +245,12 @@ def mat_mul_n_bits(
     if g_idx is None:
         codes = reshape(codes, (N, count, block_size))
     else:  # each column names its block
-        columns = narrow(g_idx, 0, 0, K)
+        columns = sliced(g_idx, 0, 0, K)
         codes, zeros, scales = (
-            reshape(narrow(codes, 1, 0, K), (N, K, 1)),
+            reshape(sliced(codes, 1, 0, K), (N, K, 1)),
             *(gather(x, 1, columns, wraps=False) for x in (zeros, scales)),
         )
     weights = cast((cast(codes, F32) - zeros) * scales, a.dtype)
-    weights = narrow(reshape(weights, (N, weights.shape[1] * weights.shape[2])), 1, 0, K)
+    weights = sliced(reshape(weights, (N, weights.shape[1] * weights.shape[2])), 1, 0, K)
     y = mat_mul(a, transpose(weights, (1, 0)))
     return y if bias is None else y + reshape(bias, [N])

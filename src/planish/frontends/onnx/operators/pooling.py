@@ -5,7 +5,7 @@ from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, expect_floats, size_list, widen
 from planish.frontends.shared.pooling import col2im, peak_indices, taps_within
 from planish.frontends.shared.statistics import mean
-from planish.frontends.shared.windows import slides, window_axes
+from planish.frontends.shared.windows import place_window, window_specs
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ops import Pool, Scatter
@@ -27,7 +27,8 @@ def max_pool(
     strides: Ints | None = None,
     outputs: int,
 ) -> tuple[Value, ...]:
-    window = slides(window_axes(kernel_shape, strides, dilations, pads, auto_pad), x.shape, ceil_mode, overhangs=True)
+    axes = window_specs(kernel_shape, strides, dilations, pads, auto_pad)
+    window = place_window(axes, x.shape, ceil_mode, overhangs=True)
     peaks = Pool("max", window)(x)
     return (peaks,) if outputs == 1 else (peaks, peak_indices(x, peaks, window, storage_order))
 
@@ -45,9 +46,9 @@ def average_pool(
     strides: Ints | None = None,
 ) -> Value:
     expect_floats(x)
-    axes = window_axes(kernel_shape, strides, dilations, pads, auto_pad)
+    axes = window_specs(kernel_shape, strides, dilations, pads, auto_pad)
     # Whether the padding goes on as far as a window overhangs, onnxruntime's own kernels do not agree.
-    window = slides(axes, x.shape, ceil_mode, overhangs=not count_include_pad)
+    window = place_window(axes, x.shape, ceil_mode, overhangs=not count_include_pad)
     sums = Pool("add", window)(widen(x))
     divisor = constant(1, sums.dtype)
     for index, (axis, slide, length) in enumerate(zip(axes, window, x.shape[2:])):
@@ -82,7 +83,8 @@ def lp_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    window = slides(window_axes(kernel_shape, strides, dilations, pads, auto_pad), x.shape, ceil_mode, overhangs=True)
+    axes = window_specs(kernel_shape, strides, dilations, pads, auto_pad)
+    window = place_window(axes, x.shape, ceil_mode, overhangs=True)
     return cast(apply("pow", Pool("add", window)(_powers(x, p)), 1 / p), x.dtype)
 
 
@@ -111,7 +113,7 @@ def max_unpool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    axes = window_axes(kernel_shape, strides, None, pads)
+    axes = window_specs(kernel_shape, strides, None, pads)
     expect(x.rank == len(axes) + 2, f"a window over {len(axes)} axes does not fit {x.type}")
     lengths = [(length - 1) * a.stride + a.span - a.before - a.after for a, length in zip(axes, x.shape[2:])]
     shape = [*x.shape[:2], *lengths] if output_shape is None else size_list("output_shape", output_shape)

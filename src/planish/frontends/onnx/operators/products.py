@@ -7,7 +7,7 @@ from planish.frontends.shared.einsum import einsum
 from planish.ir.graph import Value
 from planish.ir.types import F64, FLOATS
 from planish.ops.build import cast, move_axis
-from planish.ops.checks import expect, require_stretchable
+from planish.ops.checks import expect, require_broadcastable
 
 onnx_op("MatMul")(mat_mul)
 onnx_op("Einsum")(einsum)
@@ -36,6 +36,6 @@ def gemm(
 
     result = scaled(product, alpha)
     if c is not None and beta != 0:
-        require_stretchable(c.shape, product.shape)
+        require_broadcastable(c.shape, product.shape)
         result = result + scaled(c, beta)
     return cast(result, a.dtype)

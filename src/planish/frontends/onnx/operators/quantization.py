@@ -15,7 +15,7 @@ from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import F32, F64, FLOATS, I8, I16, I32, NARROW_FLOATS, NARROW_INTEGERS, U8, U16, DType
 from planish.ops.build import apply, axis_of, cast, gather, iota, reduce, reshape, where
-from planish.ops.checks import expect, expect_dtype, require_equal, require_stretchable
+from planish.ops.checks import expect, expect_dtype, require_broadcastable, require_equal
 from planish.ops.reductions import Combiner
 
 _QUANTIZED = (I8, U8, I16, U16, I32, *NARROW_INTEGERS, *NARROW_FLOATS)
@@ -39,7 +39,7 @@ def _centred(x: Value, zero: Value | None) -> Value:
     dtype = F32 if x.dtype in NARROW_FLOATS else I32
     if zero is None:
         return convert(x, dtype)
-    require_stretchable(zero.shape, x.shape)
+    require_broadcastable(zero.shape, x.shape)
     return convert(x, dtype) - convert(zero, dtype)
 
 
@@ -49,7 +49,7 @@ def _per_axis(parameter: Value, x: Value, axis: int) -> Value:
         return reshape(parameter, ())
     expect(parameter.rank == 1, f"a scale or zero point must be one number or a vector, but is {parameter.type}")
     axis = axis_of(axis, x.rank)
-    require_stretchable(parameter.shape, (x.shape[axis],))
+    require_broadcastable(parameter.shape, (x.shape[axis],))
     return along(parameter, axis, x.rank)
 
 

@@ -22,9 +22,9 @@ from planish.ops.build import (
     iota,
     matmul,
     move_axis,
-    narrow,
     reduce,
     reshape,
+    sliced,
     transpose,
     where,
 )
@@ -63,7 +63,7 @@ class _Cell:
     clip: float | None
 
     def gates(self, x: Value, first: int, count: int = 1) -> Value:
-        return narrow(x, -1, first * self.hidden, count * self.hidden)
+        return sliced(x, -1, first * self.hidden, count * self.hidden)
 
     def activate(self, which: int, x: Value) -> Value:
         return self.activations[which](x if self.clip is None else clipped(x, -self.clip, self.clip))
@@ -128,7 +128,7 @@ def _recur(
 
     results = []
     for way, reverse in enumerate(backwards):
-        biases = [None if b is None else narrow(pick(b, 0, way), 0, i * gates * hidden, gates * hidden) for i in (0, 1)]
+        biases = [None if b is None else sliced(pick(b, 0, way), 0, i * gates * hidden, gates * hidden) for i in (0, 1)]
         inward, recurrence = (widen(transpose(pick(weights, 0, way), (1, 0))) for weights in (w, r))
         bias, step = design(_Cell(way, hidden, recurrence, biases[0], biases[1], chosen[way * each :], clip))
         fed = matmul(x, inward) if bias is None else matmul(x, inward) + bias

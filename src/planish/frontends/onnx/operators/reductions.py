@@ -11,7 +11,7 @@ from planish.frontends.shared.statistics import log_softmax, log_sum_exp, mean, 
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ops import Scan, Softmax
-from planish.ops.build import apply, axis_of, cast, narrow, reduce, reshape
+from planish.ops.build import apply, axis_of, cast, reduce, reshape, sliced
 from planish.ops.checks import require
 from planish.ops.folding import constant
 from planish.ops.reductions import Combiner, identity
@@ -76,7 +76,7 @@ def _register_scan(name: str, combiner: Combiner) -> None:
         result = Scan(combiner, along)(flip(x, along) if reverse else x)
         if exclusive:
             shifted = pad_with(constant(identity(combiner, x.dtype), x.dtype), result, along, 1, 0)
-            result = narrow(shifted, along, 0, x.shape[along])
+            result = sliced(shifted, along, 0, x.shape[along])
         return flip(result, along) if reverse else result
 
 

@@ -6,7 +6,7 @@ from planish.errors import ModelError
 from planish.frontends.onnx.operators.common import distinct_axes
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, expect_choice, integer, pick, size_list
-from planish.frontends.shared.resampling import Resampler, Stretch
+from planish.frontends.shared.resampling import AxisResize, Resampler
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
@@ -55,16 +55,16 @@ def resize_11(
     roi, scales, sizes = (None if given is None or given.type.size == 0 else given for given in (roi, scales, sizes))
     if sizes is not None:
         expect(scales is None, "scales and sizes exclude each other")
-        stretches = _by_sizes(x, chosen, sizes, keep_aspect_ratio_policy)
+        resizes = _by_sizes(x, chosen, sizes, keep_aspect_ratio_policy)
     elif scales is not None:
-        stretches = _by_scales(x, chosen, scales)
+        resizes = _by_scales(x, chosen, scales)
     else:
         raise ModelError("either scales or sizes must be given")
     if coordinate_transformation_mode == "tf_crop_and_resize":
         if roi is None:
             raise ModelError("tf_crop_and_resize needs a roi")
         ends = _entries("roi", roi, 2 * len(chosen))
-        stretches = [stretch.cropped(*pair) for stretch, *pair in zip(stretches, ends, ends[len(chosen) :])]
+        resizes = [resize.cropped(*pair) for resize, *pair in zip(resizes, ends, ends[len(chosen) :])]
     resampler = Resampler(
         mode,
         coordinate_transformation_mode,
@@ -74,7 +74,7 @@ def resize_11(
         bool(exclude_outside),
         extrapolation_value,
     )
-    return resampler(x, stretches)
+    return resampler(x, resizes)
 
 
 def _entries(name: str, x: Value, count: int) -> list[Value]:
@@ -87,9 +87,9 @@ def _entries(name: str, x: Value, count: int) -> list[Value]:
     return [pick(x, 0, index) for index in range(count)]
 
 
-def _by_scales(x: Value, axes: Ints, scales: Value) -> list[Stretch]:
+def _by_scales(x: Value, axes: Ints, scales: Value) -> list[AxisResize]:
     """In float32, where a scale of 0.7 takes 10 to 7 as its author meant; exactly, it falls just short."""
-    stretches = []
+    resizes = []
     for axis, scale in zip(axes, _entries("scales", cast(scales, F32), len(axes))):
         valid = (scale > 0) & (scale < float("inf"))
         require(integer("scales", cast(valid, I64)) - 1, "the scale of axis {} must be positive and finite", axis)
@@ -98,20 +98,24 @@ def _by_scales(x: Value, axes: Ints, scales: Value) -> list[Stretch]:
             size = length * ratio[0] // ratio[1]
         else:
             (size,) = dims_of(cast(scale * length, I64), low=0)
-        stretches.append(Stretch(axis, length, size, scale, constant(1, F32)))
-    return stretches
+        resizes.append(AxisResize(axis, length, size, scale, constant(1, F32)))
+    return resizes
 
 
-def _by_sizes(x: Value, axes: Ints, wanted: Value, policy: str) -> list[Stretch]:
+def _by_sizes(x: Value, axes: Ints, wanted: Value, policy: str) -> list[AxisResize]:
     expect_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     listed, lengths = size_list("sizes", wanted), [x.shape[axis] for axis in axes]
     expect(len(listed) == len(axes), f"sizes must have {len(axes)} entries, but has {len(listed)}")
     if policy == "stretch":
-        return [Stretch(axis, length, size, *_ratio(size, length)) for axis, length, size in zip(axes, lengths, listed)]
+        return [
+            AxisResize(axis, length, size, *_ratio(size, length)) for axis, length, size in zip(axes, lengths, listed)
+        ]
     ratios = cast(sizes(listed), F64) / cast(sizes(lengths), F64)
     scale = reduce("min" if policy == "not_larger" else "max", ratios, [0], keep_axes=False)
     listed = dims_of(cast(apply("floor", scale * cast(sizes(lengths), F64) + 0.5), I64), low=0)
-    return [Stretch(axis, length, size, scale, constant(1, F64)) for axis, length, size in zip(axes, lengths, listed)]
+    return [
+        AxisResize(axis, length, size, scale, constant(1, F64)) for axis, length, size in zip(axes, lengths, listed)
+    ]
 
 
 def _ratio(size: Dim, length: Dim) -> tuple[Value, Value]:

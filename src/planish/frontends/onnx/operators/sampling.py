@@ -6,7 +6,7 @@ from planish.frontends.onnx.operators.common import shaped
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, along, expect_choice, pick, widen
 from planish.frontends.shared.sampling import grid_sample, padded_taps, sampled
-from planish.frontends.shared.windows import slides, window_axes
+from planish.frontends.shared.windows import place_window, window_specs
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import FLOATS
@@ -43,7 +43,7 @@ def deform_conv(
     expect(x.rank == weights.rank == offset.rank, f"{x.type}, {weights.type} and {offset.type} differ in rank")
     expect(group > 0 and offset_group > 0, "group and offset_group must be positive")
     kernel = kernel_shape or [size for size in weights.shape[2:] if isinstance(size, int)]
-    window = slides(window_axes(kernel, strides, dilations, pads), x.shape)
+    window = place_window(window_specs(kernel, strides, dilations, pads), x.shape)
     (batch, channels), filters, count = x.shape[:2], weights.shape[0], len(window)
     outputs, taps = [slide.outputs for slide in window], dims.product(kernel)
     require(-(filters % group) - channels % offset_group, "{} filters or {} channels do not divide", filters, channels)

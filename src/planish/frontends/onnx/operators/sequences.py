@@ -21,7 +21,7 @@ from planish.frontends.onnx.flattening import (
 )
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.onnx.sequences import Cut, Listed, Packed, Pieces, Unranked, alone, spelled_out
+from planish.frontends.onnx.sequences import Cut, Flat, Listed, Pieces, Unranked, alone, spelled_out
 from planish.frontends.shared.basics import from_front, integer, size_list, with_axis
 from planish.frontends.shared.cutting import split_into
 from planish.ir import dims
@@ -81,7 +81,7 @@ def sequence_construct(first: Item, *rest: Item) -> Pieces:
     return sequence
 
 
-def _single(item: Item) -> Listed | Packed:
+def _single(item: Item) -> Listed | Flat:
     return alone(item if isinstance(item, Unranked) else as_tensor("a piece of a sequence", item))
 
 
@@ -110,7 +110,7 @@ def sequence_insert(sequence: Item, tensor: Item, position: Item | None = None) 
     place = pieces.length if position is None else _place(position, pieces.length, pieces.length)
     if isinstance(pieces, Listed) and isinstance(new, Listed) and isinstance(place, int):
         return Listed(pieces.dtype, (*pieces.pieces[:place], *new.pieces, *pieces.pieces[place:]))
-    return pieces.packed().inserted(place, new.packed())
+    return pieces.flat().inserted(place, new.flat())
 
 
 @onnx_op("SequenceErase", tensors_only=False)
@@ -119,7 +119,7 @@ def sequence_erase(sequence: Item, position: Item | None = None) -> Pieces:
     place = _place(constant(-1, I64) if position is None else position, pieces.length, pieces.length - 1)
     if isinstance(pieces, Listed) and isinstance(place, int):
         return Listed(pieces.dtype, (*pieces.pieces[:place], *pieces.pieces[place + 1 :]))
-    return pieces.packed().erased(place)
+    return pieces.flat().erased(place)
 
 
 @onnx_op("SequenceMap", tensors_only=False)
@@ -169,7 +169,7 @@ def _joined_stack(stack: Value, axis: int) -> Value:
     return reshape(move_axis(stack, 0, axis), shape)
 
 
-def _joined_in_loop(pieces: Cut | Packed, like: Value, axis: int, new_axis: int) -> Value:
+def _joined_in_loop(pieces: Cut | Flat, like: Value, axis: int, new_axis: int) -> Value:
     """The pieces are appended along a first axis, which a loop does in place."""
 
     def turned(x: Value) -> Value:

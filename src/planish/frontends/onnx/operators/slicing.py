@@ -19,7 +19,7 @@ from planish.ir import dims
 from planish.ir.dims import SIZE_LIMIT, Dim
 from planish.ir.graph import Value
 from planish.ir.types import I64
-from planish.ops.build import axis_of, cast, narrow, settled, where
+from planish.ops.build import axis_of, cast, settled, sliced, where
 from planish.ops.checks import expect, require, require_equal
 from planish.ops.folding import constant
 
@@ -56,7 +56,7 @@ def _slice(
         first = settled(dims.select(step, forwards, backwards))
         span = dims.select(step, dims.minimum(end, length) - forwards, backwards - dims.maximum(end, -1))
         size = settled(dims.ceildiv(dims.maximum(span, 0), dims.maximum(dims.maximum(step, -step), 1)))
-        x = narrow(x, axis, 0 if size == 0 else first, size, step)
+        x = sliced(x, axis, 0 if size == 0 else first, size, step)
     return x
 
 

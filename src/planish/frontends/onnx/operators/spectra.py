@@ -37,8 +37,8 @@ from planish.ops.build import (
     iota,
     matmul,
     move_axis,
-    narrow,
     reshape,
+    sliced,
     where,
 )
 from planish.ops.checks import expect, require, require_equal
@@ -136,7 +136,7 @@ def _bluestein(x: _Complex) -> _Complex:
     signal = x.times(chirp).map(lambda part: _resized(part, padded))
     spectrum = _cooley_tukey(signal, radices).times(_cooley_tukey(kernel, radices))
     convolved = _cooley_tukey(spectrum.conjugate(), radices).conjugate()
-    return convolved.map(lambda part: narrow(part, 1, 0, length) / padded).times(chirp)
+    return convolved.map(lambda part: sliced(part, 1, 0, length) / padded).times(chirp)
 
 
 def _transform(x: _Complex) -> _Complex:
@@ -149,7 +149,7 @@ def _transform(x: _Complex) -> _Complex:
 
 def _resized(x: Value, length: Dim) -> Value:
     """The last axis, cut or filled up with zeros."""
-    kept = narrow(x, -1, 0, dims.minimum(x.shape[-1], length))
+    kept = sliced(x, -1, 0, dims.minimum(x.shape[-1], length))
     missing = dims.maximum(length - x.shape[-1], 0)
     whole = concat([kept, broadcast(constant(0, x.dtype), (*x.shape[:-1], missing))], -1) if missing != 0 else kept
     return reshape(whole, (*x.shape[:-1], length))
@@ -167,7 +167,7 @@ def _signal(x: Value) -> _Complex:
 
 
 def _first_half(x: _Complex) -> _Complex:
-    return x.map(lambda part: narrow(part, -1, 0, part.shape[-1] // 2 + 1))
+    return x.map(lambda part: sliced(part, -1, 0, part.shape[-1] // 2 + 1))
 
 
 @onnx_op("DFT", since=17)
@@ -240,7 +240,7 @@ def mel_weight_matrix(
     )
     hertz = 700 * apply("expm1", low + cast(_counting(bands + 2), F64) * (high - low) / (bands + 2))
     edges = apply("floor", hertz * (length + 1) / rate)
-    left, peak, right = (narrow(edges, 0, start, bands) for start in range(3))
+    left, peak, right = (sliced(edges, 0, start, bands) for start in range(3))
     at = cast(iota(length // 2 + 1, 1), F64)
     slopes = where(at < peak, (at - left) / (peak - left), (right - at) / (right - peak))
     return cast(where(apply("eq", at, peak), 1, apply("max", slopes, 0)), dtype_of(output_datatype))

@@ -10,7 +10,7 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import I64, STRING
 from planish.ops import ArgSort, Scan, Scatter, strings
-from planish.ops.build import apply, axis_of, cast, concat, gather, iota, move_axis, narrow, reduce, reshape
+from planish.ops.build import apply, axis_of, cast, concat, gather, iota, move_axis, reduce, reshape, sliced
 from planish.ops.folding import sizes
 from planish.ops.regions import for_each
 
@@ -43,7 +43,7 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value
     opens = ~same | apply("eq", iota(count), 0)
     starts = true_positions(opens)
     firsts, groups = gather(order, 0, starts), gather(Scan("add", 0)(cast(opens, I64)) - 1, 0, _inverse(order))
-    counts = narrow(concat([starts, sizes([count])], 0), 0, 1, starts.shape[0]) - starts
+    counts = sliced(concat([starts, sizes([count])], 0), 0, 1, starts.shape[0]) - starts
     if not sorted:
         arrival = ArgSort(0)(firsts)
         firsts, counts = gather(firsts, 0, arrival), gather(counts, 0, arrival)

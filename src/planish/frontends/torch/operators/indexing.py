@@ -29,9 +29,9 @@ from planish.ops.build import (
     dims_of,
     gather,
     iota,
-    narrow,
     reduce,
     reshape,
+    sliced,
     transpose,
     where,
 )
@@ -125,7 +125,7 @@ def scatter(x: Value, axis: int, indices: Value, source: Operand, *, reduce: str
         return x
     x, indices, source = lifted(x), lifted(indices), converted(source, x.dtype)
     for other, size in enumerate(indices.shape if source.rank else ()):
-        source = narrow(source, other, 0, size)
+        source = sliced(source, other, 0, size)
     return _scattered(x, 0, _COMBINERS[reduce], source, element_indices(x, indices, axis), wraps=False)
 
 
@@ -195,7 +195,7 @@ def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     places, source = true_positions(_flat(mask, shape)), _flat(source, source.shape)
     (wanted,), (present,) = places.shape, source.shape
     require(present - wanted, "the mask selects {} places, but the source has {} elements", wanted, present)
-    return reshape(Scatter(0)(_flat(x, shape), narrow(source, 0, 0, wanted), places), shape)
+    return reshape(Scatter(0)(_flat(x, shape), sliced(source, 0, 0, wanted), places), shape)
 
 
 @aten("put")
@@ -206,13 +206,13 @@ def put(x: Value, indices: Value, source: Value, accumulate: bool) -> Value:
 
 @aten("nonzero_static")
 def nonzero_static(x: Value, *, size: Dim, fill_value: int) -> Value:
-    return narrow(concat([nonzero(x), filled([size, x.rank], fill_value, I64)], 0), 0, 0, size)
+    return sliced(concat([nonzero(x), filled([size, x.rank], fill_value, I64)], 0), 0, 0, size)
 
 
 def _owners(starts: Value, count: Dim) -> Value:
     """For each of so many elements, the last of the runs that start at or before it."""
     marks = Scatter(0, "add")(filled([count + 1], 0, I64), converted(1, I64), apply("min", cast(starts, I64), count))
-    return narrow(Scan("add", 0)(marks), 0, 0, count) - 1
+    return sliced(Scan("add", 0)(marks), 0, 0, count) - 1
 
 
 @aten("repeat_interleave.Tensor")
@@ -257,7 +257,7 @@ def embedding_bag(
     totals = Scatter(0, combiner)(filled([bags + 1, width], identity(combiner, rows.dtype), rows.dtype), rows, owners)
     counts = Scatter(0, "add")(filled([bags + 1, 1], 0, I64), converted(1, I64), owners)
     totals = totals / cast(counts, rows.dtype) if mode == 1 else totals
-    return (narrow(where(counts > 0, totals, 0), 0, 0, bags),)
+    return (sliced(where(counts > 0, totals, 0), 0, 0, bags),)
 
 
 @aten("searchsorted.Tensor searchsorted.Scalar")

@@ -18,7 +18,7 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import I64
 from planish.ops import Scatter
-from planish.ops.build import concat, gather, iota, known, narrow, reshape, transpose
+from planish.ops.build import concat, gather, iota, known, reshape, sliced, transpose
 from planish.ops.checks import require
 
 NEEDS_STRIDES = "aten::as_strided", "aten::resize", "aten::sym_stride", "aten::sym_storage", "aten::sym_is_contiguous"
@@ -93,7 +93,7 @@ def resize(x: Value, shape: Dims, *, memory_format: Any, site: Site) -> Value:
     if memory_format not in (None, torch.contiguous_format):
         raise UnsupportedError("only a resize to the contiguous layout is supported")
     elements, count = storage(site.node.args[0], site)[0], dims.product(shape)
-    return reshape(narrow(concat([elements, filled([count], 0, x.dtype)], 0), 0, 0, count), shape)
+    return reshape(sliced(concat([elements, filled([count], 0, x.dtype)], 0), 0, 0, count), shape)
 
 
 @aten("sym_stride.int")

@@ -20,7 +20,7 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F16, F32, F64, FLOATS, I64, DType
 from planish.ops import ArgSort, Scan, Scatter, Softmax
-from planish.ops.build import apply, axis_of, cast, gather, iota, narrow, reduce, reshape, where
+from planish.ops.build import apply, axis_of, cast, gather, iota, reduce, reshape, sliced, where
 from planish.ops.checks import require
 from planish.ops.reductions import Combiner
 from planish.ops.regions import for_each
@@ -187,7 +187,7 @@ def distances(a: Value, b: Value, order: Scalar, _: int | None = None) -> Value:
 def pairwise_distances(x: Value, order: Scalar) -> Value:
     count = x.shape[0]
     above = true_positions(reshape(iota(count, 1) < iota(count), [count * count]))
-    above = narrow(above, 0, 0, count * (count - 1) // 2)
+    above = sliced(above, 0, 0, count * (count - 1) // 2)
     return gather(reshape(distances(x, x, order), [count * count]), 0, above, clamps=True)
 
 
@@ -235,7 +235,7 @@ def topk(x: Value, count: Dim, axis: int, largest: bool, _: bool) -> tuple[Value
 
 @aten("kthvalue")
 def kthvalue(x: Value, rank: Dim, axis: int, keep: bool) -> list[Value]:
-    return [_kept(narrow(y, axis, rank - 1, 1), [axis], keep) for y in sort(x, axis)]
+    return [_kept(sliced(y, axis, rank - 1, 1), [axis], keep) for y in sort(x, axis)]
 
 
 @aten("median.dim")
@@ -243,7 +243,7 @@ def median(x: Value, axis: int, keep: bool) -> list[Value]:
     """The lower of two middle elements, or the first NaN."""
     x = lifted(x)
     _require_elements(x, [axis])
-    at = narrow(ArgSort(axis := axis_of(axis, x.rank))(x), axis, (x.shape[axis] - 1) // 2, 1)
+    at = sliced(ArgSort(axis := axis_of(axis, x.rank))(x), axis, (x.shape[axis] - 1) // 2, 1)
     if x.dtype in FLOATS:
         at = where(reduce("max", is_nan(x), [axis]), position_of("max", x, axis), at)
     return [_kept(y, [axis], keep) for y in (gather_elements(x, at, axis=axis), at)]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from planish.errors import UnsupportedError
-from planish.frontends.shared.resampling import Resampler, Stretch
+from planish.frontends.shared.resampling import AxisResize, Resampler
 from planish.frontends.shared.sampling import grid_sample
 from planish.frontends.torch.operators.common import Dims
 from planish.frontends.torch.operators.layouts import dense_order
@@ -55,8 +55,8 @@ def _step(length: Dim, size: Dim, factor: Scalar | None, dtype: DType) -> Value:
     return converted(length, dtype) / converted(size, dtype)
 
 
-def _stretch(axis: int, length: Dim, size: Dim, step: Value) -> Stretch:
-    return Stretch(axis, length, size, constant(1, step.dtype), step)
+def _resize(axis: int, length: Dim, size: Dim, step: Value) -> AxisResize:
+    return AxisResize(axis, length, size, constant(1, step.dtype), step)
 
 
 def _has_channels_last(site: Site) -> bool:
@@ -70,14 +70,14 @@ def nearest(exact: bool, x: Value, given: Dims | None, *scales: Any, site: Site)
     # For small pictures and for channels last, eager takes a kernel that ignores the factor if a size stays or doubles.
     rounds = _SMALL_PICTURE - dims.total(outputs) if x.rank == 4 else -1
     rounds = dims.either(rounds, x.shape[1] - 4) if _has_channels_last(site) else rounds
-    stretches = []
+    resizes = []
     for axis, (length, size, factor) in enumerate(zip(x.shape[2:], outputs, factors), 2):
         step = _step(length, size, factor, F32)
         if not exact and factor is not None and factor not in (1, 2):
             for times in (1, 2):
                 step = _chosen(dims.both(rounds, dims.equal(size, times * length)), 1 / times, step)
-        stretches.append(_stretch(axis, length, size, step))
-    return Resampler("nearest", "tf_half_pixel_for_nn" if exact else "asymmetric", "floor")(x, stretches)
+        resizes.append(_resize(axis, length, size, step))
+    return Resampler("nearest", "tf_half_pixel_for_nn" if exact else "asymmetric", "floor")(x, resizes)
 
 
 def filtered(
@@ -88,7 +88,7 @@ def filtered(
     outputs, factors = _outputs(x, given, scales)
     if antialias and site.node.meta["val"].is_cpu and (x.shape[1] == 1 or not _has_channels_last(site)):
         _require_no_single_column(x, *outputs)
-    stretches, dtype = [], working(x.dtype)
+    resizes, dtype = [], working(x.dtype)
     for axis, (length, size, factor) in enumerate(zip(x.shape[2:], outputs, factors), 2):
         if align_corners:
             step = _chosen(1 - size, 0, _step(length - 1, dims.maximum(size - 1, 1), None, dtype))
@@ -96,9 +96,9 @@ def filtered(
             step = _step(length, size, factor, dtype)
         if antialias or mode == "linear" or factor is None or align_corners:  # an axis that keeps its size is copied
             step = _chosen(dims.equal(size, length), 1, step)
-        stretches.append(_stretch(axis, length, size, step))
+        resizes.append(_resize(axis, length, size, step))
     coordinates = "asymmetric" if align_corners and not antialias else "half_pixel"
-    return Resampler(mode, coordinates, "floor", -0.5 if antialias else -0.75, antialias, antialias)(x, stretches)
+    return Resampler(mode, coordinates, "floor", -0.5 if antialias else -0.75, antialias, antialias)(x, resizes)
 
 
 def _require_no_single_column(x: Value, height: Dim, width: Dim) -> None:

@@ -14,7 +14,7 @@ from planish.ir import dims
 from planish.ir.dims import SIZE_LIMIT, Dim
 from planish.ir.graph import Value
 from planish.ops import Scatter
-from planish.ops.build import axis_of, broadcast, cast, concat, iota, narrow, reshape, settled, where
+from planish.ops.build import axis_of, broadcast, cast, concat, iota, reshape, settled, sliced, where
 from planish.ops.checks import require, require_equal
 
 
@@ -36,7 +36,7 @@ def extent(length: Dim, start: Dim | None, end: Dim | None, step: Dim) -> tuple[
 @aten("slice.Tensor slice_copy.Tensor")
 def slice_(x: Value, axis: int, start: Dim | None, end: Dim | None, step: Dim) -> Value:
     step = dims.minimum(step, SIZE_LIMIT)
-    return narrow(x, axis, *extent(x.shape[axis], start, end, step), step)
+    return sliced(x, axis, *extent(x.shape[axis], start, end, step), step)
 
 
 @aten("select.int select_copy.int")
@@ -46,7 +46,7 @@ def select(x: Value, axis: int, index: Dim) -> Value:
 
 def _with_part(x: Value, axis: int, first: Dim, part: Value) -> Value:
     end = first + part.shape[axis]
-    pieces = [narrow(x, axis, 0, first), cast(part, x.dtype), narrow(x, axis, end, x.shape[axis] - end)]
+    pieces = [sliced(x, axis, 0, first), cast(part, x.dtype), sliced(x, axis, end, x.shape[axis] - end)]
     return reshape(concat([piece for piece in pieces if piece.shape[axis] != 0] or [x], axis), x.shape)
 
 
@@ -112,7 +112,7 @@ def _extended(mode: str, x: Value, pads: Dims) -> Value:
         length, more = x.shape[axis], [settled(dims.maximum(pad, 0)) for pad in (before, after)]
         if mode == "reflect":
             require(length - 1 - dims.maximum(*more), "cannot reflect {} and {} of {} elements", *more, length)
-        x = narrow(pad_from_within(x, axis, more[0], more[1], mode), axis, more[0] - before, length + before + after)
+        x = sliced(pad_from_within(x, axis, more[0], more[1], mode), axis, more[0] - before, length + before + after)
     return x
 
 

@@ -14,15 +14,15 @@ from planish.frontends.shared.convolution import conv, conv_transpose
 from planish.frontends.shared.picking import matches
 from planish.frontends.shared.pooling import col2im, peak_indices, taps_within
 from planish.frontends.shared.statistics import mean
-from planish.frontends.shared.windows import WindowAxis, slides, window_axes
+from planish.frontends.shared.windows import WindowSpec, place_window, window_specs
 from planish.frontends.torch.operators.common import Dims, fixed, shape_with
 from planish.frontends.torch.registry import aten
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import F32, FLOATS, HALVES, I64
-from planish.ops import Pool, Slide
-from planish.ops.build import apply, cast, gather, iota, narrow, reduce, reshape, where
+from planish.ops import Pool, WindowAxis
+from planish.ops.build import apply, cast, gather, iota, reduce, reshape, sliced, where
 from planish.ops.checks import require
 from planish.ops.folding import constant, sizes
 
@@ -82,10 +82,10 @@ def spatial(names: str) -> Callable[[Callable[..., Any]], None]:
 
 def _window(
     x: Value, taps: Dims, strides: Dims, pads: Dims, dilations: Dims, ceil_mode: bool
-) -> tuple[list[WindowAxis], tuple[Slide, ...]]:
+) -> tuple[list[WindowSpec], tuple[WindowAxis, ...]]:
     settings = [fixed("the window", given, x.rank - 2) for given in (taps, strides or taps, dilations, pads)]
-    axes = window_axes(settings[0], settings[1], settings[2], settings[3] * 2)
-    window = slides(axes, x.shape, ceil_mode)
+    axes = window_specs(settings[0], settings[1], settings[2], settings[3] * 2)
+    window = place_window(axes, x.shape, ceil_mode)
     _require_outputs(x, [slide.outputs for slide in window])
     return axes, window
 
@@ -144,7 +144,7 @@ def adaptive_max_pool(x: Value, given: Dims) -> tuple[Value, Value]:
     coordinates, flat = [], constant(0, I64)
     for index, (length, size) in enumerate(zip(x.shape[2:], list(given) * count)):
         at, inside = _bins(length, size, 2 * (count - 1 - index))
-        coordinates.append(where(inside, at, narrow(at, 1, 0, 1)))
+        coordinates.append(where(inside, at, sliced(at, 1, 0, 1)))
         flat = flat * length + coordinates[-1]
     taps = gather(x, 2, *coordinates, clamps=True)
     axes = range(3, taps.rank, 2)

@@ -23,7 +23,7 @@ from planish.ir.payload import Payload
 from planish.ir.program import Packing, Weight
 from planish.ir.types import F32, Array
 from planish.lowering.candidates import AsView, Candidate, Choice
-from planish.ops import Constant, Conv, Slide
+from planish.ops import Constant, Conv, WindowAxis
 from planish.ops.views import fixed
 
 # With fewer channels the transforms cost more than they save. Nor is a filter that counts pixels then made inexact.
@@ -94,7 +94,7 @@ def _are_ordinary(weights: Array) -> bool:
     return bool(((peaks > _WEIGHT_RANGE[0]) & (peaks < _WEIGHT_RANGE[1])).all())
 
 
-def _transforms(window: Sequence[Slide], points: int) -> tuple[Transform | Strided, ...]:
+def _transforms(window: Sequence[WindowAxis], points: int) -> tuple[Transform | Strided, ...]:
     """For a single axis, with the length of piece that takes the fewest products."""
     if len(window) > 1 or window[0].stride > 1:
         phases = [Transform(points if slide.taps > 1 else 1, -(-slide.taps // slide.stride)) for slide in window]

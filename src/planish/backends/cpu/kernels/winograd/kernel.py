@@ -39,7 +39,7 @@ from planish.backends.cpu.points import Point, prefetch
 from planish.ir.tensors import Tensor, dense_strides
 from planish.ir.types import BOOL, F32, I64
 from planish.lowering.layouts import channels_last
-from planish.ops import Slide
+from planish.ops import WindowAxis
 from planish.ops.views import fixed
 from planish.system import CACHE_LINE
 
@@ -55,7 +55,7 @@ Extent = TypeVar("Extent", int, Int)
 @dataclass(frozen=True)
 class WinogradKernel:
     tile: Tile
-    window: tuple[Slide, ...]
+    window: tuple[WindowAxis, ...]
     transforms: tuple[Transform | Strided, ...]
     strips: int
 
@@ -64,7 +64,7 @@ class WinogradKernel:
         _Patches(k, self, result.transpose(order), operands[0].transpose(order), *operands[1:]).emit()
 
 
-def patches_along(extent: Extent, slide: Slide, transform: Transform | Strided) -> Extent:
+def patches_along(extent: Extent, slide: WindowAxis, transform: Transform | Strided) -> Extent:
     span = transform.outputs * slide.dilation
     return (extent + (span - 1)) // span * slide.dilation
 

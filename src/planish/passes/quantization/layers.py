@@ -35,7 +35,7 @@ _FEWEST_ROWS = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Ranges:
+class ChannelRanges:
     """What each channel of a layer's input was seen to hold, in so many rows or pixels."""
 
     lows: Array
@@ -66,12 +66,12 @@ def modes_for(node: Node, products: FastProducts, lowers_attention: bool) -> lis
     return [mode for mode in modes if sums_fit.get(mode, True)]
 
 
-class Lowering:
+class Quantizer:
     """Builds layers in any mode. It converts each weight once, however many graphs are tried."""
 
-    def __init__(self, products: FastProducts, ranges: Mapping[Node, Ranges]) -> None:
+    def __init__(self, products: FastProducts, ranges: Mapping[Node, ChannelRanges]) -> None:
         self.products, self.ranges = products, ranges
-        self._prepared: dict[tuple[Value, type[Op], Mode, Ranges | None], _Multiply] = {}
+        self._prepared: dict[tuple[Value, type[Op], Mode, ChannelRanges | None], _Multiply] = {}
 
     def apply(self, graph: Graph, mix: Mix) -> Graph:
         def visit(node: Node, inputs: tuple[Value, ...]) -> list[Value] | None:
@@ -89,7 +89,7 @@ class Lowering:
             self._prepared[key] = self._prepare(op, weights.astype(F32, copy=False), mode, ranges)
         return self._prepared[key](op, cast(inputs[0], F32))
 
-    def _prepare(self, op: Product, weights: Array, mode: Mode, ranges: Ranges | None) -> _Multiply:
+    def _prepare(self, op: Product, weights: Array, mode: Mode, ranges: ChannelRanges | None) -> _Multiply:
         if mode in HALF_OF:
             return _in_half(op, weights, HALF_OF[mode], self.products)
         if mode == "int16":
@@ -212,7 +212,7 @@ def _smoothing(reaches: Array, weight_peaks: Array) -> Array:
     return np.asarray(np.sqrt(excess(reaches) / excess(weight_peaks)), F32)
 
 
-def _in_smoothed_rows(op: Product, weights: Array, ranges: Ranges, byte_rows: DType) -> _Multiply:
+def _in_smoothed_rows(op: Product, weights: Array, ranges: ChannelRanges, byte_rows: DType) -> _Multiply:
     """x @ W = (x - m) / s @ (s * W) + m @ W. An outlier channel is often far from zero all the time."""
     means = ranges.means if ranges.rows >= _FEWEST_ROWS else np.zeros_like(ranges.means)
     factors = _smoothing(np.maximum(ranges.highs - means, means - ranges.lows), np.abs(weights).max(axis=1))
@@ -220,7 +220,7 @@ def _in_smoothed_rows(op: Product, weights: Array, ranges: Ranges, byte_rows: DT
     return lambda op, x: multiply(op, (x - constant(means)) * constant(1 / factors)) + constant(offsets)
 
 
-def _in_smoothed_pictures(op: Conv, weights: Array, ranges: Ranges, byte_rows: DType) -> _Multiply:
+def _in_smoothed_pictures(op: Conv, weights: Array, ranges: ChannelRanges, byte_rows: DType) -> _Multiply:
     """The same without the means, which a window's padding would not have."""
     grouped = weights.reshape(op.groups, len(weights) // op.groups, weights.shape[1], -1)
     factors = _smoothing(np.maximum(ranges.highs, -ranges.lows), np.abs(grouped).max(axis=(1, 3)).ravel())
