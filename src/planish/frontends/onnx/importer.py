@@ -8,10 +8,10 @@ import onnx
 
 from planish.errors import ModelError, PlanishError, UnsupportedError
 from planish.frontends.input_shapes import DimsOption, ShapesOption, resolve_input_shapes
+from planish.frontends.long_sizes import spelled_out
 from planish.frontends.onnx.declarations import Declared, declared
 from planish.frontends.onnx.flattening import Item
 from planish.frontends.onnx.library import Library, Opsets, opsets_of
-from planish.frontends.onnx.long_sizes import spelled_out
 from planish.frontends.onnx.ports import add_output, add_packed_input, plain_parcel
 from planish.frontends.onnx.reading import ModelFile, ModelSource, check_text
 from planish.frontends.onnx.scope import Malformed, Scope, inputs_of

@@ -17,11 +17,11 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTen
 from onnx.defs import OpSchema
 
 from planish.errors import ModelError, PlanishError
+from planish.frontends.long_sizes import with_short_sizes
 from planish.frontends.onnx import library
 from planish.frontends.onnx.exporters import as_meant
 from planish.frontends.onnx.flattening import on_tensors
 from planish.frontends.onnx.library import Library, Opsets
-from planish.frontends.onnx.long_sizes import with_short_sizes
 from planish.frontends.onnx.reading import ModelFile
 from planish.frontends.onnx.registry import Converter
 from planish.frontends.plugins import apply_plugin

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from planish.frontends.onnx.long_sizes import with_short_sizes
+from planish.frontends.long_sizes import with_short_sizes
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value

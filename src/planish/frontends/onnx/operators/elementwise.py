@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from planish.frontends.onnx.long_sizes import chained
+from planish.frontends.long_sizes import chained
 from planish.frontends.onnx.operators.narrow_types import convert
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
