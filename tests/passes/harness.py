@@ -13,7 +13,7 @@ from planish.ops import Constant
 from planish.ops.build import GraphBuilder
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
-from planish.passes import optimize
+from planish.passes import PASSES
 
 B, T, S = (Symbol(name).dim for name in "bts")
 
@@ -38,10 +38,16 @@ def graph_of(function, *types):
     return graph
 
 
+def optimized_and_verified(graph):
+    for run in PASSES.values():
+        verify(graph := run(graph))
+    return graph
+
+
 def optimized(function, *types, tolerance=1e-4):
     """Verified after every pass, and compared with the original on ordinary, empty and non-finite inputs."""
     before = graph_of(function, *types)
-    after = optimize(before, lambda name, graph: verify(graph))
+    after = optimized_and_verified(before)
     assert [value.type for value in after.outputs] == [value.type for value in before.outputs]
     rng = np.random.default_rng(0)
     for sizes, odd in [((2, 3, 4), 0), ((3, 3, 3), 0), ((1, 1, 1), 0), ((0, 0, 0), 0), ((2, 3, 4), 0.03)]:

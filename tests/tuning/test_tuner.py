@@ -19,7 +19,6 @@ from planish.ops import Attention, BlockMatMul, Conv, WindowAxis
 from planish.ops.build import cast, dims_of, matmul, reduce, sliced
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
-from planish.ops.operations import operations
 from planish.options import BuildOptions
 from planish.tuning import trials, tuner
 from planish.tuning.cache import TimingCache
@@ -198,7 +197,7 @@ def test_huge_nodes_are_cut_down(function, types):
     node = graph_of(function, *types).nodes[-1]
     problem = problem_of(node, {}, 10**9)
     assert problem.operations <= 10**9 and problem.elements < 10**7
-    assert problem.operations * problem.scale == pytest.approx(operations(node))
+    assert problem.operations * problem.scale == pytest.approx(node.operations)
 
 
 def test_a_convolution_that_is_mostly_padding_is_tried_whole():

@@ -10,7 +10,6 @@ from planish.ir.graph import Graph
 from planish.ir.program import CallHost, DrawNumber, Launch, Program, Require, Work, walk, work_of
 from planish.ir.tensors import Buffer, IndexFault, Load, Tensor
 from planish.ir.types import DType
-from planish.ops.operations import operations
 from planish.ops.variants import Configured
 from planish.runtime.executable import Cost, Executable, HostCall, Step
 from planish.system import Processor
@@ -70,9 +69,9 @@ def _step(step: Work, where: str) -> Step:
 
 def _working_dtype(step: Launch) -> DType:
     """A product is known by its narrowest factor, whatever its epilogue makes of the result."""
-    if not (node := step.node) or operations(node) == 0:
+    if not (node := step.node) or node.operations == 0:
         return step.result.dtype
-    factors = node.inputs[:2] if getattr(node.op, "sums", None) else node.outputs
+    factors = node.inputs[:2] if isinstance(node.op, ops.Contraction) and node.op.sums else node.outputs
     return min((x.dtype for x in reversed(factors)), key=lambda dtype: dtype.itemsize)
 
 
@@ -80,7 +79,7 @@ def _cost(step: Work, weights: set[Buffer]) -> Cost:
     tensors = (*step.operands, *([step.result] if isinstance(step, Launch) else step.results))
     touched = {load: _bytes(Tensor(x.shape, load)) for x in tensors for load in records.find(x.expr, Load)}
     return Cost(
-        operations(step.node) if isinstance(step, Launch) and step.node else 0,
+        step.node.operations if isinstance(step, Launch) and step.node else 0,
         sum((size for load, size in touched.items() if load.buffer in weights), 0),
         sum((size for load, size in touched.items() if load.buffer not in weights), 0),
     )

@@ -8,22 +8,38 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from planish.ir import records
+from planish.ir.axes import AxisMap
 from planish.ir.convention import Convention
 from planish.ir.dims import SIZE_LIMIT, Dim, Shape, Symbol
-from planish.ir.types import DType, TensorType
+from planish.ir.types import Array, DType, TensorType
+
+# What an operator does to its operands' numbers. It "copies" them, computes with them so that a wider type would give
+# the same ("exact") or a better result ("rounds"), or is "opaque": it must get the very types that it was given.
+Arithmetic: TypeAlias = Literal["copies", "exact", "rounds", "opaque"]
+
+
+class StandIn(NamedTuple):
+    """What is timed in a node's place."""
+
+    op: Op
+    operands: Sequence[TensorType | Array]  # an array is a constant
+    temporaries: Dim = 0  # elements that the reference holds besides the operands and the result
 
 
 class Op:
     """An operator: a frozen dataclass of its attributes, with a shape rule and a NumPy meaning.
 
+    Passes learn all else from the members below, whose defaults make them leave it alone.
     Engine files hold its fields by name, and itself by its class's name or else by `class New(Op, wire_name="Old")`.
     """
 
     # An effect is never folded or dropped, even when nothing reads its results.
     has_effect: ClassVar[bool] = False
+    # A product multiplies so many of its first operands by each other. A device may take those in a narrow type.
+    factors: ClassVar[int] = 0
 
     infer: Callable[..., TensorType | tuple[TensorType, ...]]
     # Takes and gives arrays. By the time it runs, the dimensions among the attributes are ints.
@@ -36,6 +52,22 @@ class Op:
     def binds(self) -> tuple[Symbol, ...]:
         """The symbols that get their values here."""
         return ()
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return "opaque"
+
+    def axis_map(self, node: Node) -> AxisMap | None:
+        """How the axes of the operands relate to those of the only result. Padding, slices and layouts follow it."""
+        return None
+
+    def operations(self, node: Node) -> Dim:
+        """Count the multiplications and additions of the direct method, if they and not memory set the time."""
+        return 0
+
+    def stand_in(self, *operands: TensorType) -> StandIn:
+        """Give the tuner something that takes as long, and runs on made-up data."""
+        return StandIn(self, operands)
 
     def __call__(self, *operands: Value) -> Value:
         (result,) = builder().add(self, operands)
@@ -119,6 +151,14 @@ class Node:
     def regions(self) -> list[Graph]:
         """The graphs among the attributes. They may read any value or symbol that precedes this node."""
         return list(records.find(self.op, Graph))
+
+    @cached_property
+    def axis_map(self) -> AxisMap | None:
+        return self.op.axis_map(self)
+
+    @property
+    def operations(self) -> Dim:
+        return self.op.operations(self)
 
     def reads(self) -> list[Value]:
         return [*self.inputs, *(value for region in self.regions for value in region.captures())]

@@ -5,22 +5,7 @@ from collections.abc import Hashable
 from planish.ir.dims import Dim
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.tensors import Apply, Expr, Load, Position, Store
-from planish.ops import (
-    Bitcast,
-    Cast,
-    Concat,
-    Conv,
-    Elementwise,
-    Gather,
-    MatMul,
-    PackedAttention,
-    Reduce,
-    Reshape,
-    Slice,
-    Transpose,
-)
-
-POINTWISE = (Elementwise, Cast, Bitcast)
+from planish.ops import Concat, Contraction, Gather, PackedAttention, Pointwise, Reduce, Reshape, Slice, Transpose
 
 # Expressions are compared as trees and walked by recursion, so these two bound a build's time and its stack.
 _LARGEST_EXPRESSION = 300
@@ -53,27 +38,26 @@ def _parts(expr: Expr) -> tuple[Expr, ...]:
 
 
 def fused_values(graph: Graph) -> set[Value]:
-    """A value is fused if all of its readers end up in one loop, and that loop meets each element once."""
+    """Find the values whose readers all end up in one loop, which meets each element once."""
     users = graph.users()
     fused: set[Value] = set()
     loop_of: dict[Value, Hashable] = {}
-
     square_masks: dict[Value, Dim] = {}
 
     def loop_reading(value: Value, user: Node | None) -> Hashable:
-        """None if the user wants the value in memory."""
+        """The loop in which the user reads the value, or None if it wants the value in memory."""
         if user is None:
             return graph  # the copy into an output
         match user.op:
             case Concat() | Reduce():
                 return user
-            case MatMul(sums=sums) | Conv(sums=sums) if sums and value is user.inputs[0] and value.dtype.itemsize == 1:
+            case Contraction(sums=sums) if sums and value is user.inputs[0] and value.dtype.itemsize == 1:
                 return user  # its kernel may want bytes widened, which is then done as they are made
             case Reshape() | Transpose() | Slice():
                 return loop_of[user.output] if user.output in fused else None
             case Gather() if value is user.inputs[0]:
                 return loop_of[user.output] if isinstance(value.op, Gather) else None
-            case Elementwise() | Cast() | Bitcast() | Gather():
+            case Pointwise() | Gather():
                 return loop_of[user.output] if value.type.size == user.output.type.size else None
         return None
 

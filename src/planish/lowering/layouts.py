@@ -3,8 +3,7 @@
 from planish.ir import dims
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.tensors import inverse
-from planish.lowering.fusion import POINTWISE
-from planish.ops import Concat, Conv, Gather, Pool, Reduce, Slice, Softmax, Transpose
+from planish.ops import Gather, Transpose, Windowed
 from planish.ops.variants import Configured
 
 # With fewer channels than this, a resize fills its vectors better along a row of pixels.
@@ -16,22 +15,22 @@ def channels_last(rank: int) -> tuple[int, ...]:
 
 
 def channels_last_values(graph: Graph) -> set[Value]:
-    """What a convolution, a pool or a plugin makes or reads so, and whatever lies between without moving axes."""
+    """Find the values to store with their channels last: those of windows and plugins, and what lies between them."""
     made: set[Value] = set()
     for node in graph.nodes:
-        inherits = not made.isdisjoint(_same_axes(node))
+        inherits = not made.isdisjoint(same_axes(node))
         if inherits and isinstance(node.op, Gather):
             inherits = not dims.provably(_FEW_CHANNELS - 1 - node.output.shape[1])
-        if inherits or isinstance(node.op, Conv | Pool) or _comes_from_plugin(node):
+        if inherits or isinstance(node.op, Windowed) or _comes_from_plugin(node):
             made.add(node.output)
     wanted: set[Value] = set()
     for node in reversed(graph.nodes):
-        if isinstance(node.op, Conv | Pool):
+        if isinstance(node.op, Windowed):
             wanted.add(node.inputs[0])
         elif isinstance(node.op, Configured):
             wanted.update(x.operands[0] for x in node.inputs if x.op == Transpose(channels_last(x.rank)))
         elif not wanted.isdisjoint(node.outputs):
-            wanted.update(_same_axes(node))
+            wanted.update(same_axes(node))
     return made | wanted
 
 
@@ -42,8 +41,9 @@ def _comes_from_plugin(node: Node) -> bool:
     return tuple(inverse(node.op.order)) == channels_last(node.output.rank)
 
 
-def _same_axes(node: Node) -> list[Value]:
-    if not isinstance(node.op, (*POINTWISE, Slice, Concat, Gather, Reduce, Softmax)):
-        return []
-    operands = node.inputs[:1] if isinstance(node.op, Gather) else node.inputs
-    return [value for value in operands if value.rank == node.output.rank]
+def same_axes(node: Node) -> list[Value]:
+    """The operands whose axes are those of the result, so that the node passes their layout on."""
+    if isinstance(node.op, Gather):  # as in a resize, an indexed axis gives way to the one of its index
+        return [table for table in node.inputs[:1] if table.rank == node.output.rank]
+    links = node.axis_map.operands if node.axis_map else ()
+    return [x for x, own in zip(node.inputs, links) if own == tuple(range(node.output.rank))]

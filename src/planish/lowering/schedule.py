@@ -26,13 +26,13 @@ from planish.ir.program import (
 from planish.ir.tensors import Accumulator, Apply, Buffer, Expr, IndexFault, Literal, Position, Tensor, dense_strides
 from planish.ir.types import BOOL, I64, DType
 from planish.lowering.candidates import AsView, Choose, Kernels, OpaqueCall
-from planish.lowering.fusion import POINTWISE, fused_values, is_unwieldy
+from planish.lowering.fusion import fused_values, is_unwieldy
 from planish.lowering.placement import Destination, Placement, converted
 from planish.ops.control import sizes_taken
 
 # These cost nothing to evaluate again, so they are never stored for their own sake.
-_FREE = (ops.Iota, ops.ShapeTensor, ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
-_COMPOSING = (*_FREE, *POINTWISE, ops.Gather)
+_FREE = (ops.Iota, ops.ShapeTensor, ops.View)
+_COMPOSING = (*_FREE, ops.Pointwise, ops.Gather)
 
 
 def schedule(graph: Graph, backend: Kernels, choose: Choose) -> Program:
@@ -101,7 +101,7 @@ class _Scheduler:
                 return Tensor((size,), Position((1,)))
             case ops.ShapeTensor(elements, shape, dtype):
                 return _tensor_of_sizes(elements, shape, dtype)
-            case ops.Elementwise() | ops.Cast() | ops.Bitcast():
+            case ops.Pointwise():
                 y = node.output
                 operands = tuple(here.tensor(x).broadcast(y.shape).expr for x in node.inputs)
                 return Tensor(y.shape, Apply(node.op, y.dtype, operands))

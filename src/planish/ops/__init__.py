@@ -1,21 +1,21 @@
-"""Each operator once: its attributes, shape rule and NumPy meaning."""
+"""Each operator once: its attributes, shape rule, NumPy meaning, axis map and cost."""
 
 from planish.ops import strings
 from planish.ops.checks import Check
 from planish.ops.control import If, While
-from planish.ops.elementwise import Bitcast, Cast, Elementwise
+from planish.ops.elementwise import Bitcast, Cast, Elementwise, Pointwise
 from planish.ops.fallback import TorchOp
 from planish.ops.host import HostOp, Strings
 from planish.ops.indexing import Gather, Scatter
-from planish.ops.products import Attention, BlockMatMul, MatMul, PackedAttention
+from planish.ops.products import Attention, BlockMatMul, Contraction, MatMul, PackedAttention
 from planish.ops.reductions import ArgSort, Normalize, Reduce, Scan, Softmax
 from planish.ops.sources import Bind, Constant, Iota, Seed, ShapeTensor
-from planish.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
-from planish.ops.windows import Conv, Pool, WindowAxis
+from planish.ops.views import Broadcast, Concat, Reshape, Slice, Transpose, View
+from planish.ops.windows import Conv, Pool, WindowAxis, Windowed
 
 __all__ = [
     "ArgSort", "Attention", "Bind", "Bitcast", "BlockMatMul", "Broadcast", "Cast", "Check", "Concat", "Constant",
-    "Conv", "Elementwise", "Gather", "HostOp", "If", "Iota", "MatMul", "Normalize", "PackedAttention", "Pool", "Reduce",
-    "Reshape", "Scan", "Scatter", "Seed", "ShapeTensor", "Slice", "Softmax", "Strings", "TorchOp", "Transpose", "While",
-    "WindowAxis", "strings",
+    "Contraction", "Conv", "Elementwise", "Gather", "HostOp", "If", "Iota", "MatMul", "Normalize", "PackedAttention",
+    "Pointwise", "Pool", "Reduce", "Reshape", "Scan", "Scatter", "Seed", "ShapeTensor", "Slice", "Softmax", "Strings",
+    "TorchOp", "Transpose", "View", "While", "WindowAxis", "Windowed", "strings",
 ]  # fmt: skip

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from planish.ir.graph import Op
+from planish.ir.axes import AxisMap
+from planish.ir.graph import Arithmetic, Node, Op
 from planish.ir.types import BOOL, DTYPES, F64, FLOATS, INTEGERS, NUMBERS, ORDERED, STRING, Array, DType, TensorType
 from planish.ops.checks import broadcast_shapes, expect, expect_dtype
 
@@ -22,12 +23,12 @@ class ScalarFunction:
 
 
 def _divide(a: Array, b: Array) -> Any:
-    """Integers round toward zero, and give 0 for a divisor of 0."""
+    """Divide. Integers round toward zero, and give 0 for a divisor of 0."""
     return a / b if a.dtype == F64 else (a - np.fmod(a, b)) // b
 
 
 def _power(base: Array, exponent: Array) -> Any:
-    """An integer's negative power rounds toward zero too."""
+    """Raise to a power. An integer's negative power rounds toward zero."""
     if base.dtype == F64:
         # For a lone exponent of 0.5 NumPy takes the root, which differs from the power at -0 and minus infinity.
         return np.power(np.where((exponent == 0.5) & ((base == 0) | (base == -np.inf)), abs(base), base), exponent)
@@ -68,15 +69,32 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     **{name: ScalarFunction(1, FLOATS, getattr(np, name)) for name in _LIKE_NUMPY.split()},
 }
 
+_EXACT = {"where", "min", "max", "neg", "abs", "eq", "lt", "le", "floor", "ceil", "round"}
+
+
+def arithmetic_of(function: str | None) -> Arithmetic:
+    return "exact" if function is None or function in _EXACT else "rounds"
+
 
 def widened(x: Array) -> Array:
-    """References compute in float64, and round once."""
+    """Convert floats to float64, in which references compute so as to round only once."""
     return x.astype(F64) if x.dtype in FLOATS else x
 
 
+class Pointwise(Op):
+    """An operator that makes each element from those at the same place in its operands."""
+
+    def axis_map(self, node: Node) -> AxisMap:
+        return AxisMap.aligned(node)
+
+
 @dataclass(frozen=True)
-class Elementwise(Op):
+class Elementwise(Pointwise):
     function: str
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_of(self.function)
 
     def infer(self, *operands: TensorType) -> TensorType:
         function = FUNCTIONS[self.function]
@@ -94,8 +112,8 @@ class Elementwise(Op):
 
 
 @dataclass(frozen=True)
-class Cast(Op):
-    """Integers wrap. Floats round toward zero and saturate on their way to an integer, and NaN becomes 0."""
+class Cast(Pointwise):
+    """Convert to another type. Integers wrap; a float that becomes one is truncated and saturates, and NaN gives 0."""
 
     dtype: DType
     is_explicit: bool = False  # the model's own cast to a half, whose rounding `widen_halves` keeps for another cast
@@ -115,7 +133,7 @@ class Cast(Op):
 
 
 @dataclass(frozen=True)
-class Bitcast(Op):
+class Bitcast(Pointwise):
     """The same bits as another type of the same width."""
 
     dtype: DType

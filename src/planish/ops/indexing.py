@@ -7,11 +7,12 @@ import numpy as np
 
 from planish.errors import InputError
 from planish.ir import dims
+from planish.ir.axes import AxisMap, ending_at
 from planish.ir.dims import Shape
-from planish.ir.graph import Op
+from planish.ir.graph import Arithmetic, Node, Op
 from planish.ir.types import I32, I64, Array, TensorType
 from planish.ops.checks import broadcast_shapes, expect, expect_axes, expect_dtype, require, require_broadcastable
-from planish.ops.elementwise import FUNCTIONS
+from planish.ops.elementwise import FUNCTIONS, arithmetic_of
 
 
 def indexed_shape(x: TensorType, axis: int, indices: tuple[TensorType, ...]) -> Shape:
@@ -49,6 +50,17 @@ class Gather(Op):
     clamps: bool = False
     wraps: bool = True
 
+    arithmetic = "copies"
+
+    def picked_axes(self, node: Node) -> range:
+        """The axes of the result that come from the indices."""
+        return range(self.axis, self.axis + max(index.rank for index in node.inputs[1:]))
+
+    def axis_map(self, node: Node) -> AxisMap:
+        indices, end = node.inputs[1:], self.picked_axes(node).stop
+        table = (*range(self.axis), *[None] * len(indices), *range(end, node.output.rank))
+        return AxisMap([table, *(ending_at(end, index.rank) for index in indices)])
+
     def infer(self, x: TensorType, *indices: TensorType) -> TensorType:
         return x.with_shape(*indexed_shape(x, self.axis, indices))
 
@@ -67,6 +79,10 @@ class Scatter(Op):
     axis: int
     combine: Literal["add", "mul", "min", "max"] | None = None
     wraps: bool = True  # as in Gather
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_of(self.combine)
 
     def infer(self, x: TensorType, updates: TensorType, *indices: TensorType) -> TensorType:
         expect_dtype(FUNCTIONS[self.combine].dtypes if self.combine else (x.dtype,), x, updates)

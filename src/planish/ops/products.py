@@ -1,11 +1,14 @@
 """Matrix products, alone and as attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import numpy as np
 
-from planish.ir.dims import Dim, floordiv
-from planish.ir.graph import Op
+from planish.ir import dims
+from planish.ir.axes import AxisMap, Summed, ending_at
+from planish.ir.dims import Dim
+from planish.ir.graph import Node, Op, StandIn
 from planish.ir.types import BOOL, F32, F64, FLOATS, HALVES, I8, I16, I32, I64, NUMBERS, U8, Array, DType, TensorType
 from planish.ops.checks import broadcast_shapes, expect, expect_dtype, require_broadcastable, require_equal
 from planish.ops.elementwise import widened
@@ -25,45 +28,75 @@ class FastProducts:
     byte_dots: bool = False  # whether one instruction sums four products of bytes
 
 
-def sum_dtype(sums: DType | None, a: TensorType, b: TensorType) -> DType:
-    """Operands have the type of the result, unless that is given: then each may be narrower, and is widened exactly."""
-    if sums is None:
-        return expect_dtype(NUMBERS, a, b)
-    narrow = (I8, U8, I16, *([*HALVES, F32] if sums == F32 else []))
-    expect(sums in (F32, I32) and a.dtype in narrow and b.dtype in narrow, f"cannot sum {a} by {b} in {sums}")
-    return sums
+class Contraction(Op):
+    """An operator that multiplies an input by weights, and sums the products over the input's channels.
 
+    Both have the type of the result, unless `sums` gives that: then each may be narrower, and is widened exactly.
+    """
 
-def as_summed(x: Array, sums: DType | None) -> Array:
-    """Products of narrow integers are exact in float64 too, and NumPy is far quicker at those."""
-    return widened(x) if sums is None else x.astype(F64)
+    sums: DType | None
+    channel_axis: ClassVar[int]  # of the input and of the result
 
+    factors = 2
+    arithmetic = "rounds"
 
-def rounded(total: Array, dtype: DType) -> Array:
-    """Integers wrap."""
-    total = np.asarray(total)
-    return (total.astype(I64) if total.dtype == F64 and dtype == I32 else total).astype(dtype)
+    def summed_axes(self, rank: int) -> tuple[int, ...]:
+        """The axes, of weights of that rank, that each element of the result sums over."""
+        raise NotImplementedError
+
+    def operations(self, node: Node) -> Dim:
+        weights = node.inputs[1]
+        return 2 * node.output.type.size * dims.product(weights.shape[axis] for axis in self.summed_axes(weights.rank))
+
+    def summing_in(self, dtype: DType) -> Self:
+        return replace(self, sums=dtype)  # type: ignore[type-var]
+
+    def _result_dtype(self, a: TensorType, b: TensorType) -> DType:
+        if self.sums is None:
+            return expect_dtype(NUMBERS, a, b)
+        narrow = (I8, U8, I16, *([*HALVES, F32] if self.sums == F32 else []))
+        fits = self.sums in (F32, I32) and a.dtype in narrow and b.dtype in narrow
+        expect(fits, f"cannot sum {a} by {b} in {self.sums}")
+        return self.sums
+
+    def _widened(self, x: Array) -> Array:
+        """Convert an operand for the reference. Narrow integers are exact in float64, where NumPy is far quicker."""
+        return widened(x) if self.sums is None else x.astype(F64)
+
+    def _rounded(self, total: Array, x: Array) -> Array:
+        """Convert the reference's sums to the type of the result. Integers wrap."""
+        total, dtype = np.asarray(total), self.sums or x.dtype
+        return (total.astype(I64) if total.dtype == F64 and dtype == I32 else total).astype(dtype)
 
 
 @dataclass(frozen=True)
-class MatMul(Op):
-    """[..., m, k] by [..., k, n]. The leading axes broadcast."""
+class MatMul(Contraction):
+    """Multiply [..., m, k] by [..., k, n]. The leading axes broadcast."""
 
     sums: DType | None = None
 
+    channel_axis = -1
+
+    def summed_axes(self, rank: int) -> tuple[int, ...]:
+        return (rank - 2,)
+
+    def axis_map(self, node: Node) -> AxisMap:
+        (a, b), rows, depth = node.inputs, node.output.rank - 2, Summed(node.inputs[1].shape[-2])
+        return AxisMap([(*ending_at(rows, a.rank - 2), rows, depth), (*ending_at(rows, b.rank - 2), depth, rows + 1)])
+
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        dtype = sum_dtype(self.sums, a, b)
+        dtype = self._result_dtype(a, b)
         expect(a.rank >= 2 and b.rank >= 2, f"cannot multiply {a} by {b}")
         require_equal(a.shape[-1], b.shape[-2], "cannot multiply matrices of shapes {} and {}", a.shape, b.shape)
         return TensorType(dtype, (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
     def reference(self, a: Array, b: Array) -> Array:
-        return rounded(as_summed(a, self.sums) @ as_summed(b, self.sums), self.sums or a.dtype)
+        return self._rounded(self._widened(a) @ self._widened(b), a)
 
 
 @dataclass(frozen=True)
 class BlockMatMul(Op):
-    """float32 [..., m, k] by the weights (code - zero) * scale, where `block` rows share a row of zeros and scales.
+    """Multiply float32 [..., m, k] by (code - zero) * scale, where `block` rows share a row of zeros and scales.
 
     The codes are uint8 [k * bits / 8, n], and with 4 bits the even row is in a byte's lower half.
     The scales are float32 and the zeros uint8, both [k / block, n]. `block` is even, and divides k.
@@ -71,6 +104,15 @@ class BlockMatMul(Op):
 
     bits: int
     block: int
+
+    factors = 2
+
+    def axis_map(self, node: Node) -> AxisMap:
+        last, depth = node.output.rank - 1, Summed(node.inputs[2].shape[0] * self.block)
+        return AxisMap([(*range(last), depth), *[(None, last)] * 3])
+
+    def operations(self, node: Node) -> Dim:
+        return 2 * node.output.type.size * node.inputs[0].shape[-1]
 
     def infer(self, x: TensorType, codes: TensorType, scales: TensorType, zeros: TensorType) -> TensorType:
         expect_dtype((F32,), x, scales)
@@ -105,6 +147,24 @@ class Attention(Op):
     zeroes_nan: bool = False
     zeroes_masked: bool = False
 
+    factors = 3
+    arithmetic = "rounds"
+
+    def axis_map(self, node: Node) -> AxisMap:
+        """Heads may share their keys, so they are mixed. So is the width, which kernels are built around."""
+        q, k, _, *masks = node.inputs
+        width, keys = Summed(q.shape[3]), Summed(k.shape[1])
+        scores = [(0, 2, 1, None)[4 - mask.rank :] for mask in masks]
+        return AxisMap([(0, 1, 2, width), (0, keys, 2, width), (0, keys, 2, 3), *scores], mixed=(2, 3))
+
+    def operations(self, node: Node) -> Dim:
+        return 2 * (node.inputs[0].type.size + node.output.type.size) * node.inputs[1].shape[1]
+
+    def stand_in(self, *operands: TensorType) -> StandIn:
+        """Leave out the masks, which cost every tactic the same."""
+        q, k, v = operands[:3]
+        return StandIn(self, (q, k, v, np.zeros((), q.dtype), np.array(True)), dims.product(q.shape[:3]) * k.shape[1])
+
     def infer(self, q: TensorType, k: TensorType, v: TensorType, bias: TensorType, keep: TensorType) -> TensorType:
         dtype = expect_dtype(FLOATS, q, k, v)
         expect_dtype((dtype, F32) if dtype in HALVES else (dtype,), bias)
@@ -112,7 +172,7 @@ class Attention(Op):
         expect(q.rank == k.rank == v.rank == 4, f"attention needs 4 axes, not {q}, {k} and {v}")
         batch, queries, heads, width = q.shape
         message = "the queries {}, keys {} and values {} of attention do not fit together"
-        whole_groups = floordiv(heads, k.shape[2]) * k.shape[2]
+        whole_groups = dims.floordiv(heads, k.shape[2]) * k.shape[2]
         for a, b in [(batch, k.shape[0]), (width, k.shape[3]), (heads, whole_groups), *zip(k.shape[:3], v.shape)]:
             require_equal(a, b, message, q.shape, k.shape, v.shape)
         for mask in (bias, keep):
@@ -144,6 +204,20 @@ class PackedAttention(Op):
 
     attention: Attention
     longest: Dim
+
+    factors = 3
+    arithmetic = "rounds"
+
+    def operations(self, node: Node) -> Dim:
+        """Count as if the sequences were equally long."""
+        length = node.inputs[1].shape[1] // dims.maximum(node.inputs[5].shape[0] - 1, 1)
+        return 2 * (node.inputs[0].type.size + node.output.type.size) * length
+
+    def stand_in(self, *operands: TensorType) -> StandIn:
+        """Take a batch of equally long sequences."""
+        batch = dims.maximum(operands[5].shape[0] - 1, 1)
+        length = dims.maximum(operands[0].shape[1] // batch, 1)
+        return self.attention.stand_in(*(x.with_shape(batch, length, *x.shape[2:]) for x in operands[:3]))
 
     def infer(self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType) -> TensorType:
         bias, keep, boundaries = rest

@@ -5,10 +5,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from planish.ir.graph import Op
+from planish.ir.axes import AxisMap
+from planish.ir.graph import Arithmetic, Node, Op
 from planish.ir.types import BOOL, F64, FLOATS, I64, ORDERED, Array, DType, TensorType
 from planish.ops.checks import expect, expect_axes, expect_dtype
-from planish.ops.elementwise import FUNCTIONS, widened
+from planish.ops.elementwise import FUNCTIONS, arithmetic_of, widened
 
 Combiner: TypeAlias = Literal["add", "mul", "min", "max"]
 
@@ -26,10 +27,17 @@ def identity(combiner: Combiner, dtype: DType) -> float:
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """The reduced axes stay, with size 1."""
+    """Combine all elements along some axes, which stay with a size of 1."""
 
     combiner: Combiner
     axes: tuple[int, ...]
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_of(self.combiner)
+
+    def axis_map(self, node: Node) -> AxisMap:
+        return AxisMap.aligned(node, mixed=self.axes)
 
     def infer(self, x: TensorType) -> TensorType:
         expect_dtype(FUNCTIONS[self.combiner].dtypes, x)
@@ -49,6 +57,13 @@ class Scan(Op):
     combiner: Combiner
     axis: int
 
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_of(self.combiner)
+
+    def axis_map(self, node: Node) -> AxisMap:
+        return AxisMap.aligned(node, mixed=[self.axis])
+
     def infer(self, x: TensorType) -> TensorType:
         expect_dtype(FUNCTIONS[self.combiner].dtypes, x)
         expect_axes(x, self.axis)
@@ -66,6 +81,11 @@ class ArgSort(Op):
     axis: int
     descending: bool = False
 
+    arithmetic = "exact"
+
+    def axis_map(self, node: Node) -> AxisMap:
+        return AxisMap.aligned(node, mixed=[self.axis])
+
     def infer(self, x: TensorType) -> TensorType:
         expect_dtype(ORDERED, x)
         expect_axes(x, self.axis)
@@ -81,6 +101,11 @@ class ArgSort(Op):
 @dataclass(frozen=True)
 class Softmax(Op):
     axis: int
+
+    arithmetic = "rounds"
+
+    def axis_map(self, node: Node) -> AxisMap:
+        return AxisMap.aligned(node, mixed=[self.axis])
 
     def infer(self, x: TensorType) -> TensorType:
         expect_dtype(FLOATS, x)
@@ -115,6 +140,11 @@ class Normalize(Op):
     axis: int
     epsilon: float
     centres: bool = True
+
+    arithmetic = "rounds"
+
+    def axis_map(self, node: Node) -> AxisMap:
+        return AxisMap.aligned(node, mixed=range(self.axis, node.output.rank))
 
     def infer(self, x: TensorType) -> TensorType:
         expect_dtype(FLOATS, x)

@@ -1,13 +1,16 @@
 """Operators that move elements without looking at them."""
 
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 import numpy as np
 
 from planish.ir import dims
+from planish.ir.axes import AxisMap
 from planish.ir.dims import Dim, Shape
-from planish.ir.graph import Op
+from planish.ir.graph import Node, Op
 from planish.ir.types import Array, TensorType
 from planish.ops.checks import expect, expect_axes, expect_dtype, require, require_broadcastable, require_equal
 
@@ -22,9 +25,21 @@ def _require_sizes(shape: Shape, x: TensorType) -> None:
             require(size, "the shape {} has a negative size", shape)
 
 
+class View(Op):
+    """An operator whose result is its operand under other strides, where the memory's order allows."""
+
+    arithmetic = "copies"
+
+
 @dataclass(frozen=True)
-class Reshape(Op):
+class Reshape(View):
     shape: Shape
+
+    def axis_map(self, node: Node) -> AxisMap:
+        """Link the axes that are neither split nor merged: they keep their size, and that of all before them."""
+        old, new = (list(zip(shape, accumulate(shape, mul, initial=1))) for shape in (node.inputs[0].shape, self.shape))
+        links = tuple(new.index(axis) if axis in new and old.count(axis) == 1 else None for axis in old)
+        return AxisMap([links], [axis for axis in range(len(new)) if axis not in links])
 
     def infer(self, x: TensorType) -> TensorType:
         _require_sizes(self.shape, x)
@@ -36,10 +51,13 @@ class Reshape(Op):
 
 
 @dataclass(frozen=True)
-class Transpose(Op):
-    """Axis i of the result is axis order[i] of the operand."""
+class Transpose(View):
+    """Reorder the axes: axis i of the result is axis order[i] of the operand."""
 
     order: tuple[int, ...]
+
+    def axis_map(self, node: Node) -> AxisMap:
+        return AxisMap([tuple(map(self.order.index, range(len(self.order))))])
 
     def infer(self, x: TensorType) -> TensorType:
         expect(sorted(self.order) == list(range(x.rank)), f"{self.order} is not an order of the axes of {x}")
@@ -50,8 +68,11 @@ class Transpose(Op):
 
 
 @dataclass(frozen=True)
-class Broadcast(Op):
+class Broadcast(View):
     shape: Shape
+
+    def axis_map(self, node: Node) -> AxisMap:
+        return AxisMap.aligned(node)
 
     def infer(self, x: TensorType) -> TensorType:
         _require_sizes(self.shape, x)
@@ -63,13 +84,16 @@ class Broadcast(Op):
 
 
 @dataclass(frozen=True)
-class Slice(Op):
+class Slice(View):
     """`size` elements of one axis, at start, start + step, and so on. Nothing is clamped or counted from the end."""
 
     axis: int
     start: Dim
     size: Dim
     step: Dim = 1
+
+    def axis_map(self, node: Node) -> AxisMap:
+        return AxisMap.aligned(node, mixed=[self.axis])
 
     def infer(self, x: TensorType) -> TensorType:
         expect_axes(x, self.axis)
@@ -90,6 +114,11 @@ class Slice(Op):
 @dataclass(frozen=True)
 class Concat(Op):
     axis: int
+
+    arithmetic = "copies"
+
+    def axis_map(self, node: Node) -> AxisMap:
+        return AxisMap.aligned(node, mixed=[self.axis])
 
     def infer(self, *pieces: TensorType) -> TensorType:
         expect(bool(pieces), "there is nothing to concatenate")

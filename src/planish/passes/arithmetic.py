@@ -4,7 +4,7 @@ import numpy as np
 
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F32, F64, FLOATS, I64, Array
-from planish.ops import Cast, Conv, Elementwise, Iota, MatMul, Reduce, Reshape
+from planish.ops import Cast, Contraction, Elementwise, Iota, Reduce, Reshape
 from planish.ops.build import apply, broadcast, cast, where
 from planish.ops.folding import array_of, constant
 from planish.passes.patterns import call
@@ -21,7 +21,7 @@ def drop_zero(x: Value, zero: Array, result: Value) -> Outcome:
     if zero.size == 0 or zero.flat[0] or zero.any():
         return None
     # The sign of a product's zero is an accident of the order of summation, so nothing can rely on it.
-    if x.dtype in FLOATS and not isinstance(x.op, MatMul | Conv):
+    if x.dtype in FLOATS and not isinstance(x.op, Contraction):
         neutral_sign = result.op == Elementwise("add")
         if np.any(np.signbit(zero) != neutral_sign):
             return Declined("it turns -0 into +0")

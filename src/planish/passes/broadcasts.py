@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from planish.ir.dims import Shape
 from planish.ir.graph import Value
-from planish.ops import Bitcast, Broadcast, Cast, Elementwise, Reshape, Slice, Transpose
+from planish.ops import Broadcast, Pointwise, Reshape, Slice, Transpose
 from planish.ops.build import broadcast, reshape
 from planish.passes.rules import Outcome, rewrite
 
@@ -19,7 +19,7 @@ def unbroadcast(x: Value) -> Value:
 
 
 def unexpanded(x: Value) -> Value:
-    """`x` with 1 for the size of each axis that is known to repeat. What may stretch only at run time still does."""
+    """`x` with 1 for the size of each axis that is known to repeat. What may broadcast only at run time still does."""
     source = unbroadcast(x)
     sizes = x.shape[x.rank - source.rank :]
     return x if source is x else broadcast(source, (1 if own == 1 else size for own, size in zip(source.shape, sizes)))
@@ -37,7 +37,7 @@ def broadcast_of_nothing(x: Value, expand: Broadcast) -> Outcome:
 
 
 @rewrite(lambda function: function(...))
-def compute_before_broadcast(function: Elementwise | Cast | Bitcast, result: Value) -> Outcome:
+def compute_before_broadcast(function: Pointwise, result: Value) -> Outcome:
     """f(broadcast(x), y) -> broadcast(f(x, y))"""
     operands = tuple(map(unexpanded, result.operands))
     return broadcast(function(*operands), result.shape) if operands != result.operands else None

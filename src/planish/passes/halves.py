@@ -6,24 +6,16 @@ multiplies them.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 from planish import ops
-from planish.ir.graph import Graph, Node, Op, Value
+from planish.ir.graph import Graph, Node, Value
 from planish.ir.rewrite import rebuild
 from planish.ir.types import F32, HALVES, DType
 from planish.ops.build import GraphBuilder, cast
 
-# These only move numbers, so halves can take the same way beside the wide ones, for whoever wants halves.
-_MOVES = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast, ops.Concat, ops.Gather)
-_COMPUTING = (ops.Elementwise, ops.Reduce, ops.Scan, ops.Pool, ops.Softmax, ops.Normalize, ops.Scatter, ops.ArgSort)
-_PRODUCTS = (ops.MatMul, ops.Conv)
-_ATTENTION = (ops.Attention, ops.PackedAttention)
-_EXACT = {None, "where", "min", "max", "neg", "abs", "eq", "lt", "le", "floor", "ceil", "round"}
-
 
 def widen_halves(graph: Graph, factors: Collection[DType]) -> Graph:
-    """`factors` are the halves that the device multiplies as they are."""
+    """Compute in float32 where the graph has halves. `factors` are those that the device multiplies as they are."""
     nodes = {node for node in graph.walk() if any(x.dtype in HALVES for x in (*node.inputs, *node.outputs))}
     if not nodes:
         return graph
@@ -42,32 +34,24 @@ def widen_halves(graph: Graph, factors: Collection[DType]) -> Graph:
             if op.dtype not in HALVES:
                 return [op(*inputs)]
             result = cast(inputs[0], F32)
-        elif isinstance(op, _PRODUCTS) and inputs[0].dtype in factors:
-            result = replace(op, sums=F32)(*inputs)
-        elif isinstance(op, _ATTENTION) and inputs[0].dtype in factors:
-            return [op(*inputs[:3], unrounded.get(inputs[3], inputs[3]), *inputs[4:])]
-        elif isinstance(op, _PRODUCTS) and op.sums:
+        elif isinstance(op, ops.Contraction) and inputs[0].dtype in factors:
+            result = op.summing_in(F32)(*inputs)
+        elif op.factors and inputs[0].dtype in factors:
+            return [op(*inputs[: op.factors], *(unrounded.get(x, x) for x in inputs[op.factors :]))]
+        elif isinstance(op, ops.Contraction) and op.sums:
             return None
-        elif isinstance(op, (*_MOVES, *_COMPUTING, *_PRODUCTS, *_ATTENTION)) and (has_wide or not _is_exact(op)):
+        elif op.arithmetic == "rounds" or (has_wide and op.arithmetic != "opaque"):
             result = op(*map(wide, inputs))
         else:
             return None
         if node.output.dtype not in HALVES:
             return [result]
-        rounded = op(*inputs) if isinstance(op, (*_MOVES, ops.Cast)) else cast(result, node.output.dtype)
+        # Halves that are only copied take the same way beside the wide ones, for whoever wants halves.
+        is_copy = op.arithmetic == "copies" or isinstance(op, ops.Cast)
+        rounded = op(*inputs) if is_copy else cast(result, node.output.dtype)
         # An equal constant may be another node's too, which does not stand for this one's further bits.
         if not isinstance(rounded.op, ops.Constant):
             unrounded[rounded] = result
         return [rounded]
 
     return rebuild(graph, GraphBuilder(), visit)
-
-
-def _is_exact(op: Op) -> bool:
-    """Whether it makes halves of halves without rounding."""
-    match op:
-        case ops.Elementwise(function) | ops.Reduce(function) | ops.Scan(function) | ops.Pool(function):
-            return function in _EXACT
-        case ops.Scatter():
-            return op.combine in _EXACT
-    return isinstance(op, (*_MOVES, ops.ArgSort))

@@ -4,7 +4,7 @@ import numpy as np
 
 from planish.ir.graph import Value
 from planish.ir.types import F32, F64, Array
-from planish.ops import Conv, Elementwise, MatMul
+from planish.ops import Contraction, Conv, Elementwise
 from planish.ops.folding import array_of, constant
 from planish.passes.broadcasts import aligned
 from planish.passes.patterns import Pattern
@@ -20,7 +20,7 @@ def _scaled(x: Pattern, scale: Pattern) -> Pattern:
     exclusive=True,
 )
 def fold_scale(
-    product: Conv | MatMul, x: Value, weights: Value, scale: Array, result: Value, bias: Array | None = None
+    product: Contraction, x: Value, weights: Value, scale: Array, result: Value, bias: Array | None = None
 ) -> Outcome:
     """(x @ W + b) * s -> x @ (W * s) + b * s: the scaling is paid once, at build time."""
     if (array := array_of(weights)) is None:
@@ -49,7 +49,7 @@ def fold_scale(
 
 
 @rewrite(lambda product, bias, shift: product(...) + bias + shift, exclusive=True)
-def merge_biases(product: Conv | MatMul, bias: Array, shift: Array, result: Value) -> Outcome:
+def merge_biases(product: Contraction, bias: Array, shift: Array, result: Value) -> Outcome:
     """(x @ W + b) + c -> x @ W + (b + c)"""
     # Adding one huge number and taking it away again is a way to round, and the number may have been broadcast.
     if np.unique(bias).size <= 1 or bias.squeeze().shape != shift.squeeze().shape or result.dtype not in (F32, F64):

@@ -1,4 +1,4 @@
-"""Work that no output needs: a slice or a gather moves up past whatever only it reads.
+"""Slice hoisting: a slice or a gather moves up past whatever only it reads.
 
 A head that reads one token then pays for one token of the last layer, up to that layer's keys and values.
 """
@@ -11,8 +11,7 @@ from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Graph, Node, Value, builder
 from planish.ir.rewrite import rebuild
-from planish.ops.build import GraphBuilder, broadcast, reshape
-from planish.passes.padding.axes import Blocked, Role, axes_of, broadcast_axes, operand_axes
+from planish.ops.build import GraphBuilder
 
 # A pick is rebuilt by recursion, so it moves past this many nodes at most.
 _FURTHEST = 100
@@ -46,9 +45,8 @@ def hoist_slices(graph: Graph) -> Graph:
         size = pick.op.size if isinstance(pick.op, ops.Slice) else pick.indices[0].shape[0]
         shape = (*x.shape[: pick.op.axis], size, *x.shape[pick.op.axis + 1 :])
         with builder().standing_for(*x.node.sources):
-            if isinstance(x.op, ops.Reshape | ops.Broadcast):
-                return (reshape if isinstance(x.op, ops.Reshape) else broadcast)(operands[0], shape)
-            return x.node.op(*operands)
+            op = replace(x.op, shape=shape) if isinstance(x.op, ops.Reshape | ops.Broadcast) else x.node.op
+            return op(*operands)
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
         op = node.op
@@ -65,7 +63,7 @@ def hoist_slices(graph: Graph) -> Graph:
 
 
 def _movable(graph: Graph) -> dict[Value, _Pick]:
-    """The values of which all readers want the same part, where computing only that saves some of a product."""
+    """The values of which all readers want the same part, where computing only that saves some arithmetic."""
     users = graph.users()
     batches = {x.shape[0] for x in graph.inputs if x.rank > 1}
     asked: dict[Value, list[tuple[_Pick, int]]] = {}  # each with how far it has moved
@@ -85,7 +83,7 @@ def _movable(graph: Graph) -> dict[Value, _Pick]:
             asked.setdefault(node.inputs[0], []).append((_Pick(node.op, node.inputs[1:]), 0))
     saving: dict[Value, _Pick] = {}
     for value in reversed(wanted):
-        if isinstance(value.op, ops.MatMul | ops.Attention) or not saving.keys().isdisjoint(value.operands):
+        if (value.node and value.node.operations != 0) or not saving.keys().isdisjoint(value.operands):
             saving[value] = wanted[value]
     return saving
 
@@ -103,19 +101,10 @@ def _shrinks(node: Node, axis: int, batches: set[Dim]) -> bool:
 
 def _operand_axes(node: Node, axis: int) -> list[int | None] | None:
     """For each operand, the axis that runs along this one of the result, if any. None if positions on it mix."""
-    y = node.output
-    size, axes = y.shape[axis], axes_of(y.shape, {axis: Role.TOKEN})
-    if size == 1 or (isinstance(node.op, ops.Slice) and node.op.axis == axis):
+    size = node.output.shape[axis]
+    if size == 1 or not node.axis_map or axis in node.axis_map.mixed:
         return None
-    try:
-        if isinstance(node.op, ops.Attention) and axis == 1:
-            scores = (y.shape[0], y.shape[2], size, node.inputs[1].shape[1])
-            masks = (broadcast_axes(mask.shape, scores, axes_of(scores, {2: Role.TOKEN})) for mask in node.inputs[3:])
-            found = [axes, (), (), *masks]
-        else:
-            found = operand_axes(node, axes)
-    except Blocked:
-        return None
-    places = [next((place for place, parts in enumerate(own) if parts), None) for own in found]
+    linked = (own.index(axis) if axis in own else None for own in node.axis_map.operands)
+    places = [None if place is None or x.shape[place] == 1 else place for x, place in zip(node.inputs, linked)]
     whole = all(place is None or x.shape[place] == size for x, place in zip(node.inputs, places))
     return places if whole else None

@@ -12,7 +12,6 @@ from planish.lowering.layouts import channels_last
 from planish.ops import Conv
 from planish.ops.build import GraphBuilder, move_axis, transpose
 from planish.ops.folding import constant
-from planish.ops.operations import operations
 from planish.passes.quantization.layers import HALF_OF, Mode, Quantizer, weights_of
 from planish.tuning.probing import Probe
 from planish.tuning.tuner import Tuner
@@ -61,7 +60,7 @@ class Speeds:
 
     def _by_rule(self, node: Node, mode: Mode | None) -> float:
         weights = weights_of(node)
-        products, weight_count = self._usual(operations(node)) / 2, 0 if weights is None else weights.size
+        products, weight_count = self._usual(node.operations) / 2, 0 if weights is None else weights.size
         if mode is None:
             return products + _PER_WEIGHT_BYTE * weight_count * node.inputs[1].dtype.itemsize + _PER_STEP
         cost = _PER_WEIGHT_BYTE * weight_count * _BYTES[mode] + _PER_STEP

@@ -9,6 +9,7 @@ from planish import ops
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.types import DType
 from planish.ir.variants import Layout, Variant
+from planish.lowering.layouts import same_axes
 from planish.tuning.pbqp import cheapest
 
 Form: TypeAlias = tuple[DType, Layout]
@@ -19,6 +20,7 @@ _End: TypeAlias = tuple[Node, int] | None
 def choose(
     graph: Graph, seconds: Mapping[Node, Mapping[Variant, float]], conversion: Callable[[Value, Form, Form], float]
 ) -> dict[Node, Variant]:
+    """Pick a variant for each timed node, so that the nodes and the conversions between them take the least time."""
     variants = {node: list(times) for node, times in seconds.items()}
     own = {node: np.array(list(times.values())) for node, times in seconds.items()}
     shared = []
@@ -41,15 +43,14 @@ def choose(
 
 
 def _handovers(graph: Graph, tuned: Mapping[Node, object]) -> Iterator[tuple[Value, _End, _End]]:
-    """Each value that someone wants in a form of their own, with who made it. Elementwise work passes any form on."""
+    """Yield each value that is wanted in some form, with its maker and reader. What keeps the axes passes a form on."""
     makers: dict[Value, dict[_End, None]] = {}
 
     def makers_of(value: Value) -> dict[_End, None]:
         return {} if isinstance(value.op, ops.Constant) else makers.get(value, {None: None})
 
     for node in graph.walk():
-        if isinstance(node.op, ops.Elementwise | ops.Slice | ops.Concat):
-            alike = (x for x in node.inputs if x.rank == node.output.rank and x.dtype == node.output.dtype)
+        if node not in tuned and (alike := [x for x in same_axes(node) if x.dtype == node.output.dtype]):
             # A long residual stream would tie everything to everything; its latest makers stand for the rest.
             makers[node.output] = dict.fromkeys([end for x in alike for end in makers_of(x)][-4:])
             continue

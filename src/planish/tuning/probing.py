@@ -19,7 +19,6 @@ from planish.ir.types import Array
 from planish.ops import Check, ShapeTensor, While
 from planish.ops.build import GraphBuilder
 from planish.ops.interpreter import interpret
-from planish.ops.operations import operations
 from planish.ops.variants import Configurable
 from planish.tuning.problems import made_up, sized
 
@@ -92,7 +91,7 @@ class Probe:
         checks = {node for node in whole.nodes if isinstance(node.op, Check) and records.symbols_in(node.op) <= bound}
         part.nodes = [node for node in [*whole.nodes, *extra.nodes] if node in kept or node in checks]
         part.input_names, part.output_names = whole.input_names, list(map(str, range(len(outputs))))
-        work = sum(dims.evaluate(operations(node), self.sizes) for node in part.walk())
+        work = sum(dims.evaluate(node.operations, self.sizes) for node in part.walk())
         simple = not any(isinstance(node.op, Configurable) or node.regions for node in part.nodes)
         if not self._feed and any(isinstance(node.op, While) for node in part.walk()):
             return []  # on made-up inputs, a loop may never end

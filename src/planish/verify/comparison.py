@@ -200,7 +200,7 @@ def _narrow_types(subject: Opened) -> list[str]:
     """Those that the engine rounds to, whether its model or its options asked for them."""
     nodes = list(subject.graph.walk())
     dtypes = {y.dtype for node in nodes for y in node.outputs} | {step.dtype for step in subject.engine.steps}
-    factors = {x.dtype for node in nodes if getattr(node.op, "sums", None) for x in node.inputs[:2]}
+    factors = {x.dtype for node in nodes if isinstance(node.op, ops.Contraction) and node.op.sums for x in node.inputs}
     return ["int8"] * bool(factors & {I8, U8}) + ["bf16"] * (BF16 in dtypes) + ["f16"] * (F16 in dtypes)
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 from engines import HOST, assert_close, build, graph_of, random, tensor
+from passes.harness import optimized_and_verified
 
 from planish.ir import dims
 from planish.ir.types import BOOL, F32, FLOATS, I64
@@ -98,7 +99,7 @@ def feed_for(graph, mask):
 def check(function, *types, masks=MASKS, compiled=False, tolerance=1e-4):
     """Compares the values, also after another round of optimising, and gives the pass's result."""
     graph, result = unpadded(function, *types)
-    again = optimize(result.graph, lambda name, graph: verify(graph))
+    again = optimized_and_verified(result.graph)
     engine = build(again, HOST, threads=2) if compiled else None
     for mask in masks:
         feed = feed_for(graph, mask)

@@ -1,6 +1,6 @@
 """Padding removal: the real tokens of a batch are packed once, and stay so wherever that gives the same results.
 
-`axes` knows what each operator does along the tokens, and `ranges` what the mask makes of a value. From these
+`axes` follows the tokens through operators' axis maps, and `ranges` knows what the mask makes of a value. From these
 `attention` and `readers` prove where padding has no say, `plan` decides, and `rewriting` builds on `packing`.
 Before that, `ties` finds the inputs that share the mask's sizes. After it, `leaks` looks at what stays padded.
 """
@@ -36,7 +36,7 @@ class Unpadded:
 
 
 def remove_padding(graph: Graph, mask: str) -> Unpadded:
-    """`mask` names the input that is not 0 at real tokens. The graph must be optimised, so that attention is found."""
+    """Pack the tokens at which the input `mask` is not 0. The graph must be optimised, so that attention is found."""
     tied = tie_to_mask(graph, _mask_input(graph, mask))
     if tied and (unpadded := _unpadded(optimize(tied), mask)).packed:
         return unpadded
@@ -67,9 +67,9 @@ def would_gain(graph: Graph) -> str | None:
             tied = tie_to_mask(graph, x)
             whole = optimize(tied) if tied else graph
             plan = PaddingPlan(whole, _mask_input(whole, name))
-            packed = {type(node.op) for node in plan.packed}
-            masks = ops.Attention in packed or any(not isinstance(each, Picking) for each in plan.readers.values())
-            if masks and ops.MatMul in packed:
+            working = {type(node.op) for node in plan.packed if node.operations != 0}
+            masks = ops.Attention in working or any(not isinstance(each, Picking) for each in plan.readers.values())
+            if masks and working - {ops.Attention}:
                 return name
     return None
 

@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from planish.ir.axes import ending_at
 from planish.ir.graph import Node, Value
 from planish.ir.types import INTEGERS
 from planish.ops import Attention
-from planish.passes.padding.axes import Axes, Blocked, Role, axes_of, broadcast_axes, keys_as_tokens
+from planish.passes.padding.axes import Axes, Blocked, Role, axes_of, keys_as_tokens, linked_axes
 from planish.passes.padding.ranges import Range, Ranges, anything, hull
 from planish.passes.padding.tokens import leading_axes
 
@@ -17,7 +18,7 @@ PADDED = Range(0, 0)
 
 @dataclass(frozen=True)
 class WholeRows:
-    """A query that sees no real key spreads its weight over padded ones. Rows where that may happen are kept whole."""
+    """The rows that keep their padding, since a query that sees no real key spreads its weight over padded ones."""
 
     with_odd_values: bool = False  # the mask holds something besides 0 and 1
     when_empty: bool = False  # a position is read in a row without real tokens
@@ -32,17 +33,18 @@ class WholeRows:
 
 
 def attention_axes(node: Node, axes: Axes, mask: Value) -> list[Axes]:
-    """Like `operand_axes`, but true only together with `whole_rows`."""
+    """The axes of attention's operands, with keys packed like queries. That needs the proof of `whole_rows`."""
     q, k, v, bias, keep = node.inputs
     if axes != leading_axes(node.output) or any(x.shape[:2] != mask.shape for x in (q, k, v)):
         raise Blocked(f"is attention of {q.shape[:2]} queries to {k.shape[:2]} keys, but the mask is {mask.shape}")
     scores = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
     square = axes_of(scores, {0: Role.ROW, 2: Role.TOKEN, 3: Role.KEY})
-    return [*map(leading_axes, (q, k, v)), *(broadcast_axes(x.shape, scores, square) for x in (bias, keep))]
+    masks = (linked_axes(x.shape, ending_at(4, x.rank), scores, square) for x in (bias, keep))
+    return [*map(leading_axes, (q, k, v)), *masks]
 
 
 def whole_rows(op: Attention, masks: tuple[tuple[Value, Axes], ...], mask: Value) -> WholeRows:
-    """`masks` are the bias and the flags. Raises Blocked if a padded key may count even for an ordinary query."""
+    """Prove that `masks`, the bias and the flags, shut out padded keys in all rows but some. Raises Blocked if not."""
 
     def offsets(query: Range, key: Range | None) -> Range:
         """What is added to a score or put in its place. With no key given, the query itself is the key."""

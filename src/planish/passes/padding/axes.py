@@ -1,13 +1,16 @@
-"""Which axes of a value count rows and tokens, and what each operator makes of those axes in its operands."""
+"""Which axes of a value count rows and tokens, and where an operator's axis map leads them in its operands."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
 from planish import ops
 from planish.ir import dims
+from planish.ir.axes import Link
 from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Node
+
+IN_REGION = "is a branch or a loop, which works on padded values"
 
 
 class Role(Enum):
@@ -30,7 +33,7 @@ class Blocked(Exception):
 
 
 def axes_of(shape: Shape, places: Mapping[int, Role]) -> Axes:
-    """A fixed size of 1 gets no role, so that there is one way to say each thing."""
+    """Give some axes a role. A fixed size of 1 gets none, so that there is one way to say each thing."""
     return tuple((Part(places[axis], size),) if axis in places and size != 1 else () for axis, size in enumerate(shape))
 
 
@@ -58,71 +61,43 @@ def remaining_shape(shape: Shape, axes: Axes) -> Shape:
     )
 
 
+def resized(shape: Shape, axes: Axes, sizes: Mapping[Role | None, Dim]) -> tuple[Shape, Axes]:
+    """The shape and the axes that a value has with other numbers of rows or tokens."""
+    new = tuple(tuple(Part(role, sizes.get(role, size)) for role, size in parts) for parts in axes)
+    return tuple(dims.product(p.size for p in parts) if parts else size for size, parts in zip(shape, new)), new
+
+
 def operand_axes(node: Node, axes: Axes) -> list[Axes]:
     """The axes of the operands, if the result at a token needs them only at that token. Raises Blocked otherwise."""
-    op, shapes = node.op, [x.shape for x in node.inputs]
-    match op:
-        case ops.Elementwise() | ops.Cast() | ops.Bitcast() | ops.Broadcast():
-            return [broadcast_axes(shape, node.output.shape, axes) for shape in shapes]
-        case ops.Transpose(order):
-            return [tuple(axes[order.index(axis)] for axis in range(len(axes)))]
+    match node.op:
         case ops.Reshape():
-            return [_regrouped(node.output.shape, axes, shapes[0])]
-        case ops.Slice(axis, 0, _, 1) if len(axes[axis]) == 1:
-            return [(*axes[:axis], (Part(axes[axis][0].role, shapes[0][axis]),), *axes[axis + 1 :])]
-        case ops.Slice(axis) | ops.Concat(axis):
-            if axes[axis]:
-                raise Blocked("moves tokens to other positions")
-            return [broadcast_axes(shape, node.output.shape, axes) for shape in shapes]
-        case ops.Scan(axis=axis) | ops.ArgSort(axis) | ops.Softmax(axis) | ops.Normalize(axis):
-            if any(axes[axis:]) if isinstance(op, ops.Normalize) else axes[axis]:
-                raise Blocked("works along the tokens or the rows, padding included")
-            return [axes]
-        case ops.Reduce():
-            return [axes]
-        case ops.Gather(axis):
-            return _gathered(node, axis, axes)
-        case ops.MatMul():
-            return _multiplied(node, axes)
-        case ops.Conv() | ops.Pool():
+            return [_regrouped(node.output.shape, axes, node.inputs[0].shape)]
+        case ops.Slice(axis, 0, _, 1) if len(axes[axis]) == 1:  # the first positions keep their numbers
+            return [(*axes[:axis], (Part(axes[axis][0].role, node.inputs[0].shape[axis]),), *axes[axis + 1 :])]
+    if not node.axis_map:
+        raise Blocked(IN_REGION if node.regions else "has no form that works on single tokens")
+    if any(axes[axis] for axis in node.axis_map.mixed):
+        if isinstance(node.op, ops.Windowed):
             raise Blocked("slides a window over the positions, padded ones included")
-        case ops.If() | ops.While():
-            raise Blocked("is a branch or a loop, which works on padded values")
-    raise Blocked("has no form that works on single tokens")
+        if node.op.arithmetic == "copies":
+            raise Blocked("moves tokens to other positions")
+        raise Blocked("works along the tokens or the rows, padding included")
+    return [linked_axes(x.shape, own, node.output.shape, axes) for x, own in zip(node.inputs, node.axis_map.operands)]
 
 
-def broadcast_axes(shape: Shape, to: Shape, axes: Axes) -> Axes:
-    """The axes of an operand that broadcasts to a shape with the given ones."""
-    result: list[tuple[Part, ...]] = []
-    for size, wanted, parts in zip(reversed(shape), reversed(to), reversed(axes)):
-        if not parts or size in (1, wanted):
-            result.append(() if size == 1 else parts)
-        elif len(parts) == 1 and dims.never_broadcasts(size, wanted):
-            result.append((Part(parts[0].role, size),))
-        else:
-            raise Blocked(f"has an operand whose size {size} may or may not be {wanted}")
-    return tuple(reversed(result))
+def linked_axes(shape: Shape, links: Sequence[Link], to: Shape, axes: Axes) -> Axes:
+    """The axes of an operand that runs along, or broadcasts to, those of a result of the shape `to`."""
 
+    def parts_of(size: Dim, link: Link) -> tuple[Part, ...]:
+        if not isinstance(link, int) or size == 1:
+            return ()
+        if not axes[link] or size == to[link]:
+            return axes[link]
+        if len(axes[link]) == 1 and dims.never_broadcasts(size, to[link]):
+            return (Part(axes[link][0].role, size),)
+        raise Blocked(f"has an operand whose size {size} may or may not be {to[link]}")
 
-def picked_axes(node: Node, axis: int) -> slice:
-    """The axes of a gather's result that come from its indices."""
-    return slice(axis, axis + max(index.rank for index in node.inputs[1:]))
-
-
-def _gathered(node: Node, axis: int, axes: Axes) -> list[Axes]:
-    picked, indices = picked_axes(node, axis), node.inputs[1:]
-    table = (*axes[:axis], *no_roles(len(indices)), *axes[picked.stop :])
-    if roles(table) and roles(axes[picked]):
-        raise Blocked("picks other positions")
-    return [table, *(broadcast_axes(index.shape, node.output.shape[picked], axes[picked]) for index in indices)]
-
-
-def _multiplied(node: Node, axes: Axes) -> list[Axes]:
-    a, b = (broadcast_axes(x.shape[:-2], node.output.shape[:-2], axes[:-2]) for x in node.inputs)
-    operands = [(*a, axes[-2], ()), (*b, (), axes[-1])]
-    if any(roles(own) == {Role.ROW} for own in operands):
-        raise Blocked("multiplies whole rows of the batch, as attention does in a form that is not recognised")
-    return operands
+    return tuple(map(parts_of, shape, links))
 
 
 def _regrouped(shape: Shape, axes: Axes, to: Shape) -> Axes:

@@ -12,7 +12,7 @@ from planish.passes.padding.readers import Pooling
 
 
 def notices_padding(graph: Graph, plan: PaddingPlan) -> bool:
-    """A model of a fixed length has no results without padding, so there is nothing to differ from."""
+    """Whether a row may give other results in a longer batch. A model of a fixed length has no longer one."""
     length = dims.symbols(plan.tokens.length)
     counted: set[Value] = set()  # made from the padded length
     for node in graph.nodes if length else ():
@@ -30,7 +30,7 @@ def notices_padding(graph: Graph, plan: PaddingPlan) -> bool:
 
 
 def _is_neutral(node: Node, fill: float) -> bool:
-    """Models keep padding out of a maximum as they keep it out of attention: with a number that is low enough."""
+    """Whether the fill leaves a reduction as it is. For a maximum, as for attention, a very low number does."""
     assert isinstance(node.op, ops.Reduce)
     outweighed = {"max": fill <= -LEAST_GAP, "min": fill >= LEAST_GAP}.get(node.op.combiner, False)
     return outweighed or fill == identity(node.op.combiner, node.output.dtype)

@@ -20,7 +20,10 @@ from planish.passes.padding.axes import Axes, Part, Role, remaining_shape, roles
 
 
 class TokenPacking:
-    """`read` has, for each reader of particular positions, the flags of those. `count` is bound here."""
+    """The tables that lead between the positions of a padded batch and its `count` kept tokens, which is bound here.
+
+    `read` has, for each reader of particular positions, the flags of those.
+    """
 
     def __init__(self, mask: Value, read: Sequence[Value], whole: WholeRows, count: Symbol) -> None:
         self.batch, self.length = batch, length = mask.shape
@@ -44,25 +47,29 @@ class TokenPacking:
         return (self.count,) * (1 + (Role.KEY in roles(axes)))
 
     def pack(self, x: Value, axes: Axes) -> Value:
-        parts = _all_parts(x.shape, axes)
-        order = sorted(range(len(parts)), key=lambda i: parts[i].role is None)
         indices = {Role.ROW: self.rows, Role.TOKEN: self.tokens}
         if Role.KEY in roles(axes):
             indices = {role: reshape(index, (self.count, 1)) for role, index in indices.items()}
             indices[Role.KEY] = self.tokens
-        table = transpose(reshape(x, (part.size for part in parts)), order)
-        packed = gather(table, 0, *(indices[part.role] for part in parts if part.role), clamps=True)
+        packed = gather(roles_first(x, axes), 0, *(indices[p.role] for own in axes for p in own if p.role), clamps=True)
         return reshape(packed, (*self.lead(axes), *remaining_shape(x.shape, axes)))
 
     def unpack(self, packed: Value, shape: Shape, axes: Axes, fill: float) -> Value:
-        """With `fill` at the padded positions, kept or not."""
+        """Make a padded value, with `fill` at the padded positions, kept or not."""
         real = reshape(self.real, (*self.real.shape, *[1] * (packed.rank - 1)))
         filler = constant(np.full((), fill, packed.dtype))
         return arranged(where(real, gather(packed, 0, self.slots, clamps=True), filler), shape, axes)
 
 
+def roles_first(x: Value, axes: Axes) -> Value:
+    """Give each part an axis of its own, and move those with a role to the front."""
+    parts = _all_parts(x.shape, axes)
+    order = sorted(range(len(parts)), key=lambda i: parts[i].role is None)
+    return transpose(reshape(x, (part.size for part in parts)), order)
+
+
 def arranged(x: Value, shape: Shape, axes: Axes) -> Value:
-    """From the row, the token and the remaining axes, in that order, to the given axes."""
+    """Give a shape and its axes to a value that has the row, the token and the remaining axes in that order."""
     parts = _all_parts(shape, axes)
     order = sorted(range(len(parts)), key=lambda i: [Role.ROW, Role.TOKEN, None].index(parts[i].role))
     return reshape(transpose(reshape(x, (parts[i].size for i in order)), inverse(order)), shape)
@@ -73,7 +80,7 @@ def _all_parts(shape: Sequence[Dim], axes: Axes) -> list[Part]:
 
 
 def _kept(mask: Value, real: Value, read: Sequence[Value], whole: WholeRows) -> Value:
-    """An empty row keeps its first position, so that there is always something to unpack from."""
+    """Flag the kept positions. An empty row keeps its first, so that there is always something to unpack from."""
     # The states of a row, of which the last one that any of its positions calls for counts.
     empty, only_padding_is_read, ordinary, needed_whole = (constant(rank, I64) for rank in range(4))
     kept, padded = real, empty

@@ -8,33 +8,32 @@ from planish import ops
 from planish.ir import records
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.types import FLOATS, STRING
-from planish.ops.folding import Opaque
 from planish.passes.padding.attention import WholeRows, attention_axes, whole_rows
-from planish.passes.padding.axes import Axes, Blocked, Role, keys_as_tokens, operand_axes, remaining_shape, roles
+from planish.passes.padding.axes import (
+    IN_REGION,
+    Axes,
+    Blocked,
+    Role,
+    keys_as_tokens,
+    operand_axes,
+    remaining_shape,
+    roles,
+)
 from planish.passes.padding.readers import Picking, Reader, find_reader
 from planish.passes.padding.tokens import Tokens, leading_axes
 
-VIEWS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast)
 # Anything else would be stored for every pair of kept tokens, which is far more than the padded batch has.
-_PAIRWISE = (*VIEWS, ops.Elementwise, ops.Cast, ops.Bitcast, ops.Gather)
-_LAYERS = (
-    ops.MatMul,
-    ops.Attention,
-    ops.Conv,
-    ops.Pool,
-    ops.Normalize,
-    ops.Softmax,
-    ops.If,
-    ops.While,
-    ops.HostOp,
-    Opaque,
-)
+_PAIRWISE = (ops.View, ops.Pointwise, ops.Gather)
+# What masks and indices are computed with. `leaks` can tell whether these notice padding; all others are layers.
+_CHEAP = (*_PAIRWISE, ops.Concat, ops.Scatter, ops.Reduce, ops.Scan, ops.ArgSort)
 
 # Why a value is wanted padded. There is no reason where it has no tokens anyway.
 Reasons: TypeAlias = tuple[str, ...]
 
 
 class PaddingPlan:
+    """Which nodes work on packed tokens, which stay padded and why, and which lead from the one to the other."""
+
     def __init__(self, graph: Graph, mask: Value) -> None:
         self.tokens = Tokens(graph, mask)
         self.token_outputs = {y for y in graph.outputs if y.dtype != STRING and self.tokens.lead(y)}
@@ -65,7 +64,7 @@ class PaddingPlan:
     def saves_work(self) -> bool:
         """Whether more is packed than views and arithmetic on indices."""
         return any(
-            self._is_layer(node) or (not isinstance(node.op, VIEWS) and _is_wide(node.output, axes))
+            self._is_layer(node) or (not isinstance(node.op, ops.View) and _is_wide(node.output, axes))
             for node, forms in self.packed.items()
             for axes in forms
         )
@@ -96,10 +95,17 @@ class PaddingPlan:
                 self._want(x, axes, (_blame(node, "reads other positions than its own"),) * self.tokens.are_in(x))
 
     def _operand_axes(self, node: Node, axes: Axes) -> list[Axes]:
-        if not isinstance(node.op, ops.Attention):
-            return operand_axes(node, axes)
-        operands = attention_axes(node, axes, self.tokens.mask)
-        self.whole_rows |= self._prove(node.op, tuple(zip(node.inputs, operands))[3:], self.tokens.mask)
+        if isinstance(node.op, ops.Attention):
+            operands = attention_axes(node, axes, self.tokens.mask)
+            self.whole_rows |= self._prove(node.op, tuple(zip(node.inputs, operands))[3:], self.tokens.mask)
+            return operands
+        operands = operand_axes(node, axes)
+        if isinstance(node.op, ops.Gather) and roles(operands[0]) and any(map(roles, operands[1:])):
+            raise Blocked("picks other positions")
+        if not isinstance(node.op, _PAIRWISE) and any(roles(own) == {Role.ROW} for own in operands):
+            if node.op.factors:
+                raise Blocked("multiplies whole rows of the batch, as attention does in a form that is not recognised")
+            raise Blocked("has an operand that all tokens of a row share")
         return operands
 
     def _add_reader(self, node: Node) -> bool:
@@ -124,7 +130,7 @@ class PaddingPlan:
         return True
 
     def _reduces_features(self, node: Node) -> bool:
-        """Counting the tokens is cheap, unless it is done for each feature."""
+        """Whether it reduces more than one number for each token. Only counting the tokens is cheap."""
         axes = self.tokens.axes_in(node.inputs[0]) if isinstance(node.op, ops.Reduce) else None
         return axes is not None and _is_wide(node.inputs[0], axes)
 
@@ -139,8 +145,7 @@ class PaddingPlan:
     def _reasons_of_its_own(self, node: Node) -> Reasons:
         if not any(map(self.tokens.are_in, node.reads())):
             return ()
-        reason = "is a branch or a loop, which works on padded values" if node.regions else "reads padded positions"
-        return (_blame(node, reason),)
+        return (_blame(node, IN_REGION if node.regions else "reads padded positions"),)
 
     def _want(self, x: Value, axes: Axes, otherwise: Reasons) -> None:
         axes = without_lone_key(axes)
@@ -157,11 +162,11 @@ class PaddingPlan:
         """Whether it is worth a note, and must not be computed twice."""
         embeds = isinstance(node.op, ops.Gather) and node.output.dtype in FLOATS
         embeds = embeds and node.inputs[0].rank > len(node.inputs) - 1 and node.inputs[0] not in self._from_inputs
-        return (embeds or isinstance(node.op, _LAYERS)) and not self._from_inputs.isdisjoint(node.outputs)
+        return (embeds or not isinstance(node.op, _CHEAP)) and not self._from_inputs.isdisjoint(node.outputs)
 
 
 def without_lone_key(axes: Axes) -> Axes:
-    """What depends on the key alone is the same vector as if it depended on the query."""
+    """Call a key a token where there is no query beside it, since the packed vector is the same."""
     return axes if Role.TOKEN in roles(axes) else keys_as_tokens(axes)
 
 

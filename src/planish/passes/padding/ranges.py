@@ -17,7 +17,7 @@ from planish.ir import dims
 from planish.ir.dims import Dim, Symbol
 from planish.ir.graph import Node, Op, Value
 from planish.ir.types import BOOL, FLOATS, I32, I64, INTEGERS, ORDERED, Array, DType
-from planish.passes.padding.axes import Axes, Blocked, Part, Role, axes_of, no_roles, operand_axes, picked_axes
+from planish.passes.padding.axes import Axes, Blocked, Part, Role, axes_of, no_roles, operand_axes
 
 _DEEPEST = 100  # no mask is so many operators away from its use, but a chain of residuals can be
 _LARGEST_CONSTANT = 1 << 20  # reading a larger one would slow the build, and it is no table of biases
@@ -48,7 +48,7 @@ def hull(ranges: Iterable[Range]) -> Range:
 
 
 class Ranges:
-    """`assumed` says what the mask holds at the token, and at the key."""
+    """Interval analysis of the graph, where `assumed` says what the mask holds at the token, and at the key."""
 
     def __init__(self, mask: Value, assumed: Mapping[Role, Range]) -> None:
         self._sizes = {Role.ROW: mask.shape[0], Role.TOKEN: mask.shape[1], Role.KEY: mask.shape[1]}
@@ -75,12 +75,12 @@ class Ranges:
             case ops.Iota(size):
                 index = self._index(axes[0])
                 return Range(0, dims.bounds(size)[1]) if index is None else _exactly(index)
-            case ops.Reshape() | ops.Transpose() | ops.Broadcast():
-                return operands()[0]
             case ops.Slice() | ops.Concat():
                 return hull(operands())
-            case ops.Gather(axis):
-                return self._gathered(node, axis, axes, depth)
+            case ops.View():
+                return operands()[0]
+            case ops.Gather() as op:
+                return self._gathered(node, op.picked_axes(node), axes, depth)
             case ops.Cast(dtype):
                 return _converted(operands()[0], node.inputs[0].dtype, dtype)
             case ops.Elementwise(function) if all(x.dtype in ORDERED for x in node.inputs):
@@ -95,11 +95,11 @@ class Ranges:
             index = index * size + Symbol(f"#{role.value}", 0, int(dims.bounds(self._sizes[role])[1]) - 1).dim
         return index if parts else None
 
-    def _gathered(self, node: Node, axis: int, axes: Axes, depth: int) -> Range:
-        """An index that spells out the element's own row or token leads to the same place in the table."""
-        table, *indices = node.inputs
+    def _gathered(self, node: Node, picked: range, axes: Axes, depth: int) -> Range:
+        """Follow a gather to its table, at the element's own row or token if an index spells that out."""
+        (table, *indices), axis = node.inputs, picked.start
         table_axes, *index_axes = _followed(node, axes)
-        present = [part for parts in axes[picked_axes(node, axis)] for part in parts if part.role]
+        present = [part for place in picked for part in axes[place] if part.role]
         spellings = [(part,) for part in present] + list(product(present, present))
         found = list(no_roles(len(indices)))
         for i, (index, own) in enumerate(zip(indices, index_axes)):
@@ -111,7 +111,7 @@ class Ranges:
 
 
 def _followed(node: Node, axes: Axes) -> list[Axes]:
-    """Where the trail of the token is lost, any element of an operand may be meant."""
+    """The axes of the operands. Where the trail of the token is lost they have no roles: any element may be meant."""
     try:
         return operand_axes(node, axes)
     except Blocked:
@@ -123,7 +123,7 @@ def _exactly(dim: Dim) -> Range:
 
 
 def _between(numbers: Iterable[Any], dtype: DType) -> Range | None:
-    """None if one is NaN or, for integers, has overflowed."""
+    """The range of some numbers in a type. None if one is NaN or, for integers, has overflowed."""
     values = [float(np.float64(x).astype(dtype)) if dtype in FLOATS else int(x) for x in numbers]
     limits = anything(dtype)
     if not values or not all(limits.low <= value <= limits.high for value in values):

@@ -18,7 +18,7 @@ from planish.ops.folding import constant
 from planish.ops.reductions import Combiner, identity
 from planish.passes.broadcasts import unexpanded
 from planish.passes.padding.attention import PADDED
-from planish.passes.padding.axes import Axes, Blocked, Part, Role, axes_of, picked_axes, remaining, roles
+from planish.passes.padding.axes import Axes, Blocked, Role, axes_of, remaining, resized, roles
 from planish.passes.padding.packing import TokenPacking, arranged
 from planish.passes.padding.ranges import Ranges
 from planish.passes.padding.tokens import Tokens
@@ -48,9 +48,7 @@ class Pooling:
         assert isinstance(node.op, ops.Reduce)
         ((x, axes),) = self.sources
         by_row = _combined_by_row(packing, node.op.combiner, packed[0], self.fill)
-        left = tuple(tuple(Part(role, 1 if role is Role.TOKEN else size) for role, size in parts) for parts in axes)
-        shape = tuple(dims.product(p.size for p in parts) if parts else size for size, parts in zip(x.shape, left))
-        return cast(node.op(arranged(by_row, shape, left)), x.dtype)
+        return cast(node.op(arranged(by_row, *resized(x.shape, axes, {Role.TOKEN: 1}))), x.dtype)
 
 
 @dataclass(frozen=True)
@@ -108,7 +106,7 @@ class Picking:
         return sorted(range(len(found)), key=lambda i: found[i] is not Role.ROW)
 
     def _indices(self, node: Node, padded: Mapping[Value, Value]) -> dict[int, Value]:
-        """By the axis that they index. The rows are counted through if the node leaves them alone."""
+        """The indices, by the axis that they index. The rows are counted through if the node leaves them alone."""
         ((x, axes),) = self.sources
         given, picked = _indexed_axes(node)
         if isinstance(node.op, ops.Slice):
@@ -123,7 +121,7 @@ Reader: TypeAlias = Masking | Pooling | Weighting | Picking
 
 
 def find_reader(node: Node, tokens: Tokens) -> Reader | None:
-    """Raises Blocked for a near miss."""
+    """Recognise a node that can be served from packed values. Raises Blocked for a near miss."""
 
     def fill_of(x: Value, axes: Axes) -> float | None:
         return Ranges(tokens.mask, {Role.TOKEN: PADDED}).of(x, axes).point
@@ -152,12 +150,12 @@ def find_reader(node: Node, tokens: Tokens) -> Reader | None:
 
 
 def _indexed_axes(node: Node) -> tuple[range, range]:
-    """Of the operand, and what becomes of them in the result."""
+    """The axes that a slice or a gather indexes in its operand, and those that they become in its result."""
     assert isinstance(node.op, ops.Slice | ops.Gather)
     axis = node.op.axis
     if isinstance(node.op, ops.Slice):
         return range(axis, axis + 1), range(axis, axis + 1)
-    return range(axis, axis + len(node.inputs) - 1), range(axis, picked_axes(node, axis).stop)
+    return range(axis, axis + len(node.inputs) - 1), node.op.picked_axes(node)
 
 
 def _picks_few(node: Node, axes: Axes, tokens: Tokens) -> bool:
@@ -174,7 +172,7 @@ def _picks_few(node: Node, axes: Axes, tokens: Tokens) -> bool:
 
 
 def _combined_by_row(packing: TokenPacking, combiner: Combiner, x: Value, fill: float) -> Value:
-    """Each dropped position counts as `fill`. Halves come back as float32, which they are added up in."""
+    """Reduce each row's packed tokens, with `fill` for each dropped position. Halves come back as float32."""
     x = cast(x, F32) if x.dtype in HALVES else x
     start = neutral = constant(np.full((), identity(combiner, x.dtype), x.dtype))
     if fill != identity(combiner, x.dtype):

@@ -5,13 +5,13 @@ from itertools import count
 
 from planish import ops
 from planish.ir import records
-from planish.ir.dims import Shape, Symbol
+from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Graph, Node, Value, builder
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ops.build import GraphBuilder, broadcast, move_axis, reshape, transpose
 from planish.passes.broadcasts import aligned
-from planish.passes.padding.axes import Axes, Role, picked_axes, remaining, remaining_shape, roles
-from planish.passes.padding.packing import TokenPacking
+from planish.passes.padding.axes import Axes, Role, no_roles, remaining, remaining_shape, resized, roles
+from planish.passes.padding.packing import TokenPacking, arranged, roles_first
 from planish.passes.padding.plan import PaddingPlan, without_lone_key
 from planish.passes.padding.readers import Picking
 from planish.passes.padding.tokens import leading_axes
@@ -85,7 +85,7 @@ class Rewriting:
         return self._packed[x, axes]
 
     def _take_for(self, x: Value, own: Axes, axes: Axes, pairs: bool) -> Value:
-        """Shaped to broadcast to a packed result with the given axes, which may be one of `pairs` of tokens."""
+        """Take a value so that it broadcasts to a packed result with these axes, which may be `pairs` of tokens."""
         sizes = dict(zip(remaining(own), remaining_shape(x.shape, own)))
         skipped = len(axes) - len(own)
         rest = [sizes.get(axis - skipped, 1) for axis in remaining(axes) if axis >= skipped or roles(own)]
@@ -105,52 +105,44 @@ class Rewriting:
             return list(map(self._take, node.inputs, operands))
 
         match op:
-            case ops.Elementwise() | ops.Cast() | ops.Bitcast() | ops.Broadcast():
+            case ops.Pointwise() | ops.Broadcast():
                 inputs = [self._take_for(x, own, axes, pairs) for x, own in zip(node.inputs, operands)]
                 if isinstance(op, ops.Broadcast):
                     return broadcast(inputs[0], (*lead, *remaining_shape(node.output.shape, axes)))
                 return op(*inputs)
             case ops.Transpose(order):
-                return transpose(
-                    taken()[0], [*range(len(lead)), *(place(order[i], operands[0]) for i in remaining(axes))]
-                )
+                others = (place(order[i], operands[0]) for i in remaining(axes))
+                return transpose(taken()[0], [*range(len(lead)), *others])
             case ops.Reshape():
                 return taken()[0]
             case ops.Slice(axis) if axes[axis]:
                 return taken()[0]
-            case ops.Reduce(combiner, reduced):
-                return ops.Reduce(combiner, tuple(map(place, reduced)))(*taken())
             case ops.Gather(axis) if not roles(operands[0]):
-                picked = axes[picked_axes(node, axis)]
+                picked = tuple(axes[i] for i in op.picked_axes(node))
                 indices = [self._take_for(x, own, picked, pairs) for x, own in zip(node.inputs[1:], operands[1:])]
                 result, after = op(self._padded[node.inputs[0]], *indices), axis + len(lead)
                 return transpose(result, [*range(axis, after), *range(axis), *range(after, result.rank)])
-            case ops.MatMul():
-                return self._multiply(node, axes, operands)
+            case ops.Slice(axis) | ops.Concat(axis) | ops.Gather(axis):
+                return replace(op, axis=place(axis))(*taken())
+            # The tokens are the rows of a product with a matrix, on whichever side the model has them.
+            case ops.MatMul() if operands[1] == no_roles(2):
+                return op(*taken())
+            case ops.MatMul() if operands[0] == no_roles(2) and len(axes) - 1 not in remaining(axes):
+                matrix, tokens = taken()
+                return op(tokens, transpose(matrix, (1, 0)))
             case ops.Attention():
                 return self._attend(node, op, operands)
-        assert isinstance(
-            op, ops.Slice | ops.Concat | ops.Gather | ops.Scan | ops.ArgSort | ops.Softmax | ops.Normalize
-        )
-        return replace(op, axis=place(op.axis))(*taken())
-
-    def _multiply(self, node: Node, axes: Axes, operands: list[Axes]) -> Value:
-        a, b = map(self._take, node.inputs, operands)
-        if not roles(operands[1]) and b.rank == 2:
-            return node.op(a, b)
-        if not roles(operands[0]) and a.rank == 2 and len(axes) - 1 not in remaining(axes):
-            return node.op(b, transpose(a, (1, 0)))
-        # Each token has matrices of its own, though they may be single rows or columns.
-        whole = (*axes[:-2], (), ())
-        a, b = (self._take_for(x, own, whole, pairs=False) for x, own in zip(node.inputs, operands))
-        return node.op(a, b)
+        # Any other operator stays as it is, and sees a batch of one row that has all kept tokens.
+        sizes: dict[Role | None, Dim] = {Role.ROW: 1, Role.TOKEN: self.packing.count}
+        inputs = [arranged(x, *resized(old.shape, own, sizes)) for x, old, own in zip(taken(), node.inputs, operands)]
+        return roles_first(op(*inputs), resized(node.output.shape, axes, sizes)[1])
 
     def _attend(self, node: Node, op: ops.Attention, operands: list[Axes]) -> Value:
         tokens = self.packing.count
         q, k, v = (reshape(self._take(x, own), (1, tokens, *x.shape[2:])) for x, own in zip(node.inputs[:3], operands))
         masks = []
         for x, own in zip(node.inputs[3:], operands[3:]):
-            mask = self._take_for(x, own, ((),) * 4, pairs=True)
+            mask = self._take_for(x, own, no_roles(4), pairs=True)
             if roles(own):
                 mask = move_axis(reshape(mask, (*mask.shape[:2], aligned(x.shape, 4)[1])), 2, 0)
             masks.append(mask)

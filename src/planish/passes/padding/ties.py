@@ -55,7 +55,7 @@ def _combined_sizes(node: Node) -> list[Dim]:
 
 
 def _one_name(sizes: list[Dim]) -> dict[Symbol, Dim]:
-    """The first whose range lies within those of all the others, so that no limit is lost."""
+    """Map all symbols to the first size whose range lies within those of the others, so that no limit is lost."""
     lows, highs = zip(*map(dims.bounds, sizes))
     chosen = next((size for size in sizes if dims.bounds(size) == (max(lows), min(highs))), None)
     return {} if chosen is None else {symbol: chosen for symbol in dims.symbols(*sizes) if symbol.dim != chosen}

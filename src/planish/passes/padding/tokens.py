@@ -9,7 +9,7 @@ from planish.passes.padding.axes import Axes, Blocked, Part, Role, axes_of, oper
 
 
 class Tokens:
-    """A symbolic size tells the token axis. A fixed one may be a width as well, so it is traced back to an input."""
+    """Finds the token axis by its symbolic size. A fixed size may be a width too, so it is traced back to an input."""
 
     def __init__(self, graph: Graph, mask: Value) -> None:
         self.mask = mask
@@ -22,11 +22,11 @@ class Tokens:
         return x.shape[:2] == self.mask.shape and self._confirms(x, leading_axes(x))
 
     def axes_in(self, x: Value) -> Axes | None:
-        """Each role has an axis to itself, or the two share one."""
+        """Find the rows and the tokens, each on an axis of its own or both on one."""
         return next((axes for axes in self._candidates(x) if self._confirms(x, axes)), None)
 
     def are_in(self, x: Value) -> bool:
-        """Also where they were cut, extended or merged with something else."""
+        """Whether a value has the tokens, even cut, extended or merged with something else."""
         if isinstance(self.length, int):
             return self.axes_in(x) is not None
         return not dims.symbols(self.length).isdisjoint(dims.symbols(*x.shape))

@@ -1,27 +1,19 @@
 """Exact products of bytes that have zero points, and the geometry that matmul and convolution share."""
 
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import numpy as np
 
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import I8, I32, I64, U8, Array, DType
-from planish.ops import Bitcast, Conv, MatMul
+from planish.ops import Bitcast, Contraction, Conv, MatMul
 from planish.ops.build import broadcast, cast, concat, gather, reduce, reshape
 from planish.ops.folding import constant
 from planish.passes.patterns import is_filled_with
 
-Product: TypeAlias = MatMul | Conv
 
-
-def summed_axes(op: Product, rank: int) -> tuple[int, ...]:
-    """Those of the weights."""
-    return tuple(range(1, rank)) if isinstance(op, Conv) else (rank - 2,)
-
-
-def per_output(op: Product, figures: Array) -> Value:
+def per_output(op: Contraction, figures: Array) -> Value:
     """Figures in the shape of the weights, with 1 for the summed axes, as a constant that fits the result."""
     if isinstance(op, Conv):
         return constant(figures.reshape(-1, *[1] * len(op.window)))
@@ -38,11 +30,11 @@ class ByteWeights:
     is_offset: bool  # whether a product subtracts the zeros
 
     @staticmethod
-    def of(op: Product, codes: Array, zeros: Array) -> "ByteWeights":
+    def of(op: Contraction, codes: Array, zeros: Array) -> "ByteWeights":
         """The codes become int8, and lose their zero points where they can."""
         zeros = zeros.astype(I32)
         centered = codes - zeros
-        totals = centered.sum(summed_axes(op, codes.ndim), I64, keepdims=True).astype(I32)
+        totals = centered.sum(op.summed_axes(codes.ndim), I64, keepdims=True).astype(I32)
         if centered.min() >= -128 and centered.max() <= 127:
             # Among sibling matrices of uint8 it is chance which ones fit, and they merge only if all are treated alike.
             is_offset = isinstance(op, MatMul) and codes.dtype == U8
@@ -51,7 +43,7 @@ class ByteWeights:
         return ByteWeights((centered + zeros).astype(I8, order="C"), zeros, totals, is_offset=True)
 
 
-def integer_product(op: Product, codes: Value, zero: Value, weights: ByteWeights, byte_rows: DType) -> Value:
+def integer_product(op: Contraction, codes: Value, zero: Value, weights: ByteWeights, byte_rows: DType) -> Value:
     """The int32 product of `codes - zero` with the weights. The zero point is int32, and the same along each sum.
 
     (x - a) . (w - b) = x . w - a * sum(w - b) - b * sum(x), and that holds when sums wrap around too.
@@ -61,7 +53,7 @@ def integer_product(op: Product, codes: Value, zero: Value, weights: ByteWeights
     is_shifted = not is_filled_with(zero, 0)
     if is_shifted and isinstance(op, Conv):
         op, codes = _padded(op, codes, cast(reshape(zero, ()), byte_rows))
-    op = replace(op, sums=I32)
+    op = op.summing_in(I32)
     sums = op(codes, constant(weights.codes))
     if is_shifted:
         sums -= zero * per_output(op, weights.totals)
@@ -81,9 +73,9 @@ def _padded(op: Conv, x: Value, filler: Value) -> tuple[Conv, Value]:
     return replace(op, window=tuple(window)), x
 
 
-def _row_totals(op: Product, codes: Value, weights_shape: tuple[int, ...]) -> Value:
+def _row_totals(op: Contraction, codes: Value, weights_shape: tuple[int, ...]) -> Value:
     """The sum of the codes that each result reads."""
-    if isinstance(op, MatMul):
+    if not isinstance(op, Conv):
         return reduce("add", cast(codes, I32), [-1])
     outputs, *rest = weights_shape
     totals = op(codes, constant(np.ones((op.groups, *rest), I8)))

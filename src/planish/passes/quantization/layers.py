@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import ml_dtypes
@@ -11,16 +11,28 @@ import numpy as np
 from planish.ir.graph import Graph, Node, Op, Value
 from planish.ir.rewrite import rebuild
 from planish.ir.types import BF16, F16, F32, F64, HALVES, I8, I16, I32, Array, DType
-from planish.ops import Attention, Concat, Conv, Elementwise, MatMul, PackedAttention, Pool, Reshape, Slice, Transpose
+from planish.ops import (
+    Attention,
+    Concat,
+    Contraction,
+    Conv,
+    Elementwise,
+    MatMul,
+    PackedAttention,
+    Pool,
+    Reshape,
+    Slice,
+    Transpose,
+)
 from planish.ops.build import GraphBuilder, apply, cast, reduce, where
 from planish.ops.folding import array_of, constant
 from planish.ops.products import FastProducts
-from planish.passes.quantization.integers import ByteWeights, Product, integer_product, per_output, summed_axes
+from planish.passes.quantization.integers import ByteWeights, integer_product, per_output
 from planish.passes.quantization.stored import half_product
 
 Mode: TypeAlias = Literal["f16", "int16", "bf16", "int8"]
 Mix: TypeAlias = Mapping[Node, Mode]  # the layers that are not float32
-_Multiply: TypeAlias = Callable[[Product, Value], Value]
+_Multiply: TypeAlias = Callable[[Contraction, Value], Value]
 
 HALF_OF: dict[Mode, DType] = {"f16": F16, "bf16": BF16}
 
@@ -46,7 +58,7 @@ class ChannelRanges:
 
 def weights_of(node: Node) -> Array | None:
     """Those of a product that is summed in float32."""
-    is_product = isinstance(node.op, MatMul | Conv) and node.output.dtype == F32
+    is_product = isinstance(node.op, Contraction) and node.output.dtype == F32
     weights = array_of(node.inputs[1]) if is_product else None
     return weights if weights is not None and weights.dtype in (F32, *HALVES) else None
 
@@ -61,7 +73,8 @@ def modes_for(node: Node, products: FastProducts, lowers_attention: bool) -> lis
     if not np.isfinite(weights).all():
         return []
     modes: list[Mode] = ["f16", "int16", "bf16", "int8"]
-    depth = math.prod(weights.shape[1:]) if isinstance(node.op, Conv) else weights.shape[-2]
+    assert isinstance(node.op, Contraction)
+    depth = math.prod(weights.shape[axis] for axis in node.op.summed_axes(weights.ndim))
     sums_fit = {"int16": products.shorts, "int8": 255 * 127 * depth < 2**31}
     return [mode for mode in modes if sums_fit.get(mode, True)]
 
@@ -83,13 +96,13 @@ class Quantizer:
         """`op` and `inputs` are the node's own, or the same for other sizes."""
         if (weights := weights_of(node)) is None:
             return _activations_in_half(op, inputs, HALF_OF[mode])
-        assert isinstance(op, MatMul | Conv)
+        assert isinstance(op, Contraction)
         ranges = self.ranges.get(node) if mode == "int8" else None
         if (key := (node.inputs[1], type(op), mode, ranges)) not in self._prepared:
             self._prepared[key] = self._prepare(op, weights.astype(F32, copy=False), mode, ranges)
         return self._prepared[key](op, cast(inputs[0], F32))
 
-    def _prepare(self, op: Product, weights: Array, mode: Mode, ranges: ChannelRanges | None) -> _Multiply:
+    def _prepare(self, op: Contraction, weights: Array, mode: Mode, ranges: ChannelRanges | None) -> _Multiply:
         if mode in HALF_OF:
             return _in_half(op, weights, HALF_OF[mode], self.products)
         if mode == "int16":
@@ -101,18 +114,18 @@ class Quantizer:
         return _in_bytes(op, weights, self.products.byte_rows)
 
 
-def _peaks(op: Product, weights: Array) -> Array:
-    return np.asarray(np.abs(weights).max(summed_axes(op, weights.ndim), keepdims=True))
+def _peaks(op: Contraction, weights: Array) -> Array:
+    return np.asarray(np.abs(weights).max(op.summed_axes(weights.ndim), keepdims=True))
 
 
-def _in_half(op: Product, weights: Array, half: DType, products: FastProducts) -> _Multiply:
+def _in_half(op: Contraction, weights: Array, half: DType, products: FastProducts) -> _Multiply:
     """Columns that would leave the type's range, or lose bits at its lower end, are scaled by a power of two."""
     peaks, limits = _peaks(op, weights), ml_dtypes.finfo(half)
     strays = (peaks > float(limits.max)) | ((peaks > 0) & (peaks < 16 * float(limits.tiny)))
     scales = np.ldexp(np.float32(1), np.where(strays, np.maximum(np.frexp(peaks)[1] - 1, -126), 0))
     rounded = (weights / scales if strays.any() else weights).astype(half)
 
-    def multiply(op: Product, x: Value) -> Value:
+    def multiply(op: Contraction, x: Value) -> Value:
         sums = half_product(op, cast(x, half) if half in products.halves else x, rounded, products)
         return sums * per_output(op, scales) if strays.any() else sums
 
@@ -131,7 +144,7 @@ def _rounded(x: Value, dtype: DType, zero: int = 0) -> Value:
     return cast(steps + zero if zero else steps, dtype)
 
 
-def _greatest(op: Product, sizes: Value) -> tuple[Value, Value]:
+def _greatest(op: Contraction, sizes: Value) -> tuple[Value, Value]:
     """From the size of each row or pixel, the one that sets its step; and NaN for each result that it spoils, else 0.
 
     A picture's pixels share a step. One that is not finite has no say in it, and spoils only the windows that hold it.
@@ -143,40 +156,40 @@ def _greatest(op: Product, sizes: Value) -> tuple[Value, Value]:
     return apply("max", reduce("max", finite, range(2, sizes.rank)), 0), Pool("add", op.window)(spoilt)
 
 
-def _in_shorts(op: Product, weights: Array) -> _Multiply:
+def _in_shorts(op: Contraction, weights: Array) -> _Multiply:
     """No sum exceeds the length of its row times that of its column (Cauchy and Schwarz), so those are fixed."""
-    axes = summed_axes(op, weights.ndim)
+    axes = op.summed_axes(weights.ndim)
     rounding = math.sqrt(math.prod(weights.shape[axis] for axis in axes)) / 2 + 1  # the most that it adds to a length
     column_length = (2**31 - 1) / (_ROW_LENGTH + rounding) - rounding
     lengths = np.sqrt(np.square(weights, dtype=F64).sum(axes, keepdims=True))
     scales = np.maximum(np.maximum(lengths / column_length, _peaks(op, weights) / 32767), _LEAST_STEP).astype(F32)
     codes = np.rint(weights / scales).astype(I16)
 
-    def multiply(op: Product, x: Value) -> Value:
+    def multiply(op: Contraction, x: Value) -> Value:
         wide = cast(x, F64)  # where the square of every float32 is in range
-        squares, spoilt = _greatest(op, reduce("add", wide * wide, [1 if isinstance(op, Conv) else -1]))
+        squares, spoilt = _greatest(op, reduce("add", wide * wide, [op.channel_axis]))
         if isinstance(op, Conv):  # no window is longer than one that has a picture's longest pixel at every tap
             squares = squares * math.prod(slide.taps for slide in op.window)
         step = apply("max", cast(apply("sqrt", squares) / _ROW_LENGTH, F32), _LEAST_STEP)
-        sums = replace(op, sums=I32)(_rounded(x * (1 / step), I16), constant(codes))
+        sums = op.summing_in(I32)(_rounded(x * (1 / step), I16), constant(codes))
         return cast(sums, F32) * per_output(op, scales) * (step + spoilt)
 
     return multiply
 
 
-def _byte_weights(op: Product, weights: Array) -> tuple[ByteWeights, Array]:
+def _byte_weights(op: Contraction, weights: Array) -> tuple[ByteWeights, Array]:
     scales = np.maximum(_peaks(op, weights) / 127, _LEAST_STEP).astype(F32)
     return ByteWeights.of(op, np.rint(weights / scales).astype(I8), np.zeros((), I8)), scales
 
 
-def _in_bytes(op: Product, weights: Array, byte_rows: DType) -> _Multiply:
+def _in_bytes(op: Contraction, weights: Array, byte_rows: DType) -> _Multiply:
     """Each row, or each picture, takes its own step at run time."""
     codes, scales = _byte_weights(op, weights)
 
-    def multiply(op: Product, x: Value) -> Value:
+    def multiply(op: Contraction, x: Value) -> Value:
         is_signed = not _is_never_negative(x)
         zero = int(np.iinfo(byte_rows).min) + 128 * is_signed
-        peak, spoilt = _greatest(op, reduce("max", apply("abs", x), [1 if isinstance(op, Conv) else -1]))
+        peak, spoilt = _greatest(op, reduce("max", apply("abs", x), [op.channel_axis]))
         step = apply("max", peak / (127 if is_signed else 255), _LEAST_STEP)
         sums = integer_product(op, _rounded(x * (1 / step), byte_rows, zero), constant(zero, I32), codes, byte_rows)
         return cast(sums, F32) * per_output(op, scales) * (step + spoilt)
@@ -212,7 +225,7 @@ def _smoothing(reaches: Array, weight_peaks: Array) -> Array:
     return np.asarray(np.sqrt(excess(reaches) / excess(weight_peaks)), F32)
 
 
-def _in_smoothed_rows(op: Product, weights: Array, ranges: ChannelRanges, byte_rows: DType) -> _Multiply:
+def _in_smoothed_rows(op: Contraction, weights: Array, ranges: ChannelRanges, byte_rows: DType) -> _Multiply:
     """x @ W = (x - m) / s @ (s * W) + m @ W. An outlier channel is often far from zero all the time."""
     means = ranges.means if ranges.rows >= _FEWEST_ROWS else np.zeros_like(ranges.means)
     factors = _smoothing(np.maximum(ranges.highs - means, means - ranges.lows), np.abs(weights).max(axis=1))

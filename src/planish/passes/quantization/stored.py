@@ -1,7 +1,6 @@
 """Products whose weights a model stores in few bits use them as they are. No result changes by more than rounding."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, partial
 from typing import TypeAlias
 
@@ -10,12 +9,12 @@ import numpy as np
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.rewrite import rebuild
 from planish.ir.types import BF16, F32, HALVES, I16, I32, I64, U8, Array
-from planish.ops import BlockMatMul, Conv, MatMul
+from planish.ops import BlockMatMul, Contraction, Conv, MatMul
 from planish.ops.build import GraphBuilder, broadcast, cast, concat
 from planish.ops.folding import array_of, constant
 from planish.ops.products import FastProducts
 from planish.passes.quantization.horizontal_fusion import fuse_quantized_horizontally
-from planish.passes.quantization.integers import ByteWeights, Product, integer_product, per_output, summed_axes
+from planish.passes.quantization.integers import ByteWeights, integer_product, per_output
 from planish.passes.quantization.reading import (
     Quantized,
     QuantizedWeights,
@@ -25,7 +24,7 @@ from planish.passes.quantization.reading import (
 )
 
 # Builds a product with some weights from its rows, or gives None if it cannot.
-_Multiply: TypeAlias = Callable[[Product, Value], Value | None]
+_Multiply: TypeAlias = Callable[[Contraction, Value], Value | None]
 
 
 def use_stored_types(graph: Graph, products: FastProducts) -> Graph:
@@ -33,13 +32,13 @@ def use_stored_types(graph: Graph, products: FastProducts) -> Graph:
     if not nodes:
         return graph
     # Products that share their weights go on sharing them.
-    prepared: dict[tuple[type[Product], Value], _Multiply | None] = {}
+    prepared: dict[tuple[type[Contraction], Value], _Multiply | None] = {}
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> list[Value] | None:
         if node not in nodes:
             return None
         op, (x, weights) = node.op, inputs
-        assert isinstance(op, MatMul | Conv)
+        assert isinstance(op, Contraction)
         if (type(op), weights) not in prepared:
             prepared[type(op), weights] = _prepare(op, weights, products)
         multiply = prepared[type(op), weights]
@@ -49,14 +48,14 @@ def use_stored_types(graph: Graph, products: FastProducts) -> Graph:
     return fuse_quantized_horizontally(rebuild(graph, GraphBuilder(), visit))
 
 
-def half_product(op: Product, x: Value, weights: Array, products: FastProducts) -> Value:
+def half_product(op: Contraction, x: Value, weights: Array, products: FastProducts) -> Value:
     """In float32. The rows keep the type of the weights only where the device multiplies that."""
     rows = x if x.dtype == weights.dtype and x.dtype in products.halves else cast(x, F32)
-    return replace(op, sums=F32)(rows, constant(weights))
+    return op.summing_in(F32)(rows, constant(weights))
 
 
 def _may_be_narrow(node: Node) -> bool:
-    if not isinstance(node.op, MatMul | Conv) or node.output.dtype not in (I32, F32, *HALVES):
+    if not isinstance(node.op, Contraction) or node.output.dtype not in (I32, F32, *HALVES):
         return False
     weights = node.inputs[1]
     if node.op.sums and weights.dtype not in HALVES:
@@ -64,7 +63,7 @@ def _may_be_narrow(node: Node) -> bool:
     return weights.type.size != 0 and (array_of(weights) is None or weights.dtype in HALVES)
 
 
-def _prepare(op: Product, weights: Value, products: FastProducts) -> _Multiply | None:
+def _prepare(op: Contraction, weights: Value, products: FastProducts) -> _Multiply | None:
     if quantized := quantized_weights(weights):
         return _with_bytes(op, quantized, products)
     if (halves := half_weights(weights)) is not None:
@@ -72,8 +71,8 @@ def _prepare(op: Product, weights: Value, products: FastProducts) -> _Multiply |
     return None
 
 
-def _with_bytes(op: Product, stored: QuantizedWeights, products: FastProducts) -> _Multiply | None:
-    axes = summed_axes(op, stored.codes.ndim)
+def _with_bytes(op: Contraction, stored: QuantizedWeights, products: FastProducts) -> _Multiply | None:
+    axes = op.summed_axes(stored.codes.ndim)
     first = tuple(slice(1 if axis in axes else None) for axis in range(stored.codes.ndim))
     zeros, scales = stored.zeros[first], stored.scales[first].copy()
     is_matrix = isinstance(op, MatMul) and stored.codes.ndim == 2
@@ -89,9 +88,9 @@ def _with_bytes(op: Product, stored: QuantizedWeights, products: FastProducts) -
             return blocked
         # The difference of two bytes is exact in bfloat16.
         centered = (weights.codes - weights.zeros).astype(BF16) if weights.zeros.any() else weights.codes
-        return lambda op, x: replace(op, sums=F32)(cast(x, F32), constant(centered)) * per_output(op, scales)
+        return lambda op, x: op.summing_in(F32)(cast(x, F32), constant(centered)) * per_output(op, scales)
 
-    def multiply(op: Product, x: Value) -> Value | None:
+    def multiply(op: Contraction, x: Value) -> Value | None:
         rows, is_real = quantized_rows(x), x.dtype != I32
         if not rows or not _is_even_along_sums(op, rows) or (is_real and may_wrap):
             return with_floats()(op, x) if is_real else None
@@ -105,7 +104,7 @@ def _with_bytes(op: Product, stored: QuantizedWeights, products: FastProducts) -
     return multiply
 
 
-def _is_even_along_sums(op: Product, rows: Quantized) -> bool:
+def _is_even_along_sums(op: Contraction, rows: Quantized) -> bool:
     if isinstance(op, Conv):
         return all(parameter.type.size == 1 for parameter in rows.parameters)
     return all(parameter.shape[-1:] in ((), (1,)) for parameter in rows.parameters)
@@ -131,7 +130,7 @@ def _in_blocks(stored: QuantizedWeights) -> _Multiply | None:
     codes = np.ascontiguousarray(codes[0::2] | codes[1::2] << 4 if bits == 4 else codes)
     scales, zeros = stored.scales[::block].copy(), (stored.zeros[::block] - least).astype(U8, order="C")
 
-    def multiply(op: Product, x: Value) -> Value | None:
+    def multiply(op: Contraction, x: Value) -> Value | None:
         if x.dtype == I32:
             return None
         x = cast(x, F32)
