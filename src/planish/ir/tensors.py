@@ -14,6 +14,7 @@ from typing import TypeAlias
 from planish.ir import dims, records
 from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Op
+from planish.ir.size_hints import likely_size
 from planish.ir.types import I64, DType, TensorType
 
 
@@ -108,8 +109,7 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
 
 def memory_order(axes: Sequence[int], strides: Shape) -> list[int]:
     """The axes from the widest stride to the narrowest, as they probably are at run time."""
-    guesses = dict.fromkeys(dims.symbols(*strides), 1000)
-    reach = [abs(dims.evaluate(stride, guesses)) or float("inf") for stride in strides]
+    reach = [abs(likely_size(stride)) or float("inf") for stride in strides]
     return sorted(axes, key=lambda axis: -reach[axis])
 
 

@@ -5,24 +5,23 @@ from collections.abc import Mapping
 from planish.ir import dims
 from planish.ir.dims import Symbol
 from planish.ir.program import Allocate, Block, Program, Repeat, blocks_of, buffers_of, walk
+from planish.ir.size_hints import likely_size
 from planish.ir.tensors import Buffer
-
-# Stands in for a size that nothing is known about. It only steers which buffers share.
-_GUESSED_SIZE = 64
 
 
 def assign_slots(program: Program, usual_sizes: Mapping[Symbol, int]) -> None:
+    """Give each buffer a slot, by best fit at the likely sizes, and drop the weights that nothing reads."""
     lives = _lives(program.body)
     program.weights = {weight: buffer for weight, buffer in program.weights.items() if buffer in lives}
     fixed = [*program.inputs, *program.outputs, *program.weights.values()]
     program.slots = {buffer: slot for slot, buffer in enumerate(fixed)}
-    sizes = {step.buffer: _usual_bytes(step, usual_sizes) for step in walk(program.body) if isinstance(step, Allocate)}
+    shapes = {step.buffer: step.shape for step in walk(program.body) if isinstance(step, Allocate)}
     capacity: list[int] = []
     busy_until: list[int] = []
     for buffer, (birth, death) in lives.items():
         if buffer in program.slots:
             continue
-        size = sizes.get(buffer, 0)
+        size = likely_size(dims.product(shapes.get(buffer, (0,))), usual_sizes) * buffer.dtype.itemsize
         free = [slot for slot, end in enumerate(busy_until) if end < birth]
         if free:
             # The least growth, then the least waste, then the one that is most likely still in cache.
@@ -33,12 +32,6 @@ def assign_slots(program: Program, usual_sizes: Mapping[Symbol, int]) -> None:
             capacity.append(size)
             busy_until.append(death)
         program.slots[buffer] = len(fixed) + slot
-
-
-def _usual_bytes(allocation: Allocate, usual_sizes: Mapping[Symbol, int]) -> int:
-    size = dims.product(allocation.shape) * allocation.buffer.dtype.itemsize
-    guesses = {s: usual_sizes.get(s, min(max(_GUESSED_SIZE, s.low), s.high)) for s in dims.symbols(size)}
-    return dims.evaluate(size, guesses)
 
 
 def _lives(body: Block) -> dict[Buffer, tuple[int, int]]:

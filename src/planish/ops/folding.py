@@ -10,6 +10,7 @@ from planish.ir import dims, records
 from planish.ir.dims import Dim
 from planish.ir.graph import Node, Op, Value
 from planish.ir.payload import Payload
+from planish.ir.size_hints import GUESSED_SIZE
 from planish.ir.types import BOOL, F16, F32, I32, I64, INTEGERS, STRING, Array, DType
 from planish.ops.elementwise import Bitcast, Cast, Elementwise
 from planish.ops.host import Strings
@@ -22,8 +23,6 @@ from planish.ops.views import Broadcast, Concat, Reshape, Slice, Transpose, fixe
 SMALL = 64
 # A formula can double in length with each operator. Beyond this many characters, a kernel computes it instead.
 _LONGEST_FORMULA = 2000
-# A factor that overflows with a size as ordinary as this belongs to a hash, and not to a shape.
-_ORDINARY_SIZE = 128
 
 
 class Opaque(Op):
@@ -172,13 +171,13 @@ def _fold_sizes(node: Node) -> Value | None:
 
 
 def _is_tame(dim: Dim, dtype: DType) -> bool:
-    """Dimensions never wrap around. Sizes are taken to fit their type, but a hash's huge factors are not."""
+    """Whether a formula may stand for an integer that wraps. One that overflows at an ordinary size is a hash."""
     limits = np.iinfo(I64 if dtype == BOOL else dtype)
     fits = all(limits.min <= factor * _reach(monomial) <= limits.max for monomial, factor in dims.terms(dim))
     return fits and dims.complexity(dim) <= _LONGEST_FORMULA
 
 
 def _reach(monomial: dims.Monomial) -> int:
-    """How large it ordinarily gets. A flag stays small, and may choose the greatest integer as a slice's end."""
+    """How large a term ordinarily gets. A flag stays small, and may choose the greatest integer as a slice's end."""
     low, high = dims.bounds(dims.Polynomial(((monomial, 1),)) if monomial else 1)
-    return int(min(max(-low, high, 1), _ORDINARY_SIZE))
+    return int(min(max(-low, high, 1), GUESSED_SIZE))

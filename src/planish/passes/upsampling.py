@@ -8,6 +8,7 @@ import numpy as np
 from planish.ir import dims
 from planish.ir.dims import Shape
 from planish.ir.graph import Graph, Value
+from planish.ir.size_hints import likely_size
 from planish.ir.types import F32, F64, Array
 from planish.ops import Concat, Conv, Elementwise, Gather, WindowAxis
 from planish.ops.build import concat, sliced
@@ -17,8 +18,6 @@ from planish.passes.rules import Declined, Outcome, apply_rules, readers, rewrit
 
 # With fewer channels, the products that are saved do not pay for another step.
 _FEWEST_CHANNELS = 16
-# Stands in for a size that is not known yet. It only decides whether a resize counts as growing.
-_GUESSED_SIZE = 960
 # The sum of a filter's weighted taps is no deeper than this.
 _DEEPEST = 8
 
@@ -79,8 +78,7 @@ def _before_upsampling(y: Value) -> Value:
 
 
 def _pixels(x: Value) -> int:
-    count = dims.product(x.shape[2:])
-    return dims.evaluate(count, {s: min(max(_GUESSED_SIZE, s.low), s.high) for s in dims.symbols(count)})
+    return likely_size(dims.product(x.shape[2:]))
 
 
 def _resized_from(y: Value, depth: int) -> Value | None:

@@ -15,6 +15,7 @@ from planish.ir import dims, records
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.rewrite import drop_dead_nodes
+from planish.ir.size_hints import likely_size
 from planish.ir.types import Array
 from planish.ops import Check, ShapeTensor, While
 from planish.ops.build import GraphBuilder
@@ -22,8 +23,6 @@ from planish.ops.interpreter import interpret
 from planish.ops.variants import Configurable
 from planish.tuning.problems import made_up, sized
 
-# For a size that nothing is known about, unless it is a batch.
-_GUESS = 128
 # Up to this much arithmetic, the reference interpreter is done before a build would be.
 _INTERPRETED_OPERATIONS = 4e9
 
@@ -37,7 +36,7 @@ class Probe:
         given = records.symbols_in(tuple(x.type for x in graph.inputs))
         batches = records.symbols_in(tuple(x.shape[0] for x in graph.inputs if x.rank > 1))
         symbols = given.union(*(node.op.binds for node in graph.walk()))
-        self.sizes = {s: min(max(1 if s in batches else _GUESS, s.low), s.high) for s in symbols} | dict(usual_sizes)
+        self.sizes = {symbol: likely_size(symbol.dim, batches=batches) for symbol in symbols} | dict(usual_sizes)
         dense = [feed for feed in feeds if all(map(_is_dense, feed.values()))]
         middle = statistics.median_high(map(_elements, dense)) if dense else None
         self._feed = next((feed for feed in dense if _elements(feed) == middle), {})

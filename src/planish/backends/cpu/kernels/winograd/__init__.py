@@ -4,7 +4,7 @@ The points decide the rounding, so a rule chooses them, and never a timing. Only
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -17,10 +17,10 @@ from planish.backends.cpu.kernels.winograd.kernel import WinogradKernel, patches
 from planish.backends.cpu.kernels.winograd.transforms import Strided, Transform
 from planish.backends.cpu.targets import Target
 from planish.ir import dims
-from planish.ir.dims import Symbol
 from planish.ir.graph import Node
 from planish.ir.payload import Payload
 from planish.ir.program import Packing, Weight
+from planish.ir.size_hints import likely_size
 from planish.ir.types import F32, Array
 from planish.lowering.candidates import AsView, Candidate, Choice
 from planish.ops import Constant, Conv, WindowAxis
@@ -32,8 +32,6 @@ _LEAST_CHANNELS = 16
 _WIDEST_STRIDE = 2
 # Times the greatest input that the guard lets through, such a weight is still far from an overflow.
 _WEIGHT_RANGE = 1e-10, 1e10
-# An axis of which nothing is known counts as this long, unless it is the batch.
-_GUESS = 256
 # The rule counts multiply-adds of vectors. Fetching a weight from memory takes as long as _PER_WEIGHT of them, and
 # transforming a vector as _PER_TRANSFORM. Both were fitted to 48 layers on Zen 3.
 _PER_WEIGHT, _PER_TRANSFORM = 1.6, 10
@@ -47,7 +45,8 @@ def methods_by_cost(op: Conv, node: Node, setting: Setting) -> list[int]:
     """The points that a convolution may have on each axis, and 0 for the direct method, from the quickest on."""
     if not (allowed := _possible_points(op, node)):
         return [0]
-    batch, _, *extents = (dims.evaluate(size, _guesses(node, setting.usual_sizes)) for size in node.output.shape)
+    batches = dims.symbols(node.output.shape[0])
+    batch, _, *extents = (likely_size(size, setting.usual_sizes, batches) for size in node.output.shape)
     (outputs, channels, *taps), lanes = fixed(node.inputs[1].shape), setting.target.lanes(F32)
 
     def cost(places: int, points: int, depth: int, transforming: int) -> float:
@@ -61,12 +60,6 @@ def methods_by_cost(op: Conv, node: Node, setting: Setting) -> list[int]:
         depth = channels * -(-taps[0] // transforms[0].taps)
         costs[points] = cost(patches, math.prod(x.points for x in transforms), depth, _PER_TRANSFORM)
     return sorted(costs, key=costs.__getitem__)
-
-
-def _guesses(node: Node, sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
-    batches = dims.symbols(node.output.shape[0])
-    guesses = {s: min(max(1 if s in batches else _GUESS, s.low), s.high) for s in dims.symbols(*node.output.shape)}
-    return guesses | dict(sizes)
 
 
 def _possible_points(op: Conv, node: Node) -> list[int]:
