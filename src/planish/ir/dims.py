@@ -33,6 +33,16 @@ class Symbol:
     name: str
     low: int = 0
     high: int = SIZE_LIMIT
+    serial: int | None = None  # counts the symbols that come from data, in the order in which they were made
+
+    @staticmethod
+    def from_data(serial: int, low: int = 0, high: int = SIZE_LIMIT) -> Symbol:
+        return Symbol(f"#{serial}", low, high, serial)
+
+    @property
+    def origin(self) -> Literal["input", "data"]:
+        """Whether it is a dimension that users see on an input, or follows from what tensors hold."""
+        return "input" if self.serial is None else "data"
 
     @property
     def dim(self) -> Dim:

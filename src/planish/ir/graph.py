@@ -252,8 +252,8 @@ class Builder:
         raise NotImplementedError("operators are defined in planish.ops, and so is the builder that knows them")
 
     def fresh_symbol(self, low: int = 0, high: int = SIZE_LIMIT) -> Symbol:
-        """Front ends make these; passes only keep them, so the numbers stay unique."""
-        return Symbol(f"#{next(self._serial)}", low, high)
+        """Make a symbol for a size that depends on data. Only front ends do, so the serial numbers stay unique."""
+        return Symbol.from_data(next(self._serial), low, high)
 
     @contextmanager
     def standing_for(self, *sources: str) -> Iterator[None]:

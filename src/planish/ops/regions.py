@@ -43,9 +43,9 @@ def holds(condition: Dim) -> Value:
 
 
 def known_so_far() -> Callable[[Dim], bool]:
-    """Tells whether a size is spelled only in symbols that were made before this call, and so outside later regions."""
-    now = int(builder().fresh_symbol().name[1:])
-    return lambda size: all(int(s.name[1:]) < now for s in dims.symbols(size) if s.name.startswith("#"))
+    """Give a test of whether a size has only symbols that are older than this call, and so outside later regions."""
+    now = builder().fresh_symbol().serial or 0
+    return lambda size: all(symbol.serial is None or symbol.serial < now for symbol in dims.symbols(size))
 
 
 def empty(dtype: DType) -> Value:

@@ -12,7 +12,7 @@ from planish.passes.padding import remove_padding
 from planish.passes.padding.tokens import Tokens
 
 # 1 in a run that wants its token outputs packed, and 0 in one that wants them padded. The other kind is then empty.
-_WANTS_PACKED = Symbol("#ragged", 0, 1)
+_WANTS_PACKED = Symbol("#ragged", 0, 1, serial=0)
 _MOST_NOTES = 3
 
 

@@ -264,7 +264,7 @@ class SizeTensorDesc(TensorDesc):
         if most < 0:
             raise PluginError(f"a size tensor's upper bound cannot be {upper_bound}.")
         # One more than the bound, so that a size beyond it is still wrong after it has been clamped.
-        self._symbol = Symbol(f"size#{next(_serial)}", 0, int(min(most + 1, dims.SIZE_LIMIT)))
+        self._symbol = Symbol(f"size#{(serial := next(_serial))}", 0, int(min(most + 1, dims.SIZE_LIMIT)), serial)
 
     def expr(self) -> ShapeExpr:
         """The size, for the shapes of the other outputs."""

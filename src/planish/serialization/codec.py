@@ -37,7 +37,7 @@ class Encoder:
             case np.dtype():
                 return {"dtype": item.name}
             case Symbol():
-                return {"symbol": [item.name, item.low, item.high]}
+                return {"symbol": [item.name, item.low, item.high, item.serial]}
             case Polynomial():
                 return {"sum": self.encode(item.terms)}
             case Payload():

@@ -20,10 +20,18 @@ Members: TypeAlias = Mapping[str, Callable[[], Array]]
 def migrated(manifest: Json, members: Members) -> tuple[Json, Members]:
     if manifest["planish"] == FORMAT:
         return manifest, members
-    options, saved = _from_format_1(json.loads(members["graph.json"]().tobytes()))
+    options, saved = _from_format_1(json.loads(members["graph.json"]().tobytes(), object_hook=_with_serial))
     document = np.frombuffer(json.dumps(saved).encode(), U8)
     arrays = {name: member for name, member in members.items() if not name.startswith("code/")}
     return {**manifest, "options": options}, {**arrays, "graph.json": lambda: document}
+
+
+def _with_serial(item: Json) -> Json:
+    """Give a symbol its serial number. Format 1 had it only in the name, where no input's could begin with "#"."""
+    match item:
+        case {"symbol": [str(name), _, _] as parts}:
+            parts.append((int(name[1:]) if name[1:].isdecimal() else 0) if name.startswith("#") else None)
+    return item
 
 
 def _from_format_1(document: Json) -> tuple[Json, Json]:

@@ -118,7 +118,7 @@ def products_with_weights(graph):
     tokens = dims.symbols(graph.inputs[0].shape[1])
     nodes = [node for node in graph.walk() if isinstance(node.op, MatMul) and array_of(node.inputs[1]) is not None]
     sizes = [dims.symbols(*node.output.shape) for node in nodes]
-    packed = sum(any(symbol.name.startswith("#") for symbol in symbols) for symbols in sizes)
+    packed = sum(any(symbol.origin == "data" for symbol in symbols) for symbols in sizes)
     return packed, sum(not tokens.isdisjoint(symbols) for symbols in sizes)
 
 

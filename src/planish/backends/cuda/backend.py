@@ -36,7 +36,7 @@ class CudaBackend:
     def candidates(self, node: Node, usual_sizes: Mapping[Symbol, int]) -> Iterator[Candidate]:
         listed = CANDIDATES[type(node.op)](node.op, node) if type(node.op) in CANDIDATES else []
         # A capture holds a library's exact sizes, and those that come from data, such as a token count, seldom recur.
-        if any("#" in symbol.name for x in node.inputs for symbol in dims.symbols(*x.shape)):
+        if any(symbol.origin == "data" for x in node.inputs for symbol in dims.symbols(*x.shape)):
             listed = [each for each in listed if each.tactic != Tactic.LIBRARY]
         promising = [each for each in listed if not each.is_lossy][: 1 + _PROMISING]
         return (replace(each, is_promising=each.is_lossy or each in promising) for each in listed)

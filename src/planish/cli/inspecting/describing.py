@@ -67,7 +67,7 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
         sizes = made_sizes(graph, usual, *building.sizes())
     sizes |= dict.fromkeys(records.symbols_in(executable.inputs) - sizes.keys(), 0)  # see `Unpadding`
     program = flow.plan(graph, find_device("cpu", executable.target, 1), usual)
-    build.sizes = {symbol.name: size for symbol, size in sizes.items() if not symbol.name.startswith("#")}
+    build.sizes = {symbol.name: size for symbol, size in sizes.items() if symbol.origin == "input"}
     build.buffer_bytes, build.has_further_buffers = flow.buffer_bytes(program, sizes | _token_counts(graph, sizes))
     build.vertices = flow.vertices(graph, program, executable.steps, sizes)
     return build

@@ -1,7 +1,6 @@
 """Building the graph that a plan describes."""
 
 from dataclasses import replace
-from itertools import count
 
 from planish import ops
 from planish.ir import records
@@ -150,6 +149,5 @@ class Rewriting:
 
 
 def _unused_symbol(graph: Graph) -> Symbol:
-    declared = records.symbols_in(tuple(x.type for x in graph.inputs))
-    taken = {symbol.name for symbol in (*declared, *(s for node in graph.walk() for s in node.op.binds))}
-    return Symbol(next(name for number in count() if (name := f"#{number}") not in taken))
+    taken = records.symbols_in(tuple(x.type for x in graph.inputs)).union(*(node.op.binds for node in graph.walk()))
+    return Symbol.from_data(max((symbol.serial + 1 for symbol in taken if symbol.serial is not None), default=0))
