@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from planish.ir import dims
 from planish.ir.dims import Symbol
+from planish.ir.size_hints import GUESSED_SIZE, likely_size
 
 SYMBOLS = [Symbol("a"), Symbol("b", 1, 9), Symbol("c", -6, 6)]
 A, B, C = (symbol.dim for symbol in SYMBOLS)
@@ -94,3 +95,15 @@ def test_bounds_see_one_symbol_in_two_places():
     assert dims.provably(A - dims.minimum(A, 8))
     assert dims.provably(A - A // 2 * 2)
     assert not dims.provably(A - B)
+
+
+def test_a_symbol_comes_from_an_input_whatever_its_name():
+    assert [symbol.origin for symbol in (Symbol("layer#2"), Symbol("#0"), Symbol.from_data(0))] == ["input"] * 2 + [
+        "data"
+    ]
+
+
+def test_an_unknown_size_is_guessed_within_its_bounds():
+    a, b, _ = SYMBOLS
+    assert likely_size(a.dim + b.dim) == GUESSED_SIZE + 9
+    assert likely_size(a.dim * b.dim, {b: 4}, batches=[a, b]) == 4

@@ -103,7 +103,8 @@ def test_a_deep_network_shares_two_buffers_and_one_kernel(tmp_path, monkeypatch)
             x = silu(matmul(x, weights(32, 32, seed=layer)) / 6)
         return x
 
-    program = lower(graph_of(function, tensor("n", 32)), CpuDevice(HOST, 1), {}, {})
+    backend = CpuDevice(HOST, 1).backend
+    program = lower(graph_of(function, tensor("n", 32)), backend, {}, lambda node: next(backend.candidates(node, {})))
     assert len(set(program.slots.values())) == 1 + 1 + 12 + 2
     monkeypatch.setenv("PLANISH_DUMP", str(tmp_path))
     check(function, tensor("n", 32), sizes=ROWS)

@@ -44,6 +44,11 @@ def test_a_gather_of_one_token_per_row():
     assert product_shapes(function, tensor("t", 8), tensor("b", 1, dtype=I64)) == [("b", "8")]
 
 
+def test_one_row_of_a_batch_needs_no_other():
+    shapes = product_shapes(lambda x: sliced(layer(x), 0, 2, 1), tensor(4, "t", 8))
+    assert {shape[0] for shape in shapes} == {"1"}
+
+
 def test_columns_that_nobody_reads():
     assert product_shapes(lambda x: sliced(matmul(x, weights(8, 9)) + weights(9), 1, 7, 3, -2), tensor("t", 8)) == [
         ("t", "3")

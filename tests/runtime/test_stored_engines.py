@@ -11,8 +11,9 @@ from runtime import stored_plugins
 
 import planish
 from planish.ir import records
+from planish.ir.dims import Symbol
 from planish.ops.plugins import PLUGINS
-from planish.serialization.engine_file import FORMAT
+from planish.serialization.engine_file import FORMAT, EngineFile
 
 STORED = Path(__file__).parent / "stored"
 pytestmark = pytest.mark.filterwarnings("ignore:this engine was built")
@@ -58,3 +59,10 @@ def test_a_module_is_still_called_as_it_was_and_goes_on_from_its_state():
     result = engine(ones, gain=ones[0], mode="sum")
     np.testing.assert_allclose(result["total"], 2 * (2 * x.sum(0) * gain + 2), rtol=1e-6)
     np.testing.assert_equal(result["parts"], [ones + 1, ones - 1])
+
+
+def test_symbols_of_the_first_format_know_their_origin():
+    graph = EngineFile.open(STORED / "format1" / "control.engine").graph(None).graph
+    bound = [symbol for node in graph.walk() for symbol in node.op.binds]
+    assert bound and all(symbol == Symbol.from_data(symbol.serial, symbol.low, symbol.high) for symbol in bound)
+    assert {symbol.origin for symbol in records.symbols_in(tuple(x.type for x in graph.inputs))} == {"input"}

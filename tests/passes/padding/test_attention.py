@@ -133,7 +133,8 @@ def test_attention_that_may_read_padding_stays_padded(masks):
 @pytest.mark.parametrize("name", ["lowest", "causal", "relative", "counted slopes"])
 def test_engines_store_nothing_for_pairs_of_tokens(name):
     result = assert_packed(lambda mask, ids: encode(ids, **RIGHT_MASKS[name](mask)), compiled=True)
-    program = lower(optimize(result.graph), CpuDevice(HOST, 1), {}, {})
+    backend = CpuDevice(HOST, 1).backend
+    program = lower(optimize(result.graph), backend, {}, lambda node: next(backend.candidates(node, {})))
     sizes = [dims.product(each.shape) for each in walk(program.body) if isinstance(each, Allocate)]
     kept = next(iter(result.token_outputs.values())).shape[0]
     batch, length = result.kept.shape

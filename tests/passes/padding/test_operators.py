@@ -24,7 +24,7 @@ from passes.padding.harness import (
 from planish.errors import InputError, ModelError
 from planish.ir.graph import builder
 from planish.ir.types import BOOL, F32, I8, I32, I64, STRING
-from planish.ops import ArgSort, Bitcast, MatMul, Normalize, Scan, Softmax
+from planish.ops import ArgSort, Bitcast, Conv, MatMul, Normalize, Scan, Softmax, WindowAxis
 from planish.ops.build import (
     apply,
     broadcast,
@@ -81,6 +81,9 @@ ALONG_FEATURES = {
     "flat": through(lambda b, t: (b * t, WIDTH), lambda x: Normalize(1, 1e-5)(dense(x, 5))),
     "flat with heads": through(lambda b, t: (b * t * 2, 4), Softmax(1)),
     "matrices": through(lambda b, t: (b, t, 2, 4), lambda x: matmul(matmul(x, transpose(x, (0, 1, 3, 2))), x)),
+    "convolution within a token": through(
+        lambda b, t: (b * t, 2, 4), lambda x: Conv((WindowAxis(3, 1, 1, 1, 4),))(x, small(2, 2, 3))
+    ),
     "tokens first": turned((1, 0, 2), lambda x: Softmax(2)(dense(x, 5))),
     "tokens last": turned((0, 2, 1), lambda x: Softmax(1)(matmul(small(WIDTH, WIDTH), x))),
 }
