@@ -3,10 +3,12 @@ import itertools
 import numpy as np
 import pytest
 from cuda.harness import built, check, window_for
-from engines import awkward_values, random, step_names, tensor, weights
+from engines import awkward_values, graph_of, random, step_names, tensor, weights
 
+from planish.backends.choosing import find_device
 from planish.backends.cuda.kernels.registry import Tactic
 from planish.backends.cuda.runtime import sizes as cuda_sizes
+from planish.codegen import Build
 from planish.ir.types import BF16, BOOL, F16, F32, F64, FLOATS, I8, I32, I64, ORDERED, U8, U32, U64
 from planish.ops import (
     ArgSort,
@@ -25,6 +27,8 @@ from planish.ops.build import apply, cast, concat, gather, iota, matmul, reduce,
 from planish.ops.elementwise import FUNCTIONS
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
+from planish.tuning.problems import made_up, problem_of
+from planish.tuning.trials import judge
 
 pytestmark = pytest.mark.usefixtures("anywhere")
 
@@ -200,6 +204,13 @@ def test_tf32_is_a_tactic_only_of_a_search_that_measures_its_error():
     for rounds in (False, True):
         engine = built(matmul, tensor(16, 32), tensor(32, 16), tactic=Tactic.TF32, tf32=rounds)
         assert engine.run(feed)["y0"][0, 0] == (32 if rounds else 32 + 2**-10)
+
+
+def test_the_tuner_allows_tf32_its_rounding():
+    problem = problem_of(graph_of(matmul, tensor(16, 32), tensor(32, 16)).nodes[-1], {}, 10**9)
+    build = Build(problem.graph, find_device("cuda", None, 1))
+    lossy = [x.variant(problem.node) for x in build.device.backend.candidates(problem.node, {}) if x.is_lossy]
+    assert judge(build, problem, lossy, [[made_up(x.type) for x in problem.graph.inputs]], 0) == [0.0]
 
 
 PICTURES = [dict(zip("nhw", s)) for s in [(2, 5, 6), (0, 8, 8)]]

@@ -11,8 +11,8 @@ from tiny_encoder import PACKABLE, encoder
 
 import planish
 from planish.codegen import Trial
+from planish.numerics import relative_error
 from planish.ops import Elementwise, Softmax
-from planish.precision.comparing import relative_error
 from planish.precision.search import hazards_of
 from planish.system import this_processor
 from planish.tuning.tuner import Tuner

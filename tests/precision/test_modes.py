@@ -6,13 +6,13 @@ from engines import assert_close, build, graph_of, random, tensor
 
 from planish.ir.types import BF16, BOOL, F16, F32, I8, I16, I64
 from planish.ir.verify import verify
+from planish.numerics import relative_error
 from planish.ops import Attention, Conv, MatMul, WindowAxis
 from planish.ops.build import apply, matmul
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.ops.products import FastProducts
 from planish.passes.quantization.layers import ChannelRanges, Quantizer, modes_for
-from planish.precision.comparing import relative_error
 
 ERRORS = {"f16": 5e-4, "int16": 8e-4, "bf16": 4e-3, "int8": 2e-2}
 SHORTS = FastProducts(shorts=True)

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from planish import numerics
 from planish.cli.terminal import log
 from planish.errors import PlanishError
 from planish.ir.types import F64, Array
@@ -73,9 +74,7 @@ class Timing:
 
 def relative_error(got: Any, want: Any) -> float:
     """The L2 distance over the size of `want`, for numbers of any type."""
-    from planish.precision import comparing  # running an engine must not pay for the passes
-
-    return comparing.relative_error(np.asarray(got, F64), np.asarray(want, F64))
+    return numerics.relative_error(np.asarray(got, F64), np.asarray(want, F64))
 
 
 def race(

@@ -10,10 +10,10 @@ from planish.backends.choosing import find_device
 from planish.codegen import Build
 from planish.errors import AccuracyError, InputError, ModelError
 from planish.ir.graph import Node
+from planish.numerics import has_nan
 from planish.ops.plugins import Plugin
 from planish.options import thread_count
 from planish.passes.quantization.layers import Mix, Mode, Quantizer, modes_for
-from planish.precision.comparing import has_nan
 from planish.precision.search import Search, error_shares
 from planish.precision.speeds import Speeds
 from planish.precision.trials import Baseline, Switchboard, untested_layers

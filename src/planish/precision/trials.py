@@ -15,11 +15,11 @@ from planish.ir.convention import plain_parcels
 from planish.ir.graph import Graph, Node, Op, Value, builder
 from planish.ir.rewrite import rebuild
 from planish.ir.types import F32, FLOATS, I8, TensorType
+from planish.numerics import is_real, pieces, relative_error
 from planish.ops import Conv, If
 from planish.ops.build import GraphBuilder, apply, as_value, broadcast, cast, concat, reduce, reshape, sliced
 from planish.passes.plugins import restrict_plugins
 from planish.passes.quantization.layers import ChannelRanges, Mix, Mode, weights_of
-from planish.precision.comparing import is_real, pieces, relative_error
 
 _SWITCHES = "#switches"
 

@@ -8,19 +8,19 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from planish.verify.judging import Verdict
+from planish.numerics import Difference
 
 
 @dataclass(frozen=True)
 class Divergence:
     nodes: tuple[str, ...]  # several, where the model's own have been merged
     operator: str
-    verdict: Verdict
+    verdict: Difference
 
 
 def first_divergence(
-    needs: Sequence[Collection[int]], variable: Collection[int], wrong: int, trial: Callable[[int], Verdict | None]
-) -> tuple[int, Verdict | None]:
+    needs: Sequence[Collection[int]], variable: Collection[int], wrong: int, trial: Callable[[int], Difference | None]
+) -> tuple[int, Difference | None]:
     """Nodes are numbered in order, and `needs` has those that each reads. The result of `wrong` is known to be wrong.
 
     Only `variable` nodes are worth halving on. A trial gives None if it cannot be made.

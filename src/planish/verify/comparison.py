@@ -24,14 +24,13 @@ from planish.errors import PlanishError
 from planish.frontends.input_shapes import ShapesOption
 from planish.frontends.models import import_model
 from planish.ir.graph import Graph
-from planish.ir.types import BF16, F16, I8, U8
+from planish.ir.types import BF16, F16, F32, I8, U8
+from planish.numerics import Difference, Standard, compare, is_real, pieces, tolerance_for
 from planish.options import thread_count
 from planish.passes.halves import widen_halves
-from planish.precision.comparing import is_real, pieces
 from planish.verify import oracles
 from planish.verify.bisection import Divergence
 from planish.verify.graph_search import search_graph
-from planish.verify.judging import Standard, Verdict, judge
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -39,13 +38,14 @@ if TYPE_CHECKING:
     from planish.verify.onnx_search import OnnxSearch
 
 _ORACLES = ("reference", "onnxruntime", "torch")
-_TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 5e-2, "int8": 5e-2, "auto": 1e-2}
+# int8 loses about as much as bfloat16, and "auto" aims by default at the tolerance of float16.
+_ROUNDS_LIKE = {"f32": F32, "f16": F16, "bf16": BF16, "int8": BF16, "auto": F16}
 
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
     feed: Feed
-    verdicts: dict[str, Verdict]  # by output
+    verdicts: dict[str, Difference]  # by output
     types: dict[str, str]
 
 
@@ -127,7 +127,7 @@ class Comparison:
         for name, result in wanted.items():
             if _is_all_nan(result):
                 warnings.warn(f"output {name!r} is NaN throughout on these inputs, which proves little.", stacklevel=1)
-        verdicts = {name: judge(got[name], wanted[name], self.standard) for name in got}
+        verdicts = {name: compare(got[name], wanted[name], self.standard) for name in got}
         return Outcome(feed, verdicts, {name: value_text(y) for name, y in got.items()})
 
     def investigate(self, outcome: Outcome) -> tuple[Divergence | None, "OnnxSearch | None"]:
@@ -182,7 +182,7 @@ def _expect_same_inputs(subject: Opened, model: Path) -> None:
 def _standard(subject: Opened, precision: str, tolerance: float | None) -> Standard:
     if tolerance is None:
         precisions = [precision] if precision == "auto" else [precision, *_narrow_types(subject)]
-        tolerance = max(_TOLERANCES[each] for each in precisions)
+        tolerance = tolerance_for(*(_ROUNDS_LIKE[each] for each in precisions))
     return Standard(tolerance, precision != "f32" or bool(subject.engine.accuracy))
 
 

@@ -11,10 +11,10 @@ from planish.errors import PlanishError
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Value
 from planish.ir.rewrite import drop_dead_nodes
+from planish.numerics import Difference, Standard, compare
 from planish.ops.interpreter import interpret
 from planish.options import BuildOptions
 from planish.verify.bisection import Divergence, first_divergence
-from planish.verify.judging import Standard, Verdict, judge
 from planish.verify.oracles import interpretable, tensors_for
 
 
@@ -30,13 +30,13 @@ def search_graph(
     """With a `precision`, the graph is as it was imported, and each part goes through the passes too."""
     tensors = tensors_for(graph, feed)
 
-    def verdicts(values: Sequence[Value]) -> list[Verdict]:
+    def verdicts(values: Sequence[Value]) -> list[Difference]:
         names = list(map(str, range(len(values))))
         part = drop_dead_nodes(Graph(graph.inputs, list(graph.nodes), list(values), graph.input_names, names))
         wanted = interpret(interpretable(part), tensors)
         build = Build(part, device, BuildOptions(precision=precision or "f32", tune=tune), usual_sizes, [tensors])
         got = Trial(pipeline.run(build, "restrict_plugins" if precision else "tune", stop_after="tune")).run(tensors)
-        return [judge(got[name], wanted[name], standard) for name in names]
+        return [compare(got[name], wanted[name], standard) for name in names]
 
     wrong = [y for y, verdict in zip(graph.outputs, verdicts(graph.outputs)) if verdict.differs and y.node]
     if not wrong:
@@ -46,14 +46,14 @@ def search_graph(
     return _bisect(graph, wrong[0], lambda values: verdicts([*values, *beside])[: len(values)])
 
 
-def _bisect(graph: Graph, wrong: Value, verdicts: Callable[[Sequence[Value]], list[Verdict]]) -> Divergence | None:
+def _bisect(graph: Graph, wrong: Value, verdicts: Callable[[Sequence[Value]], list[Difference]]) -> Divergence | None:
     numbers = {y: number for number, node in enumerate(graph.nodes) for y in node.outputs}
     needs = [{numbers[x] for x in node.reads() if x in numbers} for node in graph.nodes]
     variable = [
         number for number, node in enumerate(graph.nodes) if not isinstance(node.op, ops.Constant | ops.ShapeTensor)
     ]
 
-    def trial(number: int) -> Verdict | None:
+    def trial(number: int) -> Difference | None:
         log.info("Trying the graph up to %s", ", ".join(map(repr, graph.nodes[number].sources)))
         try:
             return max(verdicts(graph.nodes[number].outputs))

@@ -21,8 +21,8 @@ from planish.errors import PlanishError
 from planish.frontends.onnx import import_onnx
 from planish.ir.convention import Unpadding
 from planish.ir.types import Array
+from planish.numerics import Difference, Standard, compare
 from planish.verify.bisection import Divergence, first_divergence
-from planish.verify.judging import Standard, Verdict, judge
 from planish.verify.oracles import Oracle
 
 # The values around so many nodes are computed in one run of the oracle, and so many nodes are left out on trial.
@@ -73,7 +73,7 @@ class OnnxSearch:
         def results_of(number: int) -> list[str]:
             return [name for name in self._file.nodes[number].output if name in used]
 
-        def trial(number: int) -> Verdict | None:
+        def trial(number: int) -> Difference | None:
             log.info("Trying the model up to %r", self._file.nodes[number].name)
             return self._verdict(self._up_to(results_of(number)), results_of(number))
 
@@ -189,7 +189,7 @@ class OnnxSearch:
     def _differs(self, case: Case, names: Sequence[str]) -> bool:
         return (verdict := self._verdict(case, names)) is not None and verdict.differs
 
-    def _verdict(self, case: Case, names: Sequence[str]) -> Verdict | None:
+    def _verdict(self, case: Case, names: Sequence[str]) -> Difference | None:
         try:
             with warnings.catch_warnings(action="ignore"):  # they are about a model that the user has never seen
                 wanted = self._oracle(case.model)(case.feed)
@@ -200,6 +200,6 @@ class OnnxSearch:
         if mask := self.options.get("ragged"):
             # A part need not say which of its results have tokens. Those do that the engine leaves zero at padding.
             cleared = without_padding(got, Unpadding(mask, (), tuple(names), False), case.feed)
-            zeroed = tuple(name for name in names if not judge(got[name], cleared[name], Standard(0)).differs)
+            zeroed = tuple(name for name in names if not compare(got[name], cleared[name], Standard(0)).differs)
             wanted = without_padding(wanted, Unpadding(mask, (), zeroed, False), case.feed)
-        return max(judge(got[name], wanted[name], self._standard) for name in names)
+        return max(compare(got[name], wanted[name], self._standard) for name in names)

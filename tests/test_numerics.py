@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from planish.numerics import Difference, Standard, compare
 from planish.verify.bisection import first_divergence
-from planish.verify.judging import Standard, Verdict, judge
 
 NAN, INF, F = math.nan, math.inf, np.float32
 
@@ -30,7 +30,7 @@ def with_one(value, size=10**6):
     ],
 )
 def test_these_match(got, wanted):
-    assert not judge(got, wanted, Standard(1e-4)).differs
+    assert not compare(got, wanted, Standard(1e-4)).differs
 
 
 @pytest.mark.parametrize(
@@ -60,14 +60,14 @@ def test_these_match(got, wanted):
     ],
 )
 def test_these_differ(got, wanted, detail):
-    verdict = judge(got, wanted, Standard(1e-4))
+    verdict = compare(got, wanted, Standard(1e-4))
     assert verdict.differs and detail in verdict.detail
 
 
 def test_only_a_lowered_engine_may_change_some_integers():
     got, wanted = with_one(2, 99).astype(int), with_one(1, 99).astype(int)
-    assert judge(got, wanted, Standard(0.05, lowered=True)) == Verdict(False, 0.01)
-    assert judge(got, wanted, Standard(0.05)).differs
+    assert compare(got, wanted, Standard(0.05, lowered=True)) == Difference(False, 0.01)
+    assert compare(got, wanted, Standard(0.05)).differs
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)
@@ -77,12 +77,12 @@ def test_the_node_that_is_found_is_wrong_and_its_operands_are_right(data):
     count = data.draw(st.integers(1, 12))
     needs = [data.draw(st.sets(st.integers(0, n - 1), max_size=3)) if n else set() for n in range(count)]
     wrong = data.draw(st.sets(st.integers(0, count - 1))) | {count - 1}
-    node, _ = first_divergence(needs, range(count), count - 1, lambda n: Verdict(n in wrong, 0))
+    node, _ = first_divergence(needs, range(count), count - 1, lambda n: Difference(n in wrong, 0))
     assert node in wrong and not needs[node] & wrong
 
 
 def test_a_long_chain_takes_few_trials():
     tried = []
     needs = [{n - 1} if n else set() for n in range(1000)]
-    assert first_divergence(needs, range(1000), 999, lambda n: tried.append(n) or Verdict(n >= 321, 0))[0] == 321
+    assert first_divergence(needs, range(1000), 999, lambda n: tried.append(n) or Difference(n >= 321, 0))[0] == 321
     assert len(tried) <= 12
