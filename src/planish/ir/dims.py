@@ -131,7 +131,7 @@ class Polynomial:
 
     @cached_property
     def atoms(self) -> frozenset[Atom]:
-        """With those inside calls."""
+        """Every symbol and call in it, with those inside calls."""
         outer = frozenset(atom for monomial, _ in self.terms for atom in monomial)
         return outer.union(*(atoms(atom.left, atom.right) for atom in outer if isinstance(atom, Call)))
 
@@ -142,7 +142,7 @@ class Polynomial:
     def __repr__(self) -> str:
         text = ""
         for monomial, factor in self.terms:
-            factors = [str(abs(factor))] * (abs(factor) != 1 or not monomial) + [str(atom) for atom in monomial]
+            factors = map(str, monomial if monomial and abs(factor) == 1 else (abs(factor), *monomial))
             text += (" - " if factor < 0 else " + ") + "*".join(factors)
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
@@ -179,7 +179,7 @@ def is_broadcast(dim: Dim) -> bool:
 
 
 def complexity(dim: Dim) -> int:
-    """For choosing between two spellings of one size."""
+    """The length of a formula, for choosing between two spellings of one size."""
     return 0 if isinstance(dim, int) else len(str(dim))
 
 
@@ -225,7 +225,7 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 
 
 def floordiv(dividend: Dim, divisor: Dim) -> Dim:
-    """Rounds down. Whoever divides checks the divisor: for 0 the result is some harmless number."""
+    """Divide and round down. Whoever divides checks the divisor: for 0 the result is some harmless number."""
     if isinstance(divisor, Polynomial):
         exact = exact_quotient(dividend, divisor)
         return _from_atom(Call("floordiv", dividend, divisor)) if exact is None else exact
@@ -248,7 +248,7 @@ def floordiv(dividend: Dim, divisor: Dim) -> Dim:
 
 
 def ceildiv(dividend: Dim, divisor: Dim) -> Dim:
-    """Rounds up, for a positive divisor."""
+    """Divide by a positive divisor, and round up."""
     exact = exact_quotient(dividend, divisor)
     return floordiv(dividend + divisor - 1, divisor) if exact is None else exact
 
@@ -268,7 +268,7 @@ def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
 
 
 def broadcast(a: Dim, b: Dim) -> Dim:
-    """`b` if `a` is 1, else `a`. The caller checks that they are equal unless one is 1."""
+    """The size that two broadcast to. The caller checks that they are equal unless one is 1."""
     if a == b or b == 1:
         return a
     if a == 1:
@@ -369,7 +369,7 @@ def _bounds(dim: Dim, depth: int) -> Bounds:
 
 
 def _is_wide_broadcast(atom: Call) -> bool:
-    """One of three sizes or more may be any of them, so opening it takes long and proves next to nothing."""
+    """Whether it broadcasts three sizes or more. Opening that takes long, and proves next to nothing."""
     return atom.function == "broadcast" and any(is_broadcast(side) for side in (atom.left, atom.right))
 
 

@@ -172,7 +172,7 @@ class Tensor:
         return [axis for axis, size in enumerate(self.shape) if size == 1] + order[::-1]
 
     def transpose(self, order: Sequence[int]) -> Tensor:
-        """Axes that are left out stay at index 0."""
+        """Reorder the axes. Axes that are left out stay at index 0."""
         return self._restrided(tuple(self.shape[axis] for axis in order), lambda old: [old[axis] for axis in order])
 
     def broadcast(self, shape: Shape) -> Tensor:
@@ -194,7 +194,7 @@ class Tensor:
         return Tensor(_with(self.shape, axis, size), records.replace(self.expr, Position, move))
 
     def reshape(self, shape: Shape) -> Tensor | None:
-        """None where strides cannot express it."""
+        """Give the same elements another shape, or None where strides cannot express it."""
         new = {p.strides: _reshaped_strides(self.shape, p.strides, shape) for p in self.positions}
         return None if None in new.values() else self._restrided(shape, lambda old: new[old] or ())
 
@@ -251,7 +251,7 @@ def _with(items: Shape, axis: int, item: Dim) -> Shape:
 
 
 def _reshaped_strides(old_shape: Shape, old_strides: Shape, shape: Shape) -> Shape | None:
-    runs: list[tuple[Dim, Dim]] = []  # size and stride of each evenly spaced stretch, innermost first
+    runs: list[tuple[Dim, Dim]] = []  # size and stride of each evenly spaced run, innermost first
     for size, stride in zip(reversed(old_shape), reversed(old_strides)):
         if size == 1:
             continue

@@ -24,7 +24,7 @@ _MOST_SIZES = 1 << 16
 
 
 class GraphBuilder(Builder):
-    """`with GraphBuilder() as graph:` folds constants and shape computations as the nodes arrive."""
+    """The builder that folds constants and shape computations as nodes arrive: `with GraphBuilder() as graph:`."""
 
     def __init__(self) -> None:
         super().__init__(Graph())
@@ -41,7 +41,7 @@ class GraphBuilder(Builder):
         return results
 
     def read_sizes(self, x: Value, count: int, low: int, high: int) -> tuple[Symbol, ...]:
-        """Reading one tensor twice gives the same symbols, so that sizes which are equal look equal."""
+        """Bind a tensor's elements to symbols. A second read gives the same ones, so that equal sizes look equal."""
         if (x, low, high) not in self._read:
             symbols = self._read[x, low, high] = tuple(self.fresh_symbol(low, high) for _ in range(count))
             self.add(Bind(symbols), [reshape(cast(x, I64), [count])])
@@ -74,13 +74,13 @@ class GraphBuilder(Builder):
 
 
 def known(condition: Dim) -> bool:
-    """Like `provably`, but with what the graph so far has established."""
+    """Whether a condition follows from bounds, or from what the graph so far has established."""
     active = builder()
     return active.knows(condition) if isinstance(active, GraphBuilder) else dims.provably(condition)
 
 
 def settled(dim: Dim) -> Dim:
-    """Without the minima and maxima that the graph so far has decided."""
+    """Simplify a dimension by the minima and maxima that the graph so far has decided."""
     return dims.settle(dim, known)
 
 
@@ -91,7 +91,7 @@ def as_value(operand: Operand, dtype: DType) -> Value:
 
 
 def apply(function: str, *operands: Operand) -> Value:
-    """Numbers and dimensions take the type of the other operands."""
+    """Apply an elementwise function. Numbers and dimensions take the type of the other operands."""
     flags = [as_value(operands[0], BOOL)] if function == "where" else []
     rest = operands[len(flags) :]
     dtype = next((x.dtype for x in rest if isinstance(x, Value)), I64 if all(map(dims.is_dim, rest)) else F32)

@@ -29,7 +29,7 @@ class Check(Op):
 
 
 def require(condition: Dim, message: str, *details: Dim | Shape) -> None:
-    """`message` is a format string, so it must never hold text from the model."""
+    """Refuse the model or the run in which a condition fails. `message` is a format: no model's text may be in it."""
     low, high = dims.bounds(condition)
     if high < 0:
         raise ModelError(message.format(*details))
@@ -38,13 +38,13 @@ def require(condition: Dim, message: str, *details: Dim | Shape) -> None:
 
 
 def require_equal(a: Dim, b: Dim, message: str, *details: Dim | Shape) -> Dim:
-    """Gives the simpler spelling of the two. The message shows `details`, or else the two sizes."""
+    """Require two sizes to be equal, and give the simpler spelling. The message shows `details`, or else the two."""
     require(dims.equal(a, b), message, *(details or (a, b)))
     return min(a, b, key=dims.complexity)
 
 
 def expect(holds: bool, message: str) -> None:
-    """For what is known while building: ranks, element types and fixed attributes."""
+    """Refuse the model unless something holds that is known while building: a rank, a type or a fixed attribute."""
     if not holds:
         raise ModelError(message)
 
@@ -74,7 +74,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def require_broadcastable(shape: Shape, to: Shape) -> None:
-    """Broadcasting in one direction."""
+    """Require that a shape broadcasts to another, which stays as it is."""
     expect(len(shape) <= len(to), f"the shape {shape} does not broadcast to {to}")
     for size, wanted in zip(reversed(shape), reversed(to)):
         if size not in (1, wanted):
@@ -86,5 +86,5 @@ def _fits(size: Dim, wanted: Dim) -> Dim:
 
 
 def escaped(text: str) -> str:
-    """For a check's message, which is a format string."""
+    """Make text safe for a check's message, which is a format string."""
     return text.replace("{", "{{").replace("}", "}}")

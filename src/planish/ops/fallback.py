@@ -37,7 +37,7 @@ class TorchName:
 
 @dataclass(frozen=True)
 class TorchOp(HostOp):
-    """The arguments are numbers, dimensions, texts, None, the two records above, and tuples of these."""
+    """A call of PyTorch, whose arguments are numbers, dimensions, texts, None, the two records above, and tuples."""
 
     name: str  # as in "aten::add.Tensor"
     arguments: tuple[tuple[str, Any], ...]  # by their names in the schema

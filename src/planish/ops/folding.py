@@ -26,7 +26,7 @@ _LONGEST_FORMULA = 2000
 
 
 class Opaque(Op):
-    """It is never worked out while building, even if all its operands are constants."""
+    """An operator that is never worked out while building, even if all its operands are constants."""
 
 
 def constant(data: Any, dtype: DType | None = None) -> Value:
@@ -108,7 +108,7 @@ def _leaves_the_range(op: Op, arrays: list[Array], result: Array) -> bool:
 
 
 def _truncating_divide(a: Dim, b: Dim) -> Dim:
-    """No format says what a divisor of 0 gives. Here it is any harmless number, so that n * k / n is plainly k."""
+    """Divide, rounding toward zero. A divisor of 0 gives any harmless number, so that n * k / n is plainly k."""
 
     def sign(dim: Dim) -> Dim:
         return dims.select(dim, 1, -1)
@@ -140,7 +140,7 @@ _ON_FLAGS: dict[str, Callable[..., Dim]] = {
 
 
 def _fold_sizes(node: Node) -> Value | None:
-    """Shape computations are evaluated on dimensions, so that they leave nothing to run."""
+    """Evaluate a shape computation on dimensions, so that it leaves nothing to run."""
     op, result = node.op, node.output
     operands = [known for value in node.inputs if (known := elements_of(value)) is not None]
     if len(operands) < len(node.inputs) or result.dtype not in (BOOL, I32, I64) or records.symbols_in(op):

@@ -1,4 +1,4 @@
-"""Operators that run in Python, between two stretches of native code."""
+"""Operators that run in Python, between two segments of native code."""
 
 import importlib
 import io
@@ -18,7 +18,7 @@ _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 
 
 class HostOp(Op):
-    """Its `reference` is also its implementation. It may raise InputError.
+    """An operator that runs in Python: its `reference` is also its implementation, and may raise InputError.
 
     A size of a result that depends on data is a bare symbol that the operator `binds`.
     """
@@ -45,7 +45,7 @@ class Strings(HostOp):
 
 @dataclass(frozen=True)
 class Determinant(HostOp):
-    """Of each matrix in the last two axes."""
+    """The determinant of each matrix in the last two axes."""
 
     def infer(self, x: TensorType) -> TensorType:
         expect_dtype(FLOATS, x)

@@ -13,7 +13,7 @@ from planish.ops.control import If, While
 
 
 def interpret(graph: Graph, feed: Mapping[str, Any]) -> dict[str, Array]:
-    """The feed must have the graph's own types."""
+    """Run a graph in NumPy, on a feed that has the graph's own types."""
     outputs = _Interpreter().run(graph, [np.asarray(feed[name]) for name in graph.input_names])
     return dict(zip(graph.output_names, outputs))
 

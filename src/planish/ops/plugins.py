@@ -115,7 +115,7 @@ class Definition(Protocol):
 
     @property
     def native(self) -> Mapping[str, Callable[..., Any]]:
-        """By device. Each takes the NativePluginCall, and then whatever its back end generates code with."""
+        """The kernels, by device. Each takes the NativePluginCall, and then what its back end generates code with."""
 
     def describe(self, inputs: Sequence[TensorType], attributes: Mapping[str, Any]) -> Description: ...
 
@@ -166,7 +166,7 @@ class Plugin(Configurable):
         return tuple(wholes)
 
     def linked(self) -> Plugin:
-        """For a node from a file: the same with the plugin that is registered now."""
+        """Bind a node from a file to the plugin that is registered now."""
         use, variants = self.use.definition.confirm(self.use, self.variants)
         native = use.definition.native and (self.native or not use.definition.runs_in_python)
         return replace(self, use=use, variants=variants, native=bool(native))
@@ -188,7 +188,7 @@ class _Call(Configured):
 
 @dataclass(frozen=True)
 class NativePluginCall(_Call):
-    """Its code is in the engine."""
+    """A call of a plugin whose code is in the engine."""
 
 
 @dataclass(frozen=True)
@@ -206,7 +206,7 @@ class PluginCall(_Call, HostOp):
         return outputs
 
     def linked(self) -> PluginCall:
-        """For a step from a file, which is better refused at once than in the middle of a run."""
+        """Bind a step from a file to its plugin, which is better refused at once than in the middle of a run."""
         if not self.use.definition.runs_in_python:
             raise PluginMismatch(f"the plugin {self.use.name!r} has no @impl.", self.use.import_hint)
         return replace(self, use=self.use.definition.confirm(self.use, [self.variant])[0])

@@ -151,7 +151,7 @@ class Attention(Op):
     arithmetic = "rounds"
 
     def axis_map(self, node: Node) -> AxisMap:
-        """Heads may share their keys, so they are mixed. So is the width, which kernels are built around."""
+        """Link the batch and the queries. Heads may share keys, and kernels are built around the width: both mix."""
         q, k, _, *masks = node.inputs
         width, keys = Summed(q.shape[3]), Summed(k.shape[1])
         scores = [(0, 2, 1, None)[4 - mask.rank :] for mask in masks]

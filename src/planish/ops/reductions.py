@@ -122,7 +122,7 @@ def softmax(x: Array, axis: int) -> Array:
 
 
 class Rescue(NamedTuple):
-    """A line is multiplied by `shrink` if its mean square overflows, and by `grow` if that is less than `least`."""
+    """How to rescale a line: by `shrink` if its mean square overflows, and by `grow` if that is below `least`."""
 
     shrink: float
     grow: float

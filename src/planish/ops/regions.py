@@ -25,7 +25,7 @@ Reconcile: TypeAlias = Callable[
 
 
 def truth(condition: Value) -> bool | None:
-    """None if only a run can tell."""
+    """The value of a boolean scalar, or None if only a run can tell."""
     (flag,) = known_dims(condition)
     return None if flag is None else True if known(flag - 1) else False if known(-flag) else None
 
@@ -97,7 +97,7 @@ def _join(condition: Value, then: Graph, otherwise: Graph) -> list[Value]:
 
 
 def _covering(a: TensorType, b: TensorType, symbols: dict[tuple[Dim, Dim], Symbol], subject: str) -> TensorType:
-    """Each pair of different sizes gets one symbol, so that sizes which vary together stay provably equal."""
+    """A type that fits both. Each pair of different sizes gets one symbol, so that equal ones stay provably equal."""
     expect(a.dtype == b.dtype, f"{subject} {a} and {b}, whose element types differ")
     if a.rank != b.rank:
         raise UnsupportedError(f"{subject} {a} and {b}, but the number of axes must be known when building")
@@ -151,7 +151,7 @@ def _close(body: Graph, first: list[Value], extras: list[Value], rounds: Symbol,
     count, symbols = len(first), [rounds, *sorted(varying, key=str)]
     inner = {*symbols, *(symbol for node in body.nodes for symbol in node.op.binds)}
 
-    def carry(start: Value, shape: Shape, step: Callable[[Value], Value]) -> int:
+    def add_state(start: Value, shape: Shape, step: Callable[[Value], Value]) -> int:
         first.append(start)
         body.inputs.append(Value(start.type.with_shape(*shape)))
         with builder().region() as ending:
@@ -174,15 +174,15 @@ def _close(body: Graph, first: list[Value], extras: list[Value], rounds: Symbol,
             require(dims.either(dims.equal(before, size), -rounds.dim), message, before, size)
             return nothing(size)
 
-        carry(nothing(0), (before, 0), step)
+        add_state(nothing(0), (before, 0), step)
         return before
 
     def stack(piece: Value) -> tuple[int, Shape]:
         shape, start = tuple(map(lasting, piece.shape)), empty(piece.dtype)
-        return carry(start, (fresh(),), lambda old: concat([old, reshape(piece, [piece.type.size])], 0)), shape
+        return add_state(start, (fresh(),), lambda old: concat([old, reshape(piece, [piece.type.size])], 0)), shape
 
     stacks = [stack(piece) for piece in extras]
-    carry(nothing(0), (rounds.dim, 0), lambda _: nothing(rounds.dim + 1))
+    add_state(nothing(0), (rounds.dim, 0), lambda _: nothing(rounds.dim + 1))
     last = builder().add(While(body, tuple(symbols)), first)
     state = [first[i] if body.outputs[i] is body.inputs[i] else last[i] for i in range(count)]
     return [*state, *(reshape(last[place], (rounds.dim, *shape)) for place, shape in stacks)]

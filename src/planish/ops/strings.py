@@ -126,7 +126,7 @@ class RankStrings(HostOp):
 
 @dataclass(frozen=True)
 class FormatNumbers(HostOp):
-    """Floats get eight significant digits."""
+    """Write numbers as strings. Floats get eight significant digits."""
 
     def infer(self, x: TensorType) -> TensorType:
         expect_dtype((I64, U64, F64), x)
@@ -141,7 +141,7 @@ class FormatNumbers(HostOp):
 
 @dataclass(frozen=True)
 class ParseNumbers(HostOp):
-    """On its way to an integer, a fraction rounds toward zero."""
+    """Read numbers from strings. On its way to an integer, a fraction rounds toward zero."""
 
     dtype: DType
 

@@ -9,14 +9,14 @@ from planish.ops.folding import Opaque, constant
 
 
 class Configurable(Opaque):
-    """It never runs itself: the tuner picks one of its variants, and `configured` builds what takes its place."""
+    """An operator with variants, of which the tuner picks one. It never runs: `configured` builds its replacement."""
 
     label: str  # for messages
     variants: tuple[Variant, ...]  # the first is the default, and the one that the others must agree with
     usual: tuple[Dim, ...]  # a guess for each symbol that it binds
 
     def configured(self, variant: Variant, *operands: Value) -> tuple[Value, ...]:
-        """Takes and gives values of the node's own types, and binds the same symbols."""
+        """Build a variant, which takes and gives values of the node's own types, and binds the same symbols."""
         raise NotImplementedError
 
 

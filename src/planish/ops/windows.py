@@ -80,7 +80,7 @@ class Conv(Contraction, Windowed):
         return tuple(range(1, rank))
 
     def axis_map(self, node: Node) -> AxisMap:
-        """A channel's position decides its group, so only the batch is not mixed."""
+        """Link the batch. A channel's position decides its group, so channels are mixed like the spatial axes."""
         spatial, channels = range(2, node.output.rank), Summed(node.inputs[1].shape[1] * self.groups)
         return AxisMap([(0, channels, *spatial), (1, None, *[None] * len(spatial))], mixed=(1, *spatial))
 

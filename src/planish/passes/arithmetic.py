@@ -71,7 +71,7 @@ def swap_choices(flags: Value, a: Value, b: Value) -> Outcome:
 
 @rewrite(lambda x, inner, outer: outer(inner(x)))
 def skip_lossless_cast(x: Value, inner: Cast, outer: Cast) -> Outcome:
-    """Only a round trip, or a flag's 0 and 1, is sure to end the same without the stop on the way."""
+    """cast(cast(x)) -> cast(x), for a round trip through a wider type or a flag's 0 and 1, which lose nothing."""
     widens = inner.dtype.itemsize > x.dtype.itemsize and inner.dtype in ((F32, F64) if x.dtype in FLOATS else (I64,))
     return cast(x, outer.dtype) if x.dtype == BOOL or (widens and outer.dtype == x.dtype) else None
 

@@ -25,7 +25,7 @@ class Arrangement:
 
     @staticmethod
     def behind(value: Value) -> Arrangement:
-        """Of the longest chain that ends in `value` and can be said this way."""
+        """Trace the longest chain that ends in `value` and amounts to one arrangement."""
         links: list[Op] = []
         sources = [value]
         while isinstance(op := sources[0].op, Reshape | Transpose):
@@ -41,7 +41,7 @@ class Arrangement:
     def shortest_chain(self) -> list[Op]:
         start, end = self.source.shape, tuple(_size(axis) for axis in self.axes)
         if not self.reorders:
-            return [Reshape(end)] * (start != end)
+            return _reshaping(start, end)
         # Parts that stay neighbours move as one block.
         ranks = {part: rank for rank, part in enumerate(sorted(chain(*self.axes)))}
         blocks: list[tuple[Part, ...]] = []
@@ -54,7 +54,7 @@ class Arrangement:
 
         def through(shape: Shape, order: list[int]) -> list[Op]:
             moved = tuple(shape[axis] for axis in order)
-            return [*[Reshape(shape)] * (shape != start), Transpose(tuple(order)), *[Reshape(end)] * (moved != end)]
+            return [*_reshaping(start, shape), Transpose(tuple(order)), *_reshaping(moved, end)]
 
         chains = []
         if runs := _runs(end, after):
@@ -69,6 +69,10 @@ class Arrangement:
         for op in self.shortest_chain():
             value = op(value)
         return value
+
+
+def _reshaping(old: Shape, new: Shape) -> list[Op]:
+    return [] if old == new else [Reshape(new)]
 
 
 def _size(parts: tuple[Part, ...]) -> Dim:

@@ -69,7 +69,7 @@ def attention(weights: Value, v: Value, result: Value) -> Outcome:
             return Declined(f"the sum of the biases may not fit {v.dtype}")
 
     def as_given(x: Value) -> Value:
-        """Attention widens halves itself."""
+        """Skip a cast of halves to float32, since attention widens them itself."""
         return x.operands[0] if x.op == Cast(F32) and x.operands[0].dtype == v.dtype else x
 
     factors = list(map(as_given, path[0].operands))
@@ -79,7 +79,7 @@ def attention(weights: Value, v: Value, result: Value) -> Outcome:
     if any(x.dtype != v.dtype for x in operands) or any(x.dtype not in on_the_way for x in path):
         return Declined("the element type changes on the way")
 
-    # Without a reshape on the way, broadcasting lines everything up with the result. With one, nothing may stretch.
+    # Without a reshape on the way, broadcasting lines everything up with the result. With one, nothing may repeat.
     reshaped = any(isinstance(value.op, Reshape) for value in path)
     queries, keys = weights.shape[-2:]
     count = dims.product(result.shape[:-2])
@@ -172,7 +172,7 @@ def _unscaled(x: Value) -> tuple[Value, float]:
 
 
 def _batch_and_heads(leading_shapes: list[Shape], q: Value) -> tuple[Dim, Dim]:
-    """Any split of the leading axes is right. The model's own lets the views around attention cancel."""
+    """Split the leading axes into batch and heads: as the model does, so that the views around attention cancel."""
     leading = max(leading_shapes, key=len)
     if len(leading) > 1:
         return dims.product(leading[:-1]), leading[-1]

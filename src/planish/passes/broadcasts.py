@@ -10,7 +10,7 @@ from planish.passes.rules import Outcome, rewrite
 
 
 def aligned(shape: Shape, rank: int) -> Shape:
-    """With the leading ones that broadcasting implies."""
+    """Give a shape the leading ones that broadcasting to a rank implies."""
     return (1,) * (rank - len(shape)) + shape
 
 
@@ -32,7 +32,7 @@ def merge_broadcasts(x: Value, inner: Broadcast, outer: Broadcast) -> Outcome:
 
 @rewrite(lambda x, expand: expand(x))
 def broadcast_of_nothing(x: Value, expand: Broadcast) -> Outcome:
-    """One that only adds axes of size 1 is a reshape."""
+    """broadcast(x) -> reshape(x), if it only adds axes of size 1."""
     return reshape(x, expand.shape) if aligned(x.shape, len(expand.shape)) == expand.shape else None
 
 
@@ -50,7 +50,7 @@ def transpose_before_broadcast(x: Value, expand: Broadcast, turn: Transpose, res
 
 @rewrite(lambda x, expand, view: view(expand(x)))
 def reshape_before_broadcast(x: Value, expand: Broadcast, view: Reshape) -> Outcome:
-    """For a reshape that only adds or drops axes of size 1."""
+    """reshape(broadcast(x)) -> broadcast(reshape(x)), if the reshape only adds or drops axes of size 1."""
     if [size for size in expand.shape if size != 1] != [size for size in view.shape if size != 1]:
         return None
     own = (own for own, size in zip(aligned(x.shape, len(expand.shape)), expand.shape) if size != 1)

@@ -43,8 +43,8 @@ def _over_deviation(
 ) -> Pattern:
     deviation = wide(x) - total(wide(x)) / wide_count
     root = call("sqrt", back(total(deviation * deviation) / wide_count) + epsilon)
-    centred = x - total(x) / count
-    return (centred / root) | (centred * (1 / root))
+    centered = x - total(x) / count
+    return (centered / root) | (centered * (1 / root))
 
 
 @rewrite(_over_deviation)

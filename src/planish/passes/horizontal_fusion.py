@@ -1,4 +1,4 @@
-"""Products of one operand with several weights, such as queries, keys and values, become slices of one product."""
+"""Horizontal fusion: products of one operand, such as queries, keys and values, become slices of one product."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -66,7 +66,7 @@ def _projection(node: Node, users: dict[Value, list[Node | None]]) -> _Projectio
 
 
 def _merge(x: Value, family: list[_Projection]) -> Iterator[tuple[Node, Value]]:
-    """Each slice stands in for a product too: only the addition reads that, and it is replaced as well."""
+    """Build one product, and yield its slice for each node: a product's too, whose only reader is replaced as well."""
     widths = [member.weights.shape[1] for member in family]
     with builder().standing_for(*(source for member in family for node in member.nodes for source in node.sources)):
         merged = matmul(x, constant(np.concatenate([member.weights for member in family], axis=1)))

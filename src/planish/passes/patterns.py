@@ -24,7 +24,7 @@ class Match:
     covered: tuple[Value, ...] = ()  # the results of the operators that the pattern spells out, the root first
 
     def filling(self, name: str, content: object) -> Iterator[Match]:
-        """A hole that appears twice must hold the same both times."""
+        """Yield the match with a hole filled, unless it holds something else already."""
         if name not in self.holes:
             yield Match({**self.holes, name: content}, self.covered)
         elif self.holes[name] is content or (isinstance(content, Op | float) and self.holes[name] == content):
@@ -74,7 +74,7 @@ class Hole(Pattern):
             yield from so_far.filling(self.name, content)
 
     def __call__(self, *operands: Part | EllipsisType) -> Pattern:
-        """`...` stands for any operands."""
+        """Apply an operator to patterns. `...` stands for any operands."""
         return _Applied(self, _patterns(*(part for part in operands if not isinstance(part, EllipsisType))))
 
 

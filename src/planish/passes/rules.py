@@ -52,7 +52,7 @@ def rewrite(pattern: Callable[..., Pattern], *, exclusive: bool = False) -> Call
 
 
 def apply_rules(graph: Graph, rules: Iterable[Rule]) -> Graph:
-    """One sweep. Rules see rewritten operands, and the nodes that they make meet the rules in turn."""
+    """Rewrite a graph in one sweep. Rules see rewritten operands, and what they make meets the rules in turn."""
     driver = _Driver(graph, list(rules))
     return rebuild(graph, driver, driver.visit)
 
@@ -91,7 +91,7 @@ class _Driver(GraphBuilder):
         return [result]
 
     def _count(self, value: Value, change: int) -> list[Node]:
-        """Gives the nodes that thereby come to life or die."""
+        """Change a value's count of reads, and give the nodes that thereby come to life or die."""
         turned, pending = [], [(value, change)]
         while pending:
             value, change = pending.pop()

@@ -63,14 +63,14 @@ def _mixed(x: Value, weights: Array) -> Value:
 
 
 def _spelled(x: Value, shape: Shape) -> Value:
-    """The pieces of a concat may each have their own formula for a size, which its checks make equal."""
+    """Give a value these formulas for its sizes. A concat's pieces may each have their own, which checks make equal."""
     for axis, size in enumerate(shape):
         x = x if x.shape[axis] == size else sliced(x, axis, 0, size)
     return x
 
 
 def _before_upsampling(y: Value) -> Value:
-    """The value itself, unless resizing has at least doubled its pixels."""
+    """What a value was resized from, if that has at least doubled the pixels; or else the value itself."""
     x = y
     while (source := _resized_from(x, _DEEPEST)) is not None and _pixels(source) < _pixels(x):
         x = source

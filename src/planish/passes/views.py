@@ -24,7 +24,7 @@ def merge_transpositions(x: Value, inner: Transpose, outer: Transpose) -> Outcom
 
 @rewrite(lambda last: last(...))
 def shorten_arrangement(last: Reshape | Transpose, result: Value) -> Outcome:
-    """A mixed chain becomes at most a reshape, a transposition and a reshape."""
+    """Shorten a mixed chain to at most a reshape, a transposition and a reshape."""
     arrangement = Arrangement.behind(result)
     moves_only_ones = isinstance(last, Transpose) and not arrangement.reorders
     return arrangement.build() if moves_only_ones or len(arrangement.shortest_chain()) < arrangement.length else None

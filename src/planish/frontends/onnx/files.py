@@ -24,7 +24,7 @@ _HUB_MARKER = "blobs/.huggingface-shared-blobs"
 
 
 class PrivateCopy:
-    """Of a stream's contents. A large one lies in an unnamed temporary file, and so takes no memory."""
+    """A copy of a stream's contents. A large one lies in an unnamed temporary file, and so takes no memory."""
 
     def __init__(self, stream: IO[bytes], size: int, may_spool: bool = True) -> None:
         self._held: bytes | IO[bytes]
@@ -59,11 +59,11 @@ class ExternalData:
         self._copies: dict[Path, PrivateCopy] = {}
 
     def give(self, location: str, contents: bytes) -> None:
-        """These stand for the file."""
+        """Let these contents stand for a file."""
         self._given[normal_location(location)] = contents
 
     def keep(self, location: str) -> None:
-        """From now on, the file may change or go."""
+        """Copy a file, so that it may change or go from now on."""
         if (relative := normal_location(location)) not in self._given and relative not in self._copies:
             self._copies[relative] = copy_of(self._path_of(location))
 
@@ -88,7 +88,7 @@ class ExternalData:
 
 
 def lies_on_disk(path: Path) -> bool:
-    """What comes from a pipe, a tmpfs or a memfd may have been decrypted there, and must reach no disk."""
+    """Whether a file is on a disk. One in a pipe, a tmpfs or a memfd may have been decrypted, and must reach none."""
     if not path.is_file():
         return False
     with suppress(OSError), path.open("rb") as file:
@@ -102,7 +102,7 @@ def normal_location(location: str) -> Path:
 
 
 def _is_blob_of_same_cache(path: Path, home: Path) -> bool:
-    """The hub keeps a file either in cache/blobs/prefix/ or in cache/repository/blobs/."""
+    """Whether a path is a blob of the hub's cache, in cache/blobs/prefix/ or in cache/repository/blobs/."""
     cache = path.parent.parent.parent
     return "blobs" in path.parts[-3:-1] and home.is_relative_to(cache) and (cache / _HUB_MARKER).is_file()
 
@@ -112,7 +112,7 @@ def version_of(status: os.stat_result) -> tuple[int, ...]:
 
 
 def copy_of(path: Path, version: tuple[int, ...] | None = None) -> PrivateCopy:
-    """Raises ValueError unless the file stays as it is, or as it was in that version."""
+    """Copy a file. Raises ValueError unless it stays as it is, or as it was in that version."""
     with path.open("rb") as file:
         before = os.fstat(file.fileno())
         copy = PrivateCopy(file, before.st_size, lies_on_disk(path))

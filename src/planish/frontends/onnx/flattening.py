@@ -58,7 +58,7 @@ def piece_at(sequence: Pieces, position: Dim) -> Value | Unranked:
         return sequence.pieces[position]
 
     def search(low: int, high: int) -> list[Any]:
-        """Branches copy only the piece that is wanted."""
+        """Find the piece by a binary search of branches, which copy only that one."""
         middle = (low + high) // 2
         if middle == low:
             return [sequence.pieces[low]]
@@ -80,7 +80,7 @@ class Structure:
 
     @staticmethod
     def of(item: Item, lasts: Callable[[Dim], bool] = lambda size: True) -> Structure:
-        """`lasts` tells the sizes that still mean the same where the item arrives."""
+        """Describe an item. `lasts` tells the sizes that still mean the same where it arrives."""
         (kind, pieces), ranks = _opened(item), None
         if isinstance(pieces, Listed):
             ranks = tuple(piece.rank for piece in pieces.pieces)
@@ -99,12 +99,12 @@ class Structure:
         return Structure(self.kind, self.optional or other.optional, self.dtype, ranks, patterns)
 
     def serves(self, wider: Structure) -> bool:
-        """Pieces that go one by one keep their own types, so patterns do not matter to them."""
+        """Whether it holds all that a wider one does. Patterns do not matter to pieces that go one by one."""
         return wider == (self if self.ranks is None else replace(self, patterns=wider.patterns))
 
     def flatten(self, item: Item) -> list[Value]:
         whole = as_optional(item)
-        flag, pieces = [whole.present] * self.optional, spelled_out(whole.pieces)
+        flag, pieces = [whole.present] if self.optional else [], spelled_out(whole.pieces)
         if self.ranks is not None and isinstance(pieces, Listed):
             return [*flag, *pieces.pieces]
         flat = pieces.flat()

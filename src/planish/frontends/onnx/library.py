@@ -27,7 +27,7 @@ _LOOPS = ("Loop", "Scan", "SequenceMap")
 
 @dataclass
 class _Extent:
-    """Of some nodes, with each call of a function written out."""
+    """How many and how deeply nested some nodes are, with each call of a function written out."""
 
     nodes: int = 0
     levels: int = 0  # of subgraphs and calls
@@ -79,7 +79,7 @@ def _schema(domain: str, name: str, opset: int) -> OpSchema | None:
 
 
 def _best_version(versions: Sequence[int], opset: int) -> int:
-    """Bodies of one schema differ only in the opset that they are written in, so a newer one serves too."""
+    """Choose among a schema's bodies. They differ only in the opset that they use, so a newer one serves too."""
     return max((version for version in versions if version <= opset), default=min(versions))
 
 
@@ -101,7 +101,7 @@ def standard_body(schema: Any, opset: int) -> FunctionProto:
 
 
 def tailored_body(schema: Any, opset: int, node: NodeProto, types: Iterable[onnx.TypeProto]) -> FunctionProto:
-    """For the operators whose body depends on the node's attributes and on its operands' types."""
+    """Ask ONNX for a body that depends on the node's attributes and on its operands' types."""
     version = _best_version(schema.context_dependent_function_opset_versions, opset)
     try:
         data = schema.get_context_dependent_function_with_opset_version(
@@ -122,7 +122,7 @@ class Library:
         }
 
     def find(self, node: NodeProto, opsets: Opsets) -> Converter | FunctionProto | OpSchema | str | None:
-        """A schema stands for the body that it defines, and a string for the plugin of that name."""
+        """Find what converts a node. A schema stands for the body that it defines, and a string for a plugin."""
         domain, plugin = domain_of(node), plugin_name(node)
         if has_plugin(plugin):
             return plugin
@@ -141,8 +141,8 @@ class Library:
         self._survey(nodes, opsets, missing, {})
         if missing:
             lines = [
-                f"  {operator}: {len(names)} node{'s' * (len(names) > 1)} "
-                f"({', '.join(map(repr, names[:3]))}{', ...' * (len(names) > 3)})"
+                f"  {operator}: {len(names)} node{'s' if len(names) > 1 else ''} "
+                f"({', '.join(map(repr, names[:3]))}{', ...' if len(names) > 3 else ''})"
                 for operator, names in missing.items()
             ]
             heading = "the model has operators that planish does not support"
@@ -158,7 +158,7 @@ class Library:
         functions: dict[int, _Extent | None],
         level: int = 0,
     ) -> _Extent:
-        """`functions` has None for those that are being surveyed."""
+        """Measure some nodes, and note the `missing` operators. `functions` has None for those under way."""
         _Extent(levels=level).check()
         extent = _Extent()
         for position, node in enumerate(nodes):

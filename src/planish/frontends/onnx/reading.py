@@ -56,14 +56,14 @@ def dtype_of(code: int) -> DType:
 
 
 def check_text(*names: str | bytes) -> None:
-    """Protobuf gives bytes for what is not UTF-8."""
+    """Refuse names that are not UTF-8, for which protobuf gives bytes."""
     for name in names:
         if isinstance(name, bytes):
             raise ModelError(f"the model is damaged: the name {name!r} is not text")
 
 
 def _stored_bits(dtype: DType) -> int:
-    """Files pack the narrowest types several to a byte, while graphs give each element a byte."""
+    """The bits of an element in a file, which has several of the narrowest to a byte. A graph gives each a byte."""
     if dtype in NARROW_FLOATS:
         return int(ml_dtypes.finfo(dtype).bits)
     return int(ml_dtypes.iinfo(dtype).bits) if dtype in NARROW_INTEGERS else 8 * dtype.itemsize
@@ -99,7 +99,7 @@ class ModelFile:
         elif isinstance(source, bytes):
             data, label = source, "the data"
         elif not isinstance(source, str | os.PathLike):
-            hint = "Export a PyTorch module with torch.onnx.export first." * hasattr(source, "state_dict")
+            hint = "Export a PyTorch module with torch.onnx.export first." if hasattr(source, "state_dict") else ""
             raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}", hint)
         elif isinstance(source, str) and "://" in source and not os.path.exists(source):
             hint = "Download it first. Only the command `planish` takes hf:// addresses."
@@ -130,7 +130,7 @@ class ModelFile:
         return lambda: ModelFile(bytes(private.contents()), data)
 
     def _copy(self, path: Path) -> PrivateCopy:
-        """Copying the file is several times as quick as writing the model out."""
+        """Copy the model: from its file if possible, which is several times as quick as writing it out."""
         if not self.is_edited:
             with suppress(OSError, ValueError):  # it has changed or gone already
                 return copy_of(path, self._version)
@@ -195,7 +195,7 @@ def _contents(path: Path) -> bytes:
 
 
 def _parse(data: bytes) -> onnx.ModelProto:
-    """Empty for what is not a model."""
+    """Parse a model, or give an empty one for what is none."""
     try:
         return onnx.load_model_from_string(data)
     except DecodeError:

@@ -84,7 +84,7 @@ def onnx_op(name: str, since: int = 1, domain: str = "", tensors_only: bool = Tr
 
 
 def attributes_of(other: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Goes below `onnx_op`. The converter's `**attributes` then stands for the keyword-only parameters of `other`."""
+    """Let a converter's `**attributes` stand for the keyword-only parameters of `other`. It goes below `onnx_op`."""
 
     def extend(function: Any) -> Any:
         *own, _ = inspect.signature(function, eval_str=True).parameters.values()

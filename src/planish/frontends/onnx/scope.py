@@ -31,7 +31,7 @@ from planish.ops.folding import constant
 
 
 class Malformed(PlanishError):
-    """Becomes a ModelError once it is outside all branches, which would put one off until a run takes them."""
+    """A fault of the file. It becomes a ModelError outside all branches, which would put that off until a run."""
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ def initializers_of(graph: GraphProto) -> dict[str, TensorProto | SparseTensorPr
 
 
 def inputs_of(graph: GraphProto) -> list[onnx.ValueInfoProto]:
-    """Old exporters list the weights among the inputs too."""
+    """A graph's inputs without its weights, which old exporters list among them."""
     constants = initializers_of(graph)
     return [value for value in graph.input if value.name not in constants]
 
@@ -202,7 +202,7 @@ def _specified_types(schema: OpSchema) -> dict[str, str]:
 
 @cache
 def _annotated_types(converter: Converter) -> dict[str, str]:
-    """For an operator that onnx has no schema of, the converter's signature is the specification."""
+    """Read the attributes' types off a converter's signature, for an operator that onnx has no schema of."""
     kinds: dict[Any, str] = {
         int: "INT", float: "FLOAT", str: "STRING", Array: "TENSOR", Subgraph: "GRAPH", onnx.TypeProto: "TYPE_PROTO",
         Sequence[int]: "INTS", Sequence[float]: "FLOATS", Sequence[str]: "STRINGS",
@@ -220,7 +220,7 @@ def _check_attribute_types(expected: Mapping[str, str], attributes: Mapping[str,
 
 
 def _check_against(schema: OpSchema, node: NodeProto) -> None:
-    """A body would ignore an attribute that it does not know, and is built on trust that the rest is there."""
+    """Check a node against its schema. A body would ignore an unknown attribute, and trust that the rest is there."""
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {schema.domain: schema.since_version}
     plain = NodeProto(op_type=node.op_type, domain=node.domain, input=node.input, output=node.output)
@@ -241,7 +241,7 @@ def _type_proto(operand: Any) -> onnx.TypeProto:
 
 
 def _in_order(nodes: list[NodeProto]) -> Iterable[tuple[int, NodeProto]]:
-    """ONNX wants each node after those that it reads, but onnxruntime does not, and its tools write such files."""
+    """Sort nodes after those that they read. ONNX demands that, but onnxruntime's tools write other orders."""
     makers = {name: position for position, node in enumerate(nodes) for name in node.output if name}
     needs = {position: [makers[name] for name in _reads(node) if name in makers] for position, node in enumerate(nodes)}
     if any(maker > position for position, own in needs.items() for maker in own):

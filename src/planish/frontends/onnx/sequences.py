@@ -91,7 +91,7 @@ class Cut:
     def patterns(self) -> Patterns:
         shape, whole = self.source.shape, self.source.shape[self.axis]
         even = None if isinstance(self.parts, tuple) or whole % self.parts != 0 else self.parts
-        return ((*shape[: self.axis], *[even] * self.keeps_axis, *shape[self.axis + 1 :]),)
+        return ((*shape[: self.axis], *([even] if self.keeps_axis else []), *shape[self.axis + 1 :]),)
 
     def at(self, position: Dim) -> Value:
         shape, whole = self.source.shape, self.source.shape[self.axis]
@@ -142,13 +142,13 @@ class Flat:
         return Unranked(Flat(sliced(self.elements, 0, start, count), row, self.patterns), rank)
 
     def read(self, position: Dim, pattern: Pattern) -> Value:
-        """A piece that is known to have this pattern."""
+        """Read a piece that is known to have this pattern."""
         start, _, _, *found = self._row(position, ROW_HEAD + len(pattern))
         shape = [size if given is None else given for size, given in zip(found, pattern)]
         return reshape(sliced(self.elements, 0, start, dims.product(shape)), shape)
 
     def inserted(self, position: Dim | None, more: Flat) -> Flat:
-        """None is the end."""
+        """Insert pieces at a position, or for None at the end."""
         rows = more.table + _shift(self.elements.shape[0])
         parts = (
             [self.table, rows]
@@ -180,7 +180,7 @@ Pieces: TypeAlias = Listed | Cut | Flat
 
 
 def spelled_out(sequence: Pieces) -> Pieces:
-    """As a list, where that can be done."""
+    """Turn a sequence into a list, where that can be done."""
     if isinstance(sequence, Cut) and sequence.listed_length is not None:
         return Listed(sequence.dtype, tuple(map(sequence.at, range(sequence.listed_length))))
     return sequence
@@ -192,5 +192,5 @@ def alone(tensor: Value | Unranked) -> Listed | Flat:
 
 
 def _shift(distance: Dim) -> Value:
-    """Added to rows, it moves their starts."""
+    """A row that moves the starts of the rows that it is added to."""
     return sizes([distance, *[0] * (ROW_WIDTH - 1)])

@@ -32,7 +32,7 @@ def expect_floats(x: Value) -> None:
 
 
 def scalar(name: str, x: Value) -> Value:
-    """Exporters write both [] and [1] where the specification asks for one number."""
+    """Make an operand a scalar. Exporters write both [] and [1] where the specification asks for one number."""
     require(dims.equal(x.type.size, 1), f"{name} must be one number, but has the shape {{}}", x.shape)
     return reshape(x, ())
 
@@ -60,7 +60,7 @@ def one_size(name: str, x: Value) -> Dim:
 
 
 def from_front(position: Dim, length: Dim) -> Dim:
-    """A negative position counts from the end."""
+    """Count a position from the front, where a negative one counts from the end."""
     return position if known(position) else settled(dims.select(position, position, position + length))
 
 
@@ -81,7 +81,7 @@ def along(vector: Value, axis: int, rank: int) -> Value:
 
 
 def with_axis(x: Value, axis: int) -> Value:
-    """A new one of size 1, which is this axis of the result."""
+    """Insert an axis of size 1, which is this axis of the result."""
     axis = axis_of(axis, x.rank + 1)
     return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
@@ -101,7 +101,7 @@ def flip(x: Value, axis: int) -> Value:
 
 
 def widen(x: Value) -> Value:
-    """Half-precision steps inside one operator would overflow, or round many times where the source rounds once."""
+    """Cast halves to float32. Within one operator they would overflow, or round often where the source rounds once."""
     if isinstance(x.op, Cast) and x.op.is_explicit:  # only the model's own way back keeps that rounding
         return cast(x.operands[0], F32)
     return cast(x, F32) if x.dtype in HALVES else x
@@ -118,7 +118,7 @@ def refuse_any(wrong: Value, message: str, *details: Dim) -> None:
 
 
 def checked_divisor(a: Value, b: Value) -> Value:
-    """Gives `b`, which must hold no zero if it divides integers."""
+    """Give `b`, after a check that it holds no zero if it divides integers."""
     if b.dtype in INTEGERS:
         refuse_any(apply("eq", b, 0) & holds(a.type.size - 1), "an integer is divided by 0")
     return b
@@ -146,7 +146,7 @@ def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
 
 
 def mat_mul(a: Value, b: Value, sums: DType | None = None) -> Value:
-    """A vector is a row on the left and a column on the right."""
+    """Multiply as NumPy does: a vector is a row on the left and a column on the right."""
     for operand in (a, b):
         expect_rank("a factor", operand, 1)
     rows, columns = reshape(a, (1, *a.shape)) if a.rank == 1 else a, reshape(b, (*b.shape, 1)) if b.rank == 1 else b

@@ -70,7 +70,7 @@ def conv_transpose(
     strides: Ints | None = None,
     sums: DType | None = None,
 ) -> Value:
-    """Output q * stride + r takes taps r, r + stride, ... from inputs q, q - 1, ...
+    """Convolve transposed: output q * stride + r takes taps r, r + stride, ... from inputs q, q - 1, ...
 
     So each phase r is a plain convolution. One Conv makes all phases with the same window as its channels, and a view
     interleaves them. Filling the shorter windows up with zeros would cost products, and carry a NaN too far.

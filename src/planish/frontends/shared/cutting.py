@@ -19,14 +19,14 @@ def split_into(x: Value, axis: int, parts: Sequence[Dim]) -> tuple[Value, ...]:
 
 
 def pad_with(fill: Value, x: Value, axis: int, before: Dim, after: Dim) -> Value:
-    """A negative pad removes elements."""
+    """Pad an axis with a number. A negative pad removes elements."""
     length = x.shape[axis]
 
     def filler(size: Dim) -> Value:
         return broadcast(fill, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
 
     if known(before) and known(after):
-        return concat([*[filler(before)] * (before != 0), x, *[filler(after)] * (after != 0)], axis)
+        return concat([*([filler(before)] if before != 0 else []), x, *([filler(after)] if after != 0 else [])], axis)
     if known(-before) and known(-after):
         return sliced(x, axis, -before, length + before + after)
     at = iota(length + before + after) - before

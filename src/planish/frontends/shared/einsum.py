@@ -31,7 +31,7 @@ class _Term:
         return transpose(self.value, map(self.labels.index, labels))
 
     def diagonal(self) -> _Term:
-        """With each label once."""
+        """Take the diagonal across axes with one label, so that each label appears once."""
         for label, count in Counter(self.labels).items():
             if count > 1:
                 order = sorted(range(self.value.rank), key=lambda axis: self.labels[axis] != label)

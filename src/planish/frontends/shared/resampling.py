@@ -102,8 +102,8 @@ class Resampler:
                 return resize.unscaled(index + 0.5)
             case "half_pixel_symmetric":
                 return resize.unscaled(index - (size - 1) / 2) + (length - 1) / 2
-        centres = resize.unscaled(index + 0.5) - 0.5
-        return where(size > 1, centres, 0) if self.coordinates == "pytorch_half_pixel" else centres
+        centers = resize.unscaled(index + 0.5) - 0.5
+        return where(size > 1, centers, 0) if self.coordinates == "pytorch_half_pixel" else centers
 
     def _nearest(self, x: Value, resize: AxisResize, at: Value) -> Value:
         match self.rounding:
@@ -145,7 +145,7 @@ class Resampler:
         return functools.reduce(operator.add, taps)
 
     def _antialiased(self, x: Value, resize: AxisResize, base: Value, fraction: Value, radius: int) -> Value:
-        """The filter widens as the axis shrinks, so the taps are an axis of their own."""
+        """Filter with taps on an axis of their own, since the filter widens as the axis shrinks."""
         scale = apply("min", resize.numerator / resize.denominator, 1)
         (reach,) = dims_of(cast(where(scale > 0, apply("ceil", radius / scale), 1), I64), low=1)
         offsets = iota(2 * reach) + (1 - reach)

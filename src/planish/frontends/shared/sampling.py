@@ -42,7 +42,7 @@ def weighted_pixels(read: Callable[..., Value], axes: Sequence[Sequence[Tap]]) -
         yield pixel * cast(weight, pixel.dtype) if pixel.dtype in FLOATS else pixel
 
 
-def neighbours(at: Value, mode: str) -> list[Tap]:
+def neighbors(at: Value, mode: str) -> list[Tap]:
     if mode == "nearest":
         return [Tap(cast(apply("round", at), I64), constant(1, at.dtype))]
     floor = apply("floor", at)
@@ -66,16 +66,16 @@ def padded_taps(at: Value, length: Dim, mode: str, padding: str, align_corners: 
             index = apply("abs", apply("rem", index, period))
             return apply("min", index, period - (not align_corners) - index)
 
-        return [Tap(reflected(tap.index), tap.weight) for tap in neighbours(at, mode)]
+        return [Tap(reflected(tap.index), tap.weight) for tap in neighbors(at, mode)]
     # Nothing changes further out than the widest kernel reaches, and an infinity would make the weights NaN.
-    taps = neighbours(clip(at, -3, length + 2), mode)
+    taps = neighbors(clip(at, -3, length + 2), mode)
     if padding == "border":
         return taps
     return [Tap(tap.index, tap.weight, (tap.index >= 0) & (tap.index < length)) for tap in taps]
 
 
 def sampled(x: Value, axes: Sequence[Sequence[Tap]]) -> Value:
-    """The taps are [batch, 1, ...], and the result is [batch, channels, ...]."""
+    """Read images at taps of [batch, 1, ...], which gives [batch, channels, ...]."""
     rank = axes[0][0].index.rank
     outer = iota(x.shape[0], rank - 1), iota(x.shape[1], rank - 2)
     return functools.reduce(operator.add, weighted_pixels(lambda *at: gather(x, 0, *outer, *at, clamps=True), axes))
@@ -91,7 +91,7 @@ def _mirrored(at: Value, length: Dim, align_corners: int) -> Value:
 def grid_sample(
     x: Value, grid: Value, mode: str, padding: str, align_corners: int, reflects_first: bool = False
 ) -> Value:
-    """It matters whether a position is reflected before or after it is rounded, since a tie goes to the even pixel."""
+    """Read images at a grid's positions. `reflects_first` is before rounding, where ties go to the even pixel."""
     expect_dtype(ORDERED, x.type)
     expect_floats(grid)
     expect_rank("the input", x, 3)

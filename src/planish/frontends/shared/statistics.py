@@ -47,8 +47,8 @@ def affine(x: Value, gain: Value, bias: Value | None = None) -> Value:
 
 def moments(x: Value, axes: Ints) -> tuple[Value, Value]:
     expect_floats(x)
-    centre = mean(x, axes)
-    return centre, mean((widen(x) - centre) * (widen(x) - centre), axes)
+    center = mean(x, axes)
+    return center, mean((widen(x) - center) * (widen(x) - center), axes)
 
 
 def normalized_groups(x: Value, groups: int, epsilon: float) -> Value:

@@ -49,7 +49,7 @@ class WindowSpec:
 
 
 def per_axis(name: str, values: Ints | None, count: int, least: int) -> Ints:
-    """The least value is the default too."""
+    """Check an attribute that has an entry for each axis. The least value is the default too."""
     values = values or [least] * count
     expect(len(values) == count, f"{name} must have {count} entries, but is {list(values)}")
     expect(all(value >= least for value in values), f"{name} must be at least {least}, but is {list(values)}")
@@ -77,7 +77,7 @@ def window_specs(
 def place_window(
     axes: Sequence[WindowSpec], shape: Shape, ceil_mode: int = 0, overhangs: bool = False
 ) -> tuple[WindowAxis, ...]:
-    """Each has at least one output.
+    """Lay a window over a shape, and require at least one output on each axis.
 
     With `overhangs`, a lone window may be longer than its padded input, by less than a stride. onnxruntime's pools
     allow that, since they round the number of strides towards zero, and deployed models count on it.
@@ -98,7 +98,7 @@ def place_window(
 
 
 def _at_least_one_output(axis: WindowSpec, length: Dim) -> Dim:
-    """A chain of pools gets one maximum, and not one inside another."""
+    """Count the outputs, but at least 1. A chain of pools gets one maximum, and not one inside another."""
     match dims.as_atom(length):
         case dims.Call("max", 1, inner) if dims.provably(1 - axis.slide(1).outputs):
             length = inner

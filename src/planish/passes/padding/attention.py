@@ -50,7 +50,8 @@ def whole_rows(op: Attention, masks: tuple[tuple[Value, Axes], ...], mask: Value
         """What is added to a score or put in its place. With no key given, the query itself is the key."""
         ranges = Ranges(mask, {Role.TOKEN: query, Role.KEY: key or query})
         bias, keep = (ranges.of(x, axes if key else keys_as_tokens(axes)) for x, axes in masks)
-        return hull([*[bias] * (keep.high > 0), *[Range(op.fill, op.fill)] * (keep.low < 1)])
+        fill = Range(op.fill, op.fill)
+        return hull([bias, fill] if keep.point is None else [bias if keep.point else fill])
 
     def prove(real: list[Range], with_odd_values: bool) -> WholeRows:
         any_query = hull([PADDED, *real])
@@ -68,7 +69,9 @@ def whole_rows(op: Attention, masks: tuple[tuple[Value, Axes], ...], mask: Value
     limits = anything(mask.dtype)
     if mask.dtype in INTEGERS:
         try:
-            return prove([Range(1, limits.high), *[Range(limits.low, -1)] * (limits.low < 0)], with_odd_values=False)
+            return prove(
+                [Range(1, limits.high), *([Range(limits.low, -1)] if limits.low else [])], with_odd_values=False
+            )
         except Blocked:
             pass
     return prove([Range(1, 1)], with_odd_values=limits != Range(0, 1))

@@ -56,7 +56,7 @@ class PaddingPlan:
                 self._want(y, leading_axes(y), ())
             else:
                 reason = f"the output {name!r} does not begin with the batch and the tokens, but is {y.type}"
-                self._want_padded(y, (reason,) * self.tokens.are_in(y))
+                self._want_padded(y, (reason,) if self.tokens.are_in(y) else ())
         for node in reversed(graph.nodes):
             self._decide(node)
 
@@ -92,7 +92,8 @@ class PaddingPlan:
         self.packed[node] = {axes: self._operand_axes(node, axes) for axes in forms}
         for operands in self.packed[node].values():
             for x, axes in zip(node.inputs, operands):
-                self._want(x, axes, (_blame(node, "reads other positions than its own"),) * self.tokens.are_in(x))
+                reason = _blame(node, "reads other positions than its own")
+                self._want(x, axes, (reason,) if self.tokens.are_in(x) else ())
 
     def _operand_axes(self, node: Node, axes: Axes) -> list[Axes]:
         if isinstance(node.op, ops.Attention):
@@ -159,7 +160,7 @@ class PaddingPlan:
         self._wanted_padded[x] = tuple(dict.fromkeys((*self._wanted_padded.get(x, ()), *reasons)))
 
     def _is_layer(self, node: Node) -> bool:
-        """Whether it is worth a note, and must not be computed twice."""
+        """Whether a node does real work, which is worth a note and must not be computed twice."""
         embeds = isinstance(node.op, ops.Gather) and node.output.dtype in FLOATS
         embeds = embeds and node.inputs[0].rank > len(node.inputs) - 1 and node.inputs[0] not in self._from_inputs
         return (embeds or not isinstance(node.op, _CHEAP)) and not self._from_inputs.isdisjoint(node.outputs)

@@ -27,7 +27,7 @@ class _Family:
     sources: tuple[str, ...]
 
     def merged(self, peers: _Peers, renamed: Mapping[Value, Value]) -> Value:
-        """The peers side by side."""
+        """Compute the peers side by side."""
         first = peers[0]
         if peers == self.products:
             x, *weights = zip(*(peer.operands for peer in peers))
@@ -82,7 +82,7 @@ def _families(graph: Graph) -> Iterator[_Family]:
 
 
 def _follow(products: _Peers, users: _Users) -> _Family | None:
-    """Along the arithmetic after each product, for as long as it is alike."""
+    """Follow the arithmetic after each product, for as long as it is alike."""
     chain = [products]
     while len(chain) < _LONGEST_RESCALING:
         readers = [user for end in chain[-1] if len(users[end]) == 1 and (user := users[end][0]) and user.outputs]

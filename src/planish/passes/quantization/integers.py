@@ -22,7 +22,7 @@ def per_output(op: Contraction, figures: Array) -> Value:
 
 @dataclass(frozen=True, eq=False)
 class ByteWeights:
-    """They stand for `codes - zeros`. The zeros and the totals of that difference are int32, one for each output."""
+    """Weights that stand for `codes - zeros`. The zeros and the totals of that are int32, one for each output."""
 
     codes: Array
     zeros: Array
@@ -31,7 +31,7 @@ class ByteWeights:
 
     @staticmethod
     def of(op: Contraction, codes: Array, zeros: Array) -> "ByteWeights":
-        """The codes become int8, and lose their zero points where they can."""
+        """Convert the codes to int8, without their zero points where they fit."""
         zeros = zeros.astype(I32)
         centered = codes - zeros
         totals = centered.sum(op.summed_axes(codes.ndim), I64, keepdims=True).astype(I32)
@@ -63,12 +63,12 @@ def integer_product(op: Contraction, codes: Value, zero: Value, weights: ByteWei
 
 
 def _padded(op: Conv, x: Value, filler: Value) -> tuple[Conv, Value]:
-    """A window pads with the code 0, so any other border is spelled out. The producer of x writes straight into it."""
+    """Spell out a window's border, since a kernel pads with the code 0. The producer of x writes straight into it."""
     window = []
     for axis, slide in enumerate(op.window, 2):
         before, after = dims.maximum(slide.before, 0), dims.maximum(slide.last_tap + 1 - x.shape[axis], 0)
         first, last = (broadcast(filler, (*x.shape[:axis], size, *x.shape[axis + 1 :])) for size in (before, after))
-        x = concat([*[first] * (before != 0), x, *[last] * (after != 0)], axis)
+        x = concat([*([first] if before != 0 else []), x, *([last] if after != 0 else [])], axis)
         window.append(replace(slide, before=slide.before - before))
     return replace(op, window=tuple(window)), x
 

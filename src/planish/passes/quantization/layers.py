@@ -57,7 +57,7 @@ class ChannelRanges:
 
 
 def weights_of(node: Node) -> Array | None:
-    """Those of a product that is summed in float32."""
+    """The constant weights of a product that is summed in float32, or None for any other node."""
     is_product = isinstance(node.op, Contraction) and node.output.dtype == F32
     weights = array_of(node.inputs[1]) if is_product else None
     return weights if weights is not None and weights.dtype in (F32, *HALVES) else None
@@ -93,7 +93,7 @@ class Quantizer:
         return rebuild(graph, GraphBuilder(), visit)
 
     def layer(self, node: Node, mode: Mode, op: Op, inputs: tuple[Value, ...]) -> Value:
-        """`op` and `inputs` are the node's own, or the same for other sizes."""
+        """Build a layer in a mode. `op` and `inputs` are the node's own, or the same for other sizes."""
         if (weights := weights_of(node)) is None:
             return _activations_in_half(op, inputs, HALF_OF[mode])
         assert isinstance(op, Contraction)
@@ -119,7 +119,7 @@ def _peaks(op: Contraction, weights: Array) -> Array:
 
 
 def _in_half(op: Contraction, weights: Array, half: DType, products: FastProducts) -> _Multiply:
-    """Columns that would leave the type's range, or lose bits at its lower end, are scaled by a power of two."""
+    """Round weights to a half. Columns that would overflow, or lose bits at the lower end, are scaled by 2**n."""
     peaks, limits = _peaks(op, weights), ml_dtypes.finfo(half)
     strays = (peaks > float(limits.max)) | ((peaks > 0) & (peaks < 16 * float(limits.tiny)))
     scales = np.ldexp(np.float32(1), np.where(strays, np.maximum(np.frexp(peaks)[1] - 1, -126), 0))
@@ -157,7 +157,7 @@ def _greatest(op: Contraction, sizes: Value) -> tuple[Value, Value]:
 
 
 def _in_shorts(op: Contraction, weights: Array) -> _Multiply:
-    """No sum exceeds the length of its row times that of its column (Cauchy and Schwarz), so those are fixed."""
+    """Quantize to int16, with rows and columns of a length whose product bounds each sum (Cauchy and Schwarz)."""
     axes = op.summed_axes(weights.ndim)
     rounding = math.sqrt(math.prod(weights.shape[axis] for axis in axes)) / 2 + 1  # the most that it adds to a length
     column_length = (2**31 - 1) / (_ROW_LENGTH + rounding) - rounding
@@ -183,7 +183,7 @@ def _byte_weights(op: Contraction, weights: Array) -> tuple[ByteWeights, Array]:
 
 
 def _in_bytes(op: Contraction, weights: Array, byte_rows: DType) -> _Multiply:
-    """Each row, or each picture, takes its own step at run time."""
+    """Quantize to int8. Each row, or each picture, takes its own step at run time."""
     codes, scales = _byte_weights(op, weights)
 
     def multiply(op: Contraction, x: Value) -> Value:
@@ -198,7 +198,7 @@ def _in_bytes(op: Contraction, weights: Array, byte_rows: DType) -> _Multiply:
 
 
 def _is_never_negative(x: Value, depth: int = 5) -> bool:
-    """Whether the graph shows it, as after a ReLU. Such values can use all of a byte's codes."""
+    """Whether the graph shows that no element is negative, as after a ReLU. It can then use all of a byte's codes."""
     if (array := array_of(x)) is not None:
         return bool((array >= 0).all())
     operands = (depth > 0 and _is_never_negative(operand, depth - 1) for operand in x.operands)
@@ -226,7 +226,7 @@ def _smoothing(reaches: Array, weight_peaks: Array) -> Array:
 
 
 def _in_smoothed_rows(op: Contraction, weights: Array, ranges: ChannelRanges, byte_rows: DType) -> _Multiply:
-    """x @ W = (x - m) / s @ (s * W) + m @ W. An outlier channel is often far from zero all the time."""
+    """Quantize x @ W as (x - m) / s @ (s * W) + m @ W. An outlier channel is often far from zero all the time."""
     means = ranges.means if ranges.rows >= _FEWEST_ROWS else np.zeros_like(ranges.means)
     factors = _smoothing(np.maximum(ranges.highs - means, means - ranges.lows), np.abs(weights).max(axis=1))
     multiply, offsets = _in_bytes(op, weights * factors[:, None], byte_rows), means @ weights
@@ -234,7 +234,7 @@ def _in_smoothed_rows(op: Contraction, weights: Array, ranges: ChannelRanges, by
 
 
 def _in_smoothed_pictures(op: Conv, weights: Array, ranges: ChannelRanges, byte_rows: DType) -> _Multiply:
-    """The same without the means, which a window's padding would not have."""
+    """Quantize a convolution like `_in_smoothed_rows`, but without the means, which its padding would not have."""
     grouped = weights.reshape(op.groups, len(weights) // op.groups, weights.shape[1], -1)
     factors = _smoothing(np.maximum(ranges.highs, -ranges.lows), np.abs(grouped).max(axis=(1, 3)).ravel())
     multiply = _in_bytes(op, (grouped * factors.reshape(op.groups, 1, -1, 1)).reshape(weights.shape), byte_rows)

@@ -31,7 +31,7 @@ class Quantized:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeights:
-    """The same as arrays, all in the shape of the weights."""
+    """Constant `Quantized` weights, as arrays that all have the shape of the weights."""
 
     codes: Array
     zeros: Array
@@ -39,9 +39,9 @@ class QuantizedWeights:
 
 
 def quantized_rows(x: Value) -> Quantized | None:
-    """Builds the codes in the shape of x, if views lie between them."""
-    core, views = _behind_views(x)
-    found = _quantized(core)
+    """Find the codes behind a product's input, and build them in its shape if views lie between."""
+    source, views = _behind_views(x)
+    found = _quantized(source)
     if not found or not views:
         return found
     if any(parameter.type.size != 1 for parameter in found.parameters):
@@ -53,8 +53,8 @@ def quantized_rows(x: Value) -> Quantized | None:
 
 
 def quantized_weights(weights: Value) -> QuantizedWeights | None:
-    core, views = _behind_views(weights)
-    if not (found := _quantized(core)) or not _is_static(weights):
+    source, views = _behind_views(weights)
+    if not (found := _quantized(source)) or not _is_static(weights):
         return None
     codes = _evaluate(found.codes)
     zeros = np.zeros((), I16) if found.zero is None else _evaluate(found.zero).astype(I16)
@@ -66,18 +66,19 @@ def half_weights(weights: Value) -> Array | None:
     """Weights that are stored in 16-bit floats, whether or not the model widens them."""
     if (array := array_of(weights)) is not None:
         return array if array.dtype in HALVES else None
-    core, views = _behind_views(weights)
-    if core.dtype not in HALVES or weights.dtype not in (core.dtype, F32) or not _is_static(weights):
+    source, views = _behind_views(weights)
+    if source.dtype not in HALVES or weights.dtype not in (source.dtype, F32) or not _is_static(weights):
         return None
-    return np.ascontiguousarray(_viewed(_evaluate(core), views))
+    return np.ascontiguousarray(_viewed(_evaluate(source), views))
 
 
 def _behind_views(x: Value) -> tuple[Value, list[Op]]:
-    """Also skips a cast between floats that gives the type of x: it widens, or it rounds no more than the product."""
+    """Skip views, and list them. A cast between floats to the type of x goes too: the product rounds as much."""
     views: list[Op] = []
     dtype = x.dtype
     while x.op and (isinstance(x.op, _VIEWS) or _is_float_cast(x, dtype)):
-        views[:0] = [x.op] * isinstance(x.op, _VIEWS)
+        if isinstance(x.op, _VIEWS):
+            views.insert(0, x.op)
         x = x.operands[0]
     return x, views
 
@@ -111,7 +112,7 @@ def _centered(x: Value) -> Quantized | None:
 
 
 def _before_casts(x: Value) -> Value:
-    """These types hold every difference of two bytes, so the casts change nothing if that is what x turns out to be."""
+    """Skip casts to types that hold every difference of two bytes, and so change nothing if x is one."""
     while isinstance(x.op, Cast) and x.dtype in (I32, *FLOATS):
         x = x.operands[0]
     return x

@@ -49,7 +49,7 @@ def use_stored_types(graph: Graph, products: FastProducts) -> Graph:
 
 
 def half_product(op: Contraction, x: Value, weights: Array, products: FastProducts) -> Value:
-    """In float32. The rows keep the type of the weights only where the device multiplies that."""
+    """Multiply by halves, and sum in float32. The rows stay halves only where the device multiplies those."""
     rows = x if x.dtype == weights.dtype and x.dtype in products.halves else cast(x, F32)
     return op.summing_in(F32)(rows, constant(weights))
 
@@ -119,7 +119,7 @@ def _span(stored: QuantizedWeights) -> int:
 
 
 def _in_blocks(stored: QuantizedWeights) -> _Multiply | None:
-    """The blocks are read off the figures, since formats spell them in many ways. A short last one is filled up."""
+    """Make a `BlockMatMul`, whose blocks are read off the figures, since formats spell them in many ways."""
     depth = len(stored.codes)
     changes = ((stored.zeros[1:] != stored.zeros[:-1]) | (stored.scales[1:] != stored.scales[:-1])).any(axis=1)
     block = int(np.gcd.reduce(np.flatnonzero(changes) + 1)) if changes.any() else depth + depth % 2

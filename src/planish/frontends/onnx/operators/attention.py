@@ -37,7 +37,7 @@ from planish.ops.folding import constant
 
 
 def swap_heads(x: Value) -> Value:
-    """Between [batch, tokens, heads, width] and the [batch, heads, tokens, width] of caches."""
+    """Transpose between [batch, tokens, heads, width] and the [batch, heads, tokens, width] of caches."""
     expect(x.rank == 4, f"expected the axes batch, heads, tokens and width, but got {x.type}")
     return transpose(x, (0, 2, 1, 3))
 
@@ -67,13 +67,13 @@ def per_batch(name: str, x: Value, batch: Dim) -> Value:
 
 
 def window(queries: Dim, keys: Dim, offset: Operand, left: int, right: int) -> list[Value]:
-    """Query i stands at key i + offset, and sees so many keys to each side of it. A negative reach has no limit."""
+    """Flag the keys within reach of query i, which stands at key i + offset. A negative reach has no limit."""
     at, key = iota(queries, 1) + offset, iota(keys)
     return [*([key >= at - left] if left >= 0 else []), *([key <= at + right] if right >= 0 else [])]
 
 
 def padded_mask(mask: Value, keys: Dim) -> Value:
-    """The keys beyond a mask's end are hidden."""
+    """Lengthen a mask to all keys, and hide those beyond its end."""
     expect(mask.rank > 0, "a mask must have an axis for the keys")
     require(keys - mask.shape[-1], "the mask {} is too long for {} keys", mask.shape, keys)
     hidden = constant(False if mask.dtype == BOOL else -math.inf, mask.dtype)

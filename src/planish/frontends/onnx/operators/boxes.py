@@ -9,7 +9,7 @@ from planish.frontends.onnx.operators.common import shaped
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, clip, expect_choice, integer, pick, scalar, widen
 from planish.frontends.shared.picking import true_positions
-from planish.frontends.shared.sampling import Tap, neighbours, weighted_pixels
+from planish.frontends.shared.sampling import Tap, neighbors, weighted_pixels
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
@@ -71,7 +71,7 @@ def non_max_suppression(
 
 
 def _survivors(corners: Value, ranking: Value, most: Dim, threshold: Value) -> Value:
-    """Each box in turn is compared with those kept so far, so the work ends as soon as there are enough."""
+    """Keep each box in turn that overlaps none of those kept so far, and stop as soon as there are enough."""
     (count,) = ranking.shape
 
     def consider(turn: Dim, _: Value, kept: Value, kept_corners: Value) -> Sequence[Value]:
@@ -99,7 +99,7 @@ def _overlap(a: Value, b: Value, threshold: Value) -> Value:
 
 
 def _pool_regions(x: Value, images: Value, boxes: Value, pool: Callable[[Value, Sequence[Value]], Value]) -> Value:
-    """`pool` gets an image as [height, width, channels] and a box as [top, left, bottom, right]."""
+    """Call `pool` for each region, on an image of [height, width, channels] and [top, left, bottom, right]."""
     expect_dtype(FLOATS, x.type, boxes.type)
     expect(x.rank == 4, f"the input must have 4 axes, but is {x.type}")
     count = images.type.size
@@ -150,7 +150,7 @@ _register_roi_align(16, "half_pixel")
 def _aligned(
     image: Value, starts: Sequence[Value], spans: Sequence[Value], shape: Ints, ratio: int, combiner: Combiner
 ) -> Value:
-    """As in onnxruntime and ONNX's tests, "max" takes the greatest weighted pixel, not the greatest sample."""
+    """Pool one region of RoiAlign. As in onnxruntime, "max" takes the greatest weighted pixel, and not sample."""
     axes = []
     samples: Dim = 1
     for axis, (start, span, bins, length) in enumerate(zip(starts, spans, shape, image.shape)):
@@ -160,7 +160,7 @@ def _aligned(
         outer, inner = (cast(index, step.dtype) for index in (iota(bins, 3 - axis), iota(each, 1 - axis)))
         at = start + outer * step + (inner + 0.5) * step / each
         inside = reshape((at >= -1) & (at <= length), (*at.shape, 1))
-        taps = neighbours(clip(at, 0, length - 1), "linear")
+        taps = neighbors(clip(at, 0, length - 1), "linear")
         axes.append([Tap(tap.index, reshape(tap.weight, inside.shape), inside) for tap in taps])
         samples = samples * each
     pixels = weighted_pixels(lambda *at: widen(gather(image, 0, *at, clamps=True)), axes)

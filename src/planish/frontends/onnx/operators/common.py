@@ -12,7 +12,7 @@ MICROSOFT = "com.microsoft"  # onnxruntime's own domain
 
 
 def fixed_integers(name: str, x: Value | Ints) -> list[int]:
-    """Axes and the like, which are attributes in old opsets and operands in new ones."""
+    """Read constant integers such as axes, which are attributes in old opsets and operands in new ones."""
     if not isinstance(x, Value):
         return list(x)
     expect(x.dtype in INTEGERS, f"{name} must hold integers, but is {x.type}")
@@ -28,14 +28,14 @@ def fixed_axis(axis: Value, rank: int) -> int:
 
 
 def distinct_axes(axes: Value | Ints | None, rank: int) -> list[int]:
-    """Counted from the front. None stands for all."""
+    """Read axes that must differ, and count them from the front. None stands for all."""
     found = list(range(rank)) if axes is None else [axis_of(axis, rank) for axis in fixed_integers("axes", axes)]
     expect(len(set(found)) == len(found), f"the axes {found} are not distinct")
     return found
 
 
 def rows_of(table: Value, numbers: Value) -> Value:
-    """For ids and positions, of which a negative one does not count from the end."""
+    """Look up ids or positions, of which a negative one does not count from the end."""
     return gather(table, 0, numbers, wraps=False)
 
 

@@ -42,7 +42,7 @@ def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tu
 
 @onnx_op("Loop", tensors_only=False)
 def loop(trips: Item | None = None, condition: Item | None = None, *first: Item, body: Subgraph) -> tuple[Item, ...]:
-    """The body's condition counts even where the node has none of its own, as in onnxruntime and ONNX's reference."""
+    """Convert a Loop. As in onnxruntime, the body's condition counts even where the node has none of its own."""
     limit = SIZE_LIMIT if trips is None else integer("the trip count", as_tensor("the trip count", trips))
     limit = dims.clamp(limit, 0, SIZE_LIMIT)
     allowed = constant(True) if condition is None else _flag(condition)
@@ -125,7 +125,7 @@ def scan_8(
     num_scan_inputs: int,
     directions: Ints | None = None,
 ) -> tuple[Value, ...]:
-    """Every operand begins with a batch axis. What lies past a row's own length is zero."""
+    """Convert the first Scan, whose operands begin with a batch axis. What lies past a row's own length is zero."""
     count = _state_count(operands, num_scan_inputs)
     batch = _common_length(operands if sequence_lens is None else [*operands, sequence_lens], 0)
     longest = _common_length(operands[count:], 1)

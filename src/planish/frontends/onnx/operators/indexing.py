@@ -41,7 +41,7 @@ onnx_op("GatherElements")(gather_elements)
 
 
 def _coordinates(indices: Value) -> list[Value]:
-    """The last axis of the indices holds one coordinate for each indexed axis."""
+    """Split indices along their last axis, which holds one coordinate for each indexed axis."""
     expect_rank("the indices", indices, 1)
     depth = indices.shape[-1]
     if not isinstance(depth, int):

@@ -34,7 +34,7 @@ _LEAST = float(ml_dtypes.finfo(F32).min)
 
 
 def _refuse(**features: object) -> None:
-    """Each of these operands must be absent, and each of these attributes 0."""
+    """Refuse each of these operands that is present, and each of these attributes that is not 0."""
     for name, value in features.items():
         if value is not None and value != 0:
             raise UnsupportedError(f"{name} is not supported")
@@ -48,7 +48,7 @@ def _pieces(x: Value, widths: list[Dim]) -> list[Value]:
 
 
 def _visible_keys(mask: Value, batch: Dim, keys: Dim) -> Value:
-    """A mask has flags for keys, or for queries and keys; or it lists the ends of the keys, then maybe their starts."""
+    """Flag the keys from a mask of keys, or of queries and keys, or from a list of their ends and maybe starts."""
     if mask.rank in (2, 3):
         return reshape(mask > 0, (mask.shape[0], 1, *[1] * (3 - mask.rank), *mask.shape[1:]))
     if mask.rank != 1:
@@ -66,7 +66,7 @@ def _visible_keys(mask: Value, batch: Dim, keys: Dim) -> Value:
 def _masked(
     q: Value, k: Value, v: Value, scale: float, mask: Value | None, penalty: float, bias: Value | None, causal: int
 ) -> Attending:
-    """A masked key only has the penalty added to its score, and a key in the future the least float.
+    """Attend with the penalty added to a masked key's score, and the least float to that of a key in the future.
 
     So a query of padding, whose past is masked throughout, weighs its future. It stays finite, and so do the real
     tokens of the next layer, whose weight of 0 for it would not cancel a NaN.
@@ -195,7 +195,7 @@ def group_query_attention(
     smooth_softmax: int = 0,
     softcap: float = 0.0,
 ) -> tuple[Value, ...]:
-    """Each member of the batch has a past of its own length, at the start of a cache that may have room to spare."""
+    """Attend where each member of the batch has its own length of past, in a cache that may have room to spare."""
     _refuse(k_scale=k_scale, v_scale=v_scale, q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
     _refuse(query_seqlens=query_seqlens, qk_output=qk_output)
     expect((key is None) == (value is None), "keys and values must be given together")

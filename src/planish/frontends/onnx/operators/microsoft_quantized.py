@@ -87,7 +87,7 @@ def _register_unary(name: str, function: Callable[..., Value]) -> None:
 
 
 def _softmax(x: Value, *, opset: int, axis: int = -1) -> Value:
-    """The default axis is the last even in those opsets in which Softmax has another."""
+    """Convert QLinearSoftmax, whose default axis is the last even in opsets in which Softmax has another."""
     return softmax(x, axis_of(axis, x.rank)) if opset >= 13 else over_later_axes(softmax, x, axis)
 
 
@@ -111,7 +111,7 @@ def _average_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    """Unlike AveragePool, where it counts the padding it also counts what a window hangs over beyond that."""
+    """Convert QLinearAveragePool. Where it counts the padding, it also counts what a window hangs over beyond that."""
 
     def pool(x: Value) -> Value:
         if count_include_pad:
@@ -170,7 +170,7 @@ def q_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    """The bias counts in the product's own steps. Without a scale of its own, the result is float32."""
+    """Convert QGemm. The bias counts in the product's own steps, and without a scale the result is float32."""
     expect(a.rank == b.rank == 2, f"the factors must be matrices, but are {a.type} and {b.type}")
     a, b = (move_axis(x, 0, 1) if turns else x for x, turns in [(a, transA), (b, transB)])
     sums = mat_mul_integer(a, b, scalar("the first zero point", a_zero_point), b_zero_point)

@@ -64,7 +64,7 @@ def decoded(x: Value) -> Value:
 
 
 def _integer_codes(x: Value, dtype: DType) -> Value:
-    """Numbers out of range wrap, as in ONNX's tests. The specification leaves that open for floats."""
+    """Encode narrow integers. Those out of range wrap, as in ONNX's tests; the specification is silent for floats."""
     return cast(cast(x, I64), U8) & int(2 ** ml_dtypes.iinfo(dtype).bits - 1)
 
 
@@ -73,7 +73,7 @@ def _code(number: float, dtype: DType) -> int:
 
 
 def _float_codes(x: Value, dtype: DType, saturate: bool) -> Value:
-    """Round to nearest, with ties to even."""
+    """Encode narrow floats, rounding to nearest with ties to even."""
     wide, narrow = np.finfo(x.dtype), ml_dtypes.finfo(dtype)
     as_bits = Bitcast(I64 if x.dtype == F64 else I32)
     magnitude = apply("min", apply("abs", x), 2 * float(narrow.max))
@@ -93,7 +93,7 @@ def _float_codes(x: Value, dtype: DType, saturate: bool) -> Value:
 
 
 def _power_codes(x: Value, saturate: bool, round_mode: str) -> Value:
-    """Code c means 2 ** (c - 127), and 255 means NaN. The sign is dropped."""
+    """Encode powers of two: c means 2 ** (c - 127), and 255 means NaN. The sign is dropped."""
     double, limits = np.finfo(F64), ml_dtypes.finfo(_POWER_OF_TWO)
     carries = {"up": 2**double.nmant - 1, "nearest": 2 ** (double.nmant - 1), "down": 0}
     expect_choice("round_mode", round_mode, carries)

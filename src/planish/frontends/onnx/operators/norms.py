@@ -33,8 +33,8 @@ def layer_normalization(
     y = affine(Normalize(axis, epsilon)(x), scale, b)
     if outputs == 1:
         return (y,)
-    centre, variance = moments(x, range(axis, x.rank))
-    return y, cast(centre, dtype_of(stash_type)), cast(1 / apply("sqrt", variance + epsilon), dtype_of(stash_type))
+    center, variance = moments(x, range(axis, x.rank))
+    return y, cast(center, dtype_of(stash_type)), cast(1 / apply("sqrt", variance + epsilon), dtype_of(stash_type))
 
 
 @onnx_op("RMSNormalization")
@@ -51,7 +51,7 @@ def instance_normalization(x: Value, scale: Value, b: Value, *, epsilon: float =
 
 @onnx_op("GroupNormalization", since=18)
 def group_normalization_18(x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5) -> Value:
-    """The scale and the bias have one element for each group."""
+    """Convert the first GroupNormalization, whose scale and bias have one element for each group."""
     y = normalized_groups(x, num_groups, epsilon)
     return reshape(affine(y, per_channel("the scale", scale, y), per_channel("the bias", bias, y)), x.shape)
 
@@ -83,23 +83,23 @@ def batch_normalization(
         raise UnsupportedError("statistics are computed only with training_mode=1", "Export in evaluation mode.")
     wide = widen(reshape(x, (*x.shape, 1)) if x.rank == 1 else x)
     named = {"the scale": scale, "the bias": b, "the mean": input_mean, "the variance": input_var}
-    gain, bias, centre, variance = (
+    gain, bias, center, variance = (
         cast(per_channel(name, value, wide) if spatial else value, wide.dtype) for name, value in named.items()
     )
     running = []
     if training_mode:
         observed = moments(wide, [0, *range(2, wide.rank)])
-        for old, new, like in zip((centre, variance), observed, (input_mean, input_var)):
+        for old, new, like in zip((center, variance), observed, (input_mean, input_var)):
             running.append(reshape(cast(old * momentum + new * (1 - momentum), like.dtype), like.shape))
-        centre, variance = observed
+        center, variance = observed
     gain = gain / apply("sqrt", variance + epsilon)
-    return reshape(cast(affine(wide, gain, bias - centre * gain), x.dtype), x.shape), *running
+    return reshape(cast(affine(wide, gain, bias - center * gain), x.dtype), x.shape), *running
 
 
 @onnx_op("MeanVarianceNormalization")
 def mean_variance_normalization(x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
-    centre, variance = moments(x, distinct_axes(axes or None, x.rank))
-    return cast((widen(x) - centre) / (apply("sqrt", variance) + epsilon), x.dtype)
+    center, variance = moments(x, distinct_axes(axes or None, x.rank))
+    return cast((widen(x) - center) / (apply("sqrt", variance) + epsilon), x.dtype)
 
 
 @onnx_op("LpNormalization")

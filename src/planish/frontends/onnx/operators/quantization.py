@@ -22,7 +22,7 @@ _QUANTIZED = (I8, U8, I16, U16, I32, *NARROW_INTEGERS, *NARROW_FLOATS)
 
 
 def _quantized(steps: Value, zero: Value | None, dtype: DType, saturate: bool = True) -> Value:
-    """`steps` is the real number over the scale."""
+    """Round to codes, where `steps` is the real number over the scale."""
     expect(dtype in _QUANTIZED, f"cannot quantise to {dtype}")
     if dtype not in NARROW_FLOATS:
         steps = apply("round", steps)
@@ -33,8 +33,8 @@ def _quantized(steps: Value, zero: Value | None, dtype: DType, saturate: bool = 
     return convert(steps, dtype, saturate)
 
 
-def _centred(x: Value, zero: Value | None) -> Value:
-    """Without its zero point, in int32 or float32."""
+def _centered(x: Value, zero: Value | None) -> Value:
+    """Subtract the zero point, in int32 or float32."""
     expect_dtype(_QUANTIZED, x.type, *([] if zero is None else [zero.type]))
     dtype = F32 if x.dtype in NARROW_FLOATS else I32
     if zero is None:
@@ -54,7 +54,7 @@ def _per_axis(parameter: Value, x: Value, axis: int) -> Value:
 
 
 def _aligned(x: Value, scale: Value, zero: Value | None, axis: int, block: int) -> tuple[Value, Value, Value | None]:
-    """The three in shapes that broadcast. Where blocks divide their axis evenly, it is split in two."""
+    """Shape a tensor and its parameters to broadcast. Where blocks divide their axis evenly, it is split in two."""
     expect(block >= 0, f"block_size must not be negative, but is {block}")
     if not block or scale.type.size == 1:
         return x, _per_axis(scale, x, axis), None if zero is None else _per_axis(zero, x, axis)
@@ -117,11 +117,11 @@ def dequantize_linear(
     expect(dtype in FLOATS, f"cannot dequantise to {dtype}")
     blocks, scale, zero = _aligned(x, x_scale, x_zero_point, axis, block_size)
     working = F64 if dtype == F64 else F32
-    return reshape(cast(cast(_centred(blocks, zero), working) * convert(scale, working), dtype), x.shape)
+    return reshape(cast(cast(_centered(blocks, zero), working) * convert(scale, working), dtype), x.shape)
 
 
 def _extreme(combiner: Combiner, x: Value) -> Value:
-    """Of all elements and 0. Rows go first, since one reduction is one thread's work."""
+    """The least or greatest of all elements and 0. Rows go first, since one reduction is one thread's work."""
     rows = reduce(combiner, x, [-1]) if x.rank > 1 else x
     return apply(combiner, reduce(combiner, rows, range(x.rank), keep_axes=False), 0)
 
@@ -145,8 +145,8 @@ def _per_line(parameter: Value, factor: Value, axis: int) -> Value:
 
 @onnx_op("MatMulInteger")
 def mat_mul_integer(a: Value, b: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None) -> Value:
-    a = _centred(a, None if a_zero_point is None else _per_line(a_zero_point, a, -2))
-    b = _centred(b, None if b_zero_point is None else _per_line(b_zero_point, b, -1))
+    a = _centered(a, None if a_zero_point is None else _per_line(a_zero_point, a, -2))
+    b = _centered(b, None if b_zero_point is None else _per_line(b_zero_point, b, -1))
     return mat_mul(a, b) if a.dtype == b.dtype else mat_mul(cast(a, F32), cast(b, F32))
 
 
@@ -177,9 +177,9 @@ def q_linear_mat_mul(
 def conv_integer(
     x: Value, w: Value, x_zero_point: Value | None = None, w_zero_point: Value | None = None, **attributes: Any
 ) -> Value:
-    """Padding stands for the zero point, so that goes first."""
-    x = _centred(x, None if x_zero_point is None else scalar("the input's zero point", x_zero_point))
-    w = _centred(w, None if w_zero_point is None else _per_axis(w_zero_point, w, 0))
+    """Convolve codes. Padding stands for the zero point, so that is subtracted first."""
+    x = _centered(x, None if x_zero_point is None else scalar("the input's zero point", x_zero_point))
+    w = _centered(w, None if w_zero_point is None else _per_axis(w_zero_point, w, 0))
     return conv(x, w, **attributes)
 
 

@@ -78,7 +78,7 @@ Design: TypeAlias = Callable[[_Cell], tuple[Value | None, Callable[..., list[Val
 
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
-    """Alphas and betas are handed out in order to the functions that take one."""
+    """Look up the named functions. Alphas and betas are handed out in order to those that take one."""
     supplies = {"alpha": iter(alphas), "beta": iter(betas)}
 
     def bound(name: str) -> Activation:
@@ -138,7 +138,7 @@ def _recur(
 
 
 def _checked_lengths(lengths: Value, batch: Dim, steps: Dim) -> Value:
-    """As a column."""
+    """Check the rows' lengths, and give them as a column."""
     expect(lengths.dtype in INTEGERS, f"sequence_lens must hold integers, but is {lengths.type}")
     lengths = cast(shaped("sequence_lens", lengths, batch), I64)
     least, most = (dims_of(reduce(combiner, lengths, [0]))[0] for combiner in ("min", "max"))
@@ -197,7 +197,7 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> tuple[Value, ...]:
-    """The gates are update, reset and candidate."""
+    """Convert a GRU, whose gates are update, reset and candidate."""
 
     def reset_after(cell: _Cell) -> tuple[Value | None, Callable[..., list[Value]]]:
         def step(fed: Value, h: Value) -> list[Value]:
@@ -239,7 +239,7 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> tuple[Value, ...]:
-    """The gates are input, output, forget and candidate. The first three may peep at the cell's memory."""
+    """Convert an LSTM, whose gates are input, output, forget and candidate. The first three may peep at the cell."""
 
     def design(cell: _Cell) -> tuple[Value | None, Callable[..., list[Value]]]:
         peepholes = None if p is None else widen(pick(shaped("P", p, w.shape[0], 3 * cell.hidden), 0, cell.direction))

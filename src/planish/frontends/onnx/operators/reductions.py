@@ -104,7 +104,7 @@ def softmax(x: Value, axis: int) -> Value:
 
 
 def over_later_axes(function: Callable[[Value, int], Value], x: Value, axis: int) -> Value:
-    """Before opset 13, the softmaxes work on the given axis and all later ones together."""
+    """Apply a softmax as before opset 13: to the given axis and all later ones together."""
     axis = axis_of(axis, x.rank)
     return reshape(function(reshape(x, (*x.shape[:axis], dims.product(x.shape[axis:]))), axis), x.shape)
 

@@ -88,7 +88,7 @@ def _entries(name: str, x: Value, count: int) -> list[Value]:
 
 
 def _by_scales(x: Value, axes: Ints, scales: Value) -> list[AxisResize]:
-    """In float32, where a scale of 0.7 takes 10 to 7 as its author meant; exactly, it falls just short."""
+    """Scale the sizes in float32, where 0.7 takes 10 to 7 as its author meant; exactly, it falls just short."""
     resizes = []
     for axis, scale in zip(axes, _entries("scales", cast(scales, F32), len(axes))):
         valid = (scale > 0) & (scale < float("inf"))
@@ -119,7 +119,7 @@ def _by_sizes(x: Value, axes: Ints, wanted: Value, policy: str) -> list[AxisResi
 
 
 def _ratio(size: Dim, length: Dim) -> tuple[Value, Value]:
-    """As a fraction, so that a position which falls exactly on or between two samples is computed exactly."""
+    """The scale as a fraction, so that a position which falls on or between two samples is computed exactly."""
     if isinstance(factor := dims.exact_quotient(size, length), int):
         size, length = factor, 1
     return as_value(size, F64), as_value(length, F64)

@@ -170,7 +170,7 @@ def _joined_stack(stack: Value, axis: int) -> Value:
 
 
 def _joined_in_loop(pieces: Cut | Flat, like: Value, axis: int, new_axis: int) -> Value:
-    """The pieces are appended along a first axis, which a loop does in place."""
+    """Concatenate pieces by appending them along a first axis, which a loop does in place."""
 
     def turned(x: Value) -> Value:
         return with_axis(x, 0) if new_axis else move_axis(x, axis, 0)

@@ -29,7 +29,7 @@ def reshape_(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
 
 
 def _copying_zero(size: Dim, axis: int, source: Shape) -> Dim:
-    """A 0 stands for the input's size on the same axis."""
+    """Resolve a size of Reshape, where a 0 stands for the input's size on the same axis."""
     if isinstance(size, int):
         expect(size != 0 or axis < len(source), f"the shape has a 0 on axis {axis}, which the input {source} lacks")
         return size or source[axis]

@@ -140,7 +140,7 @@ def _bluestein(x: _Complex) -> _Complex:
 
 
 def _transform(x: _Complex) -> _Complex:
-    """Along the last axis."""
+    """Take the Fourier transform along the last axis."""
     shape = x.real.shape
     require(shape[-1] - 1, "a Fourier transform needs a length of at least 1, not {}", shape[-1])
     rows, radices = x.map(lambda part: reshape(part, (dims.product(shape[:-1]), shape[-1]))), _radices(shape[-1])
@@ -148,7 +148,7 @@ def _transform(x: _Complex) -> _Complex:
 
 
 def _resized(x: Value, length: Dim) -> Value:
-    """The last axis, cut or filled up with zeros."""
+    """Cut the last axis, or fill it up with zeros."""
     kept = sliced(x, -1, 0, dims.minimum(x.shape[-1], length))
     missing = dims.maximum(length - x.shape[-1], 0)
     whole = concat([kept, broadcast(constant(0, x.dtype), (*x.shape[:-1], missing))], -1) if missing != 0 else kept
