@@ -10,10 +10,9 @@ from typing import Any
 from planish import pipeline
 from planish.backends.device import Device
 from planish.codegen import Build
-from planish.errors import InputError
 from planish.frontends.models import import_model, is_pytorch
-from planish.interface.feeds import arrays_for, bind_sizes
-from planish.interface.parcels import pack_feed
+from planish.interface.feeds import bind_sizes, within
+from planish.interface.flattening import flatten
 from planish.interface.ragged import Ragged
 from planish.ir import records
 from planish.ir.dims import Symbol
@@ -34,7 +33,7 @@ def build_model(
     draft: Draft,
     timing_cache: str | os.PathLike[str] | None,
 ) -> Executable:
-    """Add code for each device to a draft, as it would get it alone. Gives the first one's."""
+    """Add code for each device to a draft, as it would get it alone. Give the first one's."""
     _log.info("Reading the model")
     options = draft.options
     graph, feeds = import_model(model, samples, options.shapes, options.dims, options.fallback)
@@ -54,28 +53,28 @@ def rebuild(draft: Draft, target: str | None, device: Device, first: bool = Fals
     saved = draft.graph(target)
     options = replace(draft.options, tune="off" if draft.options.tune == "off" else "quick")
     graph = restrict_plugins(saved.graph, None, device.kind)
-    build = Build(graph, device, options, dict(saved.usual_sizes), accuracy=saved.accuracy)
+    build = Build(graph, device, options, dict(graph.interface.usual_sizes), accuracy=saved.accuracy)
     return add(pipeline.run(build, start="tune"), draft, first)
 
 
 def add(build: Build, draft: Draft, first: bool) -> Executable:
+    """Add a finished build to a draft, and give its executable."""
     assert build.executable
-    draft.add(SavedGraph(build.graph, tuple(build.usual_sizes.items()), build.accuracy), build.executable, first)
-    return build.executable
+    interface = replace(build.graph.interface, usual_sizes=tuple(build.usual_sizes.items()))
+    executable = replace(build.executable, interface=interface)
+    draft.add(SavedGraph(build.graph, build.accuracy), executable, first)
+    return executable
 
 
 def _usual_sizes(graph: Graph, samples: Sequence[Mapping[str, Any]], options: BuildOptions) -> dict[Symbol, int]:
-    """The usual value that `dims` gives for a symbol, or else its median over the samples."""
+    """Find each symbol's usual value: what `dims` says, or else its median over the samples."""
     inputs = [(name, value.type) for name, value in zip(graph.input_names, graph.inputs)]
     seen = []
     for number, sample in enumerate(samples):
         if isinstance(sample, Mapping) and Ragged in map(type, sample.values()):
             continue  # it has no one size
-        try:
-            arrays = pack_feed(graph.convention.inputs, sample) if graph.convention else arrays_for(inputs, sample)
-            seen.append(bind_sizes(inputs, [array.shape for array in arrays]))
-        except InputError as error:
-            raise InputError(f"in samples[{number}], {error.message}", error.hint) from None
+        with within(f"samples[{number}]"):
+            seen.append(bind_sizes(inputs, [array.shape for array in flatten(graph.interface, sample)]))
     usual = {}
     for symbol in sorted(records.symbols_in(tuple(inputs)), key=str):
         if options.dims and symbol.name in options.dims:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from planish.backends.device import Device
+from planish.interface.runnable import Runnable
 from planish.ir.dims import Symbol
 from planish.ir.dumps import dump, dumping
 from planish.ir.graph import Graph, Node
@@ -17,7 +18,6 @@ from planish.lowering.candidates import Candidate
 from planish.options import BuildOptions
 from planish.passes.configuring import configure_plugins
 from planish.runtime.executable import Executable
-from planish.runtime.runnable import Runnable
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Trial(Runnable):
     def __init__(self, build: Build) -> None:
         executable = generate(build)
         self.runner, self.steps = build.device.start(executable), executable.steps
-        super().__init__(executable, self.runner)
+        super().__init__(executable.interface, self.runner.run, self.runner.accept)
 
     def seconds(self, arrays: list[Array], conversions: bool) -> float:
         """The time of one run with cold weights, with or without the loops that convert between layouts."""

@@ -87,7 +87,7 @@ def start(draft: Draft, device: Device, executable: Executable) -> Engine:
     runner = device.start(executable) if device.runs_here else None
     # Of a file with targets of both kinds, `load` takes the CPU's. A pickle stays on the kind that it ran on.
     unpickle = partial(_unpickle, device="cuda") if runner and device.kind == "cuda" else _unpickle
-    return Engine(executable, runner, draft.finish(executable, runner), _complete, unpickle)
+    return Engine(executable, device, runner, draft.finish(executable, runner), _complete, unpickle)
 
 
 def _sweep(draft: Draft) -> None:

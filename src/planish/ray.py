@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from planish.backends.cpu.runtime.driver import Driver
 from planish.compat.columns import Columns
 from planish.compiler import load
 from planish.engine import Engine
@@ -55,7 +54,7 @@ class Predictor:
         return self._columns.run(batch)
 
     def __getstate__(self) -> dict[str, Any]:
-        """An engine travels as an array of bytes, which Ray does not copy, and which costs nothing until it is used."""
+        """Send an engine as an array of bytes, which Ray does not copy, and which costs nothing until it is used."""
         source = np.frombuffer(pickle.dumps(self._source), U8) if isinstance(self._source, Engine) else self._source
         return {**vars(self), "_source": source, "_columns": None}
 
@@ -63,14 +62,14 @@ class Predictor:
         if isinstance(self._source, str | os.PathLike):
             return Columns(load(self._source, threads))
         engine = self._source if isinstance(self._source, Engine) else pickle.loads(self._source.data)
-        if threads and isinstance(engine._runner, Driver):
+        if threads and engine.threads:
             # Unpickling gave it the whole machine's. Loading it again would keep its weights twice.
-            engine._runner.use_threads(threads)
+            engine.threads = threads
         return Columns(engine)
 
 
 def _threads_of_worker() -> int | None:
-    """The whole CPUs that Ray has set aside for this process, and at least one. None if it is no worker."""
+    """Count the whole CPUs that Ray has set aside for this process: at least one, or None if it is no worker."""
     ray = sys.modules.get("ray")
     if ray is None or not ray.is_initialized() or (context := ray.get_runtime_context()).worker.mode != ray.WORKER_MODE:
         return None

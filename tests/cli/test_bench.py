@@ -16,7 +16,6 @@ from onnx import TensorProto, helper
 from planish import PlanishError
 from planish.cli.contenders import starter
 from planish.cli.made_inputs import make_feed
-from planish.cli.ports import convention_of
 from planish.cli.timing import Timing, race, relative_error
 from planish.frontends.models import import_model
 from planish.frontends.onnx import import_onnx
@@ -31,7 +30,7 @@ def row(text, name):
 
 def made(shapes=(), dims=(), **options):
     saved = EngineFile.open("engine").graph()
-    return make_feed(saved.graph, dict(saved.usual_sizes), dict(shapes), dict(dims), **options)
+    return make_feed(saved.graph, dict(saved.graph.interface.usual_sizes), dict(shapes), dict(dims), **options)
 
 
 def save_lookup(path, rows=3):
@@ -92,11 +91,11 @@ def test_torch_runs_the_twin_of_an_onnx_file():
     linear = torch.nn.Linear(4, 3, bias=False)
     linear.weight.data = torch.from_numpy(WEIGHTS.T.copy())
     torch.export.save(torch.export.export(linear, (torch.from_numpy(X),)), "twin.pt2")
-    run = starter("torch", Path("twin.pt2"), 1, {"x": X}, convention_of(import_onnx("model.onnx")))
+    run = starter("torch", Path("twin.pt2"), 1, {"x": X}, import_onnx("model.onnx").interface.signature)
     threads = torch.get_num_threads()
     np.testing.assert_array_equal(run()({"x": X})["y"], X @ WEIGHTS)
     torch.set_num_threads(threads)
-    twin = convention_of(import_model("twin.pt2", None, None, None, True)[0])
+    twin = import_model("twin.pt2", None, None, None, True)[0].interface.signature
     run = starter("onnxruntime", Path("model.onnx"), 1, {"input": X}, twin)
     np.testing.assert_array_equal(run()({"input": X})["output"], X @ WEIGHTS)
 

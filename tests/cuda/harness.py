@@ -6,10 +6,10 @@ from engines import assert_close, feed_of, graph_of
 from planish.backends.choosing import find_device
 from planish.backends.cuda.plan import GpuPlan
 from planish.codegen import Build, generate
+from planish.interface.runnable import Runnable
 from planish.ir.variants import Layout, Variant
 from planish.ops import WindowAxis
 from planish.ops.interpreter import interpret
-from planish.runtime.runnable import Runnable
 
 
 def executable_of(graph, device, tactic=0, tf32=False):
@@ -39,7 +39,7 @@ class Built(Runnable):
         device = find_device("cuda", None, 1)
         self.graph, self.executable = graph, executable_of(graph, device, tactic, tf32)
         self.runner, self.steps = device.start(self.executable), self.executable.steps
-        super().__init__(self.executable, self.runner)
+        super().__init__(self.executable.interface, self.runner.run, self.runner.accept)
 
     @property
     def context(self):

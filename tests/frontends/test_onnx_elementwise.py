@@ -70,6 +70,6 @@ def test_no_formula_grows_with_the_number_of_unnamed_batches():
 
     graph = import_onnx(chain(40))
     assert max(len(dims.symbols(node.op.condition)) for node in graph.nodes if isinstance(node.op, Check)) <= 8
-    (batch, _) = graph.convention.outputs[0].shape
+    (batch, _) = graph.interface.outputs[0].shape
     assert batch == f"broadcast({', '.join(sorted(f'x{i}_0' for i in range(40)))})"
     check(chain(9), [(1, 2)] * 8 + [(3, 2)], [(0, 2), (1, 2), (0, 2)] * 3)

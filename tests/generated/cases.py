@@ -172,7 +172,8 @@ def _without_idle_inputs(graph, keeps_first):
     """A move draws more than it uses. A symbol whose input is gone gets one of its own."""
     read = {*graph.inputs[:keeps_first], *graph.outputs, *(x for node in graph.nodes for x in node.reads())}
     inputs, graph.inputs = graph.inputs, [x for x in graph.inputs if x in read]
-    graph.input_names = [f"x{inputs.index(x)}" for x in graph.inputs]
+    ports = tuple(port for port, x in zip(graph.interface.input_ports, inputs) if x in read)
+    graph.interface = replace(graph.interface, input_ports=ports, input_tensors=tuple(port.name for port in ports))
     nodes = list(graph.walk())
     used = records.symbols_in(tuple((node.op, *(y.type for y in node.outputs)) for node in nodes))
     bound = {*dims.symbols(*sizes_of(graph.inputs)), *(symbol for node in nodes for symbol in node.op.binds)}

@@ -100,7 +100,7 @@ def test_the_text_of_a_swept_graph_with_regions(graph):
         (lambda graph, then: graph.nodes.reverse(), "before it is made"),
         (lambda graph, then: graph.add_output("z", then.outputs[0]), "never made"),
         (lambda graph, then: graph.add_output("z", Value(TensorType(F32, ()))), "never made"),
-        (lambda graph, then: graph.output_names.clear(), "one name each"),
+        (lambda graph, then: graph.outputs.clear(), "one name each"),
         (lambda graph, then: setattr(graph.nodes[0].output, "type", TensorType(F32, (N, 5))), "shape rule"),
         (lambda graph, then: Iota(Symbol("m").dim)(), "unbound"),
     ],

@@ -34,7 +34,7 @@ def executable_of(
         layout=FrameLayout.of(graph, program),
         inputs=tuple(zip(graph.input_names, (value.type for value in graph.inputs))),
         outputs=tuple(zip(graph.output_names, (value.type for value in graph.outputs))),
-        convention=graph.convention,
+        interface=graph.interface,
         weights=tuple(program.weights),
         checks=tuple(checks),
         faults=tuple(faults),

@@ -20,10 +20,11 @@ import numpy as np
 
 from planish.cli.destinations import Destination
 from planish.cli.models import declared_shapes
-from planish.cli.ports import AnyPort, value_text
+from planish.cli.ports import value_text
 from planish.compat.columns import WIDER
 from planish.errors import InputError, PlanishError
 from planish.interface.feeds import as_array
+from planish.ir.interface import Port
 from planish.ir.types import BF16, STRING, Array
 
 Feed: TypeAlias = Mapping[str, Any]
@@ -65,10 +66,10 @@ def files_of(*options: Sequence[str] | None) -> list[Path]:
     return [Path(place) for place in places if os.path.exists(place)]
 
 
-def typed_feed(inputs: Sequence[AnyPort], feed: Feed) -> dict[str, Any]:
+def typed_feed(inputs: Sequence[Port], feed: Feed) -> dict[str, Any]:
     """A feed that an engine has accepted, in the very types that other runtimes insist on."""
 
-    def typed(port: AnyPort, given: Any) -> Any:
+    def typed(port: Port, given: Any) -> Any:
         if given is None:
             return None
         if port.kind == "sequence":

@@ -14,7 +14,7 @@ from planish.cli.models import declared_shapes, is_engine, is_pytorch
 from planish.cli.timing import Arrays, Runner, import_quietly
 from planish.compiler import load
 from planish.errors import PlanishError
-from planish.ir.convention import Convention, Leaf, Nest, Tree, default_signature
+from planish.ir.pytree import Signature, leaf_names
 
 # By the name of the package that each needs.
 RIVALS = ("onnxruntime", "openvino", "torch")
@@ -83,17 +83,6 @@ def start_torch(model: Path, threads: int, outputs: Sequence[str | None]) -> Run
     return run
 
 
-def result_names(convention: Convention) -> list[str | None]:
-    """The output in each place of what the source returns, or None where that is a constant."""
-
-    def leaves(tree: Tree) -> list[str | None]:
-        if isinstance(tree, Nest):
-            return [name for item in tree.items for name in leaves(item)]
-        return [tree.name if isinstance(tree, Leaf) else None]
-
-    return leaves((convention.signature or default_signature(convention.inputs, convention.outputs)).result)
-
-
 def find_rivals(lists: Iterable[str], models: Sequence[Path]) -> dict[str, Path]:
     """Each with the first of the models that it can read."""
     rivals = {}
@@ -110,9 +99,9 @@ def find_rivals(lists: Iterable[str], models: Sequence[Path]) -> dict[str, Path]
     return rivals
 
 
-def starter(rival: str, model: Path, threads: int, feed: Arrays, convention: Convention) -> Callable[[], Runner]:
-    outputs, renamed = result_names(convention), {name: name for name in feed}
-    is_twin = rival != "torch" and convention.signature is not None and convention.signature.from_torch
+def starter(rival: str, model: Path, threads: int, feed: Arrays, signature: Signature) -> Callable[[], Runner]:
+    outputs, renamed = list(leaf_names(signature.result)), {name: name for name in feed}
+    is_twin = rival != "torch" and signature.from_torch
     if is_twin and set(theirs := declared_shapes(model)) != set(feed):
         renamed = dict(zip(feed, theirs))
     shapes = {renamed[name]: feed[name].shape for name in renamed}

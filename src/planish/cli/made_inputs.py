@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from planish import ops
-from planish.cli.padding import unpadding_of
-from planish.cli.ports import is_numeric_tensor, refuse, users_ports
+from planish.cli.ports import is_numeric_tensor, refuse
 from planish.errors import InputError
 from planish.frontends.input_shapes import DimsOption, ShapesOption
 from planish.ir import dims as algebra
@@ -25,7 +24,7 @@ def make_feed(
     graph: Graph, usual: Mapping[Symbol, int], shapes: ShapesOption, dims: DimsOption, varied: bool = False
 ) -> dict[str, Array]:
     """Floats are positive, so that they have a logarithm. `varied` gives them both signs, and a free batch two rows."""
-    ports = users_ports(graph)[0]
+    ports = graph.interface.inputs
     refuse("cannot make up", [port for port in ports if not is_numeric_tensor(port)], [], "Give it with --input.")
     sizes = made_sizes(graph, usual, shapes, dims, 2 if varied else 1)
     inputs, limits = dict(zip(graph.input_names, graph.inputs)), _index_limits(graph)
@@ -56,7 +55,7 @@ def made_sizes(
         for axis, dim in enumerate(type.shape)
         if isinstance(symbol := as_atom(dim), Symbol)
     ]
-    _expect_known("--shapes", shapes, "inputs", [port.name for port in users_ports(graph)[0]])
+    _expect_known("--shapes", shapes, "inputs", [port.name for port in graph.interface.inputs])
     _expect_known("--dims", dims, "named dimensions", list({symbol.name: 0 for _, _, symbol in axes}))
     for name, shape in shapes.items():
         if name in types and len(shape) != types[name].rank:
@@ -90,11 +89,11 @@ def _masks(graph: Graph, limits: Mapping[Value, Sequence[Dim]]) -> set[str]:
         origins.update(dict.fromkeys(node.outputs, set().union(*(origins.get(x, ()) for x in node.inputs))))
         if isinstance(node.op, ops.Attention):
             deciding.update(*(origins.get(x, ()) for x in node.inputs[3:]))
-    unpadding = unpadding_of(graph)
+    mask = graph.interface.mask
     return {
         name
         for name, x in zip(graph.input_names, graph.inputs)
-        if (unpadding and name == unpadding.mask)
+        if (mask and name == mask.name)
         or x.dtype == BOOL
         or "mask" in name.lower()
         or (x in deciding and x.dtype in INTEGERS and not limits[x])

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from planish.cli.ports import users_ports
 from planish.cli.terminal import is_verbose, log
 from planish.errors import ModelError, PlanishError
-from planish.serialization.engine_file import EngineFile, release
+from planish.serialization.engine_file import EngineFile
 
 # No protobuf message of ONNX begins as a zip does.
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -45,14 +44,14 @@ def is_pytorch(path: Path) -> bool:
 def declared_shapes(path: Path) -> dict[str, Sequence[int | str | None] | None]:
     """Of the inputs of a model or an engine, without a build. None stands for a size or a rank that is not stated."""
     if is_engine(path):
-        file = EngineFile.open(path)
-        owner = file.executable(file.targets[0]) if file.release == release() else file.graph().graph
-        return {parcel.name: parcel.shape for parcel in users_ports(owner)[0]}
+        return {
+            port.name: None if port.dims is None else port.shape for port in EngineFile.open(path).interface().inputs
+        }
     if is_pytorch(path):
         from planish.frontends.models import import_model
 
         with warnings.catch_warnings(action="ignore"):  # the build repeats them
-            return {each.name: each.shape for each in users_ports(import_model(path, None, None, None, True)[0])[0]}
+            return {each.name: each.shape for each in import_model(path, None, None, None, True)[0].interface.inputs}
     from planish.frontends.onnx.declarations import declared
     from planish.frontends.onnx.reading import ModelFile
     from planish.frontends.onnx.scope import inputs_of

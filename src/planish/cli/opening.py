@@ -12,16 +12,12 @@ from planish.cli.arrays import Feed, typed_feed
 from planish.cli.building import Building, open_engine, without
 from planish.cli.made_inputs import MISFIT_HINT, make_feed
 from planish.cli.models import declared_shapes, is_engine
-from planish.cli.ports import convention_of
 from planish.cli.terminal import log
 from planish.engine import Engine
 from planish.errors import InputError
 from planish.ir import records
-from planish.ir.convention import Convention
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
-from planish.options import BuildOptions
-from planish.serialization.engine_file import EngineFile, SavedGraph
 
 
 @dataclass(frozen=True)
@@ -32,30 +28,14 @@ class Opened:
     fixed: Mapping[str, Sequence[int | str]]  # the shapes that a model was built with
 
     @cached_property
-    def convention(self) -> Convention:
-        """Not from the graph, which may need the module of a plugin that the code can do without."""
-        file = EngineFile.open(self.file)
-        return convention_of(file.executable(file.targets[0]))
-
-    @cached_property
-    def _stored(self) -> SavedGraph:
-        return EngineFile.open(self.file).graph()
-
-    @property
-    def options(self) -> BuildOptions:
-        return self.engine._file.options
-
-    @property
     def graph(self) -> Graph:
-        return self._stored.graph
-
-    @property
-    def usual_sizes(self) -> Mapping[Symbol, int]:
-        return dict(self._stored.usual_sizes)
+        return self.engine.graph
 
     def made_feed(self, building: Building, varied: bool = False) -> Feed:
         shapes, dims = building.sizes()
-        return make_feed(self.graph, {**self.usual_sizes, **self._tied_sizes}, shapes, dims, varied)
+        return make_feed(
+            self.graph, {**dict(self.engine.interface.usual_sizes), **self._tied_sizes}, shapes, dims, varied
+        )
 
     @cached_property
     def _tied_sizes(self) -> dict[Symbol, int]:
@@ -68,12 +48,12 @@ class Opened:
         sizes = {own: size for own, size in given if isinstance(size, int)}
         return {symbol: sizes[symbol.name] for symbol in free if symbol.name in sizes}
 
-    def tried_feed(self, building: Building, given: Feed | None, state: Feed | None = None) -> Feed:
+    def tried_feed(self, building: Building, given: Feed | None) -> Feed:
         """One that the engine has taken, and that has exactly its types."""
         log.info("Trying the inputs")
         feed = self.made_feed(building) if given is None else given
         try:
-            self.engine.run({**(state or {}), **feed})
+            self.engine.runnable.run(feed)
         except InputError as error:
             if given is not None:
                 raise

@@ -1,21 +1,15 @@
 """What the command says and does about padding."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from planish.cli.models import is_engine
-from planish.engine import Port
-from planish.ir.convention import Unpadding
-from planish.ir.graph import Graph
+from planish.ir.interface import Interface, Port, with_role
 from planish.ir.types import FLOATS
-
-
-def unpadding_of(graph: Graph) -> Unpadding | None:
-    return graph.convention.unpadding if graph.convention else None
 
 
 def unused_mask(model: Path, options: Mapping[str, Any], inputs: Sequence[Port]) -> str | None:
@@ -35,13 +29,17 @@ def unused_mask(model: Path, options: Mapping[str, Any], inputs: Sequence[Port])
         return would_gain(optimize(import_model(model, None, options.get("shapes"), options.get("dims"), True)[0]))
 
 
-def without_padding(outputs: Mapping[str, Any], unpadding: Unpadding | None, feed: Mapping[str, Any]) -> dict[str, Any]:
-    """With zeros at the padding, where an engine that was built with --ragged owes no result."""
-    cleared = dict(outputs)
-    if unpadding:
-        padding = np.asarray(feed[unpadding.mask]) == 0
-        for name in outputs.keys() & unpadding.outputs:
-            if np.shape(outputs[name])[:2] == padding.shape:
-                cleared[name] = np.array(outputs[name])
-                cleared[name][padding] = 0
+def without_padding(outputs: Mapping[str, Any], interface: Interface, feed: Mapping[str, Any]) -> dict[str, Any]:
+    """Put zeros at the padding, where an engine that was built with `ragged=` owes no result."""
+    tokens = [port.name for port in with_role(interface.outputs, "tokens")]
+    return zeroed(outputs, tokens, feed[interface.mask.name]) if interface.mask else dict(outputs)
+
+
+def zeroed(outputs: Mapping[str, Any], names: Iterable[str], mask: Any) -> dict[str, Any]:
+    """Put zeros where the mask has them, into those of the named outputs that begin with its shape."""
+    cleared, padding = dict(outputs), np.asarray(mask) == 0
+    for name in outputs.keys() & names:
+        if isinstance(outputs[name], np.ndarray) and outputs[name].shape[:2] == padding.shape:
+            cleared[name] = np.array(outputs[name])
+            cleared[name][padding] = 0
     return cleared

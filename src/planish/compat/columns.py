@@ -1,17 +1,17 @@
 """An engine as a function from columns to columns, in which no row's result depends on the batch that it came in."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from planish.engine import Engine, Port
+from planish.engine import Engine
 from planish.errors import InputError, UnsupportedError
-from planish.interface.feeds import memory_for
+from planish.interface.batches import run_rows
+from planish.interface.feeds import memory_for, within
 from planish.interface.lists import expect_even, fitted, is_plain, plain_array
 from planish.interface.ragged import Ragged
+from planish.ir.interface import Port
 from planish.ir.types import (
     BF16,
     F32,
@@ -35,17 +35,17 @@ WIDER = {BF16: F32, **dict.fromkeys(NARROW_FLOATS, F32), **dict.fromkeys(NARROW_
 
 class Columns:
     def __init__(self, engine: Engine) -> None:
-        if engine._state:
+        if engine.interface.initial_state:
             raise UnsupportedError(
                 "this engine keeps state between runs, so its results would depend on which worker gets which rows."
             )
         for port in [*engine.outputs, *(port for port in engine.inputs if not port.optional)]:
             _expect_tensor(port, may_be_absent=False)
-        self.engine, self._unpadding = engine, engine._convention.unpadding
+        self.engine, self._mask, self._tokens = engine, engine.interface.mask, engine.interface.token_inputs
 
     @memory_for("this batch")
     def run(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """The columns that are no inputs, and then one for each output."""
+        """Give the columns that are no inputs, and then one for each output."""
         if not isinstance(batch, Mapping):
             hint = 'Leave batch_format at "numpy".'
             raise InputError(f"a batch is a dict from names to columns, not a {type(batch).__name__}.", hint)
@@ -66,84 +66,50 @@ class Columns:
 
     def _results(self, columns: Mapping[str, Rows], ports: Sequence[Port], count: int) -> Mapping[str, Rows | Ragged]:
         # A row lacks its input's batch axis, unless the input has none.
-        stacked = [port for port in ports if np.ndim(columns[port.name][0]) == len(port.shape) - 1]
-        batch_sizes = {port.shape[0] for port in stacked}
-        at_once = (
-            0 < len(stacked) == len(ports)
-            and all(isinstance(size, str) for size in batch_sizes)
-            and all(_has_batch_axis(port, batch_sizes) for port in self.engine.outputs)
-        )
-        if at_once and (feed := self._one_feed(columns)):
+        stacked = {port.name: port for port in ports if np.ndim(columns[port.name][0]) == len(port.shape) - 1}
+        sizes = {port.shape[0] for port in stacked.values()}
+        batched = [port.name for port in self.engine.outputs if _has_a_row_each(port, sizes)]
+        is_free = all(isinstance(size, str) for size in sizes)
+        has_batch = 0 < len(stacked) == len(ports) and len(batched) == len(self.engine.outputs)
+        if is_free and has_batch and (feed := self._one_feed(columns)):
             return self.engine.run(feed)
-        return self._row_by_row(columns, count, stacked, batch_sizes)
+        return run_rows(self.engine.run, self.engine.interface, columns, count, stacked, batched)
 
     def _fed(self, batch: Mapping[str, Any]) -> list[Port]:
-        """The inputs that have a column."""
-        mask = self._unpadding.mask if self._unpadding and self._unpadding.inputs else None
+        """List the inputs that have a column."""
         for port in self.engine.inputs:
             if port.name in batch:
                 _expect_tensor(port, may_be_absent=True)
-            elif not port.optional and port.name != mask:
+            elif not port.optional and not (port is self._mask and self._tokens):
                 hint = f"The columns are: {', '.join(map(repr, batch))}."
                 raise InputError(f"there is no column for the input {port.name!r}.", hint)
         return [port for port in self.engine.inputs if port.name in batch]
 
     def _one_feed(self, columns: Mapping[str, Rows]) -> dict[str, Any] | None:
-        """None if the rows are uneven in a way that one run cannot take."""
+        """Make one feed of all rows, unless they are uneven in a way that one run cannot take."""
         feed: dict[str, Any] = dict(columns)
-        if self._unpadding and (tokens := self._unpadding.inputs):
-            mask = feed.get(self._unpadding.mask)
+        if self._mask and (tokens := self._tokens):
+            mask = feed.get(self._mask.name)
             lengths = [len(row) for row in feed[tokens[0]]]
             has_no_padding = mask is None or (
                 [len(row) for row in mask] == lengths and all((row == 1).all() for row in mask)
             )
             if has_no_padding:
-                feed.pop(self._unpadding.mask, None)
+                feed.pop(self._mask.name, None)
                 feed.update({name: Ragged(feed[name]) for name in tokens})
         is_uneven = (isinstance(x, list) or (isinstance(x, Ragged) and None in x.shape[2:]) for x in feed.values())
         return None if any(is_uneven) else feed
 
-    def _row_by_row(
-        self, columns: Mapping[str, Rows], count: int, stacked: Sequence[Port], batch_sizes: set[int | str]
-    ) -> dict[str, Rows]:
-        results: dict[str, list[Array]] = {port.name: [] for port in self.engine.outputs}
-        is_batched = {port.name: _has_batch_axis(port, batch_sizes) for port in self.engine.outputs}
-        for i in range(count):
-            feed = {name: rows[i] if isinstance(rows, list) else rows[i, ...] for name, rows in columns.items()}
-            feed.update({port.name: feed[port.name][None] for port in stacked})
-            if self._unpadding and self._unpadding.mask not in feed:
-                mask = next(port for port in self.engine.inputs if port.name == self._unpadding.mask)
-                feed[mask.name] = np.ones(feed[self._unpadding.inputs[0]].shape[:2], mask.dtype)
-            with _in_row(i):
-                outputs = self.engine.run(feed)
-            for name, output in outputs.items():
-                results[name].append(output.reshape(output.shape[1:]) if is_batched[name] else output)
-        return dict(results)
-
-
-@contextmanager
-def _in_row(number: int) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"in row {number} of the batch, {error.message}", error.hint) from None
-
 
 def _expect_tensor(port: Port, may_be_absent: bool) -> None:
-    if port.kind != "tensor" or port.shape == ("...",) or (port.optional and not may_be_absent):
+    if port.kind != "tensor" or port.dims is None or (port.optional and not may_be_absent):
         raise UnsupportedError(f"{port.name!r} is a sequence or an optional, which has no form as a column.")
 
 
-def _has_batch_axis(port: Port, batch_sizes: set[int | str]) -> bool:
-    """Whether its first size, and no other, is the batch's. Where inputs name that differently, it is a broadcast."""
-
-    def names(size: int | str) -> set[int | str]:
-        return (
-            {size} if isinstance(size, int) or size in batch_sizes else {*re.split(r"broadcast\(|, |\)", size)} - {""}
-        )
-
-    later = (names(size) for size in port.shape[1:] if isinstance(size, str))
-    return bool(port.shape) and names(port.shape[0]) <= batch_sizes and all(map(batch_sizes.isdisjoint, later))
+def _has_a_row_each(port: Port, sizes: set[int | str]) -> bool:
+    """Tell whether an output's first size, and no other, is that of the batch, which the inputs call by these names."""
+    axis = port.batch_axis
+    return axis is not None and sizes.issuperset(axis.sizes) and sizes.isdisjoint(axis.inner)
 
 
 def _length(name: str, column: Any) -> int:
@@ -153,12 +119,12 @@ def _length(name: str, column: Any) -> int:
 
 
 def _rows(port: Port, column: Any) -> Rows:
-    """A column with at least one row, in the input's own type."""
+    """Convert a column with at least one row to the input's own type."""
     if isinstance(column, np.ndarray) and column.dtype != object:
         return _converted(port, column)
     rows = []
     for i, row in enumerate(column):
-        with _in_row(i):
+        with within(f"row {i} of the batch"):
             rows.append(_converted(port, _dense(port, row)))
     if len(ranks := {row.ndim for row in rows}) > 1:
         raise InputError(f"the rows of column {port.name!r} differ in their numbers of axes: {sorted(ranks)}.")
@@ -166,7 +132,7 @@ def _rows(port: Port, column: Any) -> Rows:
 
 
 def _dense(port: Port, row: Any) -> Array:
-    """Arrow's lists of lists come as arrays of arrays."""
+    """Make one array of a row. Arrow's lists of lists come as arrays of arrays."""
 
     def nested(item: Any) -> Any:
         if item is None:
@@ -190,7 +156,7 @@ def _dense(port: Port, row: Any) -> Array:
 
 
 def _converted(port: Port, array: Array) -> Array:
-    """A column's width is seldom anyone's choice, as Python's numbers become 64 bits. So only its kind must fit."""
+    """Convert numbers of the right kind. Their width is seldom anyone's choice, as Python's become 64 bits."""
     wanted: DType = port.dtype
     if array.dtype == wanted or (wanted == STRING and array.dtype.kind == "U"):
         return array.astype(wanted, copy=False)
@@ -213,7 +179,7 @@ def _no_rows(port: Port) -> Array:
 
 
 def _column(given: Rows | Ragged) -> Array | list[Any]:
-    """Uneven rows become an array of arrays, which Ray stores as tensors of variable shape."""
+    """Make an output's column. Uneven rows become an array of arrays, which Ray stores as variable tensors."""
     rows = given if isinstance(given, np.ndarray) else _stacked(list(given))
     dtype = rows.dtype if isinstance(rows, np.ndarray) else rows[0].dtype
     if dtype == STRING and len(rows) and np.ndim(rows[0]):  # Ray would pickle a tensor of texts

@@ -5,11 +5,11 @@ AOTAutograd removes a graph's side effects, so an engine sees a pure function.
 
 from __future__ import annotations
 
-import inspect
 import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -27,20 +27,20 @@ from planish.frontends.torch.decompositions import decompositions, keeping_whole
 from planish.frontends.torch.memory import read_by_offset
 from planish.frontends.torch.operators.layouts import base_of, dense_order
 from planish.frontends.torch.program import Program
-from planish.ir.convention import Leaf, Nest, Signature
-from planish.options import thread_count
+from planish.ir.pytree import Container, Leaf, Signature
+from planish.options import BuildOptions, thread_count
 
-# These describe a whole model's inputs, and torch.compile hands over pieces of one.
-_NOT_FOR_PIECES = "model", "samples", "shapes", "dims", "ragged", "target"
+# The others describe a whole model's inputs, and torch.compile hands over pieces of one.
+_OPTIONS = [field.name for field in fields(BuildOptions) if field.name not in ("shapes", "dims", "ragged")]
+_OPTIONS += ["device", "threads", "timing_cache", "freezing"]
 _WRITES = torch.ops.aten.copy_.default, torch.ops.aten.set_.source_Tensor
 
 
 def backend(module: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
     """`options` are keywords of `planish.compile`, and `freezing`, whose default is Inductor's."""
     options = {"freezing": torch._inductor.config.freezing, **(options or {})}
-    allowed = [name for name in (*inspect.signature(compile).parameters, "freezing") if name not in _NOT_FOR_PIECES]
-    if unknown := [name for name in options if name not in allowed]:
-        raise PlanishError(f"torch.compile cannot pass the option {unknown[0]!r}.", f"The options are: {allowed}.")
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise PlanishError(f"torch.compile cannot pass the option {unknown[0]!r}.", f"The options are: {_OPTIONS}.")
     if not isinstance(options["freezing"], bool):
         raise PlanishError(f"freezing must be True or False, not {options['freezing']!r}.")
     if _needs_gradients(module, examples):
@@ -153,7 +153,7 @@ class _Piece:
             {names[i]: names[i] for i in inputs},
             {name: constants.tensors.get(i, args[i]) for i, name in enumerate(names) if i not in inputs},
             outputs,
-            Signature(parameters, len(inputs), (), Nest("list", results), from_torch=True),
+            Signature(parameters, len(inputs), (), Container("list", results), from_torch=True),
         )
         if reason := outputs and self._options.get("fallback", True) and _beyond_engines(program):
             _leave_to_pytorch(reason, self._options)

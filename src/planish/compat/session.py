@@ -13,12 +13,12 @@ import onnx
 from planish.compat.foreign_options import is_foreign, read_session_options, refuse_adapters
 from planish.compat.session_options import ExecutionMode, GraphOptimizationLevel, SessionOptions, apply_options
 from planish.compat.variants import Variants
-from planish.engine import Port
 from planish.errors import InputError, PlanishError
 from planish.frontends.input_shapes import Size
 from planish.frontends.onnx.declarations import Declared, declared
 from planish.frontends.onnx.reading import ModelFile, ModelSource
 from planish.frontends.onnx.scope import initializers_of
+from planish.ir.interface import Port
 
 __all__ = ["ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "SessionOptions", "get_available_providers"]
 

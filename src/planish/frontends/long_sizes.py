@@ -4,12 +4,11 @@ An operator that uses its operand's size twice doubles the formula, so a chain o
 One that broadcasts adds its operand's size to the formula, and a check of the whole.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import reduce
 
 from planish.ir import dims
-from planish.ir.convention import shown
-from planish.ir.dims import Dim, Shape
+from planish.ir.dims import Dim
 from planish.ir.graph import Graph, Value, builder
 from planish.ops import Bind
 from planish.ops.build import GraphBuilder, sliced
@@ -23,7 +22,7 @@ _MOST_BROADCAST = 6
 
 def with_short_sizes(x: Value) -> Value:
     for axis, size in enumerate(x.shape):
-        if dims.complexity(size) > _LONGEST or len(list(_broadcast_sizes(size, {}))) > _MOST_BROADCAST:
+        if dims.complexity(size) > _LONGEST or len(dims.broadcast_sides(size)) > _MOST_BROADCAST:
             require(dims.SIZE_LIMIT - size, "the size {} is too large", size)
             active = builder()
             assert isinstance(active, GraphBuilder)
@@ -37,33 +36,13 @@ def chained(combine: Callable[[Value, Value], Value], *operands: Value) -> Value
     return reduce(lambda a, b: with_short_sizes(combine(a, b)), operands)
 
 
-def spelled_out(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, tuple[int | str, ...]]:
-    """The shapes as users see them, with a broadcast that has a symbol in terms of the inputs' own sizes again."""
+def broadcast_formulas(graph: Graph) -> dict[Dim, Dim]:
+    """Find the broadcast that each such symbol stands for, so that ports can show it in the inputs' own sizes."""
     read = (node for node in graph.nodes if isinstance(node.op, Bind))
-    formulas = {
+    return {
         symbol.dim: formula
         for node in read
         if (elements := elements_of(node.inputs[0])) is not None
         for symbol, formula in zip(node.op.binds, elements.flat)
         if dims.is_broadcast(formula)
     }
-
-    def text(size: Dim) -> int | str:
-        if list(_broadcast_sizes(size, {})) == (parts := list(_broadcast_sizes(size, formulas))):
-            return shown(size)
-        return f"broadcast({', '.join(sorted(str(shown(part)) for part in parts))})"
-
-    return {name: tuple(map(text, shape)) for name, shape in shapes.items()}
-
-
-def _broadcast_sizes(size: Dim, formulas: Mapping[Dim, Dim]) -> Iterator[Dim]:
-    """Those that the size is a broadcast of, or else the size itself."""
-    pending, seen = [size], {size}
-    while pending:
-        size = pending.pop()
-        match dims.as_atom(formulas.get(size, size)):
-            case dims.Call("broadcast", left, right):
-                pending += [side for side in (left, right) if side not in seen]
-                seen |= {left, right}
-            case _:
-                yield size

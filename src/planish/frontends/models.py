@@ -15,7 +15,7 @@ from planish.ir.graph import Graph
 def import_model(
     model: Any, samples: Sequence[Any] | None, shapes: ShapesOption | None, dims: DimsOption | None, fallback: bool
 ) -> tuple[Graph, list[Mapping[str, Any]]]:
-    """Also gives the samples as feeds."""
+    """Read a model as a graph, and its samples as feeds."""
     if not isinstance(samples, list | tuple | None):
         hint = "Pass samples=[feed], where a feed is a dict from input names to arrays."
         raise InputError(f"samples is a list of feeds, not a {type(samples).__name__}.", hint)
@@ -27,7 +27,7 @@ def import_model(
         from planish.frontends.onnx import import_onnx
 
         graph = import_onnx(model, shapes, dims)
-    return graph, feeds_of(graph.convention, samples or ())
+    return graph, feeds_of(graph.interface, samples or ())
 
 
 def is_pytorch(model: Any) -> bool:

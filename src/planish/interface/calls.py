@@ -3,8 +3,6 @@
 PyTorch is never imported here. Whoever passes a tensor has done that already.
 """
 
-import collections
-import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -13,13 +11,17 @@ from typing import Any
 import numpy as np
 
 from planish.errors import InputError
-from planish.interface.arguments import Feed, arguments_in, check_editable, edit, given_inputs, origin_of, registered
+from planish.interface.arguments import Feed, arguments_in, check_editable, edit, given_inputs
+from planish.interface.feeds import within
+from planish.interface.pytrees import filled
 from planish.interface.ragged import Ragged
-from planish.ir.convention import Convention, Leaf, MemoryLayout, Nest, Signature, Tree
+from planish.ir.interface import Interface
+from planish.ir.pytree import MemoryLayout, Signature
 from planish.ir.tensors import dense_strides
 
 
 def call(run: Callable[[Feed], Feed], signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run a call's arguments as a feed, do to them what the source would, and give what it would return."""
     given = given_inputs(signature, args, kwargs)
     kinds = _Kinds()
     feed = {name: kinds.inward(item) for name, item in given.items()}
@@ -37,24 +39,21 @@ def call(run: Callable[[Feed], Feed], signature: Signature, args: Sequence[Any],
         _write(given[name], outputs[output])
         outputs[output] = given[name]
     if edits:
-        edit(arguments, signature.removes, [(path, _built(tree, outputs)) for path, tree in signature.assigns])
-    return _built(signature.result, outputs)
+        edit(arguments, signature.removes, [(path, filled(tree, outputs)) for path, tree in signature.assigns])
+    return filled(signature.result, outputs)
 
 
-def feeds_of(convention: Convention | None, samples: Sequence[Any]) -> list[Mapping[str, Any]]:
-    """The samples of a model with a signature are calls, or feeds for `run`. As feeds of its graph, they have state."""
-    if not convention or not convention.signature:
+def feeds_of(interface: Interface, samples: Sequence[Any]) -> list[Mapping[str, Any]]:
+    """Make feeds of samples, on the host. Where the source is a function, a sample may be a call's arguments."""
+    if not (signature := interface.source_signature):
         return list(samples)
-    state = {each.input: each.initial.array for each in convention.state}
-    names = {parcel.name for parcel in convention.inputs} - set(state)
     feeds: list[Mapping[str, Any]] = []
     for number, sample in enumerate(samples):
         args, kwargs = arguments_in(sample)
-        try:
-            given = kwargs if set(kwargs) == names and not args else given_inputs(convention.signature, args, kwargs)
-        except InputError as error:
-            raise InputError(f"in samples[{number}], {error.message}", error.hint) from None
-        feeds.append(state | {name: _Kinds().inward(item) for name, item in given.items()})
+        is_feed = kwargs.keys() == {port.name for port in interface.inputs} and not args
+        with within(f"samples[{number}]"):
+            given = kwargs if is_feed else given_inputs(signature, args, kwargs)
+        feeds.append({name: host_array(_Kinds().inward(item)) for name, item in given.items()})
     return feeds
 
 
@@ -93,7 +92,7 @@ class _Kinds:
         return item
 
     def _as_nested(self, batch: Ragged) -> Any:
-        """Jagged tensors can be combined only if they share their offsets, so a result takes the input's if it can."""
+        """Make a nested tensor, if possible with the input's own offsets, without which two cannot be combined."""
         torch, given = sys.modules["torch"], self.nested
         if given is None or given.layout != torch.jagged:
             return batch.to_torch(layout=None if given is None else given.layout)
@@ -140,7 +139,7 @@ def _check_writable(name: str, given: Feed, feed: Feed) -> None:
 
 
 def _check_layout(layout: MemoryLayout, given: Any) -> None:
-    """A run sees only values, so what the model reads of an input's memory holds only for the traced layout."""
+    """Refuse a layout other than the traced one, where the model looks at it. A run sees only values."""
     if isinstance(given, np.ndarray):
         strides, offset = tuple(stride // given.itemsize for stride in given.strides), 0
     elif is_tensor(given) and not given.is_nested and given.layout == sys.modules["torch"].strided:
@@ -172,34 +171,3 @@ def _write(target: Any, value: Any) -> None:
             target.copy_(value)
     else:
         target[...] = host_array(value)
-
-
-def _built(tree: Tree, outputs: Feed) -> Any:
-    if isinstance(tree, Leaf):
-        output = outputs[tree.name]
-        return output.tolist() if tree.number else output
-    if not isinstance(tree, Nest):
-        return tree
-    items = [_built(item, outputs) for item in tree.items]
-    if tree.origin and (node := registered(tree.origin)):
-        return node.unflatten_fn(items, json.loads(tree.context))
-    if tree.kind == "dict":
-        return dict(zip(tree.keys, items))
-    if tree.keys:
-        return tuple.__new__(_named_tuple(tree), items)
-    return items if tree.kind == "list" else tuple(items)
-
-
-def _named_tuple(nest: Nest) -> Any:
-    """The program's own class, which is only looked up: none of its code runs. Else one with the same fields."""
-    for kind in reversed(tuple.__subclasses__()):
-        if vars(kind).get("_fields") == nest.keys:
-            for candidate in (kind, *kind.__subclasses__()):
-                if origin_of(candidate) == nest.origin:
-                    return candidate
-    return _plain_named_tuple(nest.keys)
-
-
-@cache
-def _plain_named_tuple(keys: tuple[str, ...]) -> Any:
-    return collections.namedtuple("Outputs", keys, rename=True)

@@ -1,7 +1,7 @@
 """Checking a feed against an engine's inputs, before native code sees any of it."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -11,6 +11,7 @@ from planish.errors import InputError, PlanishError
 from planish.interface.lists import expect_even, is_plain, plain_array
 from planish.ir import dims
 from planish.ir.dims import Symbol
+from planish.ir.interface import Port
 from planish.ir.types import BOOL, INTEGERS, STRING, Array, DType, TensorType
 
 Inputs = Sequence[tuple[str, TensorType]]
@@ -18,24 +19,40 @@ Inputs = Sequence[tuple[str, TensorType]]
 Accept = Callable[[str, DType, Any], Array]
 
 
-def check_names(inputs: Sequence[tuple[str, object]], feed: Mapping[str, Any]) -> None:
-    """Each name comes with a description of its type."""
-    if not isinstance(feed, (dict, Mapping)):
-        raise InputError(f"a feed is a dict from input names to arrays, not a {type(feed).__name__}.", _listed(inputs))
-    if len(feed) != len(inputs) or not all(name in feed for name, _ in inputs):
-        names = [name for name, _ in inputs]
-        problems = [f"input {name!r} is missing" for name in names if name not in feed]
-        problems += [f"there is no input {name!r}" for name in feed if name not in names]
-        raise InputError("; ".join(problems) + ".", _listed(inputs))
+def check_names(ports: Sequence[Port], feed: Mapping[str, Any], also: Collection[str] = ()) -> None:
+    """Refuse a feed that lacks a port which is not optional, or has a name that is neither a port's nor in `also`."""
+    if not isinstance(feed, Mapping):
+        raise InputError(f"a feed is a dict from input names to arrays, not a {type(feed).__name__}.", _listed(ports))
+    names = {port.name for port in ports}
+    problems = [f"input {port.name!r} is missing" for port in ports if port.name not in feed and not port.optional]
+    problems += [f"there is no input {name!r}" for name in feed if name not in names and name not in also]
+    if problems:
+        raise InputError("; ".join(problems) + ".", _listed(ports))
 
 
-def _listed(inputs: Sequence[tuple[str, object]]) -> str:
-    return f"The inputs are: {', '.join(f'{name!r} {wanted}' for name, wanted in inputs) or 'none'}."
+def _listed(ports: Sequence[Port]) -> str:
+    return f"The inputs are: {', '.join(f'{port.name!r} {described(port)}' for port in ports) or 'none'}."
+
+
+def described(port: Port) -> str:
+    """Say what a port takes, in Python's terms."""
+    words = ["optional"] if port.optional else []
+    words += ["list of"] if port.kind == "sequence" else []
+    return " ".join([*words, f"{port.dtype.name}[{', '.join(map(str, port.shape))}]"])
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    """Say in which part of the data a refusal arises, as in "row 3 of the batch"."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"in {place}, {error.message}", error.hint) from None
 
 
 @contextmanager
 def memory_for(what: str) -> Iterator[None]:
-    """A view can stand for more elements than any memory holds, and then a copy of it fails."""
+    """Report a copy that fails, as when a view stands for more elements than any memory holds."""
     try:
         yield
     except (MemoryError, ValueError) as error:
@@ -45,6 +62,7 @@ def memory_for(what: str) -> Iterator[None]:
 
 
 def as_array(name: str, dtype: DType, given: Any) -> Array:
+    """Make a contiguous, aligned array of what was given for an input."""
     is_ready = type(given) is np.ndarray and given.dtype == dtype and given.flags.c_contiguous and given.flags.aligned
     if is_ready and dtype != STRING:
         return cast(Array, given)
@@ -67,7 +85,7 @@ def _texts(what: str, dtype: DType, given: Any) -> Array:
 
 
 def _same_kind(what: str, dtype: DType, given: Any) -> Array:
-    """What has a type of its own must have the model's, or one of narrower integers."""
+    """Check that what has a type of its own has the model's, or one of narrower integers."""
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -77,18 +95,13 @@ def _same_kind(what: str, dtype: DType, given: Any) -> Array:
         return array
     if array.dtype.kind in "US":
         raise InputError(f"{what} holds text, but the model takes {dtype}.")
-    hint = f"Convert it with .astype({dtype.name!r}) if that is what you mean."
     convertible = array.dtype.kind in "iufb" and dtype != BOOL
-    raise InputError(f"{what} has dtype {array.dtype}, but the model takes {dtype}.", hint * convertible)
-
-
-def arrays_for(inputs: Inputs, feed: Mapping[str, Any], accept: Accept = as_array) -> list[Array]:
-    """Contiguous, aligned arrays of the inputs' own element types. Those that already are, are not copied."""
-    check_names(inputs, feed)
-    return [accept(name, wanted.dtype, feed[name]) for name, wanted in inputs]
+    hint = f"Convert it with .astype({dtype.name!r}) if that is what you mean." if convertible else ""
+    raise InputError(f"{what} has dtype {array.dtype}, but the model takes {dtype}.", hint)
 
 
 def bind_sizes(inputs: Inputs, shapes: Sequence[tuple[int, ...]]) -> dict[Symbol, int]:
+    """Check the shapes of a run's input tensors, and give the values of their symbols."""
     sizes: dict[Symbol, int] = {}
     witnesses: dict[Symbol, str] = {}
     for (name, wanted), shape in zip(inputs, shapes):

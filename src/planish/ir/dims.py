@@ -178,6 +178,20 @@ def is_broadcast(dim: Dim) -> bool:
     return isinstance(atom := as_atom(dim), Call) and atom.function == "broadcast"
 
 
+def broadcast_sides(size: Dim, formulas: Mapping[Dim, Dim] | None = None) -> list[Dim]:
+    """List the sizes that one is a broadcast of, or else itself. `formulas` has what some symbols stand for."""
+    pending, seen, sides = [size], {size}, []
+    while pending:
+        size = pending.pop()
+        match as_atom(formulas.get(size, size) if formulas else size):
+            case Call("broadcast", left, right):
+                pending += [side for side in (left, right) if side not in seen]
+                seen |= {left, right}
+            case _:
+                sides.append(size)
+    return sides
+
+
 def complexity(dim: Dim) -> int:
     """The length of a formula, for choosing between two spellings of one size."""
     return 0 if isinstance(dim, int) else len(str(dim))

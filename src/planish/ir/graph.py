@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from planish.ir import records
 from planish.ir.axes import AxisMap
-from planish.ir.convention import Convention
 from planish.ir.dims import SIZE_LIMIT, Dim, Shape, Symbol
+from planish.ir.interface import Interface, Port, Role, unused
+from planish.ir.payload import Payload
 from planish.ir.types import Array, DType, TensorType
 
 # What an operator does to its operands' numbers. It "copies" them, computes with them so that a wider type would give
@@ -171,18 +172,60 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
-    input_names: list[str] = field(default_factory=list)  # regions have none
-    output_names: list[str] = field(default_factory=list)
-    convention: Convention | None = None  # None where users see these very tensors
+    interface: Interface = field(default_factory=Interface)
 
-    def add_input(self, name: str, type: TensorType) -> Value:
-        self.inputs.append(Value(type))
-        self.input_names.append(name)
+    @property
+    def input_names(self) -> list[str]:
+        return list(self.interface.input_tensors)
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(self.interface.output_tensors)
+
+    def add_input(self, name: str, type: TensorType, role: Role = "plain", initial: Payload | None = None) -> Value:
+        """Add an input tensor with a port of its own."""
+        port = Port(name, type.dtype, (), role=role, tensors=(self.add_input_tensor(name, type),), initial=initial)
+        self.add_ports(inputs=[port.of_type(type)])
         return self.inputs[-1]
 
-    def add_output(self, name: str, value: Value) -> None:
+    def add_output(
+        self, name: str, value: Value, role: Role = "plain", formulas: Mapping[Dim, Dim] | None = None
+    ) -> None:
+        """Add an output tensor with a port of its own. For `formulas`, see `Port.of_type`."""
+        tensor = self.add_output_tensor(name if role == "plain" else f"#{role} {name}", value)
+        port = Port(name, value.dtype, (), role=role, tensors=(tensor,))
+        self.add_ports(outputs=[port.of_type(value.type, self.interface.batch_sizes, formulas)])
+
+    def add_input_tensor(self, name: str, type: TensorType) -> str:
+        """Add an input that a port has yet to name, and give the name that it got."""
+        name = unused(name, names := self.interface.input_tensors)
+        self.inputs.append(Value(type))
+        self.interface = replace(self.interface, input_tensors=(*names, name))
+        return name
+
+    def add_output_tensor(self, name: str, value: Value) -> str:
+        """Add an output that a port has yet to name, and give the name that it got."""
+        name = unused(name, names := self.interface.output_tensors)
         self.outputs.append(value)
-        self.output_names.append(name)
+        self.interface = replace(self.interface, output_tensors=(*names, name))
+        return name
+
+    def add_ports(self, inputs: Sequence[Port] = (), outputs: Sequence[Port] = ()) -> None:
+        old = self.interface
+        self.interface = replace(
+            old, input_ports=(*old.input_ports, *inputs), output_ports=(*old.output_ports, *outputs)
+        )
+
+    def copy(self) -> Graph:
+        """Make a graph of the same nodes that can be extended."""
+        return Graph([*self.inputs], [*self.nodes], [*self.outputs], self.interface)
+
+    def with_outputs(self, outputs: Iterable[Value]) -> Graph:
+        """Make a graph of the same inputs and nodes, with other outputs that are named by their numbers."""
+        graph = Graph([*self.inputs], [*self.nodes], [], replace(self.interface, output_ports=(), output_tensors=()))
+        for number, value in enumerate(outputs):
+            graph.add_output(str(number), value)
+        return graph
 
     def captures(self) -> list[Value]:
         """The values that are read here but made in an enclosing graph."""

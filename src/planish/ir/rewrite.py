@@ -1,12 +1,14 @@
 """Graphs are never edited. A pass rebuilds one node by node, and says what should differ."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from planish.ir import dims, records
 from planish.ir.dims import Dim, Polynomial, Symbol
 from planish.ir.graph import Builder, Graph, Node, Value
+from planish.ir.interface import Interface, Port
 from planish.ir.records import Record
 
 # Given an old node and the new values of its inputs, builds its results; or gives None to keep the node.
@@ -32,8 +34,7 @@ def rebuild(
                     results = into.add(records.replace(resized(node.op), Graph, copy_region), inputs)
             renamed.update(zip(node.outputs, results, strict=True))
         new.outputs = [renamed[value] for value in old.outputs]
-        new.input_names, new.output_names = list(old.input_names), list(old.output_names)
-        new.convention = old.convention
+        new.interface = _retyped(old.interface, new)
         return new
 
     def copy_region(old: Graph) -> Graph:
@@ -42,6 +43,19 @@ def rebuild(
 
     with into as new:
         return drop_dead_nodes(copy(graph, new))
+
+
+def _retyped(interface: Interface, graph: Graph) -> Interface:
+    """Bring the ports up to date whose tensors' sizes are now spelled differently."""
+
+    def retyped(ports: Sequence[Port], values: Mapping[str, Value], batches: Collection[int | str] | None) -> Any:
+        # The tensor of a padded output has `WANTS_PACKED` in its sizes, which callers must not see.
+        types = [values[port.tensors[0]].type if port.is_tensor and port.role != "tokens" else None for port in ports]
+        return tuple(p.of_type(type, batches) if type and type.shape != p.dims else p for p, type in zip(ports, types))
+
+    inputs, outputs = zip(interface.input_tensors, graph.inputs), zip(interface.output_tensors, graph.outputs)
+    interface = replace(interface, input_ports=retyped(interface.input_ports, dict(inputs), None))
+    return replace(interface, output_ports=retyped(interface.output_ports, dict(outputs), interface.batch_sizes))
 
 
 def drop_dead_nodes(graph: Graph) -> Graph:

@@ -12,6 +12,11 @@ class InvalidGraph(Exception):
 def verify(graph: Graph) -> None:
     if (len(graph.inputs), len(graph.outputs)) != (len(graph.input_names), len(graph.output_names)):
         raise InvalidGraph("inputs and outputs need one name each")
+    interface = graph.interface
+    fed = sorted(name for port in interface.input_ports for name in port.all_tensors)
+    read = {name for port in interface.output_ports for name in port.all_tensors}
+    if fed != sorted(set(interface.input_tensors)) or not read <= set(interface.output_tensors):
+        raise InvalidGraph("the ports do not name the graph's tensors")
     _verify(graph, set(), set())
 
 

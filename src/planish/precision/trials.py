@@ -3,16 +3,16 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from planish.codegen import Build, Trial
 from planish.errors import InputError, PluginError
+from planish.interface.feeds import within
 from planish.ir import dims
-from planish.ir.convention import plain_parcels
 from planish.ir.graph import Graph, Node, Op, Value, builder
+from planish.ir.interface import Role, with_role
 from planish.ir.rewrite import rebuild
 from planish.ir.types import F32, FLOATS, I8, TensorType
 from planish.numerics import is_real, pieces, relative_error
@@ -39,15 +39,15 @@ class Baseline:
         # An output cannot come from inside a region.
         watched = [node for node in layers if node.output in users and weights_of(node) is not None]
         into = GraphBuilder()
-        into.graph = replace(graph, nodes=[*graph.nodes])
+        into.graph, probes = graph.copy(), [f"#probe {i}" for i in range(len(watched))]
         with into as extended:
-            probes = {f"#probe {i}": _statistics(node) for i, node in enumerate(watched)}
-        extended = _with_outputs(extended, probes)
+            for name, node in zip(probes, watched):
+                extended.add_output(name, _statistics(node))
         with suppress(PluginError):  # one that offers only lower types is its own baseline
             extended = restrict_plugins(extended, "f32", build.device.kind)
         trial = Trial(build.of(extended))
         self.results = [_run(trial, feed, number) for number, feed in enumerate(build.feeds)]
-        self.output_names = [name for name in self.results[0] if name not in probes]
+        self.output_names = [port.name for port in graph.interface.outputs]
         self.ranges: dict[Node, ChannelRanges] = {}
         self.silent = set(watched)
         for node, name in zip(watched, probes):
@@ -76,24 +76,22 @@ class Switchboard:
     """One build that runs any mix: each layer is a branch on an element of a further input.
 
     Labels and flags flip too rarely for a few samples to show it, so the floats that decide them count as outputs too.
+    So does the next state, since every run starts from the first.
     """
 
     def __init__(self, build: Build, layer: Layer, modes: Mapping[Node, Sequence[Mode]]) -> None:
-        self.modes, self.feeds, graph = modes, build.feeds, build.graph
-        if graph.convention:  # every run starts from the first state, and the next one is an output like any other
-            first = {state.input: state.initial.array for state in graph.convention.state}
-            self.feeds = [{**first, **feed} for feed in self.feeds]
-            graph = replace(graph, convention=replace(graph.convention, state=()))
+        self.modes, self.feeds, graph = modes, build.feeds, build.graph.copy()
         self._wanted: dict[int, dict[str, Any]] = {}
         self._known: dict[tuple[bytes, int], float] = {}
         places = {node: place for place, node in enumerate(modes)}
         into = GraphBuilder()
-        whole = into.graph
+        whole, switches = into.graph, len(graph.inputs)
+        graph.add_input(_SWITCHES, TensorType(I8, (len(modes),)))
 
         def visit(node: Node, inputs: tuple[Value, ...]) -> list[Value] | None:
             if node not in places:
                 return None
-            switch = reshape(sliced(whole.inputs[0], 0, places[node], 1), ())
+            switch = reshape(sliced(whole.inputs[switches], 0, places[node], 1), ())
 
             def from_setting(setting: int) -> Value:
                 if setting == 0:
@@ -106,9 +104,9 @@ class Switchboard:
 
             return [from_setting(len(modes[node]))]
 
-        deciding = {f"#decides {i}": value for i, value in enumerate(_deciding_floats(graph))}
-        extended = _with_input(_with_outputs(graph, deciding), _SWITCHES, TensorType(I8, (len(modes),)))
-        self._trial = Trial(build.of(rebuild(extended, into, visit)))
+        for i, value in enumerate([*_outputs_in(graph, "state"), *_deciding_floats(graph)]):
+            graph.add_output(f"#counts {i}", value)
+        self._trial = Trial(build.of(rebuild(graph, into, visit)))
 
     def error(self, mix: Mix, samples: Iterable[int]) -> float:
         """The worst of any output on any of the samples."""
@@ -142,10 +140,8 @@ def untested_layers(baseline: Baseline, mix: Mix) -> list[Node]:
 
 
 def _run(trial: Trial, feed: Mapping[str, Any], number: int) -> dict[str, Any]:
-    try:
+    with within(f"samples[{number}]"):
         return trial.run(feed)
-    except InputError as error:
-        raise InputError(f"in samples[{number}], {error.message}", error.hint) from None
 
 
 def _errors(trial: Trial, feed: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, float]:
@@ -168,8 +164,7 @@ def _statistics(layer: Node) -> Value:
 
 def _deciding_floats(graph: Graph) -> list[Value]:
     """The nearest floats behind the outputs of other types."""
-    names = [parcel.name for parcel in graph.convention.outputs] if graph.convention else graph.output_names
-    pending = [y for name, y in zip(graph.output_names, graph.outputs) if name in names and y.dtype not in FLOATS]
+    pending = [y for y in _outputs_in(graph, "plain", "tokens", "state") if y.dtype not in FLOATS]
     seen, found = set(pending), []
     while pending:
         value = pending.pop()
@@ -182,17 +177,6 @@ def _deciding_floats(graph: Graph) -> list[Value]:
     return found
 
 
-def _with_outputs(graph: Graph, further: Mapping[str, Value]) -> Graph:
-    """They come first, since a convention may count on the last places."""
-    graph = replace(graph, outputs=[*further.values(), *graph.outputs], output_names=[*further, *graph.output_names])
-    if graph.convention:
-        parcels = plain_parcels((name, value.type) for name, value in further.items())
-        graph.convention = replace(graph.convention, outputs=(*parcels, *graph.convention.outputs))
-    return graph
-
-
-def _with_input(graph: Graph, name: str, type: TensorType) -> Graph:
-    graph = replace(graph, inputs=[Value(type), *graph.inputs], input_names=[name, *graph.input_names])
-    if graph.convention:
-        graph.convention = replace(graph.convention, inputs=(*plain_parcels([(name, type)]), *graph.convention.inputs))
-    return graph
+def _outputs_in(graph: Graph, *roles: Role) -> list[Value]:
+    values = dict(zip(graph.output_names, graph.outputs))
+    return [values[port.tensors[0]] for port in with_role(graph.interface.output_ports, *roles) if port.is_tensor]

@@ -1,12 +1,12 @@
 """Machine code for one target, with what Python must know to run it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from planish.backends.cpu.runtime.frame import FrameLayout
 from planish.ir import records
-from planish.ir.convention import Convention
 from planish.ir.dims import Dim
 from planish.ir.graph import Op
+from planish.ir.interface import Interface
 from planish.ir.program import Require, Weight
 from planish.ir.tensors import IndexFault
 from planish.ir.types import DType, TensorType
@@ -63,7 +63,7 @@ class Executable:
     draws: bool  # whether it needs random numbers
     steps: tuple[Step, ...]
     costs: tuple[Cost, ...]  # of each step
-    convention: Convention | None = None
+    interface: Interface = field(default_factory=Interface)
     accuracy: tuple[tuple[str, float], ...] = ()
     # The thread pool's own. Compiling it while loading would page in another 30 MB of LLVM.
     pool_code: bytes = b""

@@ -3,10 +3,11 @@
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
+from planish.interface.runnable import Runnable
 from planish.ir import dims
-from planish.ir.types import Array, DType, TensorType
+from planish.ir.interface import Interface
+from planish.ir.types import Array
 from planish.runtime.executable import Cost, Step
 from planish.runtime.runner import Runner, StepTimes
 
@@ -39,42 +40,26 @@ class Profile(list[StepProfile]):
         return "\n".join(["       ms     MFLOP       MB  limit  step        node", *map(row, ran), total])
 
 
-class _Timing:
-    """Stands in for a runner, and times each call. A ragged feed may take many."""
+def profile(
+    runner: Runner,
+    interface: Interface,
+    run: Callable[[Runnable], object],
+    steps: Sequence[Step],
+    costs: Sequence[Cost],
+) -> Profile:
+    """Time the steps of every call of the code that `run` makes. A ragged feed may take many."""
+    timings: list[list[StepTimes]] = []
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self.seed = runner, runner.seed
-        self.calls: list[list[StepTimes]] = []
-
-    @property
-    def inputs(self) -> Sequence[tuple[str, TensorType]]:
-        return self._runner.inputs
-
-    @property
-    def weights(self) -> Sequence[Any]:
-        return self._runner.weights
-
-    def accept(self, name: str, dtype: DType, given: Any, /) -> Array:
-        return self._runner.accept(name, dtype, given)
-
-    def run(self, arrays: list[Array]) -> list[Array]:
-        outputs = self._runner.run(arrays)
-        self.calls.append([self.time_steps(arrays) for _ in range(_RUNS)])
+    def timed(arrays: list[Array]) -> list[Array]:
+        outputs = runner.run(arrays)
+        timings.append([runner.time_steps(arrays) for _ in range(_RUNS)])
         return outputs
 
-    def time_steps(self, arrays: list[Array], cold: bool = False) -> StepTimes:
-        return self._runner.time_steps(arrays, cold)
-
-    def least_seconds(self, operations: int, weight_bytes: int, other_bytes: int) -> float:
-        return self._runner.least_seconds(operations, weight_bytes, other_bytes)
-
-
-def profile(runner: Runner, run: Callable[[Runner], object], steps: Sequence[Step], costs: Sequence[Cost]) -> Profile:
-    run(timing := _Timing(runner))
+    run(Runnable(interface, timed, runner.accept))
 
     def parts(number: int) -> Iterator[tuple[int, float, int, int, float]]:
         cost = costs[number]
-        for runs in timing.calls:
+        for runs in timings:
             if calls := runs[0].calls[number]:
                 amounts = cost.operations, cost.weight_bytes, cost.other_bytes
                 operations, weights, others = (dims.evaluate(amount, runs[0].sizes) for amount in amounts)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from planish.backends.cpu.runtime.host_calls import at_node
 from planish.errors import InputError
 from planish.ir import dims, records
-from planish.ir.convention import owners
 from planish.ir.dims import Polynomial, Symbol
 from planish.ir.program import Require
 from planish.ir.tensors import IndexFault
@@ -15,7 +14,9 @@ from planish.runtime.executable import Executable
 class Refusals:
     def __init__(self, executable: Executable) -> None:
         self._inputs = executable.inputs
-        self._owners = owners(executable.convention, [name for name, _ in self._inputs])
+        # The user's name for each tensor that is only part of what the user gives.
+        parts = (port for port in executable.interface.inputs if not port.is_tensor)
+        self._owners = {tensor: port.name for port in parts for tensor in port.all_tensors}
 
     def bad_index(self, fault: IndexFault, index: int, size: int) -> InputError:
         names = dict.fromkeys(self._owners.get(name, name) for name in fault.inputs)

@@ -1,26 +1,39 @@
 """Graphs and executables as JSON. Reading makes only the records that are registered, and imports nothing."""
 
 import base64
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from planish.ir import records
 from planish.ir.dims import Call, Polynomial, Symbol
 from planish.ir.graph import Graph, Node, Value
+from planish.ir.interface import Interface
 from planish.ir.payload import Payload
 from planish.ir.types import DTYPES, DType
 from planish.ops.plugins import Plugin, PluginCall  # importing `planish.ops` registers the operators
 
 records.stored(Call)  # it cannot register itself, since records are built on dimensions
+STATE = "state/"
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 
 
-class Encoder:
-    """Tuples become lists, and whatever else JSON lacks becomes {kind: contents}."""
+def _no_arrays(*_: object) -> NoReturn:
+    raise ValueError("this document cannot hold an array")
 
-    def __init__(self, store: Callable[[Payload], str]) -> None:
+
+def encode_interface(interface: Interface) -> Any:
+    """Write an interface as JSON. Its arrays are the members that a save fills with the state of that moment."""
+    members = (f"{STATE}{number}" for number in itertools.count())
+    return Encoder(lambda _: next(members)).encode(interface)
+
+
+class Encoder:
+    """Writes records as JSON. Tuples become lists, and whatever else JSON lacks becomes {kind: contents}."""
+
+    def __init__(self, store: Callable[[Payload], str] = _no_arrays) -> None:
         self._store = store
         self._numbers: dict[Value, int] = {}
 
@@ -49,7 +62,7 @@ class Encoder:
         }
 
     def _graph(self, graph: Graph) -> dict[str, Any]:
-        """Values are numbered in the order in which they are made, across regions."""
+        """Write all but the interface. Values are numbered in the order in which they are made, across regions."""
 
         def define(values: list[Value] | tuple[Value, ...]) -> Any:
             for value in values:
@@ -69,14 +82,11 @@ class Encoder:
             "inputs": define(graph.inputs),
             "nodes": [node_fields(node) for node in graph.nodes],
             "outputs": [self._numbers[value] for value in graph.outputs],
-            "input_names": graph.input_names,
-            "output_names": graph.output_names,
-            "convention": self.encode(graph.convention),
         }
 
 
 class Decoder:
-    def __init__(self, fetch: Callable[[str, DType, tuple[int, ...]], Payload]) -> None:
+    def __init__(self, fetch: Callable[[str, DType, tuple[int, ...]], Payload] = _no_arrays) -> None:
         self._fetch = fetch
         self._values: list[Value] = []
 
@@ -111,12 +121,11 @@ class Decoder:
             self._values += values
             return values
 
-        graph = Graph(define(contents["inputs"]), [], [], contents["input_names"], contents["output_names"])
+        graph = Graph(define(contents["inputs"]))
         for fields in contents["nodes"]:
             inputs = tuple(self._values[number] for number in fields["inputs"])
             node = Node(self.decode(fields["op"]), inputs, tuple(fields["sources"]))
             node.outputs = tuple(define(fields["results"], node))
             graph.nodes.append(node)
         graph.outputs = [self._values[number] for number in contents["outputs"]]
-        graph.convention = self.decode(contents.get("convention"))
         return graph

@@ -18,9 +18,8 @@ import numpy as np
 
 from planish.errors import EngineFileError
 from planish.ir import records
-from planish.ir.convention import Convention
-from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
+from planish.ir.interface import Interface
 from planish.ir.payload import Payload
 from planish.ir.types import U8, Array, DType
 from planish.ir.verify import verify
@@ -28,10 +27,10 @@ from planish.options import BuildOptions
 from planish.runtime.executable import Executable
 from planish.serialization.archive import Archive, new_member
 from planish.serialization.atomic import replacing
-from planish.serialization.codec import Decoder
+from planish.serialization.codec import STATE, Decoder
 from planish.serialization.migrations import FORMAT, migrated
 
-STATE, _MANIFEST = "state/", "manifest.json"
+_MANIFEST = "manifest.json"
 _NO_ENGINE, _DAMAGED = "is not an engine file, or was cut short", "is damaged"
 
 # Gives a member's bytes.
@@ -42,7 +41,7 @@ Places: TypeAlias = dict[Payload, tuple[str, DType]]
 
 @cache
 def release() -> str:
-    """Stored code counts on the runtime that made it, so any change to the source is another release."""
+    """Name this release by a digest of its source, since stored code counts on the very runtime that made it."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
@@ -55,12 +54,11 @@ class SavedGraph:
     """What a target's code is built from: the graph after the choice of precisions, and before tuning."""
 
     graph: Graph
-    usual_sizes: tuple[tuple[Symbol, int], ...]  # of its inputs' symbols
     accuracy: tuple[tuple[str, float], ...]
 
 
 class EngineFile:
-    """Its members may lie in a zip, or in memory."""
+    """An engine file whose members lie in a zip, or in memory."""
 
     def __init__(self, members: Mapping[str, Member], name: str) -> None:
         self.members, self._name = members, name
@@ -90,7 +88,7 @@ class EngineFile:
 
     @staticmethod
     def in_zip(stream: IO[bytes], name: str) -> EngineFile:
-        """The stream is closed once nothing may read from it any more."""
+        """Read a file from a stream, which is closed once nothing may read from it any more."""
 
         def read(member: str) -> Array:
             with _reading(name, _DAMAGED):
@@ -107,22 +105,29 @@ class EngineFile:
             raise EngineFileError(f"{self._name} {_DAMAGED}: it has no member {name!r}")
         return self.members[name]
 
-    def graph_name(self, target: str | None) -> str:
-        return own if target and (own := f"graphs/{target}.json") in self.members else "graph.json"
+    def document(self, kind: str, target: str | None) -> Member:
+        """Find a target's "graph" or "interface": its own, or else that of the first target."""
+        return self.member(own if target and (own := f"{kind}s/{target}.json") in self.members else f"{kind}.json")
+
+    def interface(self, target: str | None = None) -> Interface:
+        """Read a target's interface, or else the first's. Its initial state is the one that was saved."""
+        with _reading(self._name, _DAMAGED):
+            interface: Interface = self._decode(self.document("interface", target), None, _in_memory)
+            return interface
 
     def graph(self, target: str | None = None, places: Places | None = None) -> SavedGraph:
-        """A target's own, or else the first's. It fills in `places`."""
+        """Read a target's graph, or else the first's, and note in `places` where its weights lie."""
         with _reading(self._name, _DAMAGED):
-            saved: SavedGraph = self._decode(self.graph_name(target), places, lambda stored: Payload(stored.array))
+            saved: SavedGraph = self._decode(self.document("graph", target), places, _in_memory)
+            saved.graph.interface = self.interface(target)
             verify(saved.graph)
-            saved.graph.convention = self._as_saved(saved.graph.convention)
             return saved
 
     def executable(self, target: str, places: Places | None = None) -> Executable:
-        """Its weights are read only when they are packed."""
+        """Read a target's code. Its weights are read only when they are packed."""
         with _reading(self._name, _DAMAGED):
-            executable: Executable = self._decode(f"code/{target}.json", places, lambda stored: stored)
-            return replace(executable, convention=self._as_saved(executable.convention))
+            executable: Executable = self._decode(self.member(f"code/{target}.json"), places, lambda stored: stored)
+            return replace(executable, interface=self.interface(target))
 
     def write(self, stream: IO[bytes], state: Sequence[Array] = ()) -> None:
         tensors: dict[str, Member] = {f"{STATE}{number}": partial(raw, array) for number, array in enumerate(state)}
@@ -139,18 +144,6 @@ class EngineFile:
         except OSError as error:
             raise EngineFileError(f"cannot write {name}: {error.strerror}.") from None
 
-    def _as_saved(self, convention: Convention | None) -> Convention | None:
-        """With the state that the engine had when it was saved."""
-        if convention is None:
-            return None
-        saved = []
-        for number, state in enumerate(convention.state):
-            first = state.initial.array
-            saved.append(
-                replace(state, initial=Payload(self._stored(f"{STATE}{number}", first.dtype, first.shape).array))
-            )
-        return replace(convention, state=tuple(saved))
-
     def _stored(self, name: str, dtype: DType, shape: tuple[int, ...]) -> StoredPayload:
         def read() -> Array:
             with _reading(self._name, _DAMAGED):
@@ -158,19 +151,18 @@ class EngineFile:
 
         return StoredPayload(read, name)
 
-    def _decode(self, name: str, places: Places | None, convert: Callable[[StoredPayload], Payload]) -> Any:
+    def _decode(self, document: Member, places: Places | None, convert: Callable[[StoredPayload], Payload]) -> Any:
         def fetch(member: str, dtype: DType, shape: tuple[int, ...]) -> Payload:
             payload = convert(self._stored(member, dtype, shape))
-            # State changes from save to save, so no constant that happens to be equal may be looked for there.
-            if places is not None and not member.startswith(STATE):
+            if places is not None:
                 places[payload] = member, dtype
             return payload
 
-        return Decoder(fetch).decode(json.loads(self.member(name)().tobytes()))
+        return Decoder(fetch).decode(json.loads(document().tobytes()))
 
 
 class StoredPayload(Payload):
-    """It is read each time that it is asked for."""
+    """A constant that is read from the file each time that it is asked for."""
 
     def __init__(self, read: Callable[[], Array], member: str) -> None:
         self._read, self._key = read, member
@@ -178,6 +170,10 @@ class StoredPayload(Payload):
     @property
     def array(self) -> Array:
         return self._read()
+
+
+def _in_memory(stored: StoredPayload) -> Payload:
+    return Payload(stored.array)
 
 
 @contextmanager

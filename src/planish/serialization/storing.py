@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from planish.interface.calls import host_array
-from planish.ir.convention import Convention
+from planish.ir.interface import Interface
 from planish.ir.payload import Payload
 from planish.ir.program import Packing, Weight
 from planish.ir.types import U8, Array, DType
@@ -22,8 +22,8 @@ from planish.options import BuildOptions
 from planish.runtime.executable import Executable
 from planish.runtime.runner import Runner
 from planish.runtime.weights import unpack
-from planish.serialization.codec import Encoder
-from planish.serialization.engine_file import STATE, EngineFile, Member, Places, SavedGraph, StoredPayload, raw, release
+from planish.serialization.codec import STATE, Encoder, encode_interface
+from planish.serialization.engine_file import EngineFile, Member, Places, SavedGraph, StoredPayload, raw, release
 from planish.serialization.migrations import FORMAT
 
 _WEIGHT_NAME = re.compile(rb'"(weights/[0-9]+)"')
@@ -60,43 +60,45 @@ class Draft:
         self.options, self._earlier = options, earlier
         self._members: dict[str, Member] = dict(earlier.members) if earlier else {}
         self._graphs: dict[str, Member] = {}
+        self._interfaces: dict[str, Member] = {}
         self._codes: dict[str, Member] = {}
         self._places: Places = {}
         self._alike: dict[object, list[str]] = {}
         self._names = (f"weights/{number}" for number in itertools.count())
         if earlier:
-            self._graphs = {target: earlier.member(earlier.graph_name(target)) for target in earlier.targets}
+            self._graphs = {target: earlier.document("graph", target) for target in earlier.targets}
+            self._interfaces = {target: earlier.document("interface", target) for target in earlier.targets}
             built = [target for target in earlier.targets if keeps_code and target not in earlier.unbuilt]
             self._codes = {target: earlier.member(f"code/{target}.json") for target in built}
 
     def graph(self, target: str | None) -> SavedGraph:
-        """The earlier file's. What is built from it shares that file's weights."""
+        """Read the earlier file's graph. What is built from it shares that file's weights."""
         assert self._earlier
         return self._earlier.graph(target, self._places)
 
     def executable(self, target: str) -> Executable:
-        """The earlier file's."""
+        """Read the earlier file's code."""
         assert self._earlier
         return self._earlier.executable(target, self._places)
 
     def add(self, saved: SavedGraph, executable: Executable, first: bool = False) -> None:
-        """The `first` target's graph is the one that others fall back on."""
-        target, convention = executable.target, self._with_state_apart(saved.graph.convention)
-        store = partial(self._store, seeks_twin=bool(self._graphs) or not first)
-        document = _document(Encoder(store).encode(replace(saved, graph=replace(saved.graph, convention=convention))))
+        """Add a target. The `first` one's graph is the one that others fall back on."""
+        target, store = executable.target, partial(self._store, seeks_twin=bool(self._graphs) or not first)
+        document = _document(Encoder(store).encode(saved))
         self._graphs = ({target: document} if first else {}) | self._graphs | {target: document}
-        self._codes[target] = _document(Encoder(store).encode(replace(executable, convention=convention)))
+        self._codes[target] = _document(Encoder(store).encode(replace(executable, interface=Interface())))
+        self._interfaces[target] = _document(encode_interface(executable.interface))
 
     def finish(self, running: Executable | None = None, runner: Runner | None = None) -> EngineFile:
-        """Reads, and so checks, whatever the runner does not hold. `running` is one of this draft's executables."""
+        """Make the file, reading and so checking whatever the runner does not hold. `running` is of this draft."""
         documents = {name: _kept(member) for name, member in self._documents().items()}
         needed = {name.decode() for document in documents.values() for name in _WEIGHT_NAME.findall(document().data)}
         for weight, memory in zip(running.weights, runner.weights) if running and runner else ():
             name, dtype = self._places[weight.payload]
             if _is_exact(weight, packed := _Packed(memory, weight.packing, dtype)):
                 self._members[name] = packed
-        for number, state in enumerate(running.convention.state if running and running.convention else ()):
-            self._members[f"{STATE}{number}"] = _Kept(raw(state.initial.array))
+        for number, array in enumerate(running.interface.initial_state.values() if running else ()):
+            self._members[f"{STATE}{number}"] = _Kept(raw(array))
         arrays = {name: _kept(each) for name, each in self._members.items() if name in needed or name.startswith(STATE)}
         return EngineFile(documents | arrays, "the engine")
 
@@ -111,28 +113,16 @@ class Draft:
         manifest["options"] = self.options.as_json()
         if unbuilt := [target for target in self._graphs if target not in self._codes]:
             manifest["unbuilt"] = unbuilt
-        (_, first), *others = ((target, _kept(graph)) for target, graph in self._graphs.items())
-        return {
-            "manifest.json": _document(manifest),
-            "graph.json": first,
-            **{f"graphs/{target}.json": graph for target, graph in others if not np.array_equal(graph(), first())},
-            **{f"code/{target}.json": self._codes[target] for target in self._graphs if target in self._codes},
-        }
-
-    def _with_state_apart(self, convention: Convention | None) -> Convention | None:
-        """The documents name the members that a save fills with the state of that moment."""
-        if convention is None:
-            return None
-        apart = []
-        for number, state in enumerate(convention.state):
-            name, array = f"{STATE}{number}", state.initial.array
-            initial = StoredPayload(array.view, name)
-            self._places[initial] = name, array.dtype
-            apart.append(replace(state, initial=initial))
-        return replace(convention, state=tuple(apart))
+        documents: dict[str, Member] = {"manifest.json": _document(manifest)}
+        for kind, by_target in {"interface": self._interfaces, "graph": self._graphs}.items():
+            (_, first), *others = ((target, _kept(by_target[target])) for target in self._graphs)
+            documents[f"{kind}.json"] = first
+            documents |= {f"{kind}s/{name}.json": own for name, own in others if not np.array_equal(own(), first())}
+        codes = (target for target in self._graphs if target in self._codes)
+        return documents | {f"code/{target}.json": self._codes[target] for target in codes}
 
     def _store(self, payload: Payload, seeks_twin: bool) -> str:
-        """Each target converts weights for itself, often to the same numbers. Those are stored once."""
+        """Find or make a weight's member. Targets often convert one to the same numbers, which are stored once."""
         if payload not in self._places:
             array = payload.array
             key = (array.dtype, array.shape, zlib.crc32(raw(array).data)) if seeks_twin else payload

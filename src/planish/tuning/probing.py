@@ -4,6 +4,7 @@ import hashlib
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from planish.codegen import Build, Trial
 from planish.errors import PlanishError
+from planish.interface.flattening import flatten
 from planish.ir import dims, records
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Node, Value
@@ -39,7 +41,8 @@ class Probe:
         self.sizes = {symbol: likely_size(symbol.dim, batches=batches) for symbol in symbols} | dict(usual_sizes)
         dense = [feed for feed in feeds if all(map(_is_dense, feed.values()))]
         middle = statistics.median_high(map(_elements, dense)) if dense else None
-        self._feed = next((feed for feed in dense if _elements(feed) == middle), {})
+        sample = next((feed for feed in dense if _elements(feed) == middle), None)
+        self._feed = {} if sample is None else dict(zip(graph.input_names, flatten(graph.interface, sample)))
         if any(isinstance(node.op, Configurable) for node in graph.walk()):  # which are timed on that very sample
             self._adopt_sample()
         for op in (node.op for node in graph.walk() if isinstance(node.op, Configurable)):
@@ -84,12 +87,11 @@ class Probe:
         whole = self._graph
         # Effects keep nodes alive. Only a check on sizes that are computed anyway is worth that.
         working = [node for node in whole.nodes if not node.op.has_effect or node.outputs or node.op.binds]
-        part = drop_dead_nodes(Graph(whole.inputs, [*working, *extra.nodes], list(outputs)))
+        part = drop_dead_nodes(replace(whole, nodes=[*working, *extra.nodes]).with_outputs(outputs))
         kept = set(part.nodes)
         bound = records.symbols_in(tuple(x.type for x in whole.inputs)).union(*(node.op.binds for node in kept))
         checks = {node for node in whole.nodes if isinstance(node.op, Check) and records.symbols_in(node.op) <= bound}
         part.nodes = [node for node in [*whole.nodes, *extra.nodes] if node in kept or node in checks]
-        part.input_names, part.output_names = whole.input_names, list(map(str, range(len(outputs))))
         work = sum(dims.evaluate(node.operations, self.sizes) for node in part.walk())
         simple = not any(isinstance(node.op, Configurable) or node.regions for node in part.nodes)
         if not self._feed and any(isinstance(node.op, While) for node in part.walk()):
@@ -102,9 +104,7 @@ class Probe:
         return []
 
     def _input(self, name: str, x: Value) -> Array:
-        if name in self._feed:
-            return np.require(self._feed[name], x.dtype, ["C", "A"])
-        return made_up(sized(x, self.sizes), varied=False)
+        return self._feed[name] if self._feed else made_up(sized(x, self.sizes), varied=False)
 
 
 def _is_dense(given: Any) -> bool:

@@ -14,16 +14,17 @@ from planish import ops
 from planish.backends.choosing import find_device
 from planish.cli.arrays import Feed
 from planish.cli.building import Building, without
-from planish.cli.contenders import find_rivals, result_names, start_torch
+from planish.cli.contenders import find_rivals, start_torch
 from planish.cli.models import declared_shapes, is_engine, is_pytorch
 from planish.cli.opening import Opened
-from planish.cli.padding import unpadding_of, without_padding
-from planish.cli.ports import convention_of, value_text
+from planish.cli.padding import without_padding
+from planish.cli.ports import value_text
 from planish.cli.terminal import log
 from planish.errors import PlanishError
 from planish.frontends.input_shapes import ShapesOption
 from planish.frontends.models import import_model
 from planish.ir.graph import Graph
+from planish.ir.pytree import leaf_names
 from planish.ir.types import BF16, F16, F32, I8, U8
 from planish.numerics import Difference, Standard, compare, is_real, pieces, tolerance_for
 from planish.options import thread_count
@@ -63,13 +64,13 @@ class Comparison:
             _expect_same_inputs(subject, origin)
         self._subject, self._origin, self._building, self._saved = subject, origin, building, saved
         self._threads, self.against, self._options = thread_count(building.threads), against, dict(options)
-        self._unpadding, convention = unpadding_of(subject.graph), convention_of(subject.graph)
+        self._interface = interface = subject.engine.interface
         # With the state among the inputs, every run of either side begins in the same one.
-        self._state = {each.input: each.initial.array for each in convention.state}
+        self._state = interface.initial_state
         if saved:
             self._options = without(options, "dims") | _options_of(subject)
         # PyTorch does not return the new value of an input that it changes in place.
-        writes = convention.signature.writes if convention.signature and against == "torch" else ()
+        writes = interface.signature.writes if against == "torch" else ()
         self._unjudged = [output for _, output in writes]
         self.oracle_text, self._oracle = self._start_oracle()
         self.standard = _standard(subject, options.get("precision", "f32"), building.tolerance)
@@ -82,7 +83,7 @@ class Comparison:
         (model,) = find_rivals([self.against], [self._origin]).values()
         if self.against == "onnxruntime":
             return self.against, oracles.onnxruntime(model, self._threads)
-        start = partial(start_torch, model, self._threads, result_names(convention_of(self._subject.graph)))
+        start = partial(start_torch, model, self._threads, list(leaf_names(self._interface.signature.result)))
         # A module keeps its state, so each feed gets a new one.
         return self.against, lambda feed: oracles.guarded("torch", start)(_copied(without(feed, *self._state)))
 
@@ -101,7 +102,7 @@ class Comparison:
         if not feeds and (varied := self._varied_feed()):
             return [self._outcome(*varied)]
         given: Sequence[Feed | None] = [*feeds] or [None]
-        tried = (self._subject.tried_feed(self._building, feed, self._state) for feed in given)
+        tried = (self._subject.tried_feed(self._building, feed) for feed in given)
         return [self._outcome(feed, self._wanted(feed)) for feed in tried]
 
     def _varied_feed(self) -> tuple[Feed, Feed] | None:
@@ -115,13 +116,12 @@ class Comparison:
 
     def _wanted(self, feed: Feed) -> Feed:
         log.info("Running %s", self.oracle_text)
-        return without_padding(self._oracle({**self._state, **feed}), self._unpadding, feed)
+        return without_padding(self._oracle({**self._state, **feed}), self._interface, feed)
 
     def _outcome(self, feed: Feed, wanted: Feed) -> Outcome:
         log.info("Running the engine")
-        got = without_padding(self._subject.engine.run({**self._state, **feed}), self._unpadding, feed)
-        states = {each.output for each in convention_of(self._subject.graph).state}
-        got, wanted = without(got, *self._unjudged), without(wanted, *states)
+        got = without_padding(self._subject.engine.runnable.run(feed), self._interface, feed)
+        got = without(got, *self._unjudged)
         if set(got) != set(wanted):
             raise PlanishError(f"the engine's outputs are {list(got)}, but those of {self.against} are {list(wanted)}.")
         for name, result in wanted.items():
@@ -146,11 +146,13 @@ class Comparison:
         if is_pytorch(origin):
             precision = options.get("precision", "f32")
             attempts.append((self._imported, "off", "f32" if precision == "auto" else precision))
-        if subject.options.tune != "off":
+        if subject.engine.options.tune != "off":
             attempts.append((subject.graph, options.get("tune", "quick"), None))
         feed = {**self._state, **outcome.feed}
         for graph, tune, precision in attempts:
-            if found := search_graph(graph, feed, self.standard, device, subject.usual_sizes, tune, precision):
+            if found := search_graph(
+                graph, feed, self.standard, device, dict(self._interface.usual_sizes), tune, precision
+            ):
                 return found, None
         return None, None
 
@@ -206,11 +208,11 @@ def _narrow_types(subject: Opened) -> list[str]:
 
 def _options_of(subject: Opened) -> dict[str, Any]:
     """What a saved engine tells of how it was built."""
-    unpadding, on_gpu = unpadding_of(subject.graph), any(step.where == "gpu" for step in subject.engine.steps)
+    unpadding, on_gpu = subject.engine.interface.mask, any(step.where == "gpu" for step in subject.engine.steps)
     told = {
-        "ragged": unpadding and unpadding.mask,
+        "ragged": unpadding and unpadding.name,
         "precision": next(iter(_narrow_types(subject)), None),
-        "tune": "off" if subject.options.tune == "off" else None,
+        "tune": "off" if subject.engine.options.tune == "off" else None,
         "device": "cuda" if on_gpu else None,
     }
     return {name: value for name, value in told.items() if value}

@@ -12,10 +12,9 @@ from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Value
 from planish.ir.rewrite import drop_dead_nodes
 from planish.numerics import Difference, Standard, compare
-from planish.ops.interpreter import interpret
 from planish.options import BuildOptions
 from planish.verify.bisection import Divergence, first_divergence
-from planish.verify.oracles import interpretable, tensors_for
+from planish.verify.oracles import reference
 
 
 def search_graph(
@@ -28,15 +27,13 @@ def search_graph(
     precision: str | None = None,
 ) -> Divergence | None:
     """With a `precision`, the graph is as it was imported, and each part goes through the passes too."""
-    tensors = tensors_for(graph, feed)
 
     def verdicts(values: Sequence[Value]) -> list[Difference]:
-        names = list(map(str, range(len(values))))
-        part = drop_dead_nodes(Graph(graph.inputs, list(graph.nodes), list(values), graph.input_names, names))
-        wanted = interpret(interpretable(part), tensors)
-        build = Build(part, device, BuildOptions(precision=precision or "f32", tune=tune), usual_sizes, [tensors])
-        got = Trial(pipeline.run(build, "restrict_plugins" if precision else "tune", stop_after="tune")).run(tensors)
-        return [compare(got[name], wanted[name], standard) for name in names]
+        part = drop_dead_nodes(graph.with_outputs(values))
+        wanted = reference(part)(feed)
+        build = Build(part, device, BuildOptions(precision=precision or "f32", tune=tune), usual_sizes, [feed])
+        got = Trial(pipeline.run(build, "restrict_plugins" if precision else "tune", stop_after="tune")).run(feed)
+        return [compare(got[name], wanted[name], standard) for name in got]
 
     wrong = [y for y, verdict in zip(graph.outputs, verdicts(graph.outputs)) if verdict.differs and y.node]
     if not wrong:

@@ -14,12 +14,12 @@ from planish import compiler
 from planish.cli.arrays import Feed
 from planish.cli.building import without
 from planish.cli.onnx_files import OnnxFile, declare_outputs, reads, tensor_type
-from planish.cli.padding import without_padding
-from planish.cli.ports import AnyPort, is_numeric_tensor, users_ports
+from planish.cli.padding import zeroed
+from planish.cli.ports import is_numeric_tensor
 from planish.cli.terminal import log
 from planish.errors import PlanishError
 from planish.frontends.onnx import import_onnx
-from planish.ir.convention import Unpadding
+from planish.ir.interface import Port
 from planish.ir.types import Array
 from planish.numerics import Difference, Standard, compare
 from planish.verify.bisection import Divergence, first_divergence
@@ -39,7 +39,7 @@ class OnnxSearch:
     def __init__(
         self,
         path: Path,
-        inputs: Sequence[AnyPort],
+        inputs: Sequence[Port],
         feed: Feed,
         options: Mapping[str, Any],
         oracle: Callable[[ModelProto], Oracle],
@@ -182,7 +182,7 @@ class OnnxSearch:
             types |= {name: tensor_type(x.dtype, x.shape) for name, x in arrays.items()}
         elif inner:
             types |= {
-                y.name: tensor_type(y.dtype, y.shape) for y in users_ports(import_onnx(self._up_to(inner).model))[1]
+                y.name: tensor_type(y.dtype, y.shape) for y in import_onnx(self._up_to(inner).model).interface.outputs
             }
         return {name: types[name] for name in names}
 
@@ -199,7 +199,7 @@ class OnnxSearch:
             return None
         if mask := self.options.get("ragged"):
             # A part need not say which of its results have tokens. Those do that the engine leaves zero at padding.
-            cleared = without_padding(got, Unpadding(mask, (), tuple(names), False), case.feed)
-            zeroed = tuple(name for name in names if not compare(got[name], cleared[name], Standard(0)).differs)
-            wanted = without_padding(wanted, Unpadding(mask, (), zeroed, False), case.feed)
+            cleared = zeroed(got, names, case.feed[mask])
+            tokens = [name for name in names if not compare(got[name], cleared[name], Standard(0)).differs]
+            wanted = zeroed(wanted, tokens, case.feed[mask])
         return max(compare(got[name], wanted[name], self._standard) for name in names)

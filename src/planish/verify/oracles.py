@@ -4,43 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import TypeAlias
 
 from planish.cli.arrays import Feed
 from planish.cli.contenders import start_onnxruntime
-from planish.cli.ports import convention_of
 from planish.errors import PlanishError, PluginError
-from planish.interface.feeds import as_array
-from planish.interface.parcels import pack_feed, run_parcels
+from planish.interface.runnable import Runnable
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.rewrite import rebuild
-from planish.ir.types import BOOL, Array
+from planish.ir.types import Array
 from planish.ops.build import GraphBuilder
 from planish.ops.interpreter import interpret
 from planish.ops.plugins import Plugin
 
 Oracle: TypeAlias = Callable[[Feed], Feed]
-
-
-def tensors_for(graph: Graph, feed: Feed) -> dict[str, Array]:
-    """A user's feed as the graph's own inputs."""
-    arrays = pack_feed(convention_of(graph).inputs, feed)
-    asks_for_padded_outputs = np.empty((0, 0), BOOL)  # see `Unpadding`
-    return dict(zip(graph.input_names, [*arrays, asks_for_padded_outputs]))
-
-
-class _Interpreting:
-    """Enough of a runner for sequences and optionals to be packed and unpacked around it."""
-
-    accept = staticmethod(as_array)
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-
-    def run(self, arrays: list[Array]) -> list[Array]:
-        return list(interpret(self._graph, dict(zip(self._graph.input_names, arrays))).values())
 
 
 def interpretable(graph: Graph) -> Graph:
@@ -59,8 +36,13 @@ def interpretable(graph: Graph) -> Graph:
 
 
 def reference(graph: Graph) -> Oracle:
-    runner: Any = _Interpreting(interpretable(graph))
-    return guarded("the reference", lambda: lambda feed: run_parcels(runner, convention_of(graph), feed)[0])
+    """Run a graph in plain NumPy."""
+    plain = interpretable(graph)
+
+    def run(arrays: list[Array]) -> list[Array]:
+        return list(interpret(plain, dict(zip(plain.input_names, arrays))).values())
+
+    return guarded("the reference", lambda: Runnable(plain.interface, run).run)
 
 
 def onnxruntime(model: Path | bytes, threads: int) -> Oracle:

@@ -1,7 +1,5 @@
 """Hold a graph without padding to the padded one, on masks of every kind."""
 
-from dataclasses import replace
-
 import numpy as np
 from engines import HOST, assert_close, build, graph_of, random, tensor
 from passes.harness import optimized_and_verified
@@ -130,5 +128,5 @@ def assert_packed(function, *types, **options):
 
 
 def kept_under(result, mask):
-    probe = replace(result.graph, outputs=[result.kept], output_names=["kept"])
-    return interpret(probe, feed_for(result.graph, mask))["kept"].astype(int).tolist()
+    probe = result.graph.with_outputs([result.kept])
+    return interpret(probe, feed_for(result.graph, mask))["0"].astype(int).tolist()

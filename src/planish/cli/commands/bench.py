@@ -57,22 +57,22 @@ def bench(
         rivals = find_rivals(against or (), [*map(local_path, rival_models or ()), path])
         given = read_feed(input, path) if input else options.get("samples", [None])[0]
         with opened(path, options, given) as subject:
-            engine, file, convention = subject.engine, subject.file, subject.convention
+            engine, file, signature = subject.engine, subject.file, subject.engine.interface.signature
             inputs, outputs = (list(filterfalse(is_numeric_tensor, ports)) for ports in (engine.inputs, engine.outputs))
             refuse("bench takes only tensors of numbers, and so not", inputs, outputs, "Time this model from Python.")
             feed = subject.tried_feed(building, given)
             log.info("Timing the steps" if profile else "Starting the runtimes")
             steps = engine.profile(feed) if profile else None
             # The new value of an input that PyTorch changes in place is not among its results.
-            written = {output for _, output in convention.signature.writes} if convention.signature else ()
+            written = {output for _, output in signature.writes}
             starters: dict[str, Callable[[], Runner]] = {
                 "planish": partial(start_planish, file, threads, building.plugin or (), building.device)
             }
-            starters |= {name: starter(name, theirs, threads, feed, convention) for name, theirs in rivals.items()}
+            starters |= {name: starter(name, theirs, threads, feed, signature) for name, theirs in rivals.items()}
             timings = race(starters, [feed], rounds, RIVALS)
     for timing in timings.values():
         results = {name: array for name, array in timing.outputs[0].items() if name not in written}
-        timing.outputs = [without_padding(results, convention.unpadding, feed)]
+        timing.outputs = [without_padding(results, engine.interface, feed)]
     runtimes = {name: _record(timing, timings["planish"]) for name, timing in timings.items()}
     if json:
         given_inputs = [{"name": name, "dtype": dtype_name(x.dtype), "shape": x.shape} for name, x in feed.items()]

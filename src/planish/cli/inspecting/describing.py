@@ -10,14 +10,13 @@ from planish.cli.building import Building
 from planish.cli.inspecting import flow
 from planish.cli.inspecting.report import Build, Vertex
 from planish.cli.made_inputs import made_sizes
-from planish.cli.padding import unpadding_of
-from planish.cli.ports import convention_of, users_ports
 from planish.errors import EngineFileError, PlanishError, PluginError, UnsupportedError
 from planish.interface.feeds import bind_sizes
-from planish.interface.parcels import pack_feed
-from planish.ir import dims, records
+from planish.interface.flattening import flatten
+from planish.ir import dims
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
+from planish.ir.interface import WANTS_PACKED
 from planish.serialization.engine_file import EngineFile, release
 
 
@@ -37,17 +36,18 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
         if file.release == release() and target not in file.unbuilt:
             raise
         return _from_graph(file, target, path)
-    convention = convention_of(executable)
+    interface = executable.interface
     packings = (weight.packing for weight in executable.weights)
     build = Build(
-        *users_ports(executable),
+        interface.inputs,
+        interface.outputs,
         targets=file.targets,
         target=executable.target,
         runs_here=executable.target == usable and file.release == release(),
         is_current=file.release == release(),
         steps=executable.steps,
         accuracy=dict(executable.accuracy),
-        mask=convention.unpadding.mask if convention.unpadding else None,
+        mask=interface.mask.name if interface.mask else None,
         file_bytes=path.stat().st_size,
         code_bytes=len(executable.code),
         weight_bytes=sum(math.prod(packing.packed_shape) * packing.dtype.itemsize for packing in packings),
@@ -57,41 +57,38 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
         saved = file.graph(target)
     except PluginError:  # a native plugin's code is stored, and runs without its module
         return build
-    graph, usual = saved.graph, dict(saved.usual_sizes)
+    graph, usual = saved.graph, dict(interface.usual_sizes)
     if feed:
-        arrays = pack_feed(
-            convention.inputs, {each.input: each.initial.array for each in convention.state} | dict(feed)
-        )
-        sizes = bind_sizes(executable.inputs, [array.shape for array in arrays])
+        sizes = bind_sizes(executable.inputs, [array.shape for array in flatten(interface, feed)])
     else:
         sizes = made_sizes(graph, usual, *building.sizes())
-    sizes |= dict.fromkeys(records.symbols_in(executable.inputs) - sizes.keys(), 0)  # see `Unpadding`
+    sizes |= {WANTS_PACKED: 0}
     program = flow.plan(graph, find_device("cpu", executable.target, 1), usual)
     build.sizes = {symbol.name: size for symbol, size in sizes.items() if symbol.origin == "input"}
-    build.buffer_bytes, build.has_further_buffers = flow.buffer_bytes(program, sizes | _token_counts(graph, sizes))
+    build.buffer_bytes, build.has_further_buffers = flow.buffer_bytes(program, _token_counts(graph, sizes) | sizes)
     build.vertices = flow.vertices(graph, program, executable.steps, sizes)
     return build
 
 
 def _from_graph(file: EngineFile, target: str, path: Path) -> Build:
     """Only the release that made the code need be able to read it."""
-    graph = (saved := file.graph(target)).graph
-    unpadding = unpadding_of(graph)
+    interface = (saved := file.graph(target)).graph.interface
     return Build(
-        *users_ports(graph),
+        interface.inputs,
+        interface.outputs,
         targets=file.targets,
         target=target,
         runs_here=False,
         is_current=False,
         accuracy=dict(saved.accuracy),
-        mask=unpadding.mask if unpadding else None,
+        mask=interface.mask.name if interface.mask else None,
         file_bytes=path.stat().st_size,
     )
 
 
 def _token_counts(graph: Graph, sizes: Mapping[Symbol, int]) -> dict[Symbol, int]:
     """Removing the padding makes sizes depend on the mask. They are greatest where it hides nothing."""
-    if not (unpadding := unpadding_of(graph)):
+    if not (mask := graph.interface.mask):
         return {}
-    tokens = dims.evaluate(graph.inputs[graph.input_names.index(unpadding.mask)].type.size, sizes)
+    tokens = dims.evaluate(graph.inputs[graph.input_names.index(mask.tensors[0])].type.size, sizes)
     return {symbol: min(tokens, symbol.high) for node in graph.nodes for symbol in node.op.binds}

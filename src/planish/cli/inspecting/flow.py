@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 from planish.backends.device import Device
 from planish.cli.inspecting.report import Vertex
-from planish.cli.ports import convention_of, port_text, type_text
+from planish.cli.ports import port_text, type_text
 from planish.ir import dims, records
-from planish.ir.convention import shares
 from planish.ir.dims import Dim, Symbol
 from planish.ir.graph import Graph
+from planish.ir.interface import with_role
 from planish.ir.program import Allocate, Block, Branch, Launch, Program, Repeat, Swap, Work, walk, work_of
 from planish.ir.tensors import Buffer, Store, Tensor
 from planish.lowering import lower
@@ -59,16 +59,17 @@ class _Point:
 def vertices(graph: Graph, program: Program, steps: Sequence[Step], sizes: Mapping[Symbol, int]) -> list[Vertex]:
     """The shapes of the steps' results are for those `sizes`."""
     writers: dict[Buffer, list[_Point]] = defaultdict(list)
-    convention, inputs = convention_of(graph), []
-    for parcel, buffers in shares(convention.inputs, program.inputs):
-        inputs.append(_Point("input", parcel.name, port_text(parcel)))
-        writers.update(dict.fromkeys(buffers, inputs[-1:]))
+    interface, inputs = graph.interface, []
+    given, made = dict(zip(graph.input_names, program.inputs)), dict(zip(graph.output_names, program.outputs))
+    for port in with_role(interface.input_ports, "plain", "tokens", "mask", "state"):
+        inputs.append(_Point("input", port.name, port_text(port)))
+        writers.update({given[name]: inputs[-1:] for name in port.all_tensors})
     planned = _trace(program.body, writers, (), [])
     for point, step in zip(planned, work_of(program)):
         point.type = ", ".join(type_text(y.dtype, [_size(dim, sizes) for dim in y.shape]) for y in _results(step))
     outputs = [
-        _Point("output", parcel.name, port_text(parcel), [point for buffer in buffers for point in writers[buffer]])
-        for parcel, buffers in shares(convention.outputs, program.outputs)
+        _Point("output", port.name, port_text(port), [x for name in port.all_tensors for x in writers[made[name]]])
+        for port in with_role(interface.output_ports, "plain", "tokens", "state")
     ]
     return _numbered(inputs, _aligned(planned, work_of(program), steps), outputs)
 

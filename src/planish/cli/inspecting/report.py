@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from planish.ir.convention import Parcel
+from planish.ir.interface import Port
 from planish.runtime.executable import Step
 from planish.runtime.profile import StepProfile
 
@@ -46,8 +46,8 @@ class Vertex:
 class Build:
     """The code for one target."""
 
-    inputs: Sequence[Parcel]
-    outputs: Sequence[Parcel]
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
     targets: Sequence[str]
     target: str
     runs_here: bool  # without a rebuild

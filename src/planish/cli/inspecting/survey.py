@@ -48,7 +48,7 @@ def survey(path: Path, shapes: ShapesOption | None, dims: DimsOption | None) -> 
         notes = _Notes(graph, {value.name: value.type for value in (*proto.value_info, *proto.output)})
         inputs: dict[str, Any] = dict.fromkeys((value.name for value in inputs_of(proto)), _UNKNOWN)
         try:
-            inputs = {parcel.name: item for parcel, item in add_inputs(graph, inputs_of(proto), shapes or {}, dims)}
+            inputs = add_inputs(graph, inputs_of(proto), shapes or {}, dims)
         except PlanishError as error:  # the operators can still be looked up
             notes.refusals.append(Refusal("the inputs", "", " ".join(str(error).split())))
         with suppress(PlanishError):

@@ -7,7 +7,7 @@ import onnx
 from planish.errors import UnsupportedError
 from planish.frontends.input_shapes import Size
 from planish.frontends.onnx.reading import dtype_of
-from planish.ir.convention import Kind
+from planish.ir.interface import Kind
 from planish.ir.types import DType
 
 

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 from planish.errors import ModelError, UnsupportedError
 from planish.frontends.onnx.sequences import Cut, Flat, Listed, Patterns, Pieces, Unranked, alone, merged, spelled_out
 from planish.ir import dims
-from planish.ir.convention import Kind
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
+from planish.ir.interface import Kind
 from planish.ir.types import DType
 from planish.ops.build import dims_of
 from planish.ops.checks import expect, require

@@ -1,21 +1,19 @@
 """A whole model: its opset, inputs and outputs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 import onnx
 
 from planish.errors import ModelError, PlanishError, UnsupportedError
 from planish.frontends.input_shapes import DimsOption, ShapesOption, resolve_input_shapes
-from planish.frontends.long_sizes import spelled_out
+from planish.frontends.long_sizes import broadcast_formulas
 from planish.frontends.onnx.declarations import Declared, declared
 from planish.frontends.onnx.flattening import Item
 from planish.frontends.onnx.library import Library, Opsets, opsets_of
-from planish.frontends.onnx.ports import add_output, add_packed_input, plain_parcel
+from planish.frontends.onnx.ports import add_compound_input, add_compound_output
 from planish.frontends.onnx.reading import ModelFile, ModelSource, check_text
 from planish.frontends.onnx.scope import Malformed, Scope, inputs_of
-from planish.ir.convention import Convention, Parcel
 from planish.ir.graph import Graph, Value
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ir.types import TensorType
@@ -25,7 +23,7 @@ from planish.ops.build import GraphBuilder
 def import_onnx(
     model: ModelSource | ModelFile, shapes: ShapesOption | None = None, dims: DimsOption | None = None
 ) -> Graph:
-    """`shapes` fixes, frees or renames an input's dimensions, and `dims` gives named ones (least, usual, most)."""
+    """Read a model as a graph. `shapes` and `dims` are the options of `compile`."""
     file = model if isinstance(model, ModelFile) else ModelFile(model)
     proto, opsets, library = file.model.graph, opsets_of(file.model), Library(file.model)
     _check_opset(opsets)
@@ -34,24 +32,25 @@ def import_onnx(
     with GraphBuilder() as graph, np.errstate(over="ignore"):  # attributes beyond float16 rightly become infinite
         inputs = add_inputs(graph, inputs_of(proto), shapes or {}, dims)
         try:
-            results = Scope(file, library, opsets).run(proto, {parcel.name: item for parcel, item in inputs})
+            results = Scope(file, library, opsets).run(proto, inputs)
         except Malformed as error:
             raise ModelError(error.message, error.hint) from error.__cause__
         named = dict(zip((output.name for output in proto.output), results))
         if absent := [name for name, result in named.items() if result is None]:
             raise ModelError(f"nothing defines the output {absent[0]!r}")
-        outputs = tuple(add_output(graph, name, result) for name, result in named.items())
-    shapes_shown = spelled_out(graph, {name: y.shape for name, y in named.items() if isinstance(y, Value)})
-    spelled = tuple(replace(parcel, shape=shapes_shown.get(parcel.name, parcel.shape)) for parcel in outputs)
-    convention = Convention(tuple(parcel for parcel, _ in inputs), spelled)
-    if spelled != outputs or not all(parcel.is_plain for parcel in convention.inputs + outputs):
-        graph.convention = convention
+        formulas = broadcast_formulas(graph)
+        for name, result in named.items():
+            if isinstance(result, Value):
+                graph.add_output(name, result, formulas=formulas)
+            else:
+                add_compound_output(graph, name, result)
     return drop_dead_nodes(graph)
 
 
 def add_inputs(
     graph: Graph, inputs: Sequence[onnx.ValueInfoProto], shapes: ShapesOption, dims: DimsOption | None
-) -> list[tuple[Parcel, Item]]:
+) -> dict[str, Item]:
+    """Add the model's inputs to a graph, and give what each name stands for."""
     types = {value.name: _declared_input(value) for value in inputs}
     if len(types) < len(inputs):
         raise ModelError(f"two inputs have one name: {[value.name for value in inputs]}")
@@ -60,13 +59,12 @@ def add_inputs(
     ranked |= {name: types[name].shape for name in types if isinstance(shapes, Mapping) and name in shapes}
     resolved = resolve_input_shapes(ranked, shapes, dims)
 
-    def add(name: str, type: Declared) -> tuple[Parcel, Item]:
-        if not type.is_tensor:
-            return add_packed_input(graph, name, type.kind, type.optional, type.dtype, resolved.get(name))
-        tensor = graph.add_input(name, TensorType(type.dtype, resolved[name]))
-        return plain_parcel(name, tensor), tensor
+    def add(name: str, type: Declared) -> Item:
+        if type.is_tensor:
+            return graph.add_input(name, TensorType(type.dtype, resolved[name]))
+        return add_compound_input(graph, name, type.kind, type.optional, type.dtype, resolved.get(name))
 
-    return [add(name, type) for name, type in types.items()]
+    return {name: add(name, type) for name, type in types.items()}
 
 
 def _check_opset(opsets: Opsets) -> None:

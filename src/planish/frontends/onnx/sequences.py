@@ -13,9 +13,9 @@ import numpy as np
 
 from planish.errors import ModelError, UnsupportedError
 from planish.ir import dims
-from planish.ir.convention import MOST_AXES, ROW_HEAD, ROW_WIDTH, table_row
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
+from planish.ir.interface import MOST_AXES, ROW_HEAD, ROW_WIDTH, table_row
 from planish.ir.types import I64, DType
 from planish.ops.build import concat, dims_of, reshape, settled, sliced
 from planish.ops.folding import constant, sizes
@@ -115,7 +115,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Flat:
-    """Any sequence, as `planish.ir.convention` lays it out. Elements are only appended, which loops do in place."""
+    """Any sequence, as `planish.ir.interface` lays it out. Elements are only appended, which loops do in place."""
 
     elements: Value
     table: Value

@@ -18,7 +18,7 @@ from planish.frontends.torch.trees import leaves_by_path, tree_of
 from planish.frontends.torch.wrapping import Flat
 from planish.interface.arguments import Arguments, arguments_in, given_inputs
 from planish.interface.torch_tensors import tensor_of_array
-from planish.ir.convention import Leaf, Nest, Path, Signature, Tree
+from planish.ir.pytree import Container, Leaf, Path, PyTree, Signature
 
 _KINDS = inspect.Parameter
 _EXPORT_HINT = (
@@ -71,14 +71,14 @@ def _traced(
         exported = torch.export.export(flat, (examples,), dynamic_shapes=(dynamic_shapes,), strict=False)
     start.restore(unread=set(map(id, module.parameters())))
     program = program_of(exported, names)
-    result, assigned = cast(Nest, program.signature.result).items
+    result, assigned = cast(Container, program.signature.result).items
     signature = replace(
         signature,
         result=result,
         writes=program.signature.writes,
         layouts=program.signature.layouts,
         removes=tuple(flat.edits.removed),
-        assigns=tuple(zip(flat.edits.assigned, cast(Nest, assigned).items)),
+        assigns=tuple(zip(flat.edits.assigned, cast(Container, assigned).items)),
     )
     trial = Trial(flat, exported, program, start, [[seen[name][i] for name in names] for i in range(len(calls))])
     return replace(program, signature=signature), trial
@@ -91,7 +91,7 @@ def _warn_if_training(module: Any) -> None:
         warnings.warn(message, stacklevel=6)
 
 
-def _signature(module: Any, calls: Sequence[Arguments], dynamic: Collection[Path]) -> tuple[Signature, list[Tree]]:
+def _signature(module: Any, calls: Sequence[Arguments], dynamic: Collection[Path]) -> tuple[Signature, list[PyTree]]:
     """Also gives the leaves of the first call in order."""
     formal = inspect.signature(module.forward)
     named = []
@@ -103,9 +103,9 @@ def _signature(module: Any, calls: Sequence[Arguments], dynamic: Collection[Path
         named.append(dict(zip(_positional_names(formal, len(args)), args)) | kwargs)
     found = list(map(leaves_by_path, named))
     names = Names()
-    leaves: list[Tree] = []
+    leaves: list[PyTree] = []
 
-    def leaf(path: Path) -> Tree:
+    def leaf(path: Path) -> PyTree:
         first = found[0][path]
         varies = type(first) is int and any(type(each.get(path)) is int and each[path] != first for each in found)
         is_array = isinstance(first, torch.Tensor | np.ndarray)

@@ -9,9 +9,9 @@ from typing import Any
 from planish.frontends.torch import scalars
 from planish.frontends.torch.program import Program
 from planish.frontends.torch.scope import Weight
-from planish.ir.convention import Path
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
+from planish.ir.pytree import Path
 
 
 class _AboutStrides(Exception):

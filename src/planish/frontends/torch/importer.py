@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -18,7 +19,6 @@ from planish.frontends.torch.program import Program, program_of, tracing
 from planish.frontends.torch.scope import Scope, Weight
 from planish.frontends.torch.tensors import Complex, dtype_of
 from planish.ir import dims
-from planish.ir.convention import Convention, State, plain_parcels
 from planish.ir.dims import SIZE_LIMIT, Dim, Shape, Symbol
 from planish.ir.graph import Graph, Value
 from planish.ir.payload import Payload
@@ -85,7 +85,8 @@ def _add_inputs(
         if key in program.state:
             name = program.state[key][0]
             _expect_plain(name, held)
-            found[key] = graph.add_input(name, TensorType(dtype_of(held.dtype), tuple(held.shape)))
+            initial = Payload(Weight.of(name, held).array.copy())
+            found[key] = graph.add_input(name, TensorType(dtype_of(held.dtype), tuple(held.shape)), "state", initial)
         else:
             found[key] = Weight.of(key, held) if isinstance(held, torch.Tensor) else held
     return {key: found[key] for key in traced}
@@ -182,13 +183,9 @@ def _add_outputs(graph: Graph, program: Program, results: Sequence[Any]) -> None
         if isinstance(result := results[position], Complex):
             raise UnsupportedError(f"output {name!r} is complex", "Return torch.view_as_real of it.")
         graph.add_output(name, result if isinstance(result, Value) else scalars.as_tensor(result))
-    state = []
-    for key, (name, position) in program.state.items():
+    for name, position in program.state.values():
         old, new = graph.inputs[graph.input_names.index(name)], results[position]
         if new.shape != old.shape:
             raise UnsupportedError(f"{name} changes from {old.type} to {new.type}, but state must keep its shape")
-        graph.add_output(f"#next {name}", cast(new, old.dtype))
-        state.append(State(name, graph.output_names[-1], Payload(Weight.of(name, program.fixed[key]).array.copy())))
-    inputs = plain_parcels(zip(graph.input_names, (x.type for x in graph.inputs)))
-    outputs = plain_parcels(zip(graph.output_names, (y.type for y in graph.outputs)))
-    graph.convention = Convention(inputs, outputs, signature=program.signature, state=tuple(state))
+        graph.add_output(name, cast(new, old.dtype), "state")
+    graph.interface = replace(graph.interface, source_signature=program.signature)

@@ -10,7 +10,7 @@ import torch
 
 from planish.errors import UnsupportedError
 from planish.frontends.torch.operators.layouts import NEEDS_STRIDES, base_of, dense_order
-from planish.ir.convention import MemoryLayout
+from planish.ir.pytree import MemoryLayout
 
 
 def with_separate_tensors(exported: Any) -> Any:

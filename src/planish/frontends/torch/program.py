@@ -19,7 +19,7 @@ from planish.errors import ModelError, PlanishError, UnsupportedError
 from planish.frontends.torch.decompositions import autocasting_parts, decompositions
 from planish.frontends.torch.memory import read_layouts, with_separate_tensors
 from planish.frontends.torch.trees import tree_of
-from planish.ir.convention import Leaf, Path, Signature, Tree
+from planish.ir.pytree import Leaf, Path, PyTree, Signature
 
 # The name of the model within a module that planish wraps it in. Users never see it.
 WRAPPED = "planish_model"
@@ -169,7 +169,7 @@ def program_of(exported: Any, input_names: Sequence[str] | None = None) -> Progr
     inputs: dict[str, str] = {}
     sources: dict[Path, str] = {}
 
-    def argument(path: Path) -> Tree:
+    def argument(path: Path) -> PyTree:
         number, arg = next(given)
         sources[path] = sources["flat_args", number] = arg.name
         if isinstance(arg, ConstantArgument):
@@ -217,7 +217,7 @@ def _with_outputs(program: Program, lowered: Any, input_names: Names, skipped: i
             raise UnsupportedError("this program computes gradients, and an engine only infers")
     pending = iter(results)
 
-    def result(path: Path) -> Tree:
+    def result(path: Path) -> PyTree:
         node, path = nodes[position := next(pending)], path[skipped:]
         if not isinstance(node, torch.fx.Node):
             return as_constant(node, "a result")
@@ -235,8 +235,8 @@ def _with_outputs(program: Program, lowered: Any, input_names: Names, skipped: i
     return replace(program, outputs=ordered, state=state, signature=signature)
 
 
-def as_constant(value: Any, name: str) -> Tree:
+def as_constant(value: Any, name: str) -> PyTree:
     if type(value) not in (bool, int, float, str, type(None)):
         raise UnsupportedError(f"{name} is a {type(value).__name__}, which an engine cannot take or give")
-    constant: Tree = value
+    constant: PyTree = value
     return constant

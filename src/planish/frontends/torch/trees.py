@@ -7,11 +7,11 @@ from typing import Any, Literal
 from torch.utils import _pytree as pytree
 
 from planish.errors import UnsupportedError
-from planish.interface.arguments import context_text, origin_of
-from planish.ir.convention import Nest, Path, Tree
+from planish.interface.pytrees import context_text, origin_of
+from planish.ir.pytree import Container, Path, PyTree
 
 
-def tree_of(spec: Any, leaf: Callable[[Path], Tree], path: Path = ()) -> Tree:
+def tree_of(spec: Any, leaf: Callable[[Path], PyTree], path: Path = ()) -> PyTree:
     """`leaf` is called for each leaf in order."""
     if spec.is_leaf():
         return leaf(path)
@@ -27,7 +27,7 @@ def tree_of(spec: Any, leaf: Callable[[Path], Tree], path: Path = ()) -> Tree:
         origin = origin_of(spec.type) if spec.type is not dict and context else ""
     labels = keys or range(spec.num_children)
     items = tuple(tree_of(child, leaf, (*path, label)) for label, child in zip(labels, spec.children()))
-    return Nest(kind, items, keys, origin, context if origin and context else "null")
+    return Container(kind, items, keys, origin, context if origin and context else "null")
 
 
 def leaves_by_path(tree: Any) -> dict[Path, Any]:

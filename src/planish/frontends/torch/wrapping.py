@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from planish.frontends.torch.program import WRAPPED
 from planish.interface.arguments import Arguments, items_of
-from planish.ir.convention import Leaf, Path, Tree
+from planish.ir.pytree import Leaf, Path, PyTree
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
     Gives the model's result, and a dict of what the model has put into its arguments.
     """
 
-    def __init__(self, module: Any, spec: Any, leaves: Sequence[Tree], positional: Sequence[str]) -> None:
+    def __init__(self, module: Any, spec: Any, leaves: Sequence[PyTree], positional: Sequence[str]) -> None:
         super().__init__()
         self.add_module(WRAPPED, module)
         self.spec, self.leaves, self.positional, self.edits = spec, leaves, positional, Edits()

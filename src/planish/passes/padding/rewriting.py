@@ -22,8 +22,8 @@ class Rewriting:
         self._packed: dict[tuple[Value, Axes], Value] = {}
         self.token_outputs: dict[str, Value] = {}
         with GraphBuilder() as self.graph:
-            self.graph.convention = old.convention
-            self._padded.update((x, self.graph.add_input(name, x.type)) for name, x in zip(old.input_names, old.inputs))
+            self.graph.inputs, self.graph.interface = [Value(x.type) for x in old.inputs], old.interface
+            self._padded.update(zip(old.inputs, self.graph.inputs))
             known = records.symbols_in(tuple(x.type for x in old.inputs))
             for node in old.nodes:
                 if node in plan.early or (isinstance(node.op, ops.Check) and records.symbols_in(node.op) <= known):
@@ -33,7 +33,7 @@ class Rewriting:
                 if node not in plan.early:
                     self._rewrite(node, plan)
             for name, y in zip(old.output_names, old.outputs):
-                self.graph.add_output(name, self._unpack(name, y) if y in plan.token_outputs else self._padded[y])
+                self.graph.outputs.append(self._unpack(name, y) if y in plan.token_outputs else self._padded[y])
         drop_dead_nodes(self.graph)
 
     def _start(self, plan: PaddingPlan, kept: Symbol) -> TokenPacking:

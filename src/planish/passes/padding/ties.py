@@ -18,7 +18,7 @@ def tie_to_mask(graph: Graph, mask: Value) -> Graph | None:
     lengths = _masked_lengths(graph, mask)
     inputs = [mask, *(x for x in graph.inputs if x.rank > 1 and dims.as_atom(x.shape[1]) in lengths)]
     rows, tokens = ([x.shape[axis] for x in inputs] for axis in range(2))
-    if graph.convention or not lengths <= dims.symbols(*rows, *tokens):
+    if not lengths <= dims.symbols(*rows, *tokens):
         return None
     if not dims.symbols(*rows).isdisjoint(dims.symbols(*tokens)):
         return None

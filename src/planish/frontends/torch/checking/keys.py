@@ -10,7 +10,7 @@ from typing import Any
 from planish.frontends.torch.checking.trials import Trial
 from planish.frontends.torch.wrapping import containers
 from planish.interface.arguments import Arguments, edit, item_at
-from planish.ir.convention import Nest, Path, Signature, Tree
+from planish.ir.pytree import Container, Path, PyTree, Signature
 
 _MOST_ORDERS = 24
 
@@ -65,9 +65,9 @@ def with_spare_keys(trial: Trial, signature: Signature) -> Signature:
 
 
 def _with_nest(signature: Signature, path: Path, **fields: Any) -> Signature:
-    def changed(tree: Tree, rest: Path) -> Tree:
-        if not isinstance(tree, Nest) or not rest:
-            return replace(tree, **fields) if isinstance(tree, Nest) else tree
+    def changed(tree: PyTree, rest: Path) -> PyTree:
+        if not isinstance(tree, Container) or not rest:
+            return replace(tree, **fields) if isinstance(tree, Container) else tree
         pairs = zip(tree.keys if tree.kind == "dict" else range(len(tree.items)), tree.items)
         return replace(tree, items=tuple(changed(item, rest[1:]) if key == rest[0] else item for key, item in pairs))
 

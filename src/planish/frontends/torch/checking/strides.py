@@ -8,7 +8,7 @@ import torch
 
 from planish.errors import ModelError
 from planish.frontends.torch.checking.trials import Inputs, Trial, copied
-from planish.ir.convention import MemoryLayout
+from planish.ir.pytree import MemoryLayout
 
 
 def refuse_strided_samples(trial: Trial) -> None:

@@ -17,7 +17,7 @@ from planish.frontends.torch.program import Program, shape_env_of
 from planish.frontends.torch.trees import leaves_by_path
 from planish.frontends.torch.wrapping import Flat
 from planish.interface.arguments import Arguments, edit
-from planish.ir.convention import Path
+from planish.ir.pytree import Path
 
 Inputs: TypeAlias = list[Any]
 Sizes: TypeAlias = Mapping[Any, int]  # by PyTorch's symbols
