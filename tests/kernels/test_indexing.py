@@ -51,3 +51,10 @@ def test_an_index_out_of_range_is_reported(bad, table, writes):
 
 def test_an_index_is_clamped_even_where_there_is_nothing_to_pick():
     check(lambda x, i: gather(x, 0, i, clamps=True), tensor("n", "n"), tensor(dtype=I64), sizes=SIZES)
+
+
+def test_the_last_write_in_row_major_order_wins_however_the_indices_lie_in_memory():
+    indices, updates = np.array([[1, 0], [0, 1]]), np.float32([[1, 2], [3, 4]])
+    for order in "CF":
+        result = Scatter(0).reference(np.zeros(2, np.float32), updates.copy(order), indices.copy(order))
+        assert result.tolist() == [3, 4]

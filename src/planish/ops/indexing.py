@@ -90,10 +90,12 @@ class Scatter(Op):
         return x
 
     def reference(self, x: Array, updates: Array, *indices: Array) -> Array:
-        result, key = x.copy(), _key(x, self.axis, indices, self.wraps)
+        # NumPy follows the memory order of indices that have several axes, so they become one.
+        places = np.arange(x.size).reshape(x.shape)[_key(x, self.axis, indices, self.wraps)]
+        result, updates = x.flatten(), np.broadcast_to(updates, places.shape).ravel()
         if self.combine:
             ufunc: Any = FUNCTIONS[self.combine].meaning
-            ufunc.at(result, key, updates)
+            ufunc.at(result, places.ravel(), updates)
         else:
-            result[key] = updates
-        return result
+            result.put(places.ravel(), updates)
+        return result.reshape(x.shape)
