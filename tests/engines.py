@@ -12,6 +12,7 @@ from planish.ir.dims import Symbol
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ir.types import BOOL, F32, FLOATS, TensorType
 from planish.ir.verify import verify
+from planish.lowering import lower
 from planish.ops.build import GraphBuilder
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
@@ -37,6 +38,10 @@ def finished(build):
 
 def candidates_of(node, target=HOST, sizes=None):
     return list(CpuDevice(target, 1).backend.candidates(node, sizes or {}))
+
+
+def program_of(graph):
+    return lower(graph, CpuDevice(HOST, 1).backend, {}, lambda node: candidates_of(node)[0]).program
 
 
 def trial_of(graph, node, candidate, target=HOST, threads=3):

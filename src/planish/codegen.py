@@ -44,11 +44,12 @@ class Build:
     executable: Executable | None = None
 
     def of(self, graph: Graph, variants: Mapping[Node, Variant] | None = None) -> "Build":
-        """The same build of another graph."""
+        """Give the same build with another graph."""
         return replace(self, graph=graph, tuning=Tuning(variants) if variants else None, executable=None)
 
 
 def generate(build: Build) -> Executable:
+    """Lower a build's graph with the candidates that its tuning has chosen, and generate its device's code."""
     backend = build.device.backend
     graph, variants = configure_plugins(build.graph, build.tuning.variants if build.tuning else {})
 
@@ -60,10 +61,20 @@ def generate(build: Build) -> Executable:
         # A tactic may have been timed at fixed sizes, and not be proved to serve all others.
         return next((each for each in candidates if each.variant(node) == variants[node]), by_rule)
 
-    program = lower(graph, backend, build.usual_sizes, choose)
+    lowered = lower(graph, backend, build.usual_sizes, choose)
     if dumping():
-        dump("program.txt", format_program(program))
-    return replace(backend.generate(graph, program), accuracy=build.accuracy)
+        dump("program.txt", format_program(lowered))
+    program = lowered.program  # and nothing else of it, which would keep the graph alive
+    return Executable(
+        target=build.device.target_name,
+        inputs=tuple(zip(graph.input_names, (value.type for value in graph.inputs))),
+        outputs=tuple(zip(graph.output_names, (value.type for value in graph.outputs))),
+        weights=lowered.weights,
+        code=backend.generate(lowered),
+        program=lambda: program,
+        interface=graph.interface,
+        accuracy=build.accuracy,
+    )
 
 
 class Trial(Runnable):
@@ -71,10 +82,10 @@ class Trial(Runnable):
 
     def __init__(self, build: Build) -> None:
         executable = generate(build)
-        self.runner, self.steps = build.device.start(executable), executable.steps
+        self.runner, self.steps = build.device.start(executable), executable.program().steps
         super().__init__(executable.interface, self.runner.run, self.runner.accept)
 
     def seconds(self, arrays: list[Array], conversions: bool) -> float:
-        """The time of one run with cold weights, with or without the loops that convert between layouts."""
+        """Time one run with cold weights, with or without the loops that convert between layouts."""
         seconds = self.runner.time_steps(arrays, cold=True).seconds
-        return sum(time for time, step in zip(seconds, self.steps) if conversions or step.name != "loop")
+        return sum(time for time, step in zip(seconds, self.steps) if conversions or step.kind != "loop")

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from planish.backends.cpu.runtime.driver import Driver
@@ -15,9 +15,10 @@ from planish.interface.calls import call, host_array
 from planish.interface.runnable import Runnable
 from planish.ir.graph import Graph
 from planish.ir.interface import Interface, Port
+from planish.ir.program import Step
 from planish.ir.types import Array
 from planish.options import BuildOptions, thread_count
-from planish.runtime.executable import Executable, Step
+from planish.runtime.executable import Executable
 from planish.runtime.profile import Profile, profile
 from planish.runtime.runner import Runner
 from planish.runtime.seeds import torch_seed
@@ -44,7 +45,6 @@ class Engine:
     options: BuildOptions
     device: Device
     target: str
-    steps: list[Step]
     accuracy: dict[str, float]  # the relative error of each output on the samples, if the precision was lowered
 
     def __init__(
@@ -60,13 +60,18 @@ class Engine:
         self.interface = interface = executable.interface
         self.inputs, self.outputs = list(interface.inputs), list(interface.outputs)
         self.options, self.device, self.target = file.options, device, executable.target
-        self.steps, self.accuracy = list(executable.steps), dict(executable.accuracy)
-        self._file, self._complete, self._unpickle, self._costs = file, complete, unpickle, executable.costs
+        self.accuracy = dict(executable.accuracy)
+        self._file, self._complete, self._unpickle, self._program = file, complete, unpickle, executable.program
         self._runner, self._runnable = runner, runner and Runnable(interface, runner.run, runner.accept)
         if runner and interface.signature.from_torch:  # only now, so that a build's trials leave the generator alone
             runner.seed = torch_seed
         self._state: dict[str, Any] = interface.initial_state
         self._turns: dict[int, threading.Lock] = {}  # by process, since a fork may find a lock held
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """Each kernel launch and host call."""
+        return list(self._program().steps)
 
     @property
     def graph(self) -> Graph:
@@ -108,7 +113,7 @@ class Engine:
         """Run a feed several times, and give each step's time, operations, bytes and share of the machine's limit."""
         with _memory_to("profile"):
             step = partial(Runnable.step, feed=feed, state=self._state)
-            return profile(self._runner or self._refuse(), self.interface, step, self.steps, self._costs)
+            return profile(self._runner or self._refuse(), self.interface, step, self._program())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `planish.load`. A file that is there already is replaced only by a whole new one."""

@@ -4,7 +4,7 @@ import platform
 import re
 import shutil
 import subprocess
-from dataclasses import replace
+from collections import defaultdict
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -12,16 +12,15 @@ import numpy as np
 import onnx
 import pytest
 from cli.harness import WEIGHTS, fail, save_model, succeed
+from engines import HOST
 from frontends.harness import parse
 from onnx import TensorProto, helper
 
 import planish
 from planish import pipeline
-from planish.backends.choosing import find_device
 from planish.cli.inspecting import flow
 from planish.cli.inspecting.drawing import lanes_of
 from planish.cli.inspecting.report import Vertex
-from planish.serialization.engine_file import EngineFile
 
 OTHER = "aarch64" if platform.machine() == "x86_64" else "x86-64"
 HOSTILE = '</script></style><img src=x onerror="document.title=1337">[bold]{0}%s\x1b[2J\n\'"&amp;'
@@ -130,23 +129,33 @@ def test_steps_are_the_engines_own_and_buffers_follow_the_sizes():
     assert "not an array" in fail("inspect", "engine", "-i", "[[1], [1, 2]]")
 
 
-def reads_of(steps=None):
-    graph, usual = EngineFile.open("engine").graph().graph, {}
-    steps = steps or planish.load("engine").steps
-    vertices = flow.vertices(graph, flow.plan(graph, find_device("cpu", None, 1), usual), steps, {})
-    labels = [each.name if each.step is None else steps[each.step].nodes[0] for each in vertices]
-    return {label: {labels[row] for row in each.reads} for label, each in zip(labels, vertices)}
+def reads_of(model):
+    executable = planish.compile(model, tune="off")._file.executable(HOST.name)
+    vertices, steps = flow.vertices(executable.program(), executable.interface, {}), executable.program().steps
+    labels = [each.name if each.step is None else "+".join(steps[each.step].nodes[:1]) for each in vertices]
+    reads = defaultdict(set)
+    for label, each in zip(labels, vertices):
+        reads[label] |= {labels[row] for row in each.reads}
+    return reads
 
 
-def test_edges_follow_the_data_also_where_tactics_add_or_spare_a_step():
-    succeed("build", save(DIAMOND), "-o", "engine", "--tune", "off")
+def test_edges_follow_the_data():
     top = {"x": set(), "top": {"x"}, "right": {"top"}, "y": {"product"}}
-    assert reads_of() == top | {"left": {"top"}, "product": {"left", "right", "top"}}
-    *first, product = planish.load("engine").steps
-    copy = replace(product, name="loop", nodes=("copy",))
-    assert reads_of([*first, copy, product])["product"] == {"copy", "right", "top"}
-    spared = [step for step in first if step.nodes != ("left",)]
-    assert reads_of([*spared, product]) == top | {"product": {"right", "top"}}
+    assert reads_of(save(DIAMOND)) == top | {"left": {"top"}, "product": {"left", "right", "top"}}
+
+
+def test_a_slot_that_is_used_again_joins_no_steps():
+    body = "[a] p = Softmax(x)  [b] q = Softmax<axis = 0>(p)  [c] r = Softmax(q)  [d] s = Det(r)  [e] y = Neg(s)"
+    reads = reads_of(save(body, inputs="float[2, 4, 4] x"))
+    assert reads == {"x": set(), "a": {"x"}, "b": {"a"}, "c": {"b"}, "d": {"c"}, "e": {"d"}, "y": {"e"}}
+
+
+def test_what_follows_a_branch_reads_both_of_its_sides():
+    body = """[branch] z = If(flag) <then_branch = yes () => (p) { [one] p = Softmax(x) },
+                                    else_branch = no () => (q) { [other] q = Softmax<axis = 0>(x) }>
+              [after] y = Softmax(z)"""
+    reads = reads_of(save(body, inputs="float[4, 4] x, bool flag"))
+    assert (reads["one"], reads["other"], reads["after"]) == ({"x", "flag"}, {"x", "flag"}, {"one", "other"})
 
 
 def test_no_line_runs_through_a_dot():

@@ -4,7 +4,6 @@ import numpy as np
 from engines import assert_close, feed_of, graph_of
 
 from planish.backends.choosing import find_device
-from planish.backends.cuda.plan import GpuPlan
 from planish.codegen import Build, generate
 from planish.interface.runnable import Runnable
 from planish.ir.variants import Layout, Variant
@@ -31,14 +30,14 @@ def all_tactics(graph, device):
 
 
 def sources_of(executable):
-    return GpuPlan.from_bytes(executable.code).sources
+    return executable.code.sources
 
 
 class Built(Runnable):
     def __init__(self, graph, tactic=0, tf32=False):
         device = find_device("cuda", None, 1)
         self.graph, self.executable = graph, executable_of(graph, device, tactic, tf32)
-        self.runner, self.steps = device.start(self.executable), self.executable.steps
+        self.runner, self.steps = device.start(self.executable), self.executable.program().steps
         super().__init__(self.executable.interface, self.runner.run, self.runner.accept)
 
     @property

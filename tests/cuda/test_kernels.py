@@ -7,7 +7,6 @@ from engines import awkward_values, graph_of, random, step_names, tensor, weight
 
 from planish.backends.choosing import find_device
 from planish.backends.cuda.kernels.registry import Tactic
-from planish.backends.cuda.runtime import sizes as cuda_sizes
 from planish.codegen import Build
 from planish.ir.types import BF16, BOOL, F16, F32, F64, FLOATS, I8, I32, I64, ORDERED, U8, U32, U64
 from planish.ops import (
@@ -306,7 +305,7 @@ def test_every_kind_of_kernel_with_wide_indices(monkeypatch):
         y = Scatter(1)(y, gather(Softmax(1)(y), 1, i), i + 1)
         return matmul(Attention(1.0)(y, y, y, constant(0, F32), constant(True)), weights(3, 5))
 
-    monkeypatch.setattr(cuda_sizes, "NARROW_LIMIT", 1)
+    monkeypatch.setattr("planish.backends.cuda.runtime.segments.INDEX32_LIMIT", 1)
     check(function, tensor("n", 2, 2, 4), tensor(2, dtype=I64), feeds=[[random((1, 2, 2, 4)), [2, -2]]])
 
 

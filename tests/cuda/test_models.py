@@ -166,7 +166,7 @@ def test_the_tuner_checks_and_times_the_tactics_and_an_engine_keeps_the_winner(m
 
     def time_steps(runner, arrays, cold=False):
         times = measured(runner, arrays, cold)
-        return replace(times, seconds=[0.1 if b"GpuLibraryCall" in runner.plan.to_bytes() else 1.0] * len(times.calls))
+        return replace(times, seconds=[0.1 if step.launches[0].library else 1.0 for step in runner.code.steps])
 
     measured = GpuRunner.time_steps
     monkeypatch.setattr(GpuRunner, "time_steps", time_steps)

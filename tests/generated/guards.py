@@ -76,10 +76,10 @@ class Guards:
             context._memory[address_of(memory)] = memory
             context.frame[word : word + 2] = [address_of(memory), needed]
 
-        def own_slots(program, usual_sizes):
-            assign_slots(program, usual_sizes)
+        def own_slots(schedule, usual_sizes):
+            assign_slots(schedule, usual_sizes)
             if not shares_slots:
-                program.slots = {buffer: slot for slot, buffer in enumerate(program.slots)}
+                schedule.slots = {buffer: slot for slot, buffer in enumerate(schedule.slots)}
 
         with ExitStack() as stack:
             for owner, name, replacement in [

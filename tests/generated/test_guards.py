@@ -4,14 +4,16 @@ import faulthandler
 import multiprocessing
 import signal
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
-from engines import HOST, candidates_of, graph_of, tensor, weights
+from engines import HOST, graph_of, tensor, weights
 from generated.guards import Guards
 
 from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.language import Kernel
+from planish.codegen import Build, Trial
 from planish.ir import records
 from planish.ir.tensors import Load
 from planish.ir.types import U8
@@ -21,21 +23,21 @@ from planish.ops.build import matmul
 
 
 def exit_code(graph, arrays, in_front, kind=None, shift=0):
+    def lower_astray(*arguments):
+        lowered = lower(*arguments)
+        kinds = ["input"] * len(graph.inputs) + ["output"] * len(graph.outputs) + ["weight"] * len(lowered.weights)
+        kinds += ["slot"] * lowered.program.slots
+
+        def moved(load):
+            position = replace(load.position, offset=load.position.offset + shift)
+            return Load(load.buffer, position) if kinds[load.buffer.slot] == kind else load
+
+        return replace(lowered, work=records.replace(lowered.work, Load, moved))
+
     def run():
         faulthandler.disable()
-        with Guards(in_front).everywhere(shares_slots=False):
-            device = CpuDevice(HOST, 1)
-            program = lower(graph, device.backend, {}, lambda node: candidates_of(node)[0])
-            fixed = {"input": program.inputs, "output": program.outputs, "weight": list(program.weights.values())}
-            slots = set(program.slots).difference(*fixed.values())
-            chosen = {**fixed, "slot": slots}.get(kind, ())
-
-            def moved(load):
-                position = replace(load.position, offset=load.position.offset + shift)
-                return Load(load.buffer, position) if load.buffer in chosen else load
-
-            program.body = records.replace(program.body, Load, moved)
-            device.start(device.backend.generate(graph, program)).run(arrays)
+        with Guards(in_front).everywhere(shares_slots=False), patch("planish.codegen.lower", lower_astray):
+            Trial(Build(graph, CpuDevice(HOST, 1))).runner.run(arrays)
 
     process = multiprocessing.get_context("fork").Process(target=run)
     process.start()

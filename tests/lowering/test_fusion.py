@@ -1,10 +1,8 @@
 """What runs, and what is copied. Every case is also held to the reference."""
 
 import numpy as np
-from engines import HOST, check, graph_of, step_names, tensor, weights
+from engines import check, graph_of, program_of, step_names, tensor, weights
 
-from planish.backends.cpu.device import CpuDevice
-from planish.lowering import lower
 from planish.ops import Conv, Normalize, WindowAxis
 from planish.ops.build import apply, concat, matmul, reduce, reshape, sliced, transpose
 
@@ -103,9 +101,7 @@ def test_a_deep_network_shares_two_buffers_and_one_kernel(tmp_path, monkeypatch)
             x = silu(matmul(x, weights(32, 32, seed=layer)) / 6)
         return x
 
-    backend = CpuDevice(HOST, 1).backend
-    program = lower(graph_of(function, tensor("n", 32)), backend, {}, lambda node: next(backend.candidates(node, {})))
-    assert len(set(program.slots.values())) == 1 + 1 + 12 + 2
+    assert program_of(graph_of(function, tensor("n", 32))).slots == 1 + 1 + 12 + 2
     monkeypatch.setenv("PLANISH_DUMP", str(tmp_path))
     check(function, tensor("n", 32), sizes=ROWS)
     (code,) = tmp_path.glob("*engine.ll")

@@ -24,8 +24,8 @@ from planish.backends.cpu.machine_code import object_code
 from planish.backends.cpu.pool import emit_pool
 from planish.backends.cpu.runtime.driver import Driver
 from planish.backends.cpu.runtime.linker import Image
-from planish.backends.cpu.runtime.pool import Pool
-from planish.runtime.weights import pack_weights
+from planish.backends.cpu.runtime.pool import ThreadPool
+from planish.backends.cpu.runtime.weights import pack_weights
 
 ARENA, ARENA_BYTES, STACK_BYTES, PATIENCE_SECONDS = 0x20_0000_0000, 1 << 32, 1 << 20, 120
 
@@ -148,7 +148,7 @@ class Emulator:
 
         emit_pool(library := Library(target))
         with self.standing_in(), patch("os.register_at_fork"):
-            self.pool = Pool(object_code(library, "pool"))
+            self.pool = ThreadPool(object_code(library, "pool"))
 
     def close(self):
         self._process.kill()

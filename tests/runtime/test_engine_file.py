@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import numpy as np
 import onnx
@@ -16,6 +17,8 @@ from runtime.files import edit_manifest
 
 import planish
 from planish import system
+from planish.ir import records
+from planish.ir.program import Program
 
 
 @pytest.fixture
@@ -50,14 +53,41 @@ def test_a_loaded_engine_saves_over_its_own_file(saved):
     assert [path.name for path in saved.parent.iterdir()] == [saved.name]
 
 
-def test_loading_imports_no_model_format(saved):
+def test_loading_running_and_inspecting_import_no_compiler_and_no_model_format(saved, tmp_path):
     script = """if True:
-        import sys, planish
-        outputs = planish.load(sys.argv[1]).run({"ids": [[1]], "mask": [[0]]})
-        print(outputs["total"], {"onnx", "torch"} & set(sys.modules))
+        import re, sys, planish
+        def expect_none(*more):
+            parts = "building|codegen|lowering|passes|tuning|precision|backends.cuda|backends.cpu.(kernels|language)"
+            banned = re.compile("|".join([f"onnx|torch|planish.({parts})", *more]))
+            assert not (found := list(filter(banned.fullmatch, sys.modules))), found
+        engine = planish.load(sys.argv[1])
+        print(engine.run({"ids": [[1]], "mask": [[0]]})["total"], len(engine.steps) > 1)
+        expect_none("planish.ops")
+        print(planish.load(sys.argv[2])([[2, 0], [0, 3]]))
+        from planish.cli import main
+        sys.argv[1:] = ["inspect", sys.argv[1]]
+        try:
+            main()
+        finally:
+            expect_none()
     """
-    result = subprocess.run([sys.executable, "-c", script, saved], capture_output=True, text=True, check=True)
-    assert result.stdout.split() == ["0.0", "set()"]
+    host = onnx.parser.parse_model('<ir_version: 10, opset_import: ["" : 21]> m (float[2, 2] x) => (y) { y = Det(x) }')
+    planish.compile(host).save(other := tmp_path / "host")
+    result = subprocess.run([sys.executable, "-c", script, saved, other], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.split()[:3] == ["0.0", "True", "6.0"] and "No host steps" in result.stdout
+
+
+def test_the_program_is_decoded_only_when_it_is_asked_for(saved, make_feed, assert_right):
+    steps = planish.load(saved).steps
+    with patch.dict(records.STORED, Program=Mock(wraps=Program)) as stored:
+        engine = planish.load(saved)
+        saved.unlink()
+        assert_right(engine, make_feed())
+        engine.save(saved)
+        assert not stored["Program"].called
+        assert engine.steps == [entry.step for entry in engine.profile(make_feed())] == steps
+        assert stored["Program"].call_count == 1
 
 
 def test_an_engine_for_another_processor_is_rebuilt(model, tmp_path, make_feed, assert_right):

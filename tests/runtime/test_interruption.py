@@ -89,7 +89,7 @@ def test_an_interrupted_run_leaves_the_state_as_it_was():
 
 
 class Restless:
-    """An engine that takes a breather after each of its small chunks, beside an ordinary one."""
+    """An engine that yields after each of its small chunks, beside an ordinary one."""
 
     def __init__(self):
         def function(q, x, indices):
@@ -100,7 +100,7 @@ class Restless:
         self.feed = feed_of(self.graph, {"n": 2100}) | {"x2": abs(random((2100,), I64)) % 9}
         self.wanted = list(build(self.graph).run(self.feed).values())
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(entry, "_NANOSECONDS_PER_BREATHER", -(10**9))
+            patch.setattr(entry, "_NANOSECONDS_PER_YIELD", -(10**9))
             patch.setattr(kernels, "_MOST_CYCLES_PER_CHUNK", 20_000)
             patch.setattr(kernels, "_LONG_CHUNK_CYCLES", 200_000)
             self.executable = build(self.graph)._file.executable(HOST.name)
@@ -121,7 +121,7 @@ def restless():
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
-def test_breathers_change_no_bit_and_lose_no_bad_index(restless, threads):
+def test_yields_change_no_bit_and_lose_no_bad_index(restless, threads):
     runner, statuses = restless.start(threads)
     for place in (0, -1):
         (indices := restless.feed["x2"].copy())[place] = 11
@@ -129,15 +129,15 @@ def test_breathers_change_no_bit_and_lose_no_bad_index(restless, threads):
             runner.run([*(restless.feed | {"x2": indices}).values()])
     statuses.clear()
     restless.check(runner)
-    assert statuses.count(Status.BREATHER) > 3 and Status.LONG_CHUNKS in statuses
-    assert runner.time_steps([*restless.feed.values()]).calls == [1] * len(restless.executable.steps)
+    assert statuses.count(Status.YIELD) > 3 and Status.LONG_CHUNKS in statuses
+    assert runner.time_steps([*restless.feed.values()]).calls == [1] * len(restless.executable.program().steps)
 
 
-def test_other_threads_take_one_breather_at_most(restless):
+def test_other_threads_yield_once_at_most(restless):
     runner, statuses = restless.start(2)
     with ThreadPoolExecutor(1) as caller:
         caller.submit(restless.check, runner).result()
-    assert statuses.count(Status.BREATHER) + statuses.count(Status.LONG_CHUNKS) == 1
+    assert statuses.count(Status.YIELD) + statuses.count(Status.LONG_CHUNKS) == 1
 
 
 def test_a_handler_may_let_the_run_finish_and_even_use_its_engine(restless):

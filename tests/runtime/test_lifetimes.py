@@ -13,11 +13,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from engines import random
+from engines import engine_of, random, step_names, tensor, weights
 from runtime.processes import in_a_fork, interrupted, meanwhile
 
 import planish
 from planish import system
+from planish.ops.build import matmul
+from planish.ops.host import Determinant
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:this engine was built")
 HEADER = '<ir_version: 10, opset_import: ["" : 21]>'
@@ -107,6 +109,19 @@ def test_a_dropped_engine_frees_its_memory_code_and_file_at_once(model, engine, 
             assert all(block() is None for block in blocks)
     finally:
         gc.enable()
+
+
+def test_an_engine_keeps_no_node_and_no_plain_weight_alive():
+    def function(x):
+        table = weights(40, 40)
+        parts.extend([weakref.ref(table.node), weakref.ref(table.op.payload.array)])
+        return Determinant()(matmul(x, table))
+
+    parts, x = [], random((40, 40))
+    engine = engine_of(function, tensor(40, 40))
+    gc.collect()
+    assert [part() for part in parts] == [None, None]
+    assert step_names(engine) == ["matmul", "determinant", "loop"] and engine.run({"x0": x / 40})
 
 
 def test_memory_is_flat_over_runs_of_changing_sizes(model, monkeypatch):

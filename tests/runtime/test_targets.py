@@ -43,7 +43,7 @@ def test_each_gets_its_own_code_and_all_share_the_weights(model, tmp_path, make_
     for name in names:
         planish.compile(model, target=name, **options).save(tmp_path / name)
         alone, among = (EngineFile.open(tmp_path / file).executable(name) for file in (name, "all"))
-        assert (among.code, among.steps, among.accuracy) == (alone.code, alone.steps, alone.accuracy)
+        assert (among.code, among.program(), among.accuracy) == (alone.code, alone.program(), alone.accuracy)
         for ours, theirs in zip(among.weights, alone.weights, strict=True):
             np.testing.assert_array_equal(ours.payload.array, theirs.payload.array, strict=True)
     large = [data for name, data in members(tmp_path / "all").items() if "weights" in name and len(data) > 1024]

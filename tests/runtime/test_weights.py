@@ -13,13 +13,14 @@ from engines import build, graph_of, random, tensor
 from runtime.files import members
 
 import planish
+from planish.backends.cpu.runtime.weights import pack_weights
 from planish.ir.payload import Payload
-from planish.ir.program import Packing, Weight
 from planish.ir.types import BF16, F16, F32, I8, U8
+from planish.ir.weights import Packing, Weight
 from planish.ops import Conv, WindowAxis
 from planish.ops.build import matmul
 from planish.ops.folding import constant
-from planish.runtime.weights import pack_weights, unpack
+from planish.runtime.weights import unpack
 
 
 def any_bits(shape, dtype):

@@ -11,7 +11,7 @@ from planish.system import this_processor
 
 
 def find_devices(device: str, target: str | Sequence[str] | None, threads: int) -> list[Device]:
-    """One for each target. The first is the best of those that run here, and if none does, the first that was named."""
+    """Find a device for each target. In front is the best that runs here, or else the first that was named."""
     if not isinstance(target, list | tuple):
         return [find_device(device, target, threads)]  # type: ignore[arg-type]
     if not target or not all(isinstance(name, str) for name in target):
@@ -22,7 +22,7 @@ def find_devices(device: str, target: str | Sequence[str] | None, threads: int) 
 
 
 def find_device(device: str, target: str | None, threads: int) -> Device:
-    """A GPU's target needs no `device`, and no GPU: the engine can then only be saved."""
+    """Find the device for a target. A GPU's needs no `device`, and no GPU: the engine can then only be saved."""
     if device == "cpu" and _capability(target) is None:
         return CpuDevice(find_target(target), threads)
     number, wanted = None if device == "cpu" else _gpu_number(device), _capability(target)
@@ -44,7 +44,7 @@ def find_device(device: str, target: str | None, threads: int) -> Device:
 
 
 def device_for_stored(targets: list[str], device: str | None, threads: int) -> tuple[Device, str | None]:
-    """The device on which a saved engine is to run, and the best of its stored targets that runs there, if any.
+    """Find the device on which a saved engine is to run, and the best of its stored targets that runs there.
 
     Without a `device`, it stays on the kind that it was built for.
     """
@@ -66,7 +66,7 @@ def _capability(target: object) -> int | None:
 
 
 def _gpu_number(device: object) -> int | None:
-    """A `torch.device` is spelled in the same way."""
+    """Read the number in "cuda:N", or in a `torch.device`."""
     if not (match := re.fullmatch("cuda(?::([0-9]{1,4}))?", str(device))):
         hint = "The choices are: 'cpu', 'cuda', and 'cuda:N' for one of several GPUs."
         raise UnsupportedError(f"device={device!r} is not supported.", hint)

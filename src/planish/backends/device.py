@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from planish.ir.dims import Symbol
-    from planish.ir.graph import Graph, Node
-    from planish.ir.program import Program
+    from planish.ir.graph import Node
+    from planish.ir.schedule import Lowered
     from planish.lowering.candidates import Candidate
     from planish.ops.products import FastProducts
-    from planish.runtime.executable import Executable
+    from planish.runtime.executable import Code, Executable
     from planish.runtime.runner import Runner
 
 
@@ -23,12 +23,15 @@ class Device(Protocol):
         """Either "cpu" or "cuda"."""
 
     @property
+    def target_name(self) -> str: ...
+
+    @property
     def runs_here(self) -> bool:
         """Whether this machine can run its code."""
 
     @property
     def identity(self) -> str:
-        """Devices with the same one share their timings. It is empty where timing means nothing."""
+        """The key under which its timings are kept. It is empty where timing means nothing."""
 
     @property
     def backend(self) -> Backend: ...
@@ -38,6 +41,9 @@ class Device(Protocol):
 
 class Backend(Protocol):
     """Generates a target's code. It is also what lowering knows as `Kernels`."""
+
+    @property
+    def where(self) -> str: ...
 
     @property
     def loop(self) -> Hashable: ...
@@ -53,6 +59,6 @@ class Backend(Protocol):
         """Whether candidates with one method give the same bits."""
 
     def candidates(self, node: Node, usual_sizes: Mapping[Symbol, int]) -> Iterator[Candidate]:
-        """The ways to run a node, the rule's own first. An operator that is only an expression has none."""
+        """List the ways to run a node, the rule's own first. An operator that is only an expression has none."""
 
-    def generate(self, graph: Graph, program: Program) -> Executable: ...
+    def generate(self, lowered: Lowered) -> Code: ...

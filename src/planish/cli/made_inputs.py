@@ -11,7 +11,8 @@ from planish.frontends.input_shapes import DimsOption, ShapesOption
 from planish.ir import dims as algebra
 from planish.ir.dims import Dim, Symbol, as_atom
 from planish.ir.graph import Graph, Value
-from planish.ir.types import BOOL, FLOATS, INTEGERS, Array, DType
+from planish.ir.interface import Interface
+from planish.ir.types import BOOL, FLOATS, INTEGERS, Array, DType, TensorType
 
 _CHANNELS, _PICTURE_SIDE, _TEXT_LENGTH = 3, 224, 128
 # The shortest row of a mask has this share of the longest.
@@ -26,8 +27,9 @@ def make_feed(
     """Floats are positive, so that they have a logarithm. `varied` gives them both signs, and a free batch two rows."""
     ports = graph.interface.inputs
     refuse("cannot make up", [port for port in ports if not is_numeric_tensor(port)], [], "Give it with --input.")
-    sizes = made_sizes(graph, usual, shapes, dims, 2 if varied else 1)
     inputs, limits = dict(zip(graph.input_names, graph.inputs)), _index_limits(graph)
+    types = {name: x.type for name, x in inputs.items()}
+    sizes = made_sizes(graph.interface, types, usual, shapes, dims, 2 if varied else 1)
     masks, random, feed = _masks(graph, limits), np.random.default_rng(0), {}
     for name, x in ((port.name, inputs[port.name]) for port in ports):
         # A size that was asked for is kept even if it cannot fit, so that the engine says why.
@@ -45,17 +47,21 @@ def make_feed(
 
 
 def made_sizes(
-    graph: Graph, usual: Mapping[Symbol, int], shapes: ShapesOption, dims: DimsOption, batch: int = 1
+    interface: Interface,
+    types: Mapping[str, TensorType],
+    usual: Mapping[Symbol, int],
+    shapes: ShapesOption,
+    dims: DimsOption,
+    batch: int = 1,
 ) -> dict[Symbol, int]:
     """A size is the first of these: what `shapes` says, what `dims` says, the engine's usual one, a common one."""
-    types = {name: value.type for name, value in zip(graph.input_names, graph.inputs)}
     axes = [
         (name, axis, symbol)
         for name, type in types.items()
         for axis, dim in enumerate(type.shape)
         if isinstance(symbol := as_atom(dim), Symbol)
     ]
-    _expect_known("--shapes", shapes, "inputs", [port.name for port in graph.interface.inputs])
+    _expect_known("--shapes", shapes, "inputs", [port.name for port in interface.inputs])
     _expect_known("--dims", dims, "named dimensions", list({symbol.name: 0 for _, _, symbol in axes}))
     for name, shape in shapes.items():
         if name in types and len(shape) != types[name].rank:

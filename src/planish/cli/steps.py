@@ -7,7 +7,7 @@ from typing import Any
 from planish.cli.ports import dtype_name
 from planish.cli.terminal import say, say_table
 from planish.cli.wording import duration, some_of
-from planish.runtime.executable import Step
+from planish.ir.program import Step
 from planish.runtime.profile import StepProfile
 
 

@@ -70,6 +70,10 @@ class Op:
         """Give the tuner something that takes as long, and runs on made-up data."""
         return StandIn(self, operands)
 
+    def linked(self) -> Op:
+        """Tie an operator that comes from a file to what this process has registered."""
+        return self
+
     def __call__(self, *operands: Value) -> Value:
         (result,) = builder().add(self, operands)
         return result

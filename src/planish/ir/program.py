@@ -1,44 +1,87 @@
-"""A program: a list of instructions whose arguments are symbolic."""
+"""A program: instructions over numbered slots of memory, whose sizes are symbolic.
+
+It is the same for every device, and an engine file stores it. It holds no graph, weight or kernel: a step is only a
+number, under which a back end keeps its code.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, TypeAlias
 
 from planish.ir import records
 from planish.ir.dims import Dim, Shape, Symbol
-from planish.ir.graph import Node, Op
-from planish.ir.payload import Payload
+from planish.ir.graph import Op
 from planish.ir.tensors import Buffer, Tensor
-from planish.ir.types import DType
+from planish.ir.types import DType, TensorType
+
+# A "loop" only copies or works element by element, and a "gemm" is a matmul or a convolution that mixes channels.
+StepKind: TypeAlias = Literal["loop", "gemm", "other"]
+
+
+@records.stored
+@dataclass(frozen=True)
+class Step:
+    """One kernel launch or host call of an engine, as users see it."""
+
+    name: str  # only for display, since a plugin may have any
+    where: str  # "native", "gpu" or "host"
+    nodes: tuple[str, ...]  # the names of the model's nodes whose work it does
+    dtype: DType
+    layout: str  # of its result: "LINEAR", or "HWC" or "DHWC" for channels last
+    tactic: int
+    kind: StepKind = "other"
+
+
+@records.stored
+@dataclass(frozen=True)
+class Cost:
+    """The arithmetic and the memory traffic of one call of a step."""
+
+    operations: Dim
+    weight_bytes: Dim
+    other_bytes: Dim
+
+
+class Instruction:
+    """One item of a block."""
+
+
+Block: TypeAlias = tuple[Instruction, ...]
 
 
 @dataclass(frozen=True)
-class Launch:
-    """Run a kernel. `result` is a Store, whose value is the kernel's epilogue."""
+class RunStep(Instruction):
+    """Do the work of the step with this number."""
 
-    kernel: Hashable  # a frozen dataclass that only the back end looks into
-    operands: tuple[Tensor, ...]
-    result: Tensor
-    sources: tuple[str, ...]
-    node: Node | None = None  # the one that the kernel was chosen for
-    tactic: int = 0
+    step: int
+    reads: tuple[int, ...]  # slots
+    results: tuple[tuple[int, TensorType], ...]  # each with its slot
 
 
+@records.stored
 @dataclass(frozen=True)
-class CallKernel:
-    """Run a kernel that takes and fills dense row-major views, and has no epilogue."""
+class Launch(RunStep):
+    """Run a step's code on the device."""
+
+
+@records.stored
+@dataclass(frozen=True)
+class CallHost(RunStep):
+    """Run an operator in Python, on dense row-major views. It allocates its own results."""
 
     op: Op
-    kernel: Hashable
     operands: tuple[Tensor, ...]
-    results: tuple[Tensor, ...]
-    sources: tuple[str, ...]
+    is_plugin: bool  # and so works on the device's own memory
 
 
+@records.stored
 @dataclass(frozen=True)
-class Allocate:
+class Allocate(Instruction):
+    """Make a buffer's slot large enough."""
+
     buffer: Buffer
     shape: Shape
     keeps: bool = False  # what the buffer holds already
@@ -46,7 +89,9 @@ class Allocate:
 
 @records.stored
 @dataclass(frozen=True)
-class Require:
+class Require(Instruction):
+    """End the run with a message if the condition is negative."""
+
     condition: Dim
     message: str
     details: tuple[Dim | Shape, ...]
@@ -54,109 +99,85 @@ class Require:
     inputs: tuple[str, ...]  # the engine's inputs whose values, and not only shapes, the condition depends on
 
 
+@records.stored
 @dataclass(frozen=True)
-class ReadSizes:
+class ReadSizes(Instruction):
     """Bind symbols to the elements of a view, clamped to their bounds."""
 
     symbols: tuple[Symbol, ...]
     view: Tensor
 
 
+@records.stored
 @dataclass(frozen=True)
-class SetSizes:
+class SetSizes(Instruction):
     """Bind symbols, all at once."""
 
     symbols: tuple[Symbol, ...]
     sizes: tuple[Dim, ...]
 
 
+@records.stored
 @dataclass(frozen=True)
-class DrawNumber:
+class NextSeed(Instruction):
+    """Bind a symbol to the run's next seed for random numbers."""
+
     symbol: Symbol
-    repeatable: bool
+    repeatable: bool  # whether it follows from the number of the run alone
 
 
+@records.stored
 @dataclass(frozen=True)
-class CallHost:
-    """Run an operator in Python, on dense row-major views. It allocates its own results."""
-
-    op: Op
-    operands: tuple[Tensor, ...]
-    results: tuple[Tensor, ...]
-    sources: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Swap:
-    """Two buffers exchange their memory."""
+class Swap(Instruction):
+    """Exchange the memory of two buffers."""
 
     first: Buffer
     second: Buffer
 
 
+@records.stored
 @dataclass(frozen=True)
-class Branch:
+class Branch(Instruction):
+    """Run one of two blocks."""
+
     condition: Tensor
     then: Block
     otherwise: Block
 
 
+@records.stored
 @dataclass(frozen=True)
-class Repeat:
-    """The condition is read again before each round."""
+class Repeat(Instruction):
+    """Run a block for as long as the condition holds, which is read again before each round."""
 
     condition: Tensor
     body: Block
 
 
-Work: TypeAlias = Launch | CallKernel | CallHost
-Instruction: TypeAlias = Work | Allocate | Require | ReadSizes | SetSizes | DrawNumber | Swap | Branch | Repeat
-Block: TypeAlias = tuple[Instruction, ...]
-
-
 @records.stored
 @dataclass(frozen=True)
-class Packing:
-    """How a constant is laid out for its kernel: reshaped, transposed, then cut into panels.
-
-    Panels turn [*batch, *depth, columns] into [*batch, panels, *depth, panel_width], padded with zeros.
-    """
-
-    dtype: DType
-    shape: tuple[int, ...]
-    order: tuple[int, ...]
-    panel_width: int = 0  # 0 for no panels
-    batch_axes: int = 0
-    # In a panel, so many neighbours along the last axis of the depth lie together within each column.
-    interleave: int = 1
-    # Before the transposition, each of the last axes is multiplied by one of these matrices, as Winograd's method asks.
-    mixes: tuple[tuple[tuple[float, ...], ...], ...] = ()
-
-    @property
-    def packed_shape(self) -> tuple[int, ...]:
-        mixed = (*self.shape[: len(self.shape) - len(self.mixes)], *map(len, self.mixes))
-        shape = [mixed[axis] for axis in self.order]
-        if self.panel_width:
-            shape.insert(self.batch_axes, -(-shape.pop() // self.panel_width))
-            shape[-1] = -(-shape[-1] // self.interleave)
-            shape.append(self.panel_width * self.interleave)
-        return tuple(shape)
-
-
-@records.stored
-@dataclass(frozen=True)
-class Weight:
-    payload: Payload
-    packing: Packing
-
-
-@dataclass
 class Program:
-    inputs: list[Buffer]
-    outputs: list[Buffer]
-    weights: dict[Weight, Buffer]
+    """The slots are the inputs, the outputs and the weights, in this order, and then those for temporaries."""
+
+    symbols: tuple[Symbol, ...]
+    slots: int
+    ports: int  # the number of inputs and outputs
     body: Block
-    slots: dict[Buffer, int] = field(default_factory=dict)  # inputs, outputs and weights come first, in this order
+    steps: tuple[Step, ...]
+    costs: tuple[Cost, ...]  # of each step
+
+    @cached_property
+    def checks(self) -> list[Require]:
+        return [each for each in walk(self.body) if isinstance(each, Require)]
+
+    @cached_property
+    def host_calls(self) -> dict[int, CallHost]:
+        """The calls of Python, by the numbers of their steps."""
+        return {each.step: each for each in walk(self.body) if isinstance(each, CallHost)}
+
+    @cached_property
+    def takes_seeds(self) -> bool:
+        return any(isinstance(each, NextSeed) for each in walk(self.body))
 
 
 def blocks_of(instruction: Instruction) -> tuple[Block, ...]:
@@ -168,20 +189,23 @@ def blocks_of(instruction: Instruction) -> tuple[Block, ...]:
     return ()
 
 
+def with_blocks(instruction: Instruction, change: Callable[[Block], Block]) -> Instruction:
+    """Pass an instruction's own blocks through `change`."""
+    if isinstance(instruction, Branch | Repeat):
+        return type(instruction)(instruction.condition, *map(change, blocks_of(instruction)))
+    return instruction
+
+
 def walk(block: Sequence[Instruction]) -> Iterator[Instruction]:
+    """Go through every instruction, in the order in which steps are numbered."""
     for instruction in block:
         yield instruction
         for inner in blocks_of(instruction):
             yield from walk(inner)
 
 
-def work_of(program: Program) -> list[Work]:
-    """The steps that users see, in the order in which they are numbered."""
-    return [step for step in walk(program.body) if isinstance(step, Work)]
-
-
 def buffers_of(instruction: Instruction) -> list[Buffer]:
-    """Those that it touches itself, without its blocks."""
+    """List the buffers that an instruction touches itself, without its blocks."""
     return list(
         records.find(instruction.condition if isinstance(instruction, Branch | Repeat) else instruction, Buffer)
     )

@@ -6,8 +6,9 @@ those strides, so they apply to a whole expression as cheaply as to a single buf
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeAlias
 
@@ -18,9 +19,13 @@ from planish.ir.size_hints import likely_size
 from planish.ir.types import I64, DType, TensorType
 
 
-@dataclass(eq=False)
+@records.stored
+@dataclass(frozen=True)
 class Buffer:
+    """Memory for elements of one type. Until lowering gives it a slot, it has a negative number to itself."""
+
     dtype: DType
+    slot: int = field(default_factory=itertools.count(-1, -1).__next__)
 
 
 @records.stored
@@ -44,6 +49,7 @@ class Lookup:
     fault: IndexFault | None
 
 
+@records.stored
 @dataclass(frozen=True)
 class Position:
     """The offset plus each axis's index times its stride, plus the lookups."""
@@ -55,6 +61,7 @@ class Position:
     dtype = I64
 
 
+@records.stored
 @dataclass(frozen=True)
 class Load:
     buffer: Buffer
@@ -117,6 +124,7 @@ def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
+@records.stored
 @dataclass(frozen=True)
 class Tensor:
     shape: Shape

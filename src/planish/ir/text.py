@@ -6,7 +6,8 @@ import numpy as np
 
 from planish.ir import records
 from planish.ir.graph import Graph, Value
-from planish.ir.program import Block, Branch, Launch, Program, Repeat, blocks_of
+from planish.ir.program import Block, Branch, Repeat, RunStep, blocks_of
+from planish.ir.schedule import Lowered
 from planish.ir.tensors import Apply, Buffer, Literal, Load, Position, Store, Tensor
 
 
@@ -26,7 +27,7 @@ def format_graph(graph: Graph, sources: bool = True) -> str:
             settings = ", ".join(str(item) for item in attributes if not isinstance(item, Graph))
             operands = ", ".join(names[value] for value in node.inputs)
             comment = f"  # {', '.join(map(repr, node.sources))}" if sources and node.sources else ""
-            yield f"{indent}  {results}{type(node.op).__name__}{f'<{settings}>' * bool(settings)}({operands}){comment}"
+            yield f"{indent}  {results}{type(node.op).__name__}{settings and f'<{settings}>'}({operands}){comment}"
             for region in node.regions:
                 yield from lines(region, indent + "    ")
         yield f"{indent}  return {', '.join(names[value] for value in graph.outputs)}"
@@ -34,11 +35,11 @@ def format_graph(graph: Graph, sources: bool = True) -> str:
     return "\n".join(lines(graph, ""))
 
 
-def format_program(program: Program) -> str:
+def format_program(lowered: Lowered) -> str:
     def show(item: object) -> str:
         match item:
             case Buffer():
-                return f"slot{program.slots[item]}"
+                return f"slot{item.slot}"
             case Load(buffer, position):
                 return f"{show(buffer)}{show(position)}"
             case Position(strides, offset, lookups):
@@ -58,9 +59,11 @@ def format_program(program: Program) -> str:
 
     def lines(block: Block, indent: str) -> Iterator[str]:
         for instruction in block:
-            if isinstance(instruction, Launch):
-                yield f"{indent}{show(instruction.kernel)}  # {', '.join(map(repr, instruction.sources))}"
-                yield from (f"{indent}    {show(tensor)}" for tensor in (*instruction.operands, instruction.result))
+            if isinstance(instruction, RunStep):
+                work = lowered.work[instruction.step]
+                action = work.node.op if work.node and not work.kernel else work.kernel
+                yield f"{indent}{show(action)}  # {', '.join(map(repr, work.sources))}"
+                yield from (f"{indent}    {show(tensor)}" for tensor in (*work.operands, *work.results))
             elif isinstance(instruction, Branch | Repeat):
                 for inner, word in zip(blocks_of(instruction), (type(instruction).__name__, "Unless")):
                     yield f"{indent}{word} {show(instruction.condition.expr)}:"
@@ -68,4 +71,4 @@ def format_program(program: Program) -> str:
             else:
                 yield indent + show(instruction)
 
-    return "\n".join(lines(program.body, ""))
+    return "\n".join(lines(lowered.program.body, ""))

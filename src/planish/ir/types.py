@@ -55,3 +55,8 @@ class TensorType:
 
     def __str__(self) -> str:
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+
+def working_dtype(dtype: DType) -> DType:
+    """Give the type in which kernels compute with this one."""
+    return F32 if dtype in HALVES else dtype

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
-from planish.ir.program import Program
+from planish.ir.schedule import Lowered
 from planish.lowering.candidates import Choose, Kernels
 from planish.lowering.epilogues import fuse_epilogues
-from planish.lowering.schedule import schedule
+from planish.lowering.schedule import schedule_graph
 from planish.lowering.slots import assign_slots
+from planish.lowering.steps import number_steps
 
 
-def lower(graph: Graph, backend: Kernels, usual_sizes: Mapping[Symbol, int], choose: Choose) -> Program:
-    program = schedule(graph, backend, choose)
-    fuse_epilogues(program, backend)
-    assign_slots(program, usual_sizes)
-    return program
+def lower(graph: Graph, backend: Kernels, usual_sizes: Mapping[Symbol, int], choose: Choose) -> Lowered:
+    schedule = schedule_graph(graph, backend, choose)
+    fuse_epilogues(schedule, backend)
+    assign_slots(schedule, usual_sizes)
+    return number_steps(graph, schedule, backend)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from planish.ir.graph import Node
-from planish.ir.program import Packing, Weight
 from planish.ir.types import DType
 from planish.ir.variants import Layout, Variant
+from planish.ir.weights import Packing, Weight
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,10 @@ class Candidate:
 
 class Kernels(Protocol):
     """What lowering asks of a back end."""
+
+    @property
+    def where(self) -> str:
+        """What its steps tell users of where they run."""
 
     @property
     def loop(self) -> Hashable:

@@ -9,9 +9,11 @@ from itertools import accumulate
 from planish.ir import records
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Graph, Node, Value
-from planish.ir.program import Allocate, Instruction, Launch, Packing, Program, Weight
+from planish.ir.program import Allocate, Instruction
+from planish.ir.schedule import Schedule, Work
 from planish.ir.tensors import Apply, Buffer, Expr, Literal, Store, Tensor, dense_strides, inverse
 from planish.ir.types import DType
+from planish.ir.weights import Packing, Weight
 from planish.lowering.candidates import AsDense, AsExpression, AsView, Kernels, Need
 from planish.lowering.layouts import channels_last, channels_last_values
 from planish.ops import Cast, Concat, Constant
@@ -27,15 +29,17 @@ class Destination:
 
 
 class Placement:
+    """Keeps track of one graph's values, and collects the instructions that store them."""
+
     def __init__(
         self,
         graph: Graph,
         destinations: Sequence[Destination],
         backend: Kernels,
-        program: Program,
+        schedule: Schedule,
         outer: Placement | None,
     ) -> None:
-        self.backend, self.program = backend, program
+        self.backend, self.schedule = backend, schedule
         self.block: list[Instruction] = []
         self.tensors: dict[Value, Tensor] = dict(outer.tensors) if outer else {}
         self.bound: set[Symbol] = set(outer.bound) if outer else set()
@@ -92,7 +96,7 @@ class Placement:
         return self.operand(value, AsDense(value.dtype, tuple(range(value.rank))))
 
     def home(self, value: Value) -> Tensor:
-        """Where a value is stored: in its output, in its part of a concat, or else in a buffer of its own."""
+        """Find the memory for a value: in its output, in its part of a concat, or else in a buffer of its own."""
         inside: list[tuple[Value, Node]] = []  # not by recursion, since a concat may grow a piece at a time
         while value not in self._homes:
             if destination := self._own_destination(value):
@@ -110,7 +114,7 @@ class Placement:
         return self.home(value) if self._own_destination(value) else self.allocate(Buffer(value.dtype), value.shape)
 
     def parts_of(self, concat: Node) -> list[Tensor]:
-        """Each part has its piece's own spelling of the sizes, which checks make equal to the whole's."""
+        """Cut a concat's memory into parts. Each has its piece's own spelling of the sizes, which checks make equal."""
         assert isinstance(concat.op, Concat)
         if concat not in self._parts:
             whole, axis = self.home(concat.output), concat.op.axis
@@ -129,7 +133,7 @@ class Placement:
     def deliver(self, destination: Destination) -> None:
         home = self._homes.get(destination.value)
         self.write(
-            destination.value, home if home and home.load.buffer is destination.buffer else self._open(destination)
+            destination.value, home if home and home.load.buffer == destination.buffer else self._open(destination)
         )
 
     def allocate(self, buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> Tensor:
@@ -157,10 +161,10 @@ class Placement:
                 self._open(destination)
         if 0 not in place.shape:
             result = Tensor(place.shape, Store(place.load, value))
-            self.block.append(Launch(kernel, operands, result, tuple(dict.fromkeys(sources)), node, tactic))
+            self.block.append(Work(kernel, operands, (result,), tuple(dict.fromkeys(sources)), node, tactic))
 
     def weight(self, weight: Weight) -> Tensor:
-        buffer = self.program.weights.setdefault(weight, Buffer(weight.packing.dtype))
+        buffer = self.schedule.weights.setdefault(weight, Buffer(weight.packing.dtype))
         return Tensor.dense(buffer, weight.packing.packed_shape)
 
     def _order(self, value: Value, need: AsView | AsDense | None = None) -> tuple[int, ...]:
@@ -177,7 +181,7 @@ class Placement:
         return None
 
     def _enclosing_concat(self, value: Value) -> Node | None:
-        """With no symbol bound in between, a concat's sizes are known and checked by the time its piece is made."""
+        """Find a concat to store a value in. With no symbol bound in between, its sizes are known and checked."""
         assert value.node
         for user in filter(None, self._users[value]):
             if isinstance(user.op, Concat) and self._bindings_before[user] == self._bindings_before[value.node]:

@@ -10,19 +10,8 @@ from planish import ops
 from planish.ir import dims, records
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Graph, Node, Value
-from planish.ir.program import (
-    Block,
-    Branch,
-    CallHost,
-    CallKernel,
-    DrawNumber,
-    Program,
-    ReadSizes,
-    Repeat,
-    Require,
-    SetSizes,
-    Swap,
-)
+from planish.ir.program import Block, Branch, NextSeed, ReadSizes, Repeat, Require, SetSizes, Swap
+from planish.ir.schedule import Schedule, Work
 from planish.ir.tensors import Accumulator, Apply, Buffer, Expr, IndexFault, Literal, Position, Tensor, dense_strides
 from planish.ir.types import BOOL, I64, DType
 from planish.lowering.candidates import AsView, Choose, Kernels, OpaqueCall
@@ -35,16 +24,16 @@ _FREE = (ops.Iota, ops.ShapeTensor, ops.View)
 _COMPOSING = (*_FREE, ops.Pointwise, ops.Gather)
 
 
-def schedule(graph: Graph, backend: Kernels, choose: Choose) -> Program:
-    program = Program([Buffer(x.dtype) for x in graph.inputs], [Buffer(y.dtype) for y in graph.outputs], {}, ())
-    destinations = list(map(Destination, graph.outputs, program.outputs))
-    program.body = _Scheduler(graph, backend, choose, program).lower(graph, program.inputs, destinations, None)
-    return program
+def schedule_graph(graph: Graph, backend: Kernels, choose: Choose) -> Schedule:
+    schedule = Schedule([Buffer(x.dtype) for x in graph.inputs], [Buffer(y.dtype) for y in graph.outputs], {}, ())
+    destinations = list(map(Destination, graph.outputs, schedule.outputs))
+    schedule.body = _Scheduler(graph, backend, choose, schedule).lower(graph, schedule.inputs, destinations, None)
+    return schedule
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph, backend: Kernels, choose: Choose, program: Program) -> None:
-        self.backend, self.choose, self.program = backend, choose, program
+    def __init__(self, graph: Graph, backend: Kernels, choose: Choose, schedule: Schedule) -> None:
+        self.backend, self.choose, self.schedule = backend, choose, schedule
         self.input_names = dict(zip(graph.inputs, graph.input_names))
         self.read_from: dict[Symbol, Value] = {}
         self.from_inputs = set(graph.inputs)
@@ -54,7 +43,7 @@ class _Scheduler:
     def lower(
         self, graph: Graph, inputs: Sequence[Buffer], destinations: Sequence[Destination], outer: Placement | None
     ) -> Block:
-        here, fused = Placement(graph, destinations, self.backend, self.program, outer), fused_values(graph)
+        here, fused = Placement(graph, destinations, self.backend, self.schedule, outer), fused_values(graph)
         users = graph.users()
         here.tensors.update((x, Tensor.dense(buffer, x.shape)) for x, buffer in zip(graph.inputs, inputs))
         checks = self.emit_checks(here, [node for node in graph.nodes if isinstance(node.op, ops.Check)])
@@ -75,9 +64,9 @@ class _Scheduler:
         return tuple(here.block)
 
     def emit_checks(self, here: Placement, checks: list[Node]) -> list[Node]:
-        """Each runs as soon as its sizes are known, so that a producer may rely on those of a later concat.
+        """Emit the checks whose sizes are known, and give those that must wait.
 
-        Gives those that must wait.
+        Each runs as early as it can, so that a producer may rely on those of a later concat.
         """
         waiting = []
         for node in checks:
@@ -95,7 +84,7 @@ class _Scheduler:
         return Require(check.condition, check.message, check.details, node.sources, self.inputs_behind(*read))
 
     def expression(self, here: Placement, node: Node) -> Tensor | None:
-        """The node's result in terms of its operands' expressions, if it is that kind of operator."""
+        """Express a node's result in terms of its operands' expressions, if it is that kind of operator."""
         match node.op:
             case ops.Iota(size):
                 return Tensor((size,), Position((1,)))
@@ -130,7 +119,7 @@ class _Scheduler:
                 self.read_from.update(dict.fromkeys(symbols, node.inputs[0]))
                 here.block.append(ReadSizes(symbols, here.operand(node.inputs[0], AsView(I64))))
             case ops.Seed(symbol, repeatable):
-                here.block.append(DrawNumber(symbol, repeatable))
+                here.block.append(NextSeed(symbol, repeatable))
             case ops.Concat():
                 here.tensors[node.output] = here.home(node.output)
                 for piece, part in zip(node.inputs, here.parts_of(node)):
@@ -144,7 +133,7 @@ class _Scheduler:
             case ops.HostOp():
                 operands = tuple(map(here.row_major, node.inputs))
                 results = tuple(Tensor.dense(Buffer(y.dtype), y.shape) for y in node.outputs)
-                here.block.append(CallHost(node.op, operands, results, node.sources))
+                here.block.append(Work(None, operands, results, node.sources, node))
                 here.tensors.update(zip(node.outputs, results))
             case _:
                 self.emit_kernel(here, node)
@@ -154,7 +143,7 @@ class _Scheduler:
         if isinstance(choice := candidate.choice, OpaqueCall):
             operands = tuple(map(here.row_major, node.inputs))
             results = tuple(map(here.row_major_home, node.outputs))
-            here.block.append(CallKernel(node.op, choice.kernel, operands, results, node.sources))
+            here.block.append(Work(choice.kernel, operands, results, node.sources, node))
             here.tensors.update(zip(node.outputs, results))
             return
         operands, y = (*map(here.operand, node.inputs, choice.needs), *map(here.weight, choice.weights)), node.output
@@ -179,7 +168,7 @@ class _Scheduler:
         return table.gather(op.axis, [here.tensor(index) for index in indices], shape, faults)
 
     def inputs_behind(self, *values: Value) -> tuple[str, ...]:
-        """Those whose numbers end up in the values. One that only chooses among another's numbers is not to blame."""
+        """Name the inputs whose numbers end up in the values. One that only chooses among others is not to blame."""
         seen, pending = set(values), list(values)
         while pending:
             value = pending.pop()
@@ -218,7 +207,7 @@ class _Scheduler:
         here.tensors.update((y, Tensor.dense(buffer, y.shape)) for y, buffer in zip(node.outputs, buffers))
 
     def emit_loop(self, here: Placement, node: Node, loop: ops.While) -> None:
-        """The body writes the next state beside the current one, and then they change places.
+        """Emit a loop whose body writes the next state beside the current one, after which they change places.
 
         A state that only grows along its first axis stays where it is, so collecting n results takes O(n) time.
         """
@@ -252,7 +241,7 @@ def _set_sizes(symbols: Sequence[Symbol], declared: Sequence[Value], actual: Seq
 
 
 def _tensor_of_sizes(elements: Sequence[Dim], shape: Shape, dtype: DType) -> Tensor:
-    """Each element is chosen by comparing its place with the index."""
+    """Make a tensor of dimensions, each of which is chosen by comparing its place with the index."""
     index, everywhere = Position(dense_strides(shape)), (0,) * len(shape)
     chosen: Expr = Position(everywhere, elements[-1])
     for place, element in enumerate(elements[:-1]):

@@ -4,22 +4,23 @@ from collections.abc import Mapping
 
 from planish.ir import dims
 from planish.ir.dims import Symbol
-from planish.ir.program import Allocate, Block, Program, Repeat, blocks_of, buffers_of, walk
+from planish.ir.program import Allocate, Block, Repeat, blocks_of, buffers_of, walk
+from planish.ir.schedule import Schedule
 from planish.ir.size_hints import likely_size
 from planish.ir.tensors import Buffer
 
 
-def assign_slots(program: Program, usual_sizes: Mapping[Symbol, int]) -> None:
+def assign_slots(schedule: Schedule, usual_sizes: Mapping[Symbol, int]) -> None:
     """Give each buffer a slot, by best fit at the likely sizes, and drop the weights that nothing reads."""
-    lives = _lives(program.body)
-    program.weights = {weight: buffer for weight, buffer in program.weights.items() if buffer in lives}
-    fixed = [*program.inputs, *program.outputs, *program.weights.values()]
-    program.slots = {buffer: slot for slot, buffer in enumerate(fixed)}
-    shapes = {step.buffer: step.shape for step in walk(program.body) if isinstance(step, Allocate)}
+    lives = _lives(schedule.body)
+    schedule.weights = {weight: buffer for weight, buffer in schedule.weights.items() if buffer in lives}
+    fixed = [*schedule.inputs, *schedule.outputs, *schedule.weights.values()]
+    schedule.slots = {buffer: slot for slot, buffer in enumerate(fixed)}
+    shapes = {step.buffer: step.shape for step in walk(schedule.body) if isinstance(step, Allocate)}
     capacity: list[int] = []
     busy_until: list[int] = []
     for buffer, (birth, death) in lives.items():
-        if buffer in program.slots:
+        if buffer in schedule.slots:
             continue
         size = likely_size(dims.product(shapes.get(buffer, (0,))), usual_sizes) * buffer.dtype.itemsize
         free = [slot for slot, end in enumerate(busy_until) if end < birth]
@@ -31,7 +32,7 @@ def assign_slots(program: Program, usual_sizes: Mapping[Symbol, int]) -> None:
             slot = len(capacity)
             capacity.append(size)
             busy_until.append(death)
-        program.slots[buffer] = len(fixed) + slot
+        schedule.slots[buffer] = len(fixed) + slot
 
 
 def _lives(body: Block) -> dict[Buffer, tuple[int, int]]:

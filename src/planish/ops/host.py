@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from planish.errors import UnsupportedError
+from planish.ir import records
 from planish.ir.dims import Symbol
 from planish.ir.graph import Op
 from planish.ir.types import F64, FLOATS, STRING, U8, Array, TensorType
@@ -26,7 +27,7 @@ class HostOp(Op):
     @property
     def label(self) -> str:
         """The name of its step."""
-        return type(self).__name__.lower()
+        return records.WIRE_NAMES[type(self)].lower()
 
 
 @dataclass(frozen=True)

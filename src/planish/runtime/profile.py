@@ -1,14 +1,14 @@
 """A run step by step, each set against what this machine could do at best."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from planish.interface.runnable import Runnable
 from planish.ir import dims
 from planish.ir.interface import Interface
+from planish.ir.program import Program, Step
 from planish.ir.types import Array
-from planish.runtime.executable import Cost, Step
 from planish.runtime.runner import Runner, StepTimes
 
 _RUNS = 7
@@ -40,13 +40,7 @@ class Profile(list[StepProfile]):
         return "\n".join(["       ms     MFLOP       MB  limit  step        node", *map(row, ran), total])
 
 
-def profile(
-    runner: Runner,
-    interface: Interface,
-    run: Callable[[Runnable], object],
-    steps: Sequence[Step],
-    costs: Sequence[Cost],
-) -> Profile:
+def profile(runner: Runner, interface: Interface, run: Callable[[Runnable], object], program: Program) -> Profile:
     """Time the steps of every call of the code that `run` makes. A ragged feed may take many."""
     timings: list[list[StepTimes]] = []
 
@@ -58,7 +52,7 @@ def profile(
     run(Runnable(interface, timed, runner.accept))
 
     def parts(number: int) -> Iterator[tuple[int, float, int, int, float]]:
-        cost = costs[number]
+        cost = program.costs[number]
         for runs in timings:
             if calls := runs[0].calls[number]:
                 amounts = cost.operations, cost.weight_bytes, cost.other_bytes
@@ -71,4 +65,4 @@ def profile(
         total = StepProfile(step, *map(sum, zip((0, 0.0, 0, 0, 0.0), *parts(number))))
         return replace(total, share=total.share / total.seconds if total.seconds else 0.0)
 
-    return Profile(map(entry, range(len(steps)), steps))
+    return Profile(map(entry, range(len(program.steps)), program.steps))

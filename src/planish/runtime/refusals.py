@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 
-from planish.backends.cpu.runtime.host_calls import at_node
 from planish.errors import InputError
 from planish.ir import dims, records
 from planish.ir.dims import Polynomial, Symbol
 from planish.ir.program import Require
 from planish.ir.tensors import IndexFault
 from planish.runtime.executable import Executable
+
+
+def at_node(sources: Sequence[str]) -> str:
+    return f" (at node {sources[0]!r})" if sources else ""
 
 
 class Refusals:

@@ -10,7 +10,7 @@ from planish.ir.types import Array, DType, TensorType
 
 @dataclass(frozen=True)
 class StepTimes:
-    """Of one run. The sequences have an item for each of the executable's steps."""
+    """The time and the number of calls of each step, in one run."""
 
     seconds: Sequence[float]
     calls: Sequence[int]
@@ -18,6 +18,8 @@ class StepTimes:
 
 
 class Runner(Protocol):
+    """Runs one executable. Any number of threads may use it at once."""
+
     seed: Callable[[], int]  # of each run that draws random numbers
 
     @property
@@ -28,12 +30,12 @@ class Runner(Protocol):
         """The bytes of each of the executable's weights, packed, as an array or a GPU's tensor."""
 
     def accept(self, name: str, dtype: DType, given: Any, /) -> Array:
-        """What a user gave for an input, checked, in the form that `run` takes."""
+        """Check what a user gave for an input, and bring it into the form that `run` takes."""
 
     def run(self, arrays: list[Array]) -> list[Array]: ...
 
     def time_steps(self, arrays: list[Array], cold: bool = False) -> StepTimes:
-        """Run once. With `cold`, the weights are in no cache when it starts."""
+        """Run once, and time each step. With `cold`, the weights are in no cache when it starts."""
 
     def least_seconds(self, operations: int, weight_bytes: int, other_bytes: int) -> float:
-        """What a step with so much to do would take at the machine's limit. NaN if that is not known."""
+        """Tell what a step with so much to do would take at the machine's roofline. NaN if that is not known."""

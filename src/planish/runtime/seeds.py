@@ -3,7 +3,12 @@
 import os
 import sys
 
-_BYTES = 7  # the draws of a run count up from the seed, and must stay below their limit
+_BYTES = 7  # a run's seeds count up from its first, and must stay below their limit
+
+
+def repeatable_seed(run: int) -> int:
+    """Give the first seed of the run with that number, for operators whose model has fixed their seed."""
+    return run % 2**28 << 32
 
 
 def fresh_seed() -> int:
@@ -11,6 +16,6 @@ def fresh_seed() -> int:
 
 
 def torch_seed() -> int:
-    """Draws from PyTorch's generator, so that `torch.manual_seed` decides it, if the program has imported that."""
+    """Draw from PyTorch's generator, so that `torch.manual_seed` decides it, if the program has imported that."""
     torch = sys.modules.get("torch")
     return fresh_seed() if torch is None else int(torch.randint(256**_BYTES, (), device="cpu"))

@@ -2,7 +2,11 @@
 
 import numpy as np
 
-from planish.ir.types import I64, STRING, Array
+from planish.ir.types import I64, STRING, Array, DType
+
+
+def native_dtype(dtype: DType) -> DType:
+    return I64 if dtype == STRING else dtype
 
 
 class StringTable:
@@ -10,11 +14,14 @@ class StringTable:
         self._numbers: dict[str, int] = {}
 
     def encode(self, array: Array) -> Array:
-        """Arrays of other types pass through."""
+        """Replace strings by their numbers. Arrays of other types pass through."""
         if array.dtype != STRING:
             return array
         numbers = [self._numbers.setdefault(text, len(self._numbers)) for text in array.flat]
         return np.array(numbers, I64).reshape(array.shape)
 
-    def decode(self, numbers: Array) -> Array:
-        return np.array(list(self._numbers), STRING)[numbers.reshape(-1)].reshape(numbers.shape)
+    def decode(self, array: Array, dtype: DType) -> Array:
+        """Undo `encode`, for a tensor of that type."""
+        if dtype != STRING:
+            return array
+        return np.array(list(self._numbers), STRING)[array.reshape(-1)].reshape(array.shape)

@@ -1,45 +1,26 @@
-"""Packing an engine's weights into one block of memory, each as its kernel reads it, and unpacking them."""
+"""Packing a weight as its kernel reads it, and unpacking it."""
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 
 import numpy as np
 
-from planish import system
-from planish.ir.program import Packing, Weight
 from planish.ir.types import Array
-
-# Each packing thread holds one plain weight, and memory bandwidth is soon used up.
-_MOST_THREADS = 4
+from planish.ir.weights import Packing, Weight
 
 
-def pack_weights(weights: Sequence[Weight], threads: int) -> list[Array]:
-    sizes = [math.prod(weight.packing.packed_shape) * weight.packing.dtype.itemsize for weight in weights]
-    starts = [0, *itertools.accumulate(size + -size % system.CACHE_LINE for size in sizes)]
-    block = system.allocate(starts[-1])
-    places = [block[start : start + size] for start, size in zip(starts, sizes)]
-    try:
-        with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as workers:
-            list(workers.map(_pack, weights, places))
-    except RuntimeError:  # no thread can be started, for lack of memory or because the interpreter is ending
-        list(map(_pack, weights, places))
-    return places
-
-
-def _pack(weight: Weight, place: Array) -> None:
+def pack(weight: Weight, place: Array) -> None:
+    """Write a weight into bytes that are zero."""
     packing = weight.packing
     source = weight.payload.array.reshape(packing.shape)
-    for matrix in packing.mixes:  # each product puts its new axis last, so they come round in order
-        source = np.tensordot(source, np.array(matrix, source.dtype), (source.ndim - len(packing.mixes), 1))
+    for matrix in packing.transforms:  # each product puts its new axis last, so they come round in order
+        source = np.tensordot(source, np.array(matrix, source.dtype), (source.ndim - len(packing.transforms), 1))
     for plain, packed in _parts(packing, source, place):
         packed[...] = plain
 
 
 def unpack(packing: Packing, place: Array) -> Array:
-    """The weight in the packing's own shape and type. Mixes cannot be undone."""
-    assert not packing.mixes
+    """Give the weight in the packing's own shape and type. Transforms cannot be undone."""
+    assert not packing.transforms
     weight = np.empty(packing.shape, packing.dtype)
     for plain, packed in _parts(packing, weight, place):
         plain[...] = packed
@@ -47,7 +28,7 @@ def unpack(packing: Packing, place: Array) -> Array:
 
 
 def _parts(packing: Packing, weight: Array, place: Array) -> Iterator[tuple[Array, Array]]:
-    """Views that cover a weight, each with the view of the packed bytes that holds the same elements."""
+    """Cover a weight with views, each with the view of the packed bytes that holds the same elements."""
     weight = weight.transpose(packing.order)
     packed = np.ndarray(packing.packed_shape, packing.dtype, place)
     if not (width := packing.panel_width):

@@ -1,6 +1,7 @@
-"""Graphs and executables as JSON. Reading makes only the records that are registered, and imports nothing."""
+"""Graphs and executables as JSON. Reading makes only registered records, and imports nothing that a file names."""
 
 import base64
+import importlib
 import itertools
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -9,15 +10,16 @@ import numpy as np
 
 from planish.ir import records
 from planish.ir.dims import Call, Polynomial, Symbol
-from planish.ir.graph import Graph, Node, Value
+from planish.ir.graph import Graph, Node, Op, Value
 from planish.ir.interface import Interface
 from planish.ir.payload import Payload
 from planish.ir.types import DTYPES, DType
-from planish.ops.plugins import Plugin, PluginCall  # importing `planish.ops` registers the operators
 
 records.stored(Call)  # it cannot register itself, since records are built on dimensions
 STATE = "state/"
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
+# The modules that register a back end's records. Like the operators, they are imported only for a file that has some.
+_HOMES = {"CpuCode": "planish.backends.cpu.runtime.code", "GpuCode": "planish.backends.cuda.runtime.code"}
 
 
 def _no_arrays(*_: object) -> NoReturn:
@@ -112,8 +114,10 @@ class Decoder:
                 return self._fetch(name, _DTYPES[dtype], tuple(shape))
             case "graph":
                 return self._graph(contents)
+        if kind not in records.STORED:
+            importlib.import_module(_HOMES.get(kind, "planish.ops"))
         record = records.STORED[kind](**{name: self.decode(part) for name, part in contents.items()})
-        return record.linked() if isinstance(record, Plugin | PluginCall) else record
+        return record.linked() if isinstance(record, Op) else record
 
     def _graph(self, contents: dict[str, Any]) -> Graph:
         def define(types: Any, node: Node | None = None) -> list[Value]:

@@ -9,7 +9,7 @@ import stat
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -21,6 +21,7 @@ from planish.ir import records
 from planish.ir.graph import Graph
 from planish.ir.interface import Interface
 from planish.ir.payload import Payload
+from planish.ir.program import Program
 from planish.ir.types import U8, Array, DType
 from planish.ir.verify import verify
 from planish.options import BuildOptions
@@ -124,10 +125,12 @@ class EngineFile:
             return saved
 
     def executable(self, target: str, places: Places | None = None) -> Executable:
-        """Read a target's code. Its weights are read only when they are packed."""
+        """Read a target's code. Weights are read only when they are packed, and the program is decoded on demand."""
         with _reading(self._name, _DAMAGED):
-            executable: Executable = self._decode(self.member(f"code/{target}.json"), places, lambda stored: stored)
-            return replace(executable, interface=self.interface(target))
+            code, program = map(self.member, code_members(target))
+            fields = dict(self._decode(code, places, lambda stored: stored))
+            read_program = cache(partial(_program, program(), self._name))
+            return Executable(**fields, program=read_program, interface=self.interface(target))
 
     def write(self, stream: IO[bytes], state: Sequence[Array] = ()) -> None:
         tensors: dict[str, Member] = {f"{STATE}{number}": partial(raw, array) for number, array in enumerate(state)}
@@ -159,6 +162,17 @@ class EngineFile:
             return payload
 
         return Decoder(fetch).decode(json.loads(document().tobytes()))
+
+
+def code_members(target: str) -> tuple[str, str]:
+    """Name the members that hold a target's executable, and apart from it its program."""
+    return f"code/{target}.json", f"code/{target}.program.json"
+
+
+def _program(document: Array, name: str) -> Program:
+    with _reading(name, _DAMAGED):
+        program: Program = Decoder().decode(json.loads(document.tobytes()))
+        return program
 
 
 class StoredPayload(Payload):

@@ -15,7 +15,6 @@ from planish.ir import dims
 from planish.ir.interface import WANTS_PACKED, BatchAxis, Interface, Port, Role, unused
 from planish.ir.payload import Payload
 from planish.ir.types import I64, U8, Array, TensorType
-from planish.ops import Bind
 from planish.serialization.codec import Decoder, Encoder, encode_interface
 
 FORMAT = 2
@@ -67,7 +66,7 @@ def _interface(graph: Json) -> Interface:
     if padding.get("at_once"):
         # Whether a run wants packed outputs was the first size of a last input that had no elements.
         graph["inputs"][-1] = _encode(TensorType(I64, (1,)))
-        bind = {"op": _encode(Bind((WANTS_PACKED,))), "inputs": [len(graph["inputs"]) - 1]}
+        bind = {"op": {"Bind": {"symbols": _encode([WANTS_PACKED])}}, "inputs": [len(graph["inputs"]) - 1]}
         graph["nodes"].insert(0, bind | {"results": [], "sources": []})
     types = list(_value_types(graph))
     inputs = _Tensors(graph.pop("input_names"), graph["inputs"])

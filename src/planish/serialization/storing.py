@@ -7,23 +7,32 @@ import itertools
 import json
 import re
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from planish.interface.calls import host_array
-from planish.ir.interface import Interface
+from planish.ir import records
 from planish.ir.payload import Payload
-from planish.ir.program import Packing, Weight
 from planish.ir.types import U8, Array, DType
+from planish.ir.weights import Packing, Weight
 from planish.options import BuildOptions
 from planish.runtime.executable import Executable
 from planish.runtime.runner import Runner
 from planish.runtime.weights import unpack
 from planish.serialization.codec import STATE, Encoder, encode_interface
-from planish.serialization.engine_file import EngineFile, Member, Places, SavedGraph, StoredPayload, raw, release
+from planish.serialization.engine_file import (
+    EngineFile,
+    Member,
+    Places,
+    SavedGraph,
+    StoredPayload,
+    code_members,
+    raw,
+    release,
+)
 from planish.serialization.migrations import FORMAT
 
 _WEIGHT_NAME = re.compile(rb'"(weights/[0-9]+)"')
@@ -61,7 +70,7 @@ class Draft:
         self._members: dict[str, Member] = dict(earlier.members) if earlier else {}
         self._graphs: dict[str, Member] = {}
         self._interfaces: dict[str, Member] = {}
-        self._codes: dict[str, Member] = {}
+        self._codes: dict[str, dict[str, Member]] = {}
         self._places: Places = {}
         self._alike: dict[object, list[str]] = {}
         self._names = (f"weights/{number}" for number in itertools.count())
@@ -69,7 +78,7 @@ class Draft:
             self._graphs = {target: earlier.document("graph", target) for target in earlier.targets}
             self._interfaces = {target: earlier.document("interface", target) for target in earlier.targets}
             built = [target for target in earlier.targets if keeps_code and target not in earlier.unbuilt]
-            self._codes = {target: earlier.member(f"code/{target}.json") for target in built}
+            self._codes = {target: {name: earlier.member(name) for name in code_members(target)} for target in built}
 
     def graph(self, target: str | None) -> SavedGraph:
         """Read the earlier file's graph. What is built from it shares that file's weights."""
@@ -86,8 +95,11 @@ class Draft:
         target, store = executable.target, partial(self._store, seeks_twin=bool(self._graphs) or not first)
         document = _document(Encoder(store).encode(saved))
         self._graphs = ({target: document} if first else {}) | self._graphs | {target: document}
-        self._codes[target] = _document(Encoder(store).encode(replace(executable, interface=Interface())))
-        self._interfaces[target] = _document(encode_interface(executable.interface))
+        fields = records.fields(executable)
+        self._interfaces[target] = _document(encode_interface(fields.pop("interface")))
+        program = _document(Encoder().encode(fields.pop("program")()))
+        code = _document(Encoder(store).encode(tuple(fields.items())))
+        self._codes[target] = dict(zip(code_members(target), (code, program)))
 
     def finish(self, running: Executable | None = None, runner: Runner | None = None) -> EngineFile:
         """Make the file, reading and so checking whatever the runner does not hold. `running` is of this draft."""
@@ -118,8 +130,7 @@ class Draft:
             (_, first), *others = ((target, _kept(by_target[target])) for target in self._graphs)
             documents[f"{kind}.json"] = first
             documents |= {f"{kind}s/{name}.json": own for name, own in others if not np.array_equal(own(), first())}
-        codes = (target for target in self._graphs if target in self._codes)
-        return documents | {f"code/{target}.json": self._codes[target] for target in codes}
+        return documents | {name: code for each in self._graphs for name, code in self._codes.get(each, {}).items()}
 
     def _store(self, payload: Payload, seeks_twin: bool) -> str:
         """Find or make a weight's member. Targets often convert one to the same numbers, which are stored once."""
@@ -146,6 +157,6 @@ def _kept(member: Member) -> Member:
 
 def _is_exact(weight: Weight, packed: _Packed) -> bool:
     """Whether unpacking gives the weight's own bits. A conversion may round, or turn one NaN into another."""
-    if weight.packing.mixes:
+    if weight.packing.transforms:
         return False
     return packed.dtype == weight.packing.dtype or np.array_equal(packed(), raw(weight.payload.array))

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from engines import HOST, graph_of, tensor
+from engines import graph_of, program_of, tensor
 from passes.padding.harness import (
     HEADS,
     IDS,
@@ -26,11 +26,9 @@ from passes.padding.harness import (
     unpadded,
 )
 
-from planish.backends.cpu.device import CpuDevice
 from planish.ir import dims
 from planish.ir.program import Allocate, walk
 from planish.ir.types import BOOL, F16, F32, I32, I64, U8
-from planish.lowering import lower
 from planish.ops import Attention, Scan, Softmax
 from planish.ops.build import (
     apply,
@@ -133,8 +131,7 @@ def test_attention_that_may_read_padding_stays_padded(masks):
 @pytest.mark.parametrize("name", ["lowest", "causal", "relative", "counted slopes"])
 def test_engines_store_nothing_for_pairs_of_tokens(name):
     result = assert_packed(lambda mask, ids: encode(ids, **RIGHT_MASKS[name](mask)), compiled=True)
-    backend = CpuDevice(HOST, 1).backend
-    program = lower(optimize(result.graph), backend, {}, lambda node: next(backend.candidates(node, {})))
+    program = program_of(optimize(result.graph))
     sizes = [dims.product(each.shape) for each in walk(program.body) if isinstance(each, Allocate)]
     kept = next(iter(result.token_outputs.values())).shape[0]
     batch, length = result.kept.shape

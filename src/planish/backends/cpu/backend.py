@@ -13,16 +13,14 @@ from planish.backends.cpu.language import Library
 from planish.backends.cpu.machine_code import object_code
 from planish.backends.cpu.pool import emit_pool
 from planish.backends.cpu.roofline import emit_roofline
-from planish.backends.cpu.runtime.frame import FrameLayout
+from planish.backends.cpu.runtime.code import CpuCode
 from planish.backends.cpu.runtime.roofline import Roofline
 from planish.backends.cpu.targets import TARGETS, Target, find_target
-from planish.backends.steps import executable_of
 from planish.ir.dims import Symbol
-from planish.ir.graph import Graph, Node
-from planish.ir.program import Program
+from planish.ir.graph import Node
+from planish.ir.schedule import Lowered
 from planish.lowering.candidates import Candidate
 from planish.ops.products import FastProducts
-from planish.runtime.executable import Executable
 from planish.system import Processor, this_processor
 
 
@@ -30,6 +28,7 @@ from planish.system import Processor, this_processor
 class CpuBackend:
     target: Target
 
+    where = "native"
     loop = Loop()
     ordered_loop = OrderedLoop()
     has_exact_tactics = True
@@ -42,19 +41,22 @@ class CpuBackend:
         if lister := CANDIDATES.get(type(node.op)):
             yield from lister(node.op, node, Setting(self.target, usual_sizes))
 
-    def generate(self, graph: Graph, program: Program) -> Executable:
-        library = Library(self.target)
-        entry = Entry(library, program, FrameLayout.of(graph, program))
-        target, code = self.target, object_code(library, "engine")
-        executable = executable_of(
-            graph, program, target.name, target.processor, code, entry.checks, entry.faults, entry.host_calls
+    def generate(self, lowered: Lowered) -> CpuCode:
+        program, library = lowered.program, Library(self.target)
+        entry = Entry(library, lowered)
+        return CpuCode(
+            object_file=object_code(library, "engine"),
+            pool_object_file=_pool_code(self.target.processor.architecture),
+            layout=entry.layout,
+            faults=tuple(entry.faults),
+            takes_seeds=program.takes_seeds,
+            calls_host=bool(program.host_calls),
         )
-        return replace(executable, pool_code=_pool_code(target.processor.architecture))
 
 
 @cache
 def _pool_code(architecture: str) -> bytes:
-    """It serves every engine of a process, so it asks nothing of the processor."""
+    """Generate the thread pool. It serves every engine of a process, so it asks nothing of the processor."""
     library = Library(next(target for target in TARGETS.values() if target.processor == Processor(architecture, ())))
     emit_pool(library)
     return object_code(library, "pool")

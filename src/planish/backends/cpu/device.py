@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+from planish.backends.cpu.runtime.code import CpuCode
 from planish.backends.cpu.runtime.driver import Driver
 from planish.backends.cpu.runtime.pool import shared_pool
 from planish.backends.cpu.runtime.roofline import Roofline
+from planish.backends.cpu.runtime.weights import pack_weights
 from planish.backends.cpu.targets import Target
 from planish.backends.device import Backend
 from planish.runtime.executable import Executable
-from planish.runtime.weights import pack_weights
 from planish.system import processor_name, this_processor
 
 
@@ -18,6 +19,10 @@ class CpuDevice:
     threads: int
 
     kind = "cpu"
+
+    @property
+    def target_name(self) -> str:
+        return self.target.name
 
     @property
     def runs_here(self) -> bool:
@@ -34,12 +39,13 @@ class CpuDevice:
         return CpuBackend(self.target)
 
     def start(self, executable: Executable) -> Driver:
+        assert isinstance(executable.code, CpuCode)
         weights = pack_weights(executable.weights, self.threads)
-        return Driver(executable, weights, shared_pool(executable.pool_code), self.threads, _roofline)
+        return Driver(executable, weights, shared_pool(executable.code.pool_object_file), self.threads, _roofline)
 
 
 def _roofline() -> Roofline:
-    """Its code is generated when a profile or a timing first asks for it."""
+    """Generate the code that measures the machine, when a profile or a timing first asks for it."""
     from planish.backends.cpu.backend import roofline
 
     return roofline()

@@ -20,32 +20,29 @@ from planish.ir.program import (
     Block,
     Branch,
     CallHost,
-    CallKernel,
-    DrawNumber,
     Instruction,
     Launch,
-    Program,
+    NextSeed,
     ReadSizes,
     Repeat,
     Require,
     SetSizes,
     Swap,
-    work_of,
 )
+from planish.ir.schedule import Lowered
 from planish.ir.tensors import Buffer, IndexFault, Load, Tensor
 from planish.ir.types import BOOL, F64, I64, DType
 from planish.ops.views import fixed
-from planish.runtime.executable import HostCall
 from planish.system import COARSE_CLOCK
 
 # A run returns to Python so often, so that Ctrl-C can end it. Each time, its threads wait for the last of their chunks.
-_NANOSECONDS_PER_BREATHER = 100_000_000
+_NANOSECONDS_PER_YIELD = 100_000_000
 # No buffer can be this large, and a few such numbers can still be added.
 _SATURATED = 2**58
 
 
 def _saturating_product(factors: Sequence[Int]) -> Int:
-    """Sizes may come from data. A product of them that overflows must not look small to a check or an allocation."""
+    """Multiply sizes, which may come from data, so that an overflow does not look small to a check or an allocation."""
     known, varying = math.prod(x for x in factors if isinstance(x, int)), [x for x in factors if isinstance(x, Val)]
     known = min(max(known, -_SATURATED), _SATURATED)
     exact = times([known, *varying])
@@ -57,29 +54,30 @@ def _saturating_product(factors: Sequence[Int]) -> Int:
 
 
 class Entry(Function):
-    def __init__(self, library: Library, program: Program, layout: FrameLayout) -> None:
+    """The function `run`, which takes a frame and gives a `Status`."""
+
+    def __init__(self, library: Library, lowered: Lowered) -> None:
         super().__init__(library, "run", 1, exported=True, hot=False)
-        self.program, self.layout = program, layout
-        self.checks: list[Require] = []
-        self.host_calls: list[HostCall] = []
+        self.program, self.work = lowered.program, lowered.work
+        self.layout = FrameLayout(self.program.symbols, self.program.slots)
+        self.check_numbers = {check: number for number, check in enumerate(self.program.checks)}
         self.faults: list[IndexFault] = []
         with self.body.in_prologue():
             self.frame = Pointer.at(self.parameters[0], I64)
-        self.step_numbers = {id(step): number for number, step in enumerate(work_of(program))}
         self.stand_ins: dict[tuple[int, DType], Buffer] = {}
         frame = self.frame
         with self.when(frame[Word.RESUME].equals(0)):
             frame[Word.FAULT] = frame[Word.DEADLINE] = frame[Word.MAY_BLOCK] = frame[Word.TICKETS_LEFT] = 0
-        frame[Word.DEADLINE] = larger(frame[Word.DEADLINE], now(self, COARSE_CLOCK) + _NANOSECONDS_PER_BREATHER)
+        frame[Word.DEADLINE] = larger(frame[Word.DEADLINE], now(self, COARSE_CLOCK) + _NANOSECONDS_PER_YIELD)
         with self.resumable(frame[Word.RESUME]) as self.marks:
-            self.emit_block(program.body)
+            self.emit_block(self.program.body)
             self.finish(Status.DONE)
 
     def dim(self, dim: Dim) -> Int:
         return self.saturated((dim,))
 
     def saturated(self, factors: Shape) -> Int:
-        """The product of dimensions, by a function that every use of the same product shares."""
+        """Multiply dimensions, by a function that every use of the same product shares."""
 
         def generate() -> Function:
             f = Function(self.library, "size", 1)
@@ -95,7 +93,7 @@ class Entry(Function):
         return self.call(self.library.shared(factors, generate), self.parameters[0])
 
     def margin(self, condition: Dim) -> Val:
-        """Negative also if a product of sizes saturates on the way, since two of those would look equal."""
+        """Evaluate a condition. It also fails if a product saturates on the way, since two of those look equal."""
 
         def generate() -> Function:
             f = Function(self.library, "check", 1)
@@ -116,7 +114,7 @@ class Entry(Function):
         return self.call(self.library.shared(condition, generate), self.parameters[0])
 
     def start_of(self, load: Load) -> Pointer:
-        address = self.frame[self.layout.address(self.program.slots[load.buffer])]
+        address = self.frame[self.layout.address(load.buffer.slot)]
         return Pointer.at(address, load.dtype) + self.dim(load.position.offset)
 
     def stop(self, status: Int, subject: Int = 0, resume: int = 0) -> None:
@@ -130,13 +128,13 @@ class Entry(Function):
     def emit_instruction(self, instruction: Instruction) -> None:
         frame, layout = self.frame, self.layout
         match instruction:
-            case Launch() | CallKernel():
-                self.emit_launch(instruction)
+            case Launch(step):
+                self.emit_launch(step)
             case Allocate(buffer, shape, keeps):
-                here, slot = self.marks.place(), self.program.slots[buffer]
+                here, slot = self.marks.place(), buffer.slot
                 size = self.saturated((buffer.dtype.itemsize, *shape))
                 # An output has new memory in each run.
-                is_output = slot < len(self.program.inputs) + len(self.program.outputs)
+                is_output = slot < self.program.ports
                 with self.when(frame[layout.capacity(slot) if is_output else layout.used(slot)] < size):
                     with self.when(frame[layout.capacity(slot)] < size):
                         frame[Word.AMOUNT] = size
@@ -145,8 +143,7 @@ class Entry(Function):
                         frame[layout.used(slot)] = size
             case Require(condition):
                 with self.when(self.margin(condition) < 0):
-                    self.stop(Status.FAILED_CHECK, len(self.checks))
-                self.checks.append(instruction)
+                    self.stop(Status.FAILED_CHECK, self.check_numbers[instruction])
             case ReadSizes(symbols, view):
                 for i, symbol in enumerate(symbols):
                     size = self.start_of(view.load)[i * self.dim(view.strides[0])]
@@ -154,20 +151,15 @@ class Entry(Function):
             case SetSizes(symbols, sizes):
                 for symbol, value in zip(symbols, [self.dim(size) for size in sizes]):
                     frame[layout.symbol(symbol)] = value
-            case DrawNumber(symbol, repeatable):
-                word = Word.REPEATABLE_DRAW if repeatable else Word.FRESH_DRAW
+            case NextSeed(symbol, repeatable):
+                word = Word.REPEATABLE_SEED if repeatable else Word.FRESH_SEED
                 frame[word] = frame[layout.symbol(symbol)] = frame[word] + 1
-            case CallHost(op, operands, results, sources):
-                slots = self.program.slots
-                given = tuple((slots[x.load.buffer], x.load.position.offset, x.type) for x in operands)
-                self.stop(Status.HOST_STEP, len(self.host_calls), resume=self.marks.next)
+            case CallHost(step):
+                self.stop(Status.HOST_STEP, step, resume=self.marks.next)
                 self.marks.place()
-                self.host_calls.append(
-                    HostCall(op, given, tuple((slots[y.load.buffer], y.type) for y in results), sources)
-                )
             case Swap(first, second):
                 for word_of in (layout.address, layout.capacity, layout.used):
-                    a, b = word_of(self.program.slots[first]), word_of(self.program.slots[second])
+                    a, b = word_of(first.slot), word_of(second.slot)
                     frame[a], frame[b] = frame[b], frame[a]
             case Branch(condition, then, otherwise):
                 for holds in self.either(self.start_of(condition.load)[0]):
@@ -178,11 +170,11 @@ class Entry(Function):
                     go_on_while(self.start_of(condition.load)[0])
                     self.emit_block(body)
                     with self.when(is_due(self, frame)):
-                        self.stop(Status.BREATHER, resume=here)
+                        self.stop(Status.YIELD, resume=here)
 
-    def emit_launch(self, launch: Launch | CallKernel) -> None:
-        """Buffers and fixed offsets are passed in a table, so that layers of equal shape share one kernel."""
-        here = self.marks.place()
+    def emit_launch(self, step: int) -> None:
+        """Call a step's kernel. Slots and fixed offsets are passed in a table, so that equal layers share one."""
+        here, work = self.marks.place(), self.work[step]
         arguments: dict[tuple[Buffer, int], Buffer] = {}
 
         def as_argument(load: Load) -> Load:
@@ -192,23 +184,20 @@ class Entry(Function):
             stand_in = arguments.setdefault((load.buffer, fixed_part), stand_in)
             return Load(stand_in, replace(load.position, offset=offset - fixed_part))
 
-        given = (launch.result,) if isinstance(launch, Launch) else launch.results
-        results, operands = records.replace((given, launch.operands), Load, as_argument)
-        slots = self.program.slots
+        results, operands = records.replace((work.results, work.operands), Load, as_argument)
         table = self.table(
-            [word for buffer, offset in arguments for word in (self.layout.address(slots[buffer]), offset)]
+            [word for buffer, offset in arguments for word in (self.layout.address(buffer.slot), offset)]
         )
-        generator = launch.kernel
+        generator = work.kernel
         assert isinstance(generator, Generator)
         kernel = self.library.shared(
             (generator, results, operands),
             lambda: self.generate(generator, list(arguments.values()), results, operands),
         )
-        step = self.step_numbers[id(launch)]
         answer = self.call(self.frame[Word.LAUNCH], self.parameters[0], self.address_of(kernel), table, step)
         with self.when(answer < 0):
             self.stop(-answer, resume=here)
-        if any(records.find(launch, IndexFault)):
+        if any(records.find(work, IndexFault)):
             with self.when(self.frame[Word.FAULT].differs(0)):
                 self.stop(Status.BAD_INDEX)
 

@@ -4,7 +4,7 @@ The caller of a kernel gives each thread a range of chunks. A thread takes its o
 from the back. A kernel is done when its chunks are, so nobody ever waits for a thread that is asleep or descheduled
 without one; and on a quiet machine each thread meets the same rows in one kernel after another.
 
-After each of its chunks the caller looks whether a breather is due. If so it takes back what is left of the ranges, and
+After each of its chunks the caller looks whether a yield is due. If so it takes back what is left of the ranges, and
 waits for the chunks under way. Nothing runs while Python has its turn, and the next launch goes on with those ranges.
 """
 
@@ -47,7 +47,7 @@ def _count(ticket: Val) -> Val:
 
 
 def is_due(f: Function, frame: Pointer) -> Val:
-    """Whether the run should take a breather."""
+    """Whether the run should yield to Python."""
     due = f.variable(now(f, COARSE_CLOCK) > frame[Word.DEADLINE])
     with f.when((flag := frame[Word.CANCELLATION]).differs(0)):
         due.value = due.value | Pointer.at(flag, I64).atomic_load().differs(0)
@@ -57,7 +57,7 @@ def is_due(f: Function, frame: Pointer) -> Val:
 def _emit_drain(library: Library) -> Function:
     """Run chunks until none is left. Having taken one keeps the job alive until this thread reports at the end.
 
-    The caller stops early if a breather is due, and then gives 1.
+    The caller stops early if a yield is due, and then gives 1.
     """
     f = Function(library, "drain", 2)
     pool, thread = Pointer.at(f.parameters[0], I64), f.parameters[1]
@@ -113,7 +113,7 @@ def _emit_launch(library: Library, drain: Function) -> Function:
 
     def break_off() -> None:
         frame[Word.TICKETS_LEFT] = team
-        f.finish(-Status.BREATHER)
+        f.finish(-Status.YIELD)
 
     with f.when(team > 1), f.when((pool + PoolWord.BUSY).compare_exchange(0, 1)):
         pool[PoolWord.KERNEL], pool[PoolWord.FRAME], pool[PoolWord.ARGUMENTS] = kernel, frame_address, arguments

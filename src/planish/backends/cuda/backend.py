@@ -1,33 +1,31 @@
 """Generating a GPU's code."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import planish.backends.cuda.kernels  # noqa: F401
 from planish.backends.cuda.kernels.loop import Loop
-from planish.backends.cuda.kernels.registry import CANDIDATES, Tactic
+from planish.backends.cuda.kernels.registry import CANDIDATES, Generator, Tactic
 from planish.backends.cuda.kernels.scatter import OrderedLoop
-from planish.backends.cuda.planning import Planner
-from planish.backends.steps import executable_of
+from planish.backends.cuda.runtime.code import ExtraSlot, GpuCode, GpuStep
+from planish.backends.cuda.writing import StepWriter, Tables
 from planish.ir import dims
 from planish.ir.dims import Symbol
 from planish.ir.dumps import dump, dumping
-from planish.ir.graph import Graph, Node
-from planish.ir.program import Program
+from planish.ir.graph import Node
+from planish.ir.schedule import Lowered, Work
 from planish.ir.types import HALVES, I8
 from planish.lowering.candidates import Candidate
 from planish.ops.products import FastProducts
-from planish.runtime.executable import Executable
-from planish.system import Processor
 
 # A quick build tries so many tactics beside the rule's own. Each costs a compilation.
 _PROMISING = 2
 
 
-@dataclass(frozen=True)
 class CudaBackend:
-    capability: int
+    """Writes the same text for every GPU, which Triton compiles where the engine is loaded."""
 
+    where = "gpu"
     loop = Loop()
     ordered_loop = OrderedLoop()
     products = FastProducts(halves=HALVES, byte_rows=I8)
@@ -41,10 +39,18 @@ class CudaBackend:
         promising = [each for each in listed if not each.is_lossy][: 1 + _PROMISING]
         return (replace(each, is_promising=each.is_lossy or each in promising) for each in listed)
 
-    def generate(self, graph: Graph, program: Program) -> Executable:
-        planner, target = Planner(program), f"sm_{self.capability}"
+    def generate(self, lowered: Lowered) -> GpuCode:
+        tables = Tables(lowered.program.slots)
+        steps = tuple(_step(work, tables) for work in lowered.work)
         if dumping():
-            dump("kernels.py", "\n\n".join(source.text for source in planner.plan.sources))
-        processor, code = Processor("cuda", (target,)), planner.plan.to_bytes()
-        checks, faults = list(planner.checks), list(planner.index_faults)
-        return executable_of(graph, program, target, processor, code, checks, faults, planner.host_calls)
+            dump("kernels.py", "\n\n".join(source.text for source in tables.sources))
+        words = tables.slots + ExtraSlot.COUNT + len(tables.sizes)
+        return GpuCode(tuple(tables.sources), steps, words, tuple(tables.faults))
+
+
+def _step(work: Work, tables: Tables) -> GpuStep:
+    writer = StepWriter(tables)
+    if work.kernel:
+        assert isinstance(work.kernel, Generator)
+        work.kernel.emit(writer, *work.results, *work.operands)
+    return writer.code()

@@ -16,6 +16,10 @@ class CudaDevice:
     kind = "cuda"
 
     @property
+    def target_name(self) -> str:
+        return f"sm_{self.capability}"
+
+    @property
     def runs_here(self) -> bool:
         return self.machine is not None
 
@@ -27,7 +31,7 @@ class CudaDevice:
     def backend(self) -> Backend:
         from planish.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(self.capability)
+        return CudaBackend()
 
     def start(self, executable: Executable) -> Runner:
         from planish.backends.cuda.runtime.runner import GpuRunner  # building for a GPU elsewhere needs no PyTorch

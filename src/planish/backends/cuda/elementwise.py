@@ -4,17 +4,17 @@ import math
 
 import numpy as np
 
-from planish.backends.cuda.writing import Kernel, literal, type_name, working_dtype
+from planish.backends.cuda.writing import KernelWriter, literal, type_name
 from planish.ir.graph import Op
-from planish.ir.types import BOOL, F32, FLOATS, HALVES, INTEGERS, DType
+from planish.ir.types import BOOL, F32, FLOATS, HALVES, INTEGERS, DType, working_dtype
 from planish.ops import Bitcast, Cast, Elementwise
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "eq": "==", "lt": "<", "le": "<="}
 _C_NAMES = {"rem": "fmod", "round": "rint"}
 
 
-def emit_elementwise(k: Kernel, op: Op, given: DType, dtype: DType, *operands: str) -> str:
-    """`given` is the type of the last operand."""
+def emit_elementwise(k: KernelWriter, op: Op, given: DType, dtype: DType, *operands: str) -> str:
+    """Apply an operator that gives `dtype`. `given` is the type of its last operand."""
     match op:
         case Cast():
             return convert(k, operands[0], given, dtype)
@@ -29,7 +29,7 @@ def emit_elementwise(k: Kernel, op: Op, given: DType, dtype: DType, *operands: s
     raise AssertionError(f"{op} does not work element by element")
 
 
-def convert(k: Kernel, x: str, given: DType, dtype: DType) -> str:
+def convert(k: KernelWriter, x: str, given: DType, dtype: DType) -> str:
     if given == dtype:
         return x
     if (given in HALVES and dtype != F32) or (dtype in HALVES and given not in FLOATS):
@@ -44,19 +44,19 @@ def convert(k: Kernel, x: str, given: DType, dtype: DType) -> str:
     return k.let(f"tl.where({under}, {literal(low, dtype)}, tl.where({over}, {literal(high, dtype)}, {inside}))")
 
 
-def apply(k: Kernel, function: str, dtype: DType, *operands: str) -> str:
+def apply(k: KernelWriter, function: str, dtype: DType, *operands: str) -> str:
     if function in _SIGNS:
         return k.let(f" {_SIGNS[function]} ".join(operands))
     kind = _of_flags if dtype == BOOL else _of_floats if dtype in FLOATS else _of_integers
     return k.let(kind(k, function, dtype, operands[0], operands[-1]))
 
 
-def _of_flags(k: Kernel, function: str, dtype: DType, a: str, b: str) -> str:
+def _of_flags(k: KernelWriter, function: str, dtype: DType, a: str, b: str) -> str:
     return {"not": f"{a} == {literal(0, dtype)}", "min": f"{a} & {b}", "max": f"{a} | {b}"}[function]
 
 
-def _of_floats(k: Kernel, function: str, dtype: DType, a: str, b: str) -> str:
-    """Triton's own division and root of float32 are approximate, and an index may be computed from them."""
+def _of_floats(k: KernelWriter, function: str, dtype: DType, a: str, b: str) -> str:
+    """Spell a function of floats. Triton's own division and root are approximate, which would spoil an index."""
     one = literal(1, dtype)
     match function:
         case "div":
@@ -80,7 +80,7 @@ def _of_floats(k: Kernel, function: str, dtype: DType, a: str, b: str) -> str:
     return f"libdevice.{_C_NAMES.get(function, function)}({a})"
 
 
-def _of_integers(k: Kernel, function: str, dtype: DType, a: str, b: str) -> str:
+def _of_integers(k: KernelWriter, function: str, dtype: DType, a: str, b: str) -> str:
     signed, bits = dtype.kind == "i", 8 * dtype.itemsize
     zero, one, top = (literal(number, dtype) for number in (0, 1, bits - 1))
     ones = literal(-1 if signed else 2**bits - 1, dtype)
@@ -113,8 +113,8 @@ def _of_integers(k: Kernel, function: str, dtype: DType, a: str, b: str) -> str:
     return result
 
 
-def _quotient(k: Kernel, a: str, b: str, dtype: DType) -> str:
-    """Of the magnitudes. Triton takes a range that is divided to be positive, and gives its neighbours one quotient."""
+def _quotient(k: KernelWriter, a: str, b: str, dtype: DType) -> str:
+    """Divide by magnitudes. Triton takes a range that is divided to be positive, and gives neighbours one quotient."""
     x, y = (f"tl.abs({operand}).to(tl.u{dtype.name}, bitcast=True)" for operand in (a, b))
     size, zero = k.let(f"({x} // {y}).to({type_name(dtype)}, bitcast=True)"), literal(0, dtype)
     return k.let(f"tl.where(({a} ^ {b}) < {zero}, {zero} - {size}, {size})")

@@ -1,33 +1,36 @@
-"""Writing the text of one Triton kernel. Only numbers and this package's own words get into it, never a model's."""
+"""Writing the Triton kernels of a step. Their text has only numbers and this package's words, never a model's."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from typing import Protocol
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
-from planish.backends.cuda.plan import GpuFunction, GpuSource
+from planish.backends.cuda.runtime.code import (
+    ALIGNMENT,
+    ExtraSlot,
+    GpuStep,
+    GridLaunch,
+    LibraryCall,
+    TritonFunction,
+    TritonSource,
+    stored_dtype,
+)
 from planish.ir import dims
 from planish.ir.dims import Dim, Shape
+from planish.ir.program import Allocate
 from planish.ir.tensors import Buffer, IndexFault, Load, Tensor
-from planish.ir.types import BOOL, F32, FLOATS, HALVES, I8, I64, NUMBERS, STRING, U8, DType
+from planish.ir.types import BOOL, FLOATS, I64, DType
 
-# Addresses of slots are multiples of this, which is also the most bytes that a thread reads at once.
-ALIGNMENT = 16
+T = TypeVar("T")
 
-
-def stored_dtype(dtype: DType) -> DType:
-    """What an element is in memory. Triton need not know the types that are only moved around."""
-    return dtype if dtype in NUMBERS else I64 if dtype == STRING else I8 if dtype == BOOL else U8
-
-
-def working_dtype(dtype: DType) -> DType:
-    return F32 if dtype in HALVES else dtype
+# Triton's own default: 128 threads, so that several instances fit on a multiprocessor.
+WARPS = 4
 
 
 def type_name(dtype: DType) -> str:
@@ -42,7 +45,7 @@ def from_bits(bits: bytes, dtype: DType) -> str:
 
 
 def literal(number: float, dtype: DType) -> str:
-    """Triton would round a Python float to float32, and drop the sign of a zero."""
+    """Spell a number exactly. Triton would round a Python float to float32, and drop the sign of a zero."""
     if dtype not in FLOATS and dtype != BOOL:
         return f"tl.full((), {int(number)}, {type_name(dtype)})"
     with np.errstate(over="ignore"):
@@ -50,13 +53,13 @@ def literal(number: float, dtype: DType) -> str:
 
 
 def block_for(size: Dim, most: int, least: int = 1) -> int:
-    """The smallest power of two that covers the size, within limits."""
+    """Find the smallest power of two that covers the size, within limits."""
     return max(least, 1 << (max(int(min(dims.bounds(size)[1], most)), 1) - 1).bit_length())
 
 
 @dataclass(frozen=True)
 class Index:
-    """Lanes in which one of the masks is false hold no valid index."""
+    """The name of a block of indices or values. Its lanes in which one of the masks is false are not valid."""
 
     text: str
     masks: frozenset[str] = frozenset()
@@ -66,44 +69,89 @@ class Index:
         return " & ".join(sorted(self.masks)) or "True"
 
 
-class Script(Protocol):
-    """Where a kernel's generator puts the launches that make up its step."""
+@dataclass
+class Tables:
+    """What the steps of a program share. Each dictionary numbers its keys in the order in which they came."""
 
-    faults: Buffer
+    slots: int  # the program's own
+    sources: dict[TritonSource, int] = field(default_factory=dict)
+    sizes: dict[Dim, int] = field(default_factory=dict)
+    faults: dict[IndexFault, int] = field(default_factory=dict)
 
+
+class StepWriter:
+    """Collects the launches that a kernel's generator makes for one step."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._launches: list[GridLaunch] = []
+        self._scratch: list[Allocate] = []
+        self._words: dict[int, Dim] = {}
+        self._extents: dict[Dim, None] = {}
+        self._library: tuple[LibraryCall, Buffer] | None = None
+
+    def code(self) -> GpuStep:
+        return GpuStep(tuple(self._launches), tuple(self._scratch), tuple(self._words.items()), tuple(self._extents))
+
+    @contextmanager
     def kernel(
         self,
         name: str,
-        programs: Dim,
-        warps: int = 4,
+        instances: Dim,
+        warps: int = WARPS,
         stages: int = 1,
         grid: Shape | None = None,
-        callee: GpuFunction | None = None,
-    ) -> AbstractContextManager[Kernel]:
-        """A plugin's kernel has a `callee`, and is started with exactly its `grid`."""
+        callee: TritonFunction | None = None,
+    ) -> Iterator[KernelWriter]:
+        """Write a kernel, and launch so many instances of it. A plugin's has a `callee`, and its own `grid`."""
+        k, (library, made) = KernelWriter(self, instances), self._library or (None, None)
+        if made:
+            k.pointer(made)
+        self._library = None
+        yield k
+        source = _number(self._tables.sources, k.source(name, warps, stages, callee))
+        may_round_up = not isinstance(instances, int)
+        self._launches.append(GridLaunch(source, grid or (instances,), may_round_up, tuple(k.integers), library))
 
     def scratch(self, dtype: DType, size: Dim) -> Buffer:
-        """Memory that lasts for this step."""
+        """Allocate memory that lasts for this step."""
+        self._scratch.append(Allocate(self.extra(ExtraSlot.SCRATCH, dtype), (size,)))
+        return self._scratch[-1].buffer
 
     def library(self, routine: str, settings: Sequence[float], operands: Sequence[Tensor], dtype: DType) -> Buffer:
         """Call one of PyTorch's routines. Only the next kernel can read what it makes."""
+        self._library = LibraryCall(routine, tuple(settings), tuple(operands)), self.extra(ExtraSlot.NULL, dtype)
+        return self._library[1]
 
-    def slot(self, buffer: Buffer) -> int: ...
+    def extra(self, slot: int, dtype: DType) -> Buffer:
+        return Buffer(dtype, self._tables.slots + slot)
 
     def word(self, size: Dim) -> int:
-        """The place in the frame that holds a size."""
+        """Give the place in the frame that holds a size."""
+        word = self._tables.slots + ExtraSlot.COUNT + _number(self._tables.sizes, size)
+        self._words[word] = size
+        return word
 
     def counts_to(self, *sizes: Dim) -> None:
-        """Indices must be wide enough for these."""
+        """Note that indices must have enough bits for these sizes."""
+        self._extents.update(dict.fromkeys(sizes))
 
-    def fault_number(self, fault: IndexFault) -> int: ...
+    def fault_number(self, fault: IndexFault) -> int:
+        return _number(self._tables.faults, fault)
 
 
-class Kernel:
-    """Buffers and fixed offsets are arguments, so that layers of equal shape have equal text, and compile once."""
+def _number(numbers: dict[T, int], item: T) -> int:
+    return numbers.setdefault(item, len(numbers))
 
-    def __init__(self, script: Script, programs: Dim) -> None:
-        self.script = script
+
+class KernelWriter:
+    """Writes the text of one kernel, which runs as many instances (Triton's "programs").
+
+    Slots and fixed offsets are arguments, so that layers of equal shape have equal text, and compile once.
+    """
+
+    def __init__(self, step: StepWriter, instances: Dim) -> None:
+        self.step = step
         self.integers: list[int] = []
         self._prologue: list[str] = []
         self._lines: list[str] = []
@@ -111,14 +159,14 @@ class Kernel:
         self._serial = itertools.count()
         self._hoisted: dict[str, str] = {}
         self._pointers: dict[tuple[Buffer, int], str] = {}
-        self.program = self.let("tl.program_id(0).to(INDEX)")
-        if not isinstance(programs, int):
-            self.leave_if(f"{self.program} >= {self.size(programs)}")
+        self.instance = self.let("tl.program_id(0).to(INDEX)")
+        if not isinstance(instances, int):
+            self.leave_if(f"{self.instance} >= {self.size(instances)}")
 
-    def source(self, name: str, warps: int, stages: int, callee: GpuFunction | None) -> GpuSource:
+    def source(self, name: str, warps: int, stages: int, callee: TritonFunction | None) -> TritonSource:
         parameters = ["frame", *(f"a{i}" for i in range(len(self.integers))), "INDEX: tl.constexpr"]
         text = "\n".join([f"def {name}({', '.join(parameters)}):", *self._prologue, *self._lines, ""])
-        return GpuSource(name, text, len(self.integers), warps, stages, callee)
+        return TritonSource(name, text, len(self.integers), warps, stages, callee)
 
     def do(self, statement: str) -> None:
         self._lines.append("    " * self._depth + statement)
@@ -141,44 +189,46 @@ class Kernel:
         self._depth -= 1
 
     def number(self, size: Dim) -> str:
-        """A size as a value, in 64 bits."""
+        """Spell a size as a value, in 64 bits."""
         if isinstance(size, int):
             return literal((size + 2**63) % 2**64 - 2**63, I64)
-        return self._hoist(f"tl.load(frame + {self.script.word(size)})")
+        return self._hoist(f"tl.load(frame + {self.step.word(size)})")
 
     def size(self, size: Dim) -> str:
-        """A size to index with. Its fixed factor is spelled out, from which Triton learns what is aligned."""
-        self.script.counts_to(size)
+        """Spell a size to index with. Its fixed factor stands apart, from which Triton learns what is aligned."""
+        self.step.counts_to(size)
         if isinstance(size, int):
             return str(size) if abs(size) < 2**31 else self.number(size)
         factor = math.gcd(ALIGNMENT, *(factor for _, factor in size.terms))
-        return self._hoist(f"{self.number(size // factor)}.to(INDEX)" + f" * {factor}" * (factor > 1))
+        rest = f"{self.number(size // factor)}.to(INDEX)"
+        return self._hoist(f"{rest} * {factor}" if factor > 1 else rest)
 
     def start_of(self, load: Load) -> str:
         offset = load.position.offset
         fixed = dict(dims.terms(offset)).get((), 0)
-        return self.pointer(load.buffer, fixed) + f" + {self.size(offset - fixed)}" * (offset != fixed)
+        start = self.pointer(load.buffer, fixed)
+        return start if offset == fixed else f"{start} + {self.size(offset - fixed)}"
 
     def pointer(self, buffer: Buffer, offset: int = 0) -> str:
         if (buffer, offset) not in self._pointers:
             dtype = stored_dtype(buffer.dtype)
             slot, skipped = f"a{len(self.integers)}", f"a{len(self.integers) + 1}"
-            self.integers += [self.script.slot(buffer), offset * dtype.itemsize]
+            self.integers += [buffer.slot, offset * dtype.itemsize]
             address = f"(tl.load(frame + {slot}) + {skipped}).to(tl.pointer_type({type_name(dtype)}))"
             aligned = math.gcd(ALIGNMENT, offset * dtype.itemsize)
             self._pointers[buffer, offset] = self._hoist(f"tl.multiple_of({address}, {aligned})")
         return self._pointers[buffer, offset]
 
     def lanes(self, start: str, count: int, stop: Dim | str, place: str = "") -> Index:
-        """`count` indices from `start`, a multiple of it. `place` is a subscript that gives them their axis."""
+        """Make `count` indices from `start`, a multiple of it. `place` is a subscript that gives them their axis."""
         at = self.let(f"{start} + tl.arange(0, {count}).to(INDEX){place}")
         if isinstance(stop, int) and stop % count == 0:
-            self.script.counts_to(stop)
+            self.step.counts_to(stop)
             return Index(at)
         return Index(at, frozenset([self.let(f"{at} < {stop if isinstance(stop, str) else self.size(stop)}")]))
 
     def unravel(self, flat: Index, shape: Shape) -> list[Index]:
-        """The index on each axis, in row-major order."""
+        """Split a flat index into one for each axis, in row-major order."""
         rest, indices = flat.text, []
         for size in map(self.size, reversed(shape[1:])):
             indices.append(self.let(f"{rest} % {size}"))

@@ -19,8 +19,6 @@ from planish.cli.ports import say_accuracy, say_ports
 from planish.cli.terminal import log, progress, say
 from planish.engine import Engine
 
-_PRODUCTS = ("matmul", "blockmatmul", "conv", "thin", "winograd")
-
 
 def build(
     model: Model,
@@ -64,6 +62,6 @@ def _save(engine: Engine, destination: Destination) -> int:
 
 def _report_precision(engine: Engine, may_be_lowered: bool) -> None:
     if may_be_lowered or engine.accuracy:
-        counts = Counter(step.dtype.name for step in engine.steps if step.name in _PRODUCTS)
+        counts = Counter(step.dtype.name for step in engine.steps if step.kind == "gemm")
         say(f"  products: {', '.join(f'{count} in {name}' for name, count in counts.most_common()) or 'none'}")
     say_accuracy(engine.accuracy)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from planish.ir.interface import Port
-from planish.runtime.executable import Step
+from planish.ir.program import Step
 from planish.runtime.profile import StepProfile
 
 

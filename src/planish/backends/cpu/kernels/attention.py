@@ -84,6 +84,8 @@ class AttentionKernel:
     op: Attention
     longest: Dim | None = None  # given for packed sequences, whose boundaries are then the last operand
 
+    name = "attention"
+
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         q, values, boundaries = operands[0], operands[2], operands[5:]
         batch, queries, heads, depth = k.dims(q.shape)

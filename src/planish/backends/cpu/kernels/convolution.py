@@ -15,9 +15,9 @@ from planish.backends.cpu.language import Kernel
 from planish.backends.cpu.targets import Target
 from planish.ir import dims
 from planish.ir.graph import Node
-from planish.ir.program import Packing
 from planish.ir.tensors import Load, Position, Tensor
 from planish.ir.variants import Layout
+from planish.ir.weights import Packing
 from planish.lowering.candidates import AsDense, AsView, Candidate, Choice, Need
 from planish.lowering.layouts import channels_last
 from planish.ops import Constant, Conv
@@ -34,6 +34,8 @@ class ConvKernel:
     prepacked: bool
     op: Conv
     depth: dims.Dim  # as the weights have it, where a constant makes it known
+
+    kind = "gemm"
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         groups, weights = self.op.groups, operands[1]

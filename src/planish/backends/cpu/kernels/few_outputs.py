@@ -23,6 +23,8 @@ _PER_PRODUCT, _PER_OUTPUT = 2, 16
 
 @dataclass(frozen=True)
 class ThinKernel(WindowKernel):
+    name, kind = "thin", "gemm"
+
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         order = channels_last(result.rank)
         _SummingSweep(k, self, result.transpose(order), operands[0].transpose(order), operands[1]).emit()

@@ -16,6 +16,8 @@ from planish.ir.types import F32
 class Loop:
     """Follows the order in which the result lies in memory."""
 
+    name, kind = "loop", "loop"
+
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         width = k.target.lanes(F32)
         (result,), _ = coalesce([result], memory_order(range(result.rank), result.strides))
@@ -34,6 +36,8 @@ class Loop:
 @dataclass(frozen=True)
 class OrderedLoop:
     """One thread, in row-major order. Only a last axis on which no index depends is done in vectors."""
+
+    name = "orderedloop"
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         (result,), _ = coalesce([result], range(result.rank))

@@ -13,9 +13,9 @@ from planish.backends.cpu.targets import Target
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Node
-from planish.ir.program import Packing
 from planish.ir.tensors import Tensor
 from planish.ir.types import F32
+from planish.ir.weights import Packing
 from planish.lowering.candidates import AsView, Candidate, Choice, Need
 from planish.ops import BlockMatMul, Constant, MatMul
 from planish.ops.views import fixed
@@ -30,6 +30,8 @@ class MatMulKernel:
     blocking: Blocking
     prepacked: bool
     depth: Dim  # as the right operand has it, where a constant makes it known
+
+    kind = "gemm"
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         left, right = operands
@@ -54,6 +56,8 @@ class MatMulKernel:
 class BlockMatMulKernel:
     tile: Tile
     op: BlockMatMul
+
+    kind = "gemm"
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         left, codes, scales, zeros = operands

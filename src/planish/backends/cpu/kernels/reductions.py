@@ -15,15 +15,14 @@ from functools import partial
 
 from planish.backends.cpu.elementwise import apply, exp_of_negative
 from planish.backends.cpu.halves import widen
-from planish.backends.cpu.kernels.registry import Setting, candidates_for, working_dtype
+from planish.backends.cpu.kernels.registry import candidates_for, working_dtype
 from planish.backends.cpu.language import Int, Kernel, Lanes, Val, Variable, ceil_div, fma, larger, select, times
 from planish.backends.cpu.points import Point, cycles
 from planish.backends.cpu.targets import Target
+from planish.backends.reductions import line_axes, lister_of
 from planish.ir import dims
-from planish.ir.graph import Node
-from planish.ir.tensors import Tensor, coalesce, memory_order
+from planish.ir.tensors import Tensor
 from planish.ir.types import F32, F64
-from planish.lowering.candidates import AsExpression, AsView, Candidate, Choice
 from planish.ops import Normalize, Reduce, Scan, Softmax
 from planish.ops.reductions import Combiner, identity
 
@@ -104,14 +103,8 @@ class Line:
 
 def lines(k: Kernel, x: Tensor, result: Tensor, axes: Sequence[int], in_order: bool = False) -> Iterator[Line]:
     """Every line, in parallel. Vectors lie along whichever axis is contiguous in the operand, unless `in_order`."""
-    strides = max((p.strides for p in x.positions or result.positions), key=lambda s: sum(d != 0 for d in s))
-    order = memory_order([axis for axis in range(x.rank) if x.shape[axis] != 1], strides)
-    spread = result.broadcast(x.shape) if result.shape != x.shape else result
-    groups = [a for a in order if a not in axes], [a for a in order if a in axes]
-    (x, result), (kept_count, _) = coalesce([x, spread], *groups)
+    x, result, kept_count, across = line_axes(x, result, axes)
     kept, sizes = k.dims(x.shape[:kept_count]), k.dims(x.shape[kept_count:])
-
-    across = bool(order) and order[-1] not in axes
     width = _width(k.target, x.shape[kept_count - 1 if across else -1]) if across or not in_order else 1
     cost = times(sizes) * (cycles(x) + cycles(result)) * max(width // k.target.lanes(F32), 1) + _LINE_CYCLES
     if across:
@@ -208,21 +201,7 @@ class ScanKernel:
                 point.write(line.result, total.value.to(dtype))
 
 
-@candidates_for(Reduce)
-def _reduce(op: Reduce, node: Node, setting: Setting) -> list[Candidate]:
-    return [Candidate(Choice(ReduceKernel(op), (AsExpression(node.output.dtype),), working_dtype(node.output.dtype)))]
-
-
-@candidates_for(Softmax)
-def _softmax(op: Softmax, node: Node, setting: Setting) -> list[Candidate]:
-    return [Candidate(Choice(SoftmaxKernel(op), (AsView(node.output.dtype),), working_dtype(node.output.dtype)))]
-
-
-@candidates_for(Normalize)
-def _normalize(op: Normalize, node: Node, setting: Setting) -> list[Candidate]:
-    return [Candidate(Choice(NormalizeKernel(op), (AsView(node.output.dtype),), working_dtype(node.output.dtype)))]
-
-
-@candidates_for(Scan)
-def _scan(op: Scan, node: Node, setting: Setting) -> list[Candidate]:
-    return [Candidate(Choice(ScanKernel(op), (AsExpression(node.output.dtype),), working_dtype(node.output.dtype)))]
+candidates_for(Reduce)(lister_of(ReduceKernel))
+candidates_for(Softmax)(lister_of(SoftmaxKernel))
+candidates_for(Normalize)(lister_of(NormalizeKernel))
+candidates_for(Scan)(lister_of(ScanKernel))

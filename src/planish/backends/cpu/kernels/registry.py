@@ -9,7 +9,7 @@ from planish.backends.cpu.targets import Target
 from planish.ir.dims import Symbol
 from planish.ir.graph import Node, Op
 from planish.ir.tensors import Tensor
-from planish.ir.types import F32, HALVES, DType
+from planish.ir.types import working_dtype as working_dtype
 from planish.lowering.candidates import Candidate
 
 SomeOp = TypeVar("SomeOp", bound=Op)
@@ -32,7 +32,8 @@ CANDIDATES: dict[type[Op], Lister[Any]] = {}
 class Generator(Protocol):
     """A kernel: a frozen dataclass that, with the operands' and the result's expressions, decides all of its code.
 
-    An `OpaqueCall` kernel is given all of its results first.
+    An `OpaqueCall` kernel is given all of its results first. Its steps are called after its operator, and are of
+    the kind "other", unless it has a `name` or a `kind`.
     """
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None: ...
@@ -41,7 +42,3 @@ class Generator(Protocol):
 def candidates_for(kind: type[SomeOp]) -> Callable[[Lister[SomeOp]], Lister[SomeOp]]:
     """Register a function. A build that times nothing takes only the first that it yields."""
     return lambda lister: CANDIDATES.setdefault(kind, lister)
-
-
-def working_dtype(dtype: DType) -> DType:
-    return F32 if dtype in HALVES else dtype

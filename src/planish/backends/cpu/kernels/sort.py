@@ -24,6 +24,8 @@ _CYCLES_PER_ELEMENT = 100
 class SortKernel:
     op: ArgSort
 
+    name = "sort"
+
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         others = [axis for axis in range(result.rank) if axis != self.op.axis]
         (x, result), _ = coalesce([operands[0], result], others, [self.op.axis])

@@ -52,6 +52,8 @@ class WindowKernel:
     combiner: Combiner
     window: tuple[WindowAxis, ...]
 
+    name = "window"
+
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         order = channels_last(result.rank)
         Sweep(k, self, result.transpose(order), operands[0].transpose(order), *operands[1:]).emit()

@@ -1,22 +1,25 @@
 """The state of one run: a frame, and the memory that it points to."""
 
 import ctypes
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from planish import system
 from planish.backends.cpu.runtime.frame import FrameLayout, Word
-from planish.ir import dims
-from planish.ir.dims import Shape, Symbol
-from planish.ir.types import Array, DType
+from planish.ir.dims import Evaluator, Symbol
+from planish.ir.tensors import Tensor
+from planish.ir.types import U8, Array
 from planish.runtime.idle import Reusable
+from planish.runtime.strings import native_dtype
 
 # Slots start this much further into their pages, one after another, or they would all fight over the same cache sets.
 _STAGGER = 17 * system.CACHE_LINE
 
 
 class Context(Reusable):
-    """A run has one to itself, and leaves it to the next."""
+    """A frame with its buffers. A run has one to itself, and leaves it to the next."""
 
     def __init__(self, layout: FrameLayout, threads: int) -> None:
         super().__init__()
@@ -46,19 +49,8 @@ class Context(Reusable):
     def symbols(self) -> dict[Symbol, int]:
         return {symbol: self.frame[self.layout.symbol(symbol)] for symbol in self.layout.symbols}
 
-    def evaluate(self, shape: Shape) -> tuple[int, ...]:
-        known = self.symbols()
-        return tuple(dims.evaluate(size, known) for size in shape)
-
-    def view(self, slot: int, offset: int, dtype: DType, shape: tuple[int, ...]) -> Array:
-        """A dense array over a slot's memory. It must not be kept."""
-        if (size := int(np.prod(shape)) * dtype.itemsize) == 0:
-            return np.empty(shape, dtype)
-        address = self.frame[self.layout.address(slot)] + offset * dtype.itemsize
-        return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(shape)
-
     def memory_of(self, slot: int) -> Array | None:
-        """None if the slot's memory is not this context's own."""
+        """Find the array behind a slot, if that is this context's own."""
         return self._memory.get(self.frame[self.layout.address(slot)])
 
     def reserve(self, slot: int, size: int, keep: bool = False) -> None:
@@ -71,13 +63,13 @@ class Context(Reusable):
         self._grow(Word.SCRATCH, size, self.frame[Word.THREADS], 0, keep=False)
 
     def halve_threads(self) -> None:
-        """For the rest of this run, to save their scratch. Only between two kernels."""
+        """Go on with half the threads, to save their scratch. Only between two kernels."""
         self.is_reusable = False
         self.frame[Word.THREADS] //= 2
         self._empty(Word.SCRATCH)
 
     def _grow(self, word: int, needed: int, copies: int, stagger: int, keep: bool) -> None:
-        """`word` holds an address, and the next word its capacity."""
+        """Replace the memory whose address is in `word`, and whose capacity is in the next word."""
         frame, old_address, old_capacity = self.frame, self.frame[word], self.frame[word + 1]
         # Sizes that creep up, as in a decoder, should not cost an allocation each.
         capacity = max(needed, old_capacity * 2 if keep else old_capacity * 5 // 4)
@@ -95,3 +87,36 @@ class Context(Reusable):
     def _empty(self, word: int) -> None:
         address, self.frame[word : word + 3] = self.frame[word], [0, 0, 0]
         self._memory.pop(address, None)
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    """A run's slots, as its host steps use them."""
+
+    context: Context
+    fixed: Sequence[Array | None]  # the arrays behind the inputs, the outputs and the weights
+
+    stream = 0
+
+    def reserve(self, needs: Mapping[int, int]) -> None:
+        for slot, size in needs.items():
+            self.context.reserve(slot, size)
+
+    def read(self, view: Tensor, sizes: Evaluator) -> Array:
+        return self.lend(view, sizes).copy()
+
+    def write(self, slot: int, array: Array) -> None:
+        if array.size:
+            np.ndarray(array.shape, array.dtype, self._bytes(slot))[...] = array
+
+    def lend(self, view: Tensor, sizes: Evaluator) -> Array:
+        dtype, shape = native_dtype(view.dtype), sizes.shape(view.shape)
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        offset = sizes[view.load.position.offset] * dtype.itemsize
+        return np.ndarray(shape, dtype, self._bytes(view.load.buffer.slot), offset)
+
+    def _bytes(self, slot: int) -> Array:
+        owner = self.fixed[slot] if slot < len(self.fixed) else self.context.memory_of(slot)
+        assert owner is not None, "a slot that holds elements has memory"
+        return owner.reshape(-1).view(U8)

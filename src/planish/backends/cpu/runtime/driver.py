@@ -13,25 +13,27 @@ from functools import cached_property, partial
 import numpy as np
 
 from planish import system
-from planish.backends.cpu.runtime.context import Context
+from planish.backends.cpu.runtime.code import CpuCode
+from planish.backends.cpu.runtime.context import Context, HostMemory
 from planish.backends.cpu.runtime.frame import Status, Word
-from planish.backends.cpu.runtime.host_calls import call_host, native_dtype
 from planish.backends.cpu.runtime.interruption import Cancellation, call_aside, handles_signals
 from planish.backends.cpu.runtime.linker import link
-from planish.backends.cpu.runtime.pool import Pool
+from planish.backends.cpu.runtime.pool import ThreadPool
 from planish.backends.cpu.runtime.roofline import Roofline
 from planish.errors import PlanishError
 from planish.interface.feeds import as_array, bind_sizes
 from planish.ir import dims, records
-from planish.ir.dims import Symbol
+from planish.ir.dims import Evaluator, Symbol
 from planish.ir.types import I64, STRING, Array
 from planish.runtime import idle
 from planish.runtime.executable import Executable
+from planish.runtime.host_steps import call_host
 from planish.runtime.refusals import Refusals
 from planish.runtime.runner import StepTimes
-from planish.runtime.seeds import fresh_seed
-from planish.runtime.strings import StringTable
+from planish.runtime.seeds import fresh_seed, repeatable_seed
+from planish.runtime.strings import StringTable, native_dtype
 
+# Enough for a server's batch sizes and lengths, and few enough that ever new ones cost little memory.
 _REMEMBERED_SHAPES = 256
 _NEVER = 2**63 - 1
 
@@ -39,8 +41,8 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 @dataclass
-class _Sizes:
-    """What follows from the shapes of a feed."""
+class _Binding:
+    """The values of the symbols for the shapes of a feed, each with its word."""
 
     shapes: Shapes
     words: list[tuple[int, int]]
@@ -50,6 +52,8 @@ class _Sizes:
 
 @dataclass
 class _Stopwatch:
+    """Where a timed run leaves its times."""
+
     table: Array  # nanoseconds and calls, by step
     sizes: dict[Symbol, int] = field(default_factory=dict)
 
@@ -60,37 +64,43 @@ class Driver:
     accept = staticmethod(as_array)
 
     def __init__(
-        self, executable: Executable, weights: Sequence[Array], pool: Pool, threads: int, limits: Callable[[], Roofline]
+        self,
+        executable: Executable,
+        weights: Sequence[Array],
+        pool: ThreadPool,
+        threads: int,
+        roofline: Callable[[], Roofline],
     ) -> None:
-        # The executable itself is not kept: its weights may be a mapping of the model's file.
-        self.inputs, self.outputs, self.layout = executable.inputs, executable.outputs, executable.layout
-        self.checks, self.faults, self.host_calls = executable.checks, executable.faults, executable.host_calls
-        self.weights, self.pool, self.threads, self._limits = weights, pool, threads, limits
-        self._library = link(executable.code)
+        code = executable.code
+        assert isinstance(code, CpuCode)
+        self.inputs, self.outputs, self.layout = executable.inputs, executable.outputs, code.layout
+        self._program, self._faults = executable.program, code.faults
+        if code.calls_host:  # a plugin that is missing is better refused now than in the middle of a run
+            self._program()
+        self.weights, self.pool, self.threads, self._roofline = weights, pool, threads, roofline
+        self._library = link(code.object_file)
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._library["run"])
         self._input_words = [self.layout.address(slot) for slot in range(len(self.inputs))]
         self._output_words = [self.layout.address(len(self.inputs) + i) for i in range(len(self.outputs))]
         self._output_dtypes = [native_dtype(type.dtype) for _, type in self.outputs]
         self._refusals = Refusals(executable)
         self._given = records.symbols_in(self.inputs)
-        self._has_strings = any(type.dtype == STRING for _, type in self.inputs + self.outputs)
+        self._needs_strings = code.calls_host or STRING in (type.dtype for _, type in self.inputs + self.outputs)
         self._weight_bytes = sum(weight.nbytes for weight in weights)
-        self._step_count = len(executable.steps)
-        self._host_steps = [number for number, step in enumerate(executable.steps) if step.where == "host"]
-        self._runs = itertools.count() if executable.draws else None
+        self._runs = itertools.count() if code.takes_seeds else None
         self.seed: Callable[[], int] = fresh_seed
-        self._sizes: dict[Shapes, _Sizes] = {}
+        self._bindings: dict[Shapes, _Binding] = {}
         self._idle = idle.Idle[Context](on_host=True)
 
     def run(
         self, arrays: list[Array], watch: _Stopwatch | None = None, cancellation: Cancellation | None = None
     ) -> list[Array]:
         try:
-            if not self._has_strings:
-                return self._run(arrays, StringTable() if self.host_calls else None, watch, cancellation)
+            if not self._needs_strings:
+                return self._run(arrays, None, watch, cancellation)
             strings = StringTable()
             outputs = self._run([strings.encode(array) for array in arrays], strings, watch, cancellation)
-            return [strings.decode(y) if type.dtype == STRING else y for y, (_, type) in zip(outputs, self.outputs)]
+            return [strings.decode(y, type.dtype) for y, (_, type) in zip(outputs, self.outputs)]
         except MemoryError as error:
             shapes, cause = ", ".join(str(array.shape) for array in arrays), f": {error}" if str(error) else ""
             raise PlanishError(
@@ -98,24 +108,24 @@ class Driver:
             ) from None
 
     def use_threads(self, threads: int) -> None:
-        """Only while nothing runs."""
+        """Change the number of threads. Nothing may run meanwhile."""
         self.threads = threads
         self._idle.clear()
 
     def time_steps(self, arrays: list[Array], cold: bool = False) -> StepTimes:
-        watch = _Stopwatch(np.zeros((self._step_count, 2), I64))
+        watch = _Stopwatch(np.zeros((len(self._program().steps), 2), I64))
         for weight in self.weights if cold else ():
-            self._limits().evict(weight)
+            self._roofline().evict(weight)
         self.run(arrays, watch)
         return StepTimes((watch.table[:, 0] / 1e9).tolist(), watch.table[:, 1].tolist(), watch.sizes)
 
     def least_seconds(self, operations: int, weight_bytes: int, other_bytes: int) -> float:
-        """Weights come from as far away as all of them together do; the rest was written just before."""
-        limits, cores = self._limits(), self._cores
+        """Take weights to come from as far away as all of them together do, and the rest to be fresh in cache."""
+        roofline, cores = self._roofline(), self._cores
         return max(
-            operations / limits.operations_per_second(cores),
-            weight_bytes / limits.bytes_per_second(cores, self._weight_bytes),
-            other_bytes / limits.bytes_per_second(cores, other_bytes),
+            operations / roofline.operations_per_second(cores),
+            weight_bytes / roofline.bytes_per_second(cores, self._weight_bytes),
+            other_bytes / roofline.bytes_per_second(cores, other_bytes),
         )
 
     @cached_property
@@ -130,7 +140,7 @@ class Driver:
         cancellation: Cancellation | None,
     ) -> list[Array]:
         shapes = tuple([array.shape for array in arrays])
-        sizes = self._sizes.get(shapes) or self._bind(shapes)
+        binding = self._bindings.get(shapes) or self._bind(shapes)
         if self.pool.asked_for < self.threads:
             self.pool.grow(self.threads)
         try:
@@ -146,15 +156,15 @@ class Driver:
             if cancellation:
                 frame[Word.CANCELLATION] = ctypes.addressof(cancellation.flag)
             if self._runs:
-                frame[Word.FRESH_DRAW] = self.seed()
-                frame[Word.REPEATABLE_DRAW] = next(self._runs) % 2**28 << 32
-            for word, size in sizes.words:
+                frame[Word.FRESH_SEED] = self.seed()
+                frame[Word.REPEATABLE_SEED] = repeatable_seed(next(self._runs))
+            for word, size in binding.words:
                 frame[word] = size
             for word, array in zip(self._input_words, arrays):
                 frame[word] = system.address_of(array)
             for number, word in enumerate(self._output_words):
                 frame[word + 1] = -1
-                if (shape := sizes.output_shapes.get(number)) is not None:
+                if (shape := binding.output_shapes.get(number)) is not None:
                     try:
                         outputs[number] = self._new_output(context, number, shape)
                     except MemoryError:  # the code will ask for it, and then more is tried
@@ -167,9 +177,9 @@ class Driver:
                 if cancellation and cancellation.flag:
                     raise PlanishError("the run was cancelled.")
                 start = time.perf_counter_ns()
-                self._serve(Status(status), context, sizes, arrays, outputs, strings)
+                self._serve(Status(status), context, binding, arrays, outputs, strings)
                 if watch and status == Status.HOST_STEP:
-                    watch.table[self._host_steps[frame[Word.SUBJECT]]] += time.perf_counter_ns() - start, 1
+                    watch.table[frame[Word.SUBJECT]] += time.perf_counter_ns() - start, 1
             return [outputs[number] for number in range(len(outputs))]
         except MemoryError:
             context.free()
@@ -184,18 +194,19 @@ class Driver:
                 self._idle.put(context)
 
     def _enter_aside(self, context: Context, memory: object) -> int:
-        """If a signal ends the run meanwhile, the code goes on to its next breather, and takes the context along."""
+        """Call the code on another thread. If a signal ends the run, that goes on to its next yield by itself."""
         was_reusable, context.is_reusable, context.frame[Word.MAY_BLOCK] = context.is_reusable, False, 1
         status = call_aside(partial(self._entry, context.address), (self, copy.copy(context), memory))
         context.is_reusable, context.frame[Word.MAY_BLOCK] = was_reusable, 0
         return status
 
-    def _bind(self, shapes: Shapes) -> _Sizes:
-        sizes = _Sizes(shapes, [(self.layout.symbol(s), size) for s, size in bind_sizes(self.inputs, shapes).items()])
-        if len(self._sizes) >= _REMEMBERED_SHAPES:
-            self._sizes.clear()
-        self._sizes[shapes] = sizes
-        return sizes
+    def _bind(self, shapes: Shapes) -> _Binding:
+        words = [(self.layout.symbol(symbol), size) for symbol, size in bind_sizes(self.inputs, shapes).items()]
+        binding = _Binding(shapes, words)
+        if len(self._bindings) >= _REMEMBERED_SHAPES:
+            self._bindings.clear()
+        self._bindings[shapes] = binding
+        return binding
 
     def _new_context(self) -> Context:
         context = Context(self.layout, min(self.threads, self.pool.threads))
@@ -219,7 +230,7 @@ class Driver:
         self,
         status: Status,
         context: Context,
-        sizes: _Sizes,
+        binding: _Binding,
         inputs: list[Array],
         outputs: dict[int, Array],
         strings: StringTable | None,
@@ -228,35 +239,37 @@ class Driver:
         match status:
             case Status.NEEDS_MEMORY | Status.NEEDS_MORE_MEMORY | Status.NEEDS_SCRATCH:
                 with suppress(MemoryError):
-                    return self._provide(status, context, sizes, outputs)
+                    return self._provide(status, context, binding, outputs)
                 idle.free_all()
                 try:
-                    self._provide(status, context, sizes, outputs)
+                    self._provide(status, context, binding, outputs)
                 except MemoryError:
                     has_scratch = status == Status.NEEDS_SCRATCH or context.frame[Word.SCRATCH]
                     if not has_scratch or context.frame[Word.THREADS] == 1:
                         raise
                     context.halve_threads()  # and the code asks again
-            case Status.BREATHER | Status.LONG_CHUNKS if not handles_signals():
+            case Status.YIELD | Status.LONG_CHUNKS if not handles_signals():
                 context.frame[Word.DEADLINE], context.frame[Word.MAY_BLOCK] = _NEVER, 1
             case Status.HOST_STEP:
                 assert strings
-                owners = [*inputs, *map(outputs.get, range(len(self.outputs))), *self.weights]
-                call_host(self.host_calls[subject], context, strings, owners)
+                memory = HostMemory(context, [*inputs, *map(outputs.get, range(len(self.outputs))), *self.weights])
+                call_host(self._program(), subject, memory, symbols := context.symbols(), strings)
+                for symbol, size in symbols.items():
+                    context.frame[self.layout.symbol(symbol)] = size
             case Status.FAILED_CHECK:
-                raise self._refusals.failed_check(self.checks[subject], context.symbols(), sizes.shapes)
+                raise self._refusals.failed_check(self._program().checks[subject], context.symbols(), binding.shapes)
             case Status.BAD_INDEX:
-                fault = self.faults[context.frame[Word.FAULT] - 1]
-                raise self._refusals.bad_index(fault, amount, *context.evaluate((fault.size,)))
+                fault = self._faults[context.frame[Word.FAULT] - 1]
+                raise self._refusals.bad_index(fault, amount, dims.evaluate(fault.size, context.symbols()))
 
-    def _provide(self, status: Status, context: Context, sizes: _Sizes, outputs: dict[int, Array]) -> None:
+    def _provide(self, status: Status, context: Context, binding: _Binding, outputs: dict[int, Array]) -> None:
         slot, amount = context.frame[Word.SUBJECT], context.frame[Word.AMOUNT]
         if status == Status.NEEDS_SCRATCH:
             context.reserve_scratch(amount)
         elif status == Status.NEEDS_MEMORY and (number := slot - len(self.inputs)) < len(self.outputs):
             declared = self.outputs[number][1].shape
-            outputs[number] = self._new_output(context, number, context.evaluate(declared))
+            outputs[number] = self._new_output(context, number, Evaluator(context.symbols()).shape(declared))
             if dims.symbols(*declared) <= self._given:
-                sizes.output_shapes[number] = outputs[number].shape
+                binding.output_shapes[number] = outputs[number].shape
         else:
             context.reserve(slot, amount, keep=status == Status.NEEDS_MORE_MEMORY)

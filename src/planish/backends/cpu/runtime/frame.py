@@ -1,15 +1,11 @@
 """The frame: the 64-bit words through which Python and native code share all the state of one run."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
 from planish.ir import records
 from planish.ir.dims import Symbol
-from planish.ir.graph import Graph
-from planish.ir.program import Program
 
 
 class Status(IntEnum):
@@ -19,9 +15,9 @@ class Status(IntEnum):
     NEEDS_MEMORY = 1  # AMOUNT bytes in the slot SUBJECT
     NEEDS_MORE_MEMORY = 2  # the same, without losing what is there
     NEEDS_SCRATCH = 3  # AMOUNT bytes per thread
-    HOST_STEP = 4  # the one numbered SUBJECT
-    BREATHER = 5  # the DEADLINE has passed, or the run is cancelled
-    FAILED_CHECK = 6  # the one numbered SUBJECT
+    HOST_STEP = 4  # the step numbered SUBJECT
+    YIELD = 5  # the DEADLINE has passed, or the run is cancelled
+    FAILED_CHECK = 6  # the program's check numbered SUBJECT
     BAD_INDEX = 7  # AMOUNT is the index, and FAULT - 1 the number of its fault
     LONG_CHUNKS = 8  # a kernel cannot be cut into short ones, and waits for MAY_BLOCK
 
@@ -29,13 +25,13 @@ class Status(IntEnum):
 class Word:
     """The places of the frame's first words."""
 
-    RESUME, SUBJECT, AMOUNT, FAULT, FRESH_DRAW, REPEATABLE_DRAW = range(6)
+    RESUME, SUBJECT, AMOUNT, FAULT, FRESH_SEED, REPEATABLE_SEED = range(6)
     LAUNCH, POOL, THREADS, TIMES = range(6, 10)
     SCRATCH, SCRATCH_PER_THREAD, SCRATCH_USED = range(10, 13)  # as a slot's three words
-    DEADLINE = 13  # the time of the next breather, in nanoseconds
-    MAY_BLOCK = 14  # whether the caller can do without breathers for seconds
+    DEADLINE = 13  # the time of the next yield, in nanoseconds
+    MAY_BLOCK = 14  # whether the caller can do without yields for seconds
     CANCELLATION = 15  # the address of a flag, or 0
-    # Where the chunks that a kernel has yet to run are listed, in a ticket for each thread. While a breather holds the
+    # Where the chunks that a kernel has yet to run are listed, in a ticket for each thread. While a yield holds the
     # kernel up, the next word has the number of tickets, and else it is 0.
     TICKETS, TICKETS_LEFT = 16, 17
     COUNT = 18
@@ -44,16 +40,10 @@ class Word:
 @records.stored
 @dataclass(frozen=True)
 class FrameLayout:
-    """After the first words come the symbols, and then each slot's address, capacity and use in bytes."""
+    """The places of a frame's further words: the symbols, and then each slot's address, capacity and use in bytes."""
 
     symbols: tuple[Symbol, ...]
     slots: int
-
-    @staticmethod
-    def of(graph: Graph, program: Program) -> FrameLayout:
-        given = records.symbols_in(tuple(value.type for value in graph.inputs))
-        symbols = sorted(given.union(*(node.op.binds for node in graph.walk())), key=lambda symbol: symbol.name)
-        return FrameLayout(tuple(symbols), max(program.slots.values(), default=-1) + 1)
 
     @cached_property
     def _symbol_words(self) -> dict[Symbol, int]:

@@ -45,7 +45,7 @@ _STUB_BYTES = 16
 
 @dataclass(frozen=True)
 class Linked:
-    """The code stays in memory for as long as this does."""
+    """The addresses of an object file's symbols. Its code stays in memory for as long as this does."""
 
     memory: object
     addresses: dict[str, int]
@@ -85,7 +85,7 @@ class Image:
         self.size = self._first_stub + _STUB_BYTES * len(self._symbols)
 
     def at(self, base: int, imported: Callable[[str], int]) -> tuple[bytearray, dict[str, int]]:
-        """Its bytes if it starts at `base`, on a page, and each symbol's address. `imported` gives those it lacks."""
+        """Relocate it to the page at `base`, and give its bytes and addresses. `imported` finds those it lacks."""
         image = bytearray(self.size)
         for number, place in self._places.items():
             image[place : place + self._sections[number].size] = self._contents(self._sections[number])

@@ -12,6 +12,8 @@ from planish.options import MOST_THREADS
 
 
 class PoolWord:
+    """The places of the pool's own words."""
+
     BUSY, WORKERS = 0, 1
     KERNEL, FRAME, ARGUMENTS, TEAM, CHUNKS = range(16, 21)
     DONE = 32
@@ -19,15 +21,15 @@ class PoolWord:
 
 
 class SeatWord:
-    """Each thread has a seat. Seat 0 is the caller's."""
+    """The places of the words in a seat, of which each thread has one. Seat 0 is the caller's."""
 
     TICKET, ASLEEP, THREAD = range(3)
     SEMAPHORE = 8
     SIZE = 16
 
 
-class Pool:
-    """Workers start when a run first wants them, and again after a fork. They never end."""
+class ThreadPool:
+    """The workers and the words that they share. They start when a run first wants them, and again after a fork."""
 
     def __init__(self, code: bytes) -> None:
         library = link(code)
@@ -47,11 +49,11 @@ class Pool:
 
     @property
     def threads(self) -> int:
-        """With the caller's."""
+        """The number of threads, with the caller's."""
         return int(self._words[PoolWord.WORKERS]) + 1
 
     def grow(self, threads: int) -> None:
-        """If the system grants fewer threads, runs make do with those."""
+        """Start workers up to that many threads. If the system grants fewer, runs make do with those."""
         with self._lock:
             first, words = self.threads, self._words
             for thread in range(first, first + system.affordable_threads(threads - first)):
@@ -65,9 +67,9 @@ class Pool:
             self.asked_for = max(self.asked_for, threads)
 
 
-_pools: dict[None, Pool] = {}
+_pools: dict[None, ThreadPool] = {}
 
 
-def shared_pool(code: bytes) -> Pool:
+def shared_pool(code: bytes) -> ThreadPool:
     # Of two threads that race here, one makes a pool that is never used; a lock could be caught held by a fork.
-    return _pools.get(None) or _pools.setdefault(None, Pool(code))
+    return _pools.get(None) or _pools.setdefault(None, ThreadPool(code))

@@ -9,8 +9,10 @@ from planish import system
 from planish.backends.cpu.runtime.linker import link
 from planish.ir.types import Array
 
-_ROUNDS = 500_000
-_BYTES_READ = 1 << 26
+# So much work makes a try last about a millisecond, against which the call's own cost vanishes.
+_ROUNDS, _BYTES_READ = 500_000, 1 << 26
+# Every first-level cache holds this much, so less would be no quicker.
+_LEAST_BYTES = 1 << 14
 # No cache holds this much, so more would be no slower.
 _MOST_BYTES = 1 << 29
 # A try takes milliseconds, and on a shared machine a core can be away for several in a row.
@@ -19,7 +21,7 @@ _TRIES_FOR_MEMORY = 5  # fewer, since a profile asks for many sizes
 
 
 class Roofline:
-    """Each figure is measured once."""
+    """The peak rates of arithmetic and of memory. Each is measured once."""
 
     def __init__(self, code: bytes) -> None:
         self._library = link(code)
@@ -31,8 +33,8 @@ class Roofline:
         return self._rates[threads, None]
 
     def bytes_per_second(self, threads: int, working_set: int) -> float:
-        """When that many bytes are read over and over, from whichever cache holds them."""
-        size = 1 << min(max(working_set, 1 << 14), _MOST_BYTES).bit_length() - 1
+        """Measure how fast that many bytes are read over and over, from whichever cache holds them."""
+        size = 1 << min(max(working_set, _LEAST_BYTES), _MOST_BYTES).bit_length() - 1
         if (threads, size) not in self._rates:
             memory, share, rounds = system.allocate(size), max(size // threads, 1), max(_BYTES_READ // size, 1)
             memory[:] = 1
@@ -45,7 +47,7 @@ class Roofline:
         return self._rates[threads, size]
 
     def evict(self, array: Array) -> None:
-        """Drop it from every cache."""
+        """Drop an array from every cache."""
         self._call("evict", system.address_of(array), array.nbytes)
 
     def _call(self, name: str, *arguments: int) -> int:
@@ -53,7 +55,7 @@ class Roofline:
 
 
 def _rate(threads: int, tries: int, work: Callable[[int], int]) -> float:
-    """`work` gives how much it has done. The best try, with all threads at it at once."""
+    """Give the best rate of some tries, with all threads at it at once. `work` gives how much it has done."""
 
     def timed(thread: int) -> float:
         start = time.perf_counter()

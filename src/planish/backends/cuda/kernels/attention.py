@@ -1,4 +1,14 @@
-"""Flash attention: a tile of queries meets the keys a tile at a time, and rescales its sums as the peak rises."""
+"""FlashAttention: an online softmax, so that no score reaches memory.
+
+    for each sequence, head, piece of the values' width and tile of queries:   an instance each
+        for each tile of keys:
+            scores = queries by keys, a piece of the depth at a time; scale and mask them
+            raise each row's peak, and rescale its sums to that
+            add exp(scores - peak) to the total, and its product with the values to the result
+        divide by the total, and run the epilogue
+
+The tactic `LIBRARY` calls PyTorch's, and runs the epilogue as a generic loop.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,7 +19,7 @@ from planish.backends.cuda.kernels.reductions import exponential
 from planish.backends.cuda.kernels.registry import Tactic, candidates_for
 from planish.backends.cuda.kernels.tile import LEAST_SIDE, Arithmetic, Tile
 from planish.backends.cuda.points import Point
-from planish.backends.cuda.writing import Index, Kernel, Script, block_for, literal
+from planish.backends.cuda.writing import Index, KernelWriter, StepWriter, block_for, literal
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Node, Value
@@ -19,7 +29,9 @@ from planish.lowering.candidates import AsExpression, AsView, Candidate, Choice
 from planish.ops import Attention, Constant, PackedAttention
 
 # Rows are queries and columns are keys. A head that is wider than the depth is taken in pieces.
+# A tile's number is its tactic. The rule takes a middling one, and the others suit long and short sequences.
 _HALF_TILES = Tile(64, 64, 128, warps=4, stages=2), Tile(128, 64, 128, 8, 2), Tile(32, 32, 128, 4, 2)
+# Exact float32 keeps its factors in registers, and without a dot instruction all of its products, so these are small.
 _FLOAT_TILES = (Tile(32, 32, 64, warps=4, stages=2),)
 _PLAIN_TILES = (Tile(16, 16, 16, warps=4, stages=1),)
 
@@ -31,18 +43,20 @@ class AttentionKernel:
     op: Attention
     longest: Dim | None = None  # given for packed sequences, whose boundaries are then the last operand
 
-    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
+    name = "attention"
+
+    def emit(self, step: StepWriter, result: Tensor, *operands: Tensor) -> None:
         q, keys, values, *_ = operands
         if not self.tile:
-            return finish(script, result, script.library("attention", [self.op.scale], operands[:3], q.dtype))
+            return finish(step, result, step.library("attention", [self.op.scale], operands[:3], q.dtype))
         (batch, queries, heads, depth), tokens = q.shape, keys.shape[1]
         if self.longest is not None:
             batch, queries = dims.maximum(operands[5].shape[0] - 1, 0), dims.minimum(self.longest, tokens)
         tile = self.tile.fitted(queries, tokens, depth, self.arithmetic)
         width = block_for(values.shape[3], self.tile.depth, LEAST_SIDE)
         grid = batch, heads, dims.ceildiv(values.shape[3], width), dims.ceildiv(queries, tile.rows)
-        with script.kernel("attention", dims.product(grid), tile.warps, tile.stages) as k:
-            row, head, piece, strip = k.unravel(Index(k.program), grid)
+        with step.kernel("attention", dims.product(grid), tile.warps, tile.stages) as k:
+            row, head, piece, strip = k.unravel(Index(k.instance), grid)
             top = k.let(f"{strip.text} * {tile.rows}")
             if self.longest is None:
                 span = _Span(row, "0", queries, tokens)
@@ -56,23 +70,34 @@ class AttentionKernel:
 
 @dataclass(frozen=True)
 class _Span:
+    """The tokens of one sequence."""
+
     batch: Index
     start: str  # of both the queries and the keys
     queries: Dim | str
     tokens: Dim | str
 
 
-def _packed_span(k: Kernel, boundaries: Tensor, row: Index, tokens: Dim) -> _Span:
+def _packed_span(k: KernelWriter, boundaries: Tensor, row: Index, tokens: Dim) -> _Span:
     given = [Point(k, [Index(k.let(f"{row.text} + {side}"))]).read(boundaries) for side in (0, 1)]
     start, stop = (k.let(f"tl.minimum(tl.maximum({end}, 0), {k.number(tokens)}).to(INDEX)") for end in given)
-    k.script.counts_to(tokens)
+    k.step.counts_to(tokens)
     length = k.let(f"{stop} - {start}")
     return _Span(Index("0"), start, length, length)
 
 
 class _Sweep:
+    """Writes the loop of one tile of queries over the keys."""
+
     def __init__(
-        self, k: Kernel, kernel: AttentionKernel, tile: Tile, span: _Span, head: Index, top: str, *operands: Tensor
+        self,
+        k: KernelWriter,
+        kernel: AttentionKernel,
+        tile: Tile,
+        span: _Span,
+        head: Index,
+        top: str,
+        *operands: Tensor,
     ) -> None:
         self.k, self.op, self.arithmetic, self.tile = k, kernel.op, kernel.arithmetic, tile
         self.span, self.head = span, head

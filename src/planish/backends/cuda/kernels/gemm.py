@@ -1,4 +1,12 @@
-"""Matmul and convolution, which are one kernel: a convolution's rows are pixels, and its depth is taps by channels."""
+"""Matmul and convolution as one tiled GEMM. In a convolution, rows are pixels and the depth is taps by channels.
+
+    for each batch, tile of rows and tile of columns:           an instance each
+        for each chain, if the sum is deep:
+            for each tile of the depth: load both factors, and add their product
+        run the epilogue on the sums, in registers
+
+The tactic `LIBRARY` calls cuBLAS or cuDNN, and runs the epilogue as a generic loop.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +16,7 @@ from planish.backends.cuda.kernels.registry import Tactic, candidates_for
 from planish.backends.cuda.kernels.tile import Arithmetic, Tile
 from planish.backends.cuda.kernels.window import choose_depthwise, seen_by
 from planish.backends.cuda.points import Point
-from planish.backends.cuda.writing import Index, Kernel, Script
+from planish.backends.cuda.writing import Index, KernelWriter, StepWriter
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Node
@@ -20,20 +28,24 @@ from planish.ops import BlockMatMul, Conv, MatMul, WindowAxis
 from planish.ops.products import LONGEST_CHAIN
 from planish.ops.views import fixed
 
+# A tile's number is its tactic. The rule takes a middling one, and the others suit large, deep, tall or small problems.
 # All fit in 99 KB of shared memory, which is the least that a supported GPU has.
-_NARROW_TILES = (
+_TENSOR_CORE_TILES = (
     Tile(64, 128, 32, warps=4, stages=4),
     Tile(128, 128, 64, warps=8, stages=3),
     Tile(64, 64, 64, warps=4, stages=4),
     Tile(128, 64, 32, warps=4, stages=4),
     Tile(32, 64, 128, warps=4, stages=3),
 )
+# Exact float32 runs on ordinary cores, whose factors pass through registers, so these are shallower.
 _FLOAT_TILES = Tile(64, 64, 16, warps=4, stages=3), Tile(128, 128, 16, 8, 3), Tile(32, 32, 32, 4, 3)
+# The rule's tile for tensor cores, with a stage fewer since its factors take twice the memory.
+_TF32_TILE = Tile(64, 128, 32, warps=4, stages=3)
 # Without a dot instruction, all of a tile's products are in registers at once.
 _PLAIN_TILES = (Tile(16, 16, 16, warps=4, stages=1),)
 # An input with so few channels is read where it lies, whatever its layout.
 _FEW_CHANNELS = 4
-# A deep sum is a sum of chains of this many terms. It is a multiple of every tile's depth.
+# A deep sum is cut into chains of this many terms, so that it does not drift. It is a multiple of every tile's depth.
 _CHAIN = 1024
 
 
@@ -41,7 +53,7 @@ _CHAIN = 1024
 class _Corner:
     """One tile's place in a result of the shape [*batch, *rows, columns]."""
 
-    k: Kernel
+    k: KernelWriter
     tile: Tile
     batch: list[Index]
     rows: list[Index]
@@ -52,7 +64,7 @@ class _Corner:
 
 
 def _contract(
-    script: Script,
+    step: StepWriter,
     name: str,
     result: Tensor,
     batch_axes: int,
@@ -60,13 +72,13 @@ def _contract(
     kernel: "MatMulKernel | ConvKernel | BlockMatMulKernel",
     factors: Callable[[_Corner, str], tuple[str, str]],
 ) -> None:
-    """`factors` gives the two tiles that start at some depth."""
+    """Write the GEMM. `factors` loads the two tiles that start at some depth."""
     assert kernel.tile
     batch, rows, columns = result.shape[:batch_axes], result.shape[batch_axes:-1], result.shape[-1]
     tile = kernel.tile.fitted(dims.product(rows), columns, depth, kernel.arithmetic)
     grid = (*batch, dims.ceildiv(dims.product(rows), tile.rows), dims.ceildiv(columns, tile.columns))
-    with script.kernel(name, dims.product(grid), tile.warps, tile.stages) as k:
-        *outer, down, right = k.unravel(Index(k.program), grid)
+    with step.kernel(name, dims.product(grid), tile.warps, tile.stages) as k:
+        *outer, down, right = k.unravel(Index(k.instance), grid)
         row = k.unravel(k.lanes(f"{down.text} * {tile.rows}", tile.rows, dims.product(rows), "[:, None]"), rows)
         column = k.lanes(f"{right.text} * {tile.columns}", tile.columns, columns, "[None, :]")
         total = k.filled((tile.rows, tile.columns), 0, kernel.arithmetic.sums)
@@ -84,7 +96,7 @@ def _contract(
 
 
 def _as_rows(result: Tensor, left: Tensor, batch: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """With the batch axes first, and then all others but the last merged as far as both tensors allow."""
+    """Put the batch axes first, and merge all others but the last as far as both tensors allow."""
     groups = *([axis] for axis in batch), [a for a in range(result.rank - 1) if a not in batch], [result.rank - 1]
     # Only the last axis tells the two shapes apart. It is given one size for both, so that it is never dropped.
     alike = [Tensor((*result.shape[:-1], 2), x.expr) for x in (result, left)]
@@ -98,9 +110,11 @@ class MatMulKernel:
     arithmetic: Arithmetic
     tile: Tile | None  # None for cuBLAS
 
-    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
+    kind = "gemm"
+
+    def emit(self, step: StepWriter, result: Tensor, *operands: Tensor) -> None:
         if not self.tile:
-            return finish(script, result, script.library("matmul", (), operands, self.arithmetic.factors))
+            return finish(step, result, step.library("matmul", (), operands, self.arithmetic.factors))
         outer, depth, dtype = result.shape[:-2], operands[0].shape[-1], self.arithmetic.factors
         left, right = (x.broadcast((*outer, *x.shape[-2:])) for x in operands)
         # Along an axis on which the right operand stays the same, the left one only has more rows.
@@ -114,18 +128,20 @@ class MatMulKernel:
                 Point(at.k, [*at.batch, at.depth(start, depth, False), at.column]).read_or_zero(right, dtype),
             )
 
-        _contract(script, "matmul", result, len(batch), depth, self, factors)
+        _contract(step, "matmul", result, len(batch), depth, self, factors)
 
 
 @dataclass(frozen=True)
 class BlockMatMulKernel:
-    """The weights are decoded a tile at a time."""
+    """A GEMM on block-quantized weights, which it decodes a tile at a time."""
 
     arithmetic: Arithmetic
     tile: Tile | None
     op: BlockMatMul
 
-    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
+    kind = "gemm"
+
+    def emit(self, step: StepWriter, result: Tensor, *operands: Tensor) -> None:
         x, codes, scales, zeros = operands
         (result, x), depth, bits = _as_rows(result, x, ()), x.shape[-1], self.op.bits
 
@@ -141,7 +157,7 @@ class BlockMatMulKernel:
             weights = k.let(f"{steps}.to(tl.float32) * {read(scales, self.op.block, F32)}")
             return Point(k, [*at.rows, at.depth(start, depth, True)]).read_or_zero(x, F32), weights
 
-        _contract(script, "block_matmul", result, 0, depth, self, factors)
+        _contract(step, "block_matmul", result, 0, depth, self, factors)
 
 
 @dataclass(frozen=True)
@@ -150,11 +166,13 @@ class ConvKernel:
     tile: Tile | None  # None for cuDNN
     op: Conv
 
-    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
+    kind = "gemm"
+
+    def emit(self, step: StepWriter, result: Tensor, *operands: Tensor) -> None:
         window, groups, dtype = self.op.window, self.op.groups, self.arithmetic.factors
         if not self.tile:
             settings = [groups, *(n for s in window for n in fixed((s.stride, s.before, s.dilation)))]
-            return finish(script, result, script.library("conv", settings, operands, dtype), channels_last(result.rank))
+            return finish(step, result, step.library("conv", settings, operands, dtype), channels_last(result.rank))
         x, weights = operands
         channels, taps = weights.shape[1], weights.shape[2:]
         depth = channels * dims.product(taps)
@@ -175,7 +193,7 @@ class ConvKernel:
                 Point(k, [*at.batch, at.column, at.depth(start, depth, False)]).read_or_zero(matrices, dtype),
             )
 
-        _contract(script, "conv", result, 1, depth, self, factors)
+        _contract(step, "conv", result, 1, depth, self, factors)
 
 
 def _tactics(
@@ -183,12 +201,12 @@ def _tactics(
 ) -> list[Candidate]:
     a, b = (x.dtype for x in node.inputs[:2])
     arithmetic = Arithmetic.of(node.output.dtype, a, b)
-    tiles = _PLAIN_TILES if not arithmetic.has_dot else _FLOAT_TILES if arithmetic.factors == F32 else _NARROW_TILES
+    tiles = _FLOAT_TILES if arithmetic.factors == F32 else _TENSOR_CORE_TILES if arithmetic.has_dot else _PLAIN_TILES
     own, *others = (
         Candidate(Choice(kernel(arithmetic, tile), needs, arithmetic.sums), i) for i, tile in enumerate(tiles)
     )
     if arithmetic.factors == F32:
-        rounding = kernel(replace(arithmetic, tf32=True), Tile(64, 128, 32, 4, 3))
+        rounding = kernel(replace(arithmetic, tf32=True), _TF32_TILE)
         others.insert(0, Candidate(Choice(rounding, needs, F32), Tactic.TF32, is_lossy=True))
     if library and a == b and a in FLOATS:
         others.insert(0, Candidate(Choice(kernel(arithmetic, None), needs, a), Tactic.LIBRARY))

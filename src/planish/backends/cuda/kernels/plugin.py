@@ -1,4 +1,7 @@
-"""A plugin's own Triton kernel. A small one of ours reads the frame and calls it, so it is captured like any other."""
+"""A plugin's own Triton kernel. A small one of ours calls it, so that it is captured like any other.
+
+for each instance of the plugin's grid: read the addresses and sizes from the frame, and call it
+"""
 
 import ast
 import inspect
@@ -10,8 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from planish.backends.cuda.kernels.registry import candidates_for
-from planish.backends.cuda.plan import GpuFunction, GpuImport
-from planish.backends.cuda.writing import Kernel, Script, literal
+from planish.backends.cuda.runtime.code import TritonFunction, TritonImport
+from planish.backends.cuda.writing import WARPS, KernelWriter, StepWriter, literal
 from planish.errors import PluginError
 from planish.ir import dims
 from planish.ir.graph import Node
@@ -20,29 +23,31 @@ from planish.ir.types import BOOL, F32
 from planish.lowering.candidates import Candidate, OpaqueCall
 from planish.ops.plugins import NativePluginCall
 
+_STAGES = 3  # Triton's own default
+
 
 @dataclass(frozen=True)
 class PluginKernel:
     call: NativePluginCall
 
-    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
+    def emit(self, step: StepWriter, result: Tensor, *operands: Tensor) -> None:
         tensors, count = (result, *operands), len(self.call.use.outputs)
         # The arguments come by name, each a view, a dimension or a plain value.
         kernel, grid, given = self.call.use.definition.native["cuda"](self.call, (*tensors[count:], *tensors[:count]))
         arguments = dict(given)
-        warps, stages = arguments.pop("num_warps", 4), arguments.pop("num_stages", 3)
+        warps, stages = arguments.pop("num_warps", WARPS), arguments.pop("num_stages", _STAGES)
         try:
             if warps not in (1, 2, 4, 8, 16, 32) or stages not in range(1, 17):
                 raise PluginError(f"cannot have num_warps={warps!r} with num_stages={stages!r}")
             callee = _stored(kernel)
-            with script.kernel("plugin", 1, int(warps), int(stages), grid=grid, callee=callee) as k:
-                script.counts_to(*(dims.product(x.shape) for x in tensors))
+            with step.kernel("plugin", 1, int(warps), int(stages), grid=grid, callee=callee) as k:
+                step.counts_to(*(dims.product(x.shape) for x in tensors))
                 k.do(f"callee({', '.join(_arguments(k, kernel.fn, arguments))})")
         except PluginError as error:
             raise PluginError(f"the Triton kernel of the plugin {self.call.label!r} {error.message}.") from None
 
 
-def _arguments(k: Kernel, function: Any, given: Mapping[str, Any]) -> list[str]:
+def _arguments(k: KernelWriter, function: Any, given: Mapping[str, Any]) -> list[str]:
     signature = inspect.signature(function)
     try:
         bound = signature.bind(**given).arguments
@@ -52,7 +57,7 @@ def _arguments(k: Kernel, function: Any, given: Mapping[str, Any]) -> list[str]:
     return [f"{name}={(_constant if name in fixed else _value)(k, name, value)}" for name, value in bound.items()]
 
 
-def _value(k: Kernel, name: str, value: Any) -> str:
+def _value(k: KernelWriter, name: str, value: Any) -> str:
     if isinstance(value, Tensor):
         return k.let(k.start_of(value.load))
     if isinstance(value, bool):
@@ -64,10 +69,10 @@ def _value(k: Kernel, name: str, value: Any) -> str:
     raise PluginError(f"is given a {type(value).__name__} for {name!r}, which is no tensor, size or number")
 
 
-def _constant(k: Kernel, name: str, value: Any) -> str:
-    """Never a string, which might come from a model."""
+def _constant(k: KernelWriter, name: str, value: Any) -> str:
+    """Spell a constexpr. It is never a string, which might come from a model."""
     match _stored_value(value):
-        case GpuImport("triton.language", attribute) if attribute:
+        case TritonImport("triton.language", attribute) if attribute:
             return f"tl.{attribute}"
         case float(number):
             return f"float('{number!r}')"
@@ -77,11 +82,14 @@ def _constant(k: Kernel, name: str, value: Any) -> str:
 
 
 def _is_jit(value: Any) -> bool:
-    return type(value).__name__ in ("JITFunction", "InterpretedFunction")
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    return isinstance(value, JITFunction | InterpretedFunction)
 
 
-def _stored(kernel: Any) -> GpuFunction:
-    """Its text, and all that the text names, so that an engine runs without the plugin's module."""
+def _stored(kernel: Any) -> TritonFunction:
+    """Record a function's text and all that it names, so that an engine runs without the plugin's module."""
     if not _is_jit(kernel):
         raise PluginError(f"must be a function under @triton.jit alone, not {kernel!r}")
     function = kernel.fn
@@ -98,11 +106,11 @@ def _stored(kernel: Any) -> GpuFunction:
         if (value := _stored_value(scope[name])) is NotImplemented:
             raise PluginError(f"uses {name!r}, which is not Triton's, a @triton.jit function or a number")
         names.append((name, value))
-    return GpuFunction(tree.name, ast.unparse(tree) + "\n", tuple(names))
+    return TritonFunction(tree.name, ast.unparse(tree) + "\n", tuple(names))
 
 
 def _stored_value(value: Any) -> Any:
-    """NotImplemented for what an engine cannot hold."""
+    """Record a value that a kernel names, or give NotImplemented if an engine cannot hold it."""
     import triton.language as tl
 
     value = value.value if isinstance(value, tl.constexpr) else value
@@ -111,11 +119,11 @@ def _stored_value(value: Any) -> Any:
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, tl.dtype):
-        return next((GpuImport(tl.__name__, name) for name, x in vars(tl).items() if x is value), NotImplemented)
+        return next((TritonImport(tl.__name__, name) for name, x in vars(tl).items() if x is value), NotImplemented)
     plain = value.fn if _is_jit(value) else value
     module = value.__name__ if isinstance(value, ModuleType) else getattr(plain, "__module__", None) or ""
     if module.partition(".")[0] == "triton" and hasattr(plain, "__name__"):
-        return GpuImport(module, "" if isinstance(value, ModuleType) else plain.__name__)
+        return TritonImport(module, "" if isinstance(value, ModuleType) else plain.__name__)
     return _stored(value) if _is_jit(value) else NotImplemented
 
 

@@ -1,4 +1,12 @@
-"""Kernels that sweep along some axes, once or several times: reductions, softmax, norms and scans."""
+"""Reductions, softmax, norms and scans: kernels that sweep along some axes, once or several times.
+
+A line is the elements that share their other indices. A short one is read once, and stays in registers.
+
+    for each tile of lines:                                     an instance each
+        for each sweep that the operator needs:
+            for each piece of the lines: read it, and combine it lane by lane or write its result
+            fold the lanes
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,25 +17,27 @@ import numpy as np
 from planish.backends.cuda.elementwise import apply, convert
 from planish.backends.cuda.kernels.registry import candidates_for
 from planish.backends.cuda.points import Point
-from planish.backends.cuda.writing import Index, Kernel, Script, block_for, literal, working_dtype
+from planish.backends.cuda.writing import WARPS, Index, KernelWriter, StepWriter, block_for, literal
+from planish.backends.reductions import line_axes, lister_of
 from planish.ir import dims
-from planish.ir.graph import Node
-from planish.ir.tensors import Tensor, coalesce, memory_order
-from planish.ir.types import F32, F64, FLOATS, I32, I64, U64, DType
-from planish.lowering.candidates import AsExpression, AsView, Candidate, Choice
+from planish.ir.tensors import Tensor
+from planish.ir.types import F32, F64, FLOATS, I32, I64, U64, DType, working_dtype
 from planish.ops import Normalize, Reduce, Scan, Softmax
 from planish.ops.reductions import Combiner, identity
 
 # A line of up to this many elements stays in registers between its sweeps.
 _LONGEST_HELD = 4096
+# The elements of a tile, as in the generic loop. A longer line gets twice the warps.
 _TILE = 1024
+# A line of unknown length may be short, so its pieces are half a tile.
+_UNKNOWN_PIECE = _TILE // 2
 # Where the lines' own elements lie far apart, this many lines side by side fill a 128-byte transaction.
 _SIDE_BY_SIDE = 32
 # A float32 sum drifts. A lane that may add more terms than this adds them in float64.
-_MOST_NARROW_TERMS = 256
+_MOST_F32_TERMS = 256
 
 
-def fold(k: Kernel, combiner: Combiner, x: str, dtype: DType) -> str:
+def fold(k: KernelWriter, combiner: Combiner, x: str, dtype: DType) -> str:
     """Combine a tile's columns into one. NaN wins, as it does not in Triton's own minimum and maximum."""
     total = k.let(f"tl.reduce({x}, 1, combine_{combiner})[:, None]")
     if dtype not in FLOATS or combiner in ("add", "mul"):
@@ -37,19 +47,19 @@ def fold(k: Kernel, combiner: Combiner, x: str, dtype: DType) -> str:
 
 
 class Lines:
-    """A tile whose rows are lines: the elements that share their other indices."""
+    """A tile whose rows are lines."""
 
-    def __init__(self, k: Kernel, x: Tensor, result: Tensor, kept_axes: int, tile: tuple[int, int]) -> None:
+    def __init__(self, k: KernelWriter, x: Tensor, result: Tensor, kept_axes: int, tile: tuple[int, int]) -> None:
         self.k, self.x, self.result, self.tile = k, x, result, tile
         kept, self.sizes = x.shape[:kept_axes], x.shape[kept_axes:]
         self.length = dims.product(self.sizes)
-        self.kept = k.unravel(k.lanes(f"{k.program} * {tile[0]}", tile[0], dims.product(kept), "[:, None]"), kept)
+        self.kept = k.unravel(k.lanes(f"{k.instance} * {tile[0]}", tile[0], dims.product(kept), "[:, None]"), kept)
         self.dtype = working_dtype(x.dtype)
         self._held = self._point("0") if isinstance(self.length, int) and 0 < self.length <= tile[1] else None
 
     @contextmanager
     def sweep(self) -> Iterator[tuple[Point, str]]:
-        """Each piece of the lines in turn, and its values."""
+        """Go through the pieces of the lines, each with its values."""
         if self._held:
             yield self._held, self._held.read(self.x, self.dtype)
             return
@@ -58,14 +68,14 @@ class Lines:
             yield point, point.read(self.x, self.dtype)
 
     def summing_dtype(self, combiner: Combiner) -> DType:
-        """Triton combines nothing narrower than 32 bits, and integers wrap alike in any width."""
+        """Choose the type to combine in. Triton takes none below 32 bits, and integers wrap alike in any width."""
         if self.dtype not in FLOATS:
             return self.dtype if self.dtype in (I32, U64) else I32 if self.dtype.itemsize < 4 else I64
-        is_long = not dims.provably(_MOST_NARROW_TERMS * self.tile[1] - self.length)
+        is_long = not dims.provably(_MOST_F32_TERMS * self.tile[1] - self.length)
         return F64 if combiner == "add" and is_long else self.dtype
 
     def terms(self, point: Point, x: str, combiner: Combiner) -> str:
-        """A whole tile, in which masked lanes change nothing."""
+        """Spread a piece over a whole tile, in which masked lanes change nothing."""
         k, wide = self.k, self.summing_dtype(combiner)
         nothing = k.filled(self.tile, identity(combiner, self.dtype), wide)
         return k.let(f"tl.where({point.everywhere.mask}, {convert(k, x, self.dtype, wide)}, {nothing})")
@@ -87,23 +97,21 @@ class Lines:
 
 
 @contextmanager
-def lines(script: Script, name: str, x: Tensor, result: Tensor, axes: Sequence[int]) -> Iterator[Lines]:
-    strides = max((p.strides for p in x.positions or result.positions), key=lambda s: sum(d != 0 for d in s))
-    order = memory_order([axis for axis in range(x.rank) if x.shape[axis] != 1], strides)
-    groups = [a for a in order if a not in axes], [a for a in order if a in axes]
-    (x, result), (kept_axes, _) = coalesce([x, result.broadcast(x.shape)], *groups)
+def lines(step: StepWriter, name: str, x: Tensor, result: Tensor, axes: Sequence[int]) -> Iterator[Lines]:
+    """Write a kernel whose instances each take a tile of lines."""
+    x, result, kept_axes, across = line_axes(x, result, axes)
     count, length = dims.product(x.shape[:kept_axes]), dims.product(x.shape[kept_axes:])
-    if order and order[-1] not in axes:
+    if across:
         columns = block_for(length, _TILE // block_for(count, _SIDE_BY_SIDE))
     else:
-        columns = block_for(length, _LONGEST_HELD if isinstance(length, int) else _TILE // 2)
+        columns = block_for(length, _LONGEST_HELD if isinstance(length, int) else _UNKNOWN_PIECE)
     rows = block_for(count, max(_TILE // columns, 1))
-    with script.kernel(name, dims.ceildiv(count, rows), warps=8 if columns > _TILE else 4) as k:
+    with step.kernel(name, dims.ceildiv(count, rows), warps=2 * WARPS if columns > _TILE else WARPS) as k:
         yield Lines(k, x, result, kept_axes, (rows, columns))
 
 
 def exponential(x: str, dtype: DType) -> str:
-    """Of a number that is at most 0, where the hardware's approximation is good enough."""
+    """Raise e to a number that is at most 0, where the hardware's approximation is good enough."""
     return f"tl.exp({x})" if dtype == F32 else f"libdevice.exp({x})"
 
 
@@ -111,8 +119,8 @@ def exponential(x: str, dtype: DType) -> str:
 class ReduceKernel:
     op: Reduce
 
-    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
-        with lines(script, "reduce", operands[0], result, self.op.axes) as tile:
+    def emit(self, step: StepWriter, result: Tensor, *operands: Tensor) -> None:
+        with lines(step, "reduce", operands[0], result, self.op.axes) as tile:
             total = tile.reduce(self.op.combiner)
             Point(tile.k, [*tile.kept, *[Index("0")] * len(tile.sizes)]).write(tile.result, total)
 
@@ -121,8 +129,8 @@ class ReduceKernel:
 class SoftmaxKernel:
     op: Softmax
 
-    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
-        with lines(script, "softmax", operands[0], result, [self.op.axis]) as tile:
+    def emit(self, step: StepWriter, result: Tensor, *operands: Tensor) -> None:
+        with lines(step, "softmax", operands[0], result, [self.op.axis]) as tile:
             peak = tile.reduce("max")
             total = tile.reduce("add", lambda x: exponential(f"{x} - {peak}", tile.dtype))
             with tile.sweep() as (point, x):
@@ -135,10 +143,11 @@ class NormalizeKernel:
 
     op: Normalize
 
-    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
-        with lines(script, "normalize", operands[0], result, range(self.op.axis, result.rank)) as tile:
+    def emit(self, step: StepWriter, result: Tensor, *operands: Tensor) -> None:
+        with lines(step, "normalize", operands[0], result, range(self.op.axis, result.rank)) as tile:
             k, dtype = tile.k, tile.dtype
             rescue, one, zero = self.op.rescue(dtype), literal(1, dtype), literal(0, dtype)
+            # Squares within 3/4 of the exponent's range leave room for their sum.
             peak, limit = tile.reduce("max", lambda x: f"tl.abs({x})"), 2.0 ** (np.finfo(dtype).maxexp * 3 // 8)
             if_small = f"tl.where({peak} < {literal(1 / limit, dtype)}, {literal(rescue.grow, dtype)}, {one})"
             factor = k.let(f"tl.where({peak} > {literal(limit, dtype)}, {literal(rescue.shrink, dtype)}, {if_small})")
@@ -163,9 +172,9 @@ class NormalizeKernel:
 class ScanKernel:
     op: Scan
 
-    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
+    def emit(self, step: StepWriter, result: Tensor, *operands: Tensor) -> None:
         combiner = self.op.combiner
-        with lines(script, "scan", operands[0], result, [self.op.axis]) as tile:
+        with lines(step, "scan", operands[0], result, [self.op.axis]) as tile:
             k, wide = tile.k, tile.summing_dtype(combiner)
             before = k.filled((tile.tile[0], 1), identity(combiner, tile.dtype), wide)
             with tile.sweep() as (point, x):
@@ -175,21 +184,7 @@ class ScanKernel:
                 k.do(f"{before} = {apply(k, combiner, wide, before, fold(k, combiner, terms, wide))}")
 
 
-@candidates_for(Reduce)
-def _reduce(op: Reduce, node: Node) -> list[Candidate]:
-    return [Candidate(Choice(ReduceKernel(op), (AsExpression(node.output.dtype),), working_dtype(node.output.dtype)))]
-
-
-@candidates_for(Softmax)
-def _softmax(op: Softmax, node: Node) -> list[Candidate]:
-    return [Candidate(Choice(SoftmaxKernel(op), (AsView(node.output.dtype),), working_dtype(node.output.dtype)))]
-
-
-@candidates_for(Normalize)
-def _normalize(op: Normalize, node: Node) -> list[Candidate]:
-    return [Candidate(Choice(NormalizeKernel(op), (AsView(node.output.dtype),), working_dtype(node.output.dtype)))]
-
-
-@candidates_for(Scan)
-def _scan(op: Scan, node: Node) -> list[Candidate]:
-    return [Candidate(Choice(ScanKernel(op), (AsExpression(node.output.dtype),), working_dtype(node.output.dtype)))]
+candidates_for(Reduce)(lister_of(ReduceKernel))
+candidates_for(Softmax)(lister_of(SoftmaxKernel))
+candidates_for(Normalize)(lister_of(NormalizeKernel))
+candidates_for(Scan)(lister_of(ScanKernel))

@@ -1,10 +1,14 @@
-"""Sorting, by PyTorch's stable radix sort."""
+"""Sorting, by PyTorch's stable radix sort.
+
+sort, and keep the indices
+run the epilogue on them, as a generic loop
+"""
 
 from dataclasses import dataclass
 
 from planish.backends.cuda.kernels.loop import finish
 from planish.backends.cuda.kernels.registry import candidates_for
-from planish.backends.cuda.writing import Script
+from planish.backends.cuda.writing import StepWriter
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
 from planish.ir.types import BOOL, I64, U8, U16, U32
@@ -16,15 +20,14 @@ from planish.ops import ArgSort
 class SortKernel:
     op: ArgSort
 
-    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
-        finish(script, result, script.library("argsort", (self.op.axis, self.op.descending), operands, I64))
+    name = "sort"
+
+    def emit(self, step: StepWriter, result: Tensor, *operands: Tensor) -> None:
+        finish(step, result, step.library("argsort", (self.op.axis, self.op.descending), operands, I64))
 
 
 @candidates_for(ArgSort)
 def _sort(op: ArgSort, node: Node) -> list[Candidate]:
     dtype = node.inputs[0].dtype
-    return [
-        Candidate(
-            Choice(SortKernel(op), (AsView(U8 if dtype == BOOL else I64 if dtype in (U16, U32) else dtype),), I64)
-        )
-    ]
+    sortable = U8 if dtype == BOOL else I64 if dtype in (U16, U32) else dtype
+    return [Candidate(Choice(SortKernel(op), (AsView(sortable),), I64))]

@@ -1,4 +1,9 @@
-"""Windows that keep their channels apart: pooling and depthwise convolution."""
+"""Windows that keep their channels apart: pooling and depthwise convolution, by the direct method.
+
+for each block of outputs, with the channels last:          an instance each
+    for each tap: read the input there, weigh it if there are weights, and combine
+    run the epilogue
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,26 +13,29 @@ from planish.backends.cuda.elementwise import apply
 from planish.backends.cuda.kernels.loop import everywhere
 from planish.backends.cuda.kernels.registry import candidates_for
 from planish.backends.cuda.points import Point
-from planish.backends.cuda.writing import Index, Kernel, Script, literal, working_dtype
+from planish.backends.cuda.writing import Index, KernelWriter, StepWriter, literal
 from planish.ir import dims
 from planish.ir.dims import Shape
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
-from planish.ir.types import F32, F64, DType
+from planish.ir.types import F32, F64, DType, working_dtype
 from planish.lowering.candidates import AsDense, AsView, Candidate, Choice
 from planish.lowering.layouts import channels_last
 from planish.ops import Conv, Pool, WindowAxis
 from planish.ops.products import LONGEST_CHAIN
 from planish.ops.reductions import Combiner, identity
 
+# Half the generic loop's, since each lane also holds a sum and the place of its window.
+_BLOCK = 512
+
 
 def seen_by(
-    k: Kernel, window: Sequence[WindowAxis], sizes: Shape, pixel: Sequence[Index], tap: Sequence[Index]
+    k: KernelWriter, window: Sequence[WindowAxis], sizes: Shape, pixel: Sequence[Index], tap: Sequence[Index]
 ) -> list[Index]:
-    """Where in the input a tap of an output pixel lies. It is masked in the padding."""
+    """Find where in the input a tap of an output pixel lies. It is masked in the padding."""
     places = []
     for slide, size, i, t in zip(window, sizes, pixel, tap):
-        k.script.counts_to(slide.last_tap)
+        k.step.counts_to(slide.last_tap)
         at = k.let(f"{i.text} * {k.size(slide.stride)} - {k.size(slide.before)} + {t.text} * {k.size(slide.dilation)}")
         stays_inside = slide.before == 0 and dims.provably(size - 1 - slide.last_tap)
         inside = [] if stays_inside else [k.let(f"({at} >= 0) & ({at} < {k.size(size)})")]
@@ -37,16 +45,18 @@ def seen_by(
 
 @dataclass(frozen=True)
 class WindowKernel:
-    """With a second operand, each tap is weighted."""
+    """Combines the taps of a window, which a second operand may weigh."""
 
     combiner: Combiner
     window: tuple[WindowAxis, ...]
     dtype: DType
 
-    def emit(self, script: Script, result: Tensor, *operands: Tensor) -> None:
+    name = "window"
+
+    def emit(self, step: StepWriter, result: Tensor, *operands: Tensor) -> None:
         x, *weights = operands
         result, taps = result.transpose(channels_last(result.rank)), tuple(slide.taps for slide in self.window)
-        with everywhere(script, "window", result.shape, most=512) as point:
+        with everywhere(step, "window", result.shape, most=_BLOCK) as point:
             k, (batch, *pixel, channel) = point.k, point.index
             nothing = literal(identity(self.combiner, self.dtype), self.dtype)
             total = k.let(f"tl.broadcast_to({nothing}, {channel.text}.shape)")

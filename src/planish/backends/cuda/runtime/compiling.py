@@ -13,17 +13,17 @@ from triton.compiler import ASTSource
 from triton.language.extra.cuda import libdevice
 from triton.runtime.jit import JITFunction
 
-from planish.backends.cuda.plan import GpuFunction, GpuImport, GpuSource
-from planish.backends.cuda.writing import ALIGNMENT
+from planish.backends.cuda.runtime.code import ALIGNMENT, TritonFunction, TritonImport, TritonSource
 from planish.errors import PluginError, UnsupportedError
 
 # What A100 and H100 allow a block. Any other GPU that is not at hand is taken to have the least that one has.
 _SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 _LEAST_SHARED_BYTES = 99 << 10
+_WARP_SIZE = 32
 
 
 def _function(name: str, text: str, names: Mapping[str, Any]) -> Any:
-    """Triton reads a function's text through `inspect`, which looks in `linecache` first."""
+    """Define a function from its text. Triton reads that through `inspect`, which looks in `linecache` first."""
     digest = hashlib.sha256(text.encode()).hexdigest()[:16]
     file, scope = f"<planish kernel {digest}>", {**names, "__name__": f"planish_{digest}"}
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
@@ -32,7 +32,7 @@ def _function(name: str, text: str, names: Mapping[str, Any]) -> Any:
 
 
 def _keeping_nan(extreme: str) -> Any:
-    """Unlike `triton.jit`, JITFunction does not depend on TRITON_INTERPRET."""
+    """Define a minimum or maximum in which NaN wins. Unlike `triton.jit`, JITFunction ignores TRITON_INTERPRET."""
     text = f"def {extreme}(a, b):\n    return tl.{extreme}(a, b, propagate_nan=tl.PropagateNan.ALL)\n"
     return JITFunction(_function(extreme, text, {"tl": tl}))
 
@@ -54,13 +54,13 @@ VOCABULARY = {
 }
 
 
-def define(source: GpuSource, vocabulary: Mapping[str, Any], as_callee: Callable[[Any], Any]) -> Any:
-    """`as_callee` makes a plugin's functions callable from a kernel."""
+def define(source: TritonSource, vocabulary: Mapping[str, Any], as_callee: Callable[[Any], Any]) -> Any:
+    """Make a kernel's Python function. `as_callee` makes a plugin's functions callable from it."""
 
-    def resolved(item: GpuFunction | GpuImport | float | None) -> Any:
-        if isinstance(item, GpuFunction):
+    def resolved(item: TritonFunction | TritonImport | float | None) -> Any:
+        if isinstance(item, TritonFunction):
             return as_callee(_function(item.name, item.text, {name: resolved(x) for name, x in item.names}))
-        if isinstance(item, GpuImport):
+        if isinstance(item, TritonImport):
             module = importlib.import_module(item.module)
             return getattr(module, item.attribute) if item.attribute else module
         return tl.constexpr(item)
@@ -69,24 +69,25 @@ def define(source: GpuSource, vocabulary: Mapping[str, Any], as_callee: Callable
     return _function(source.name, source.text, {**vocabulary, **callee})
 
 
-def index_type(wide: bool) -> Any:
-    return tl.int64 if wide else tl.int32
+def index_type(index64: bool) -> Any:
+    return tl.int64 if index64 else tl.int32
 
 
 def shared_bytes(capability: int) -> int:
     return _SHARED_BYTES.get(capability, _LEAST_SHARED_BYTES)
 
 
-def compile_kernel(source: GpuSource, wide: bool, capability: int, most_shared_bytes: int) -> Any:
-    """Through Triton's cache. A pipeline that takes too much shared memory is shortened."""
+def compile_kernel(source: TritonSource, index64: bool, capability: int, most_shared_bytes: int) -> Any:
+    """Compile a kernel, through Triton's cache. A pipeline that takes too much shared memory is shortened."""
     signature = {"frame": "*i64", **{f"a{i}": "i64" for i in range(source.integers)}, "INDEX": "constexpr"}
     function = JITFunction(define(source, VOCABULARY, JITFunction))
-    tree = ASTSource(function, signature, {"INDEX": index_type(wide)}, {(0,): [["tt.divisibility", ALIGNMENT]]})
+    tree = ASTSource(function, signature, {"INDEX": index_type(index64)}, {(0,): [["tt.divisibility", ALIGNMENT]]})
+    target = GPUTarget("cuda", capability, _WARP_SIZE)
     for stages in range(source.stages, 0, -1):
         # Fused multiply-adds and flushed subnormals would change what is computed, and not only how fast.
         options = {"num_warps": source.warps, "num_stages": stages, "enable_fp_fusion": False}
         try:
-            kernel = triton.compile(tree, GPUTarget("cuda", capability, 32), {**options, "enable_reflect_ftz": False})
+            kernel = triton.compile(tree, target, {**options, "enable_reflect_ftz": False})
         except triton.CompilationError as error:
             if source.callee:
                 raise PluginError(f"Triton cannot compile {source.callee.name}: {error.__cause__ or error}") from error

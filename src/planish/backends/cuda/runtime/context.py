@@ -7,31 +7,33 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import numpy as np
 import torch
 
-from planish.backends.cuda.plan import GpuPlan, GpuView, Spare
 from planish.backends.cuda.runtime import tensors
+from planish.backends.cuda.runtime.code import ExtraSlot, GpuCode, stored_dtype
 from planish.backends.cuda.runtime.machine import Job, Machine, TorchTensor
-from planish.backends.cuda.runtime.sizes import NARROW_LIMIT
-from planish.backends.cuda.writing import stored_dtype
 from planish.ir.dims import Evaluator
-from planish.ir.types import I64
+from planish.ir.tensors import Tensor
+from planish.ir.types import I64, Array
 from planish.runtime.idle import Reusable
 
 # Slots start at multiples of this, as CUDA's own allocations do. cuBLAS counts on it for its best kernels.
 SPACING = 256
+# Each holds some of the GPU's memory. This many cover the buckets of a few sizes that vary.
 MOST_CAPTURES = 64
+# Indices below this can be computed in 32 bits, with room for the lanes of a last tile and for sums of two.
+INDEX32_LIMIT = 2**30
 
 
-class Context(Reusable):
-    """A run has one to itself, and leaves it to the next on the same stream."""
+class GpuContext(Reusable):
+    """A frame with its arena. A run has one to itself, and leaves it to the next on the same stream."""
 
     def __init__(
-        self, machine: Machine, stream: Hashable, plan: GpuPlan, weights: Mapping[int, TorchTensor], faults: int
+        self, machine: Machine, stream: int, code: GpuCode, slots: int, weights: Mapping[int, TorchTensor]
     ) -> None:
         super().__init__()
         self.machine, self.stream = machine, stream
-        self.words = np.zeros(plan.words, I64)
+        self.words = np.zeros(code.words, I64)
         self.frame = tensors.allocate(machine, self.words.nbytes, "a run's sizes").view(torch.int64)
-        self.faults = tensors.allocate(machine, 16 * faults, "a run's checks").zero_()
+        self.faults = tensors.allocate(machine, 2 * I64.itemsize * len(code.faults), "a run's checks").zero_()
         self.memory: dict[int, TorchTensor] = {}  # the bytes of each slot
         self.captures: OrderedDict[Hashable, Job | None] = OrderedDict()  # None for what was seen only once
         self._capacities: dict[int, int] = {}  # of the slots that lie in the arena
@@ -39,7 +41,7 @@ class Context(Reusable):
         self._large: set[int] = set()
         self._uploaded = b""
         self._record = machine.recorder()
-        for slot, memory in {**weights, plan.slots + Spare.FAULTS: self.faults}.items():
+        for slot, memory in {**weights, slots + ExtraSlot.FAULTS: self.faults}.items():
             self.place(slot, memory)
 
     @property
@@ -59,21 +61,21 @@ class Context(Reusable):
         self._used = {}
 
     def free(self) -> None:
-        """PyTorch hands the memory out again only for work that comes later on the same stream."""
+        """Give the memory back to PyTorch, which hands it out only for later work on the same stream."""
         self.captures.clear()
         self.memory, self._capacities = {}, {}
 
     def place(self, slot: int, memory: TorchTensor) -> None:
         self.memory[slot], self.words[slot] = memory, memory.data_ptr()
-        (self._large.add if memory.numel() >= NARROW_LIMIT else self._large.discard)(slot)
+        (self._large.add if memory.numel() >= INDEX32_LIMIT else self._large.discard)(slot)
 
     def release(self, slots: Sequence[int]) -> None:
         for slot in slots:
             self.memory.pop(slot, None)
             self._large.discard(slot)
 
-    def reserve(self, needs: Mapping[int, int], keep: bool) -> None:
-        """Plan the arena anew if a slot is too small. With `keep`, every slot holds on to its contents."""
+    def reserve(self, needs: Mapping[int, int], keep: bool = True) -> None:
+        """Lay the arena out anew if a slot is too small. With `keep`, every slot holds on to its contents."""
         self._used |= {slot: size for slot, size in needs.items() if size > self._used.get(slot, 0)}
         grown = {slot: size for slot, size in needs.items() if size > self._capacities.get(slot, -1)}
         if not grown:
@@ -99,18 +101,25 @@ class Context(Reusable):
         self.place(second, a)
         self._capacities[first], self._capacities[second] = b.numel(), a.numel()
 
-    def view(self, view: GpuView, sizes: Evaluator) -> TorchTensor:
-        """PyTorch has no negative strides, so with one the axis comes out reversed. See `reader`."""
+    def read(self, view: Tensor, sizes: Evaluator) -> Array:
+        return tensors.to_host(self.reader(view, sizes)().contiguous(), view.dtype)
+
+    def write(self, slot: int, array: Array) -> None:
+        self.machine.upload(self.memory[slot][: array.nbytes], tensors.raw(array))
+
+    def lend(self, view: Tensor, sizes: Evaluator) -> TorchTensor:
+        """Give a view as a tensor. PyTorch has no negative strides, so with one the axis comes out reversed."""
         shape, strides = sizes.shape(view.shape), sizes.shape(view.strides)
         if 0 in shape:
             return torch.empty(shape, dtype=tensors.torch_dtype(view.dtype), device=self.machine.device)
-        first = sizes[view.offset] + sum(min(stride, 0) * (size - 1) for size, stride in zip(shape, strides))
-        elements = self.memory[view.slot][first * stored_dtype(view.dtype).itemsize :]
+        behind = sum(min(stride, 0) * (size - 1) for size, stride in zip(shape, strides))
+        first = sizes[view.load.position.offset] + behind
+        elements = self.memory[view.load.buffer.slot][first * stored_dtype(view.dtype).itemsize :]
         return elements.view(tensors.torch_dtype(view.dtype)).as_strided(shape, tuple(map(abs, strides)))
 
-    def reader(self, view: GpuView, sizes: Evaluator) -> Callable[[], TorchTensor]:
-        """For a view's values, at the address that it has now."""
-        tensor = self.view(view, sizes)
+    def reader(self, view: Tensor, sizes: Evaluator) -> Callable[[], TorchTensor]:
+        """Make a function that gives a view's values, from the address that it has now."""
+        tensor = self.lend(view, sizes)
         backwards = [axis for axis, stride in enumerate(view.strides) if sizes[stride] < 0]
         return lambda: tensors.flipped(tensor, backwards)
 
@@ -120,7 +129,7 @@ class Context(Reusable):
             self._uploaded = words
 
     def replay(self, key: Hashable, job_for: Callable[[bool], Job]) -> None:
-        """Do a job. It is captured when its key comes for the second time, and `job_for` is told if that is now."""
+        """Do a job, or replay it. It is captured the second time that its key comes, and `job_for` is told of that."""
         if replay := self.captures.get(key):
             replay()
         elif key in self.captures:

@@ -13,7 +13,7 @@ _ON_THE_CPU = "To run on the CPU, pass device='cpu'."
 
 
 def find_machine(number: int | None, capability: int | None = None) -> Machine:
-    """PyTorch's current GPU, or the one with that number. The interpreter poses as a GPU of any capability."""
+    """Find PyTorch's current GPU, or the one with that number. The interpreter poses as one of any capability."""
     torch, triton = _required("torch"), _required("triton")
     if triton.knobs.runtime.interpret:
         from planish.backends.cuda.runtime.interpreter import Interpreter

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from subprocess import CalledProcessError
@@ -11,7 +11,7 @@ from subprocess import CalledProcessError
 import torch
 import triton
 
-from planish.backends.cuda.plan import GpuSource
+from planish.backends.cuda.runtime.code import TritonSource
 from planish.backends.cuda.runtime.compiling import compile_kernel, shared_bytes
 from planish.backends.cuda.runtime.machine import Job, Launcher, TorchTensor
 from planish.errors import UnsupportedError
@@ -21,11 +21,11 @@ from planish.ir.types import Array
 _CYCLES_PER_LAUNCH = 200_000
 # PyTorch supports one capture at a time.
 _CAPTURING = threading.Lock()
-_NON_BLOCKING = 1
+_NON_BLOCKING = 1  # the driver's flag for a stream that does not wait for the default one
 
 
 def _private_stream(device: torch.device) -> torch.cuda.Stream:
-    """`torch.cuda.Stream` hands out the same 32 in turn, so another thread might be working on any of them.
+    """Make a stream that no other thread can be working on, unlike the 32 that `torch.cuda.Stream` hands out in turn.
 
     It is never destroyed, since PyTorch knows cuBLAS's workspaces by its address.
     """
@@ -42,6 +42,8 @@ def find_gpu(number: int) -> "Gpu":
 
 
 class Gpu:
+    """The `Machine` that is a GPU."""
+
     def __init__(self, number: int) -> None:
         facts = torch.cuda.get_device_properties(number)
         self.device = torch.device("cuda", number)
@@ -52,10 +54,10 @@ class Gpu:
         self.bytes_per_second: float = clock * 1e3 * bus / 4
         self._shared_bytes = getattr(facts, "shared_memory_per_block_optin", shared_bytes(self.capability))
         self._cache_bytes = facts.L2_cache_size
-        self._loaded: dict[tuple[GpuSource, bool], Launcher] = {}
+        self._loaded: dict[tuple[TritonSource, bool], Launcher] = {}
 
     @contextmanager
-    def turn(self) -> Iterator[Hashable]:
+    def turn(self) -> Iterator[int]:
         with torch.cuda.device(self.device):
             if torch.cuda.is_current_stream_capturing():
                 raise UnsupportedError(
@@ -68,9 +70,9 @@ class Gpu:
         handle: int = torch.cuda.current_stream(self.device).cuda_stream
         return handle
 
-    def load(self, source: GpuSource, wide: bool) -> Launcher:
-        if (source, wide) not in self._loaded:
-            kernel = compile_kernel(source, wide, self.capability, self._shared_bytes)
+    def load(self, source: TritonSource, index64: bool) -> Launcher:
+        if (source, index64) not in self._loaded:
+            kernel = compile_kernel(source, index64, self.capability, self._shared_bytes)
             try:
                 kernel[1, 1, 1]  # loads the code now, since that cannot happen inside a capture
             except (RuntimeError, OSError, AssertionError, CalledProcessError) as error:
@@ -81,12 +83,12 @@ class Gpu:
             # Triton's launcher takes a place holder for each constexpr.
             # The first thread's kernel stays: Triton unloads one that is dropped, and a capture may hold it by now.
             self._loaded.setdefault(
-                (source, wide), lambda grid, frame, integers: kernel[(*grid, 1, 1)[:3]](frame, *integers, 0)
+                (source, index64), lambda grid, frame, integers: kernel[(*grid, 1, 1)[:3]](frame, *integers, 0)
             )
-        return self._loaded[source, wide]
+        return self._loaded[source, index64]
 
     def upload(self, place: TorchTensor, array: Array) -> None:
-        """PyTorch keeps pinned memory out of use until the copy from it is done."""
+        """Copy through pinned memory, which PyTorch keeps out of use until the copy from it is done."""
         staged = torch.empty(place.shape, dtype=place.dtype, device="cpu", pin_memory=True)
         staged.numpy()[...] = array
         place.copy_(staged, non_blocking=True)
@@ -95,7 +97,7 @@ class Gpu:
         tensor.record_stream(torch.cuda.current_stream(self.device))
 
     def recorder(self) -> Callable[[Job], Job]:
-        """The default stream cannot be captured. `torch.cuda.graph` would also stop the GPU and empty its caches."""
+        """Capture on a stream of our own. `torch.cuda.graph` would also stop the GPU and empty its caches."""
         side = cache(lambda: _private_stream(self.device))
         latest = None  # its pool of memory serves the next graph too, and lasts only as long as one of its graphs
 

@@ -1,10 +1,10 @@
-"""With TRITON_INTERPRET=1: the same plans and kernels, on the CPU's memory, by Triton's interpreter."""
+"""With TRITON_INTERPRET=1: the same programs and kernels, on the CPU's memory, by Triton's interpreter."""
 
 import math
 import threading
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -14,13 +14,15 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import FunctionRewriter, GridExecutor, TensorHandle
 
-from planish.backends.cuda.plan import GpuSource
+from planish.backends.cuda.runtime.code import TritonSource
 from planish.backends.cuda.runtime.compiling import VOCABULARY, define, index_type
 from planish.backends.cuda.runtime.machine import Grid, Job, Launcher, TorchTensor
 from planish.ir.types import BF16, F32, F64, I32, U16, Array
 
 # The interpreter changes Triton's modules for as long as a kernel runs.
 _ONE_AT_A_TIME = threading.RLock()
+# Of float32's 23 bits after the point, TF32 keeps 10.
+_BITS_LOST_TO_TF32 = 13
 
 
 def _values(x: Any) -> Array:
@@ -34,7 +36,7 @@ def _like(x: Any, values: Array, dtype: Any) -> Any:
 
 
 def _cast(x: Any, dtype: Any) -> Any:
-    """The interpreter holds bfloat16 as integers, and does not round to it as the hardware does."""
+    """Cast as the hardware does. The interpreter holds bfloat16 as integers, and would not round to it."""
     if dtype == tl.bfloat16:
         return _like(x, _values(x), dtype)
     if x.dtype == tl.bfloat16:
@@ -45,12 +47,12 @@ def _cast(x: Any, dtype: Any) -> Any:
 def _dot(a: Any, b: Any, total: Any, input_precision: str = "ieee", out_dtype: Any = None) -> Any:
     factors = [_values(x).astype(I32 if out_dtype == tl.int32 else F32) for x in (a, b)]
     if input_precision == "tf32":
-        factors = [(x.view(I32) & -(1 << 13)).view(F32) for x in factors]
+        factors = [(x.view(I32) & -(1 << _BITS_LOST_TO_TF32)).view(F32) for x in factors]
     return _like(total, _values(total) + factors[0] @ factors[1], total.dtype)
 
 
 def _range(*bounds: Any) -> Iterator[Any]:
-    """Its items are tensors, as in a compiled kernel."""
+    """Count in tensors, as a compiled kernel does."""
     dtype = getattr(bounds[1], "dtype", tl.int32)
     for item in range(*(x if isinstance(x, int) else _values(x).item() for x in bounds)):
         yield tl.full((), item, dtype)
@@ -72,11 +74,13 @@ _TWINS = {"libdevice": _Libdevice(), "cast": _cast, "dot": _dot, "range": _range
 
 
 @cache
-def _function(source: GpuSource) -> Any:
+def _function(source: TritonSource) -> Any:
     return define(source, VOCABULARY | _TWINS, lambda function: FunctionRewriter(function).rewrite_ast())
 
 
 class Interpreter:
+    """The `Machine` that needs no GPU."""
+
     device = torch.device("cpu")
     identity = ""
     bytes_per_second = math.nan
@@ -85,20 +89,20 @@ class Interpreter:
         self.capability = capability
 
     @contextmanager
-    def turn(self) -> Iterator[Hashable]:
+    def turn(self) -> Iterator[int]:
         with _ONE_AT_A_TIME:
             yield self.stream()
 
     def stream(self) -> int:
         return 0
 
-    def load(self, source: GpuSource, wide: bool) -> Launcher:
+    def load(self, source: TritonSource, index64: bool) -> Launcher:
         function = _function(source)
         names = list(function.__code__.co_varnames[: function.__code__.co_argcount])
 
         def launch(grid: Grid, frame: TorchTensor, integers: Sequence[int]) -> None:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                GridExecutor(function, names, grid)(frame, *integers, index_type(wide))
+                GridExecutor(function, names, grid)(frame, *integers, index_type(index64))
 
         return launch
 
@@ -106,10 +110,10 @@ class Interpreter:
         place.numpy()[...] = array
 
     def borrow(self, tensor: TorchTensor) -> None:
-        """There is only one stream."""
+        """Do nothing, since there is only one stream."""
 
     def recorder(self) -> Callable[[Job], Job]:
-        """Like a CUDA graph, a job that is done again has the grids and arguments that it was recorded with."""
+        """Record jobs as they are. As in a CUDA graph, each keeps the grids and arguments that it had."""
 
         def record(job: Job) -> Job:
             job()
@@ -118,7 +122,7 @@ class Interpreter:
         return record
 
     def hold_back(self, launches: int, cold: bool) -> None:
-        """Nothing is ever queued."""
+        """Do nothing, since nothing is ever queued."""
 
     def timed(self, job: Job) -> Callable[[], float]:
         start = time.perf_counter()
@@ -126,4 +130,4 @@ class Interpreter:
         return partial(float, time.perf_counter() - start)
 
     def wait(self) -> None:
-        """Everything is done at once."""
+        """Do nothing, since everything is done at once."""

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from planish.backends.cuda.runtime.code import ALIGNMENT
 from planish.backends.cuda.runtime.machine import TorchTensor
-from planish.lowering.layouts import channels_last
 
 _SWITCHING = threading.Lock()
-_NARROW_SUMS = (
+_REDUCED_SUMS = (
     "allow_fp16_accumulation",
     "allow_fp16_reduced_precision_reduction",
     "allow_bf16_reduced_precision_reduction",
@@ -20,10 +20,10 @@ _NARROW_SUMS = (
 
 @contextmanager
 def _float32_sums() -> Iterator[None]:
-    """PyTorch's matmul has only switches for the whole process, and some are on by default."""
+    """Keep PyTorch's matmul from summing in fewer bits. Its switches are the process's, and some are on by default."""
     switches = torch.backends.cuda.matmul
     with _SWITCHING:
-        on = [name for name in _NARROW_SUMS if getattr(switches, name)]
+        on = [name for name in _REDUCED_SUMS if getattr(switches, name)]
         # Of PyTorch's two switches for TF32, `allow_tf32` also rewrites `get_float32_matmul_precision`.
         overall = _overall_precision() if switches.fp32_precision == "tf32" else None
         cuda, cpu = switches.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision
@@ -56,7 +56,7 @@ def _matmul(settings: Sequence[Any], a: TorchTensor, b: TorchTensor) -> TorchTen
 
 
 def _conv(settings: Sequence[Any], x: TorchTensor, weights: TorchTensor) -> TorchTensor:
-    """With its channels last. Only this form of the call says whether TF32 is allowed, as by default it is."""
+    """Convolve, and put the channels last. Only this form of the call can forbid TF32, which is the default."""
     groups, strides, padding, dilations = settings[0], settings[1::3], settings[2::3], settings[3::3]
     if x.numel() == 0:  # every tap lies in the padding
         spans = zip(x.shape[2:], padding, weights.shape[2:], dilations, strides)
@@ -66,19 +66,20 @@ def _conv(settings: Sequence[Any], x: TorchTensor, weights: TorchTensor) -> Torc
     cudnn = {"benchmark": False, "deterministic": True, "cudnn_enabled": True, "allow_tf32": False}
     with _float32_sums():  # for the matmul that PyTorch falls back on
         y = torch._convolution(x, weights, None, strides, padding, dilations, **plain, **cudnn)
-    return y.permute(channels_last(x.ndim))
+    return y.movedim(1, -1)
 
 
 def _attention(settings: Sequence[Any], q: TorchTensor, k: TorchTensor, v: TorchTensor) -> TorchTensor:
     if k.shape[1] == 0:
         return q.new_zeros((*q.shape[:3], v.shape[3]))
-    by_head = [(x.clone() if x.data_ptr() % 16 else x).transpose(1, 2) for x in (q, k, v)]  # its kernels want that
+    # Its kernels want aligned operands.
+    by_head = [(x.clone() if x.data_ptr() % ALIGNMENT else x).transpose(1, 2) for x in (q, k, v)]
     attend = torch.nn.functional.scaled_dot_product_attention
     return attend(*by_head, scale=settings[0], enable_gqa=q.shape[2] != k.shape[2]).transpose(1, 2)
 
 
 def _argsort(settings: Sequence[Any], x: TorchTensor) -> TorchTensor:
-    """A radix sort goes by bits, so each NaN and each zero is given one spelling."""
+    """Sort stably. A radix sort goes by bits, so each NaN and each zero is given one spelling."""
     if x.dtype == torch.uint64:
         x = x.view(torch.int64) ^ -(2**63)
     elif x.is_floating_point():

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from planish.backends.cuda.runtime.code import ALIGNMENT, stored_dtype
 from planish.backends.cuda.runtime.machine import Machine, TorchTensor
-from planish.backends.cuda.writing import ALIGNMENT, stored_dtype
 from planish.errors import InputError, PlanishError
 from planish.interface.feeds import as_array
 from planish.ir.types import I64, NARROW_FLOATS, ORDERED, STRING, U8, Array, DType
@@ -19,7 +19,7 @@ _ON_A_GPU = (2, 13)
 
 
 def torch_dtype(dtype: DType) -> Any:
-    """Bytes stand for a type that PyTorch lacks."""
+    """Give PyTorch's name for a type. Bytes stand for one that it lacks."""
     return torch.int64 if dtype == STRING else getattr(torch, dtype.name if is_shared(dtype) else "uint8")
 
 
@@ -45,7 +45,7 @@ def out_of_memory(machine: Machine, need: str) -> PlanishError:
 
 
 def typed(memory: TorchTensor, dtype: DType, shape: Sequence[int]) -> TorchTensor:
-    """A dense tensor at the start of some bytes."""
+    """View the start of some bytes as a dense tensor."""
     return memory[: math.prod(shape) * stored_dtype(dtype).itemsize].view(torch_dtype(dtype)).view(tuple(shape))
 
 
@@ -58,7 +58,7 @@ def raw(array: Array) -> Array:
 
 
 def to_host(dense: TorchTensor, dtype: DType) -> Array:
-    """Waits for the stream."""
+    """Copy a tensor into a new array, which waits for the stream."""
     array = np.empty(tuple(dense.shape), I64 if dtype == STRING else dtype)
     if array.size:
         torch.from_numpy(raw(array)).copy_(bytes_of(dense))
@@ -66,7 +66,7 @@ def to_host(dense: TorchTensor, dtype: DType) -> Array:
 
 
 def accept(machine: Machine, name: str, dtype: DType, given: Any) -> Array | TorchTensor:
-    """A tensor if what was given lies on a GPU, and else an array."""
+    """Check an input, and give it as a tensor if it lies on a GPU, and else as an array."""
     if isinstance(given, np.ndarray) or (tensor := _gpu_tensor(machine, name, given)) is None:
         return as_array(name, dtype, given)
     if tensor.device != machine.device:
@@ -79,13 +79,13 @@ def accept(machine: Machine, name: str, dtype: DType, given: Any) -> Array | Tor
 
 
 def readable(tensor: TorchTensor) -> TorchTensor:
-    """The tensor itself, if kernels can read it where it lies."""
+    """Copy a tensor, unless kernels can read it where it lies."""
     fits = tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0 and not tensor.is_neg()
     return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _gpu_tensor(machine: Machine, name: str, given: Any) -> TorchTensor | None:
-    """DLPack makes the current stream wait for whatever still writes the tensor."""
+    """Share any library's GPU tensor with PyTorch. The current stream waits for whatever still writes it."""
     if isinstance(given, torch.Tensor):
         return given.detach() if given.device.type != "cpu" or given.device == machine.device else None
     try:
@@ -107,6 +107,6 @@ def _gpu_tensor(machine: Machine, name: str, given: Any) -> TorchTensor | None:
 
 
 def flipped(tensor: TorchTensor, axes: Sequence[int]) -> TorchTensor:
-    """Through a type that PyTorch can flip, as it cannot every one that it has."""
+    """Reverse some axes, as integers, since PyTorch cannot flip every type that it has."""
     bits = getattr(torch, f"int{8 * tensor.element_size()}")
     return tensor.view(bits).flip(tuple(axes)).view(tensor.dtype) if axes else tensor

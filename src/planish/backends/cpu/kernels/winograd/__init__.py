@@ -19,9 +19,9 @@ from planish.backends.cpu.targets import Target
 from planish.ir import dims
 from planish.ir.graph import Node
 from planish.ir.payload import Payload
-from planish.ir.program import Packing, Weight
 from planish.ir.size_hints import likely_size
 from planish.ir.types import F32, Array
+from planish.ir.weights import Packing, Weight
 from planish.lowering.candidates import AsView, Candidate, Choice
 from planish.ops import Constant, Conv, WindowAxis
 from planish.ops.views import fixed
@@ -107,8 +107,10 @@ def winograd(op: Conv, node: Node, target: Target, points: int) -> Iterator[Cand
     spread = [
         ([0.0] * start + row + [0.0] * taps[0])[: taps[0]] for row in first for start in range(0, taps[0], length)
     ]
-    mixes = tuple(tuple(map(tuple, matrix)) for matrix in (spread, *others))
-    transformed = Packing(F32, (outputs, channels, *taps), (*range(2, 2 + len(taps)), 1, 0), tile.width, mixes=mixes)
+    matrices = tuple(tuple(map(tuple, matrix)) for matrix in (spread, *others))
+    transformed = Packing(
+        F32, (outputs, channels, *taps), (*range(2, 2 + len(taps)), 1, 0), tile.width, transforms=matrices
+    )
     plain = Packing(F32, (outputs, channels, math.prod(taps)), (2, 1, 0), tile.width)
     scales = Weight(Payload(channel_scales(weights.op.payload.array)), Packing(F32, (channels,), (0,)))
     further = Weight(weights.op.payload, transformed), scales

@@ -59,6 +59,8 @@ class WinogradKernel:
     transforms: tuple[Transform | Strided, ...]
     strips: int
 
+    name, kind = "winograd", "gemm"
+
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         order = channels_last(result.rank)
         _Patches(k, self, result.transpose(order), operands[0].transpose(order), *operands[1:]).emit()

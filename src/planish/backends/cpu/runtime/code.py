@@ -1,0 +1,25 @@
+"""What a program becomes on a CPU."""
+
+from dataclasses import dataclass
+
+from planish.backends.cpu.runtime.frame import FrameLayout
+from planish.ir import records
+from planish.ir.tensors import IndexFault
+
+
+@records.stored
+@dataclass(frozen=True)
+class CpuCode:
+    """Object files, with enough about their program that a run which meets no error or host step never reads it."""
+
+    object_file: bytes
+    # The thread pool's own. Compiling it while loading would page in another 30 MB of LLVM.
+    pool_object_file: bytes
+    layout: FrameLayout
+    faults: tuple[IndexFault, ...]  # as the kernels number them
+    takes_seeds: bool
+    calls_host: bool
+
+    @property
+    def size(self) -> int:
+        return len(self.object_file)
