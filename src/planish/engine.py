@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NoReturn
 
 from planish.backends.cpu.runtime.driver import Driver
@@ -13,6 +13,7 @@ from planish.backends.device import Device
 from planish.errors import PlanishError, UnsupportedError
 from planish.interface.calls import call, host_array
 from planish.interface.runnable import Runnable
+from planish.ir.caching import cached_property
 from planish.ir.graph import Graph
 from planish.ir.interface import Interface, Port
 from planish.ir.program import Step

@@ -18,6 +18,7 @@ from runtime.processes import in_a_fork, interrupted, meanwhile
 
 import planish
 from planish import system
+from planish.ir.dims import Polynomial, Symbol
 from planish.ops.build import matmul
 from planish.ops.host import Determinant
 
@@ -69,6 +70,24 @@ def test_a_fork_while_another_thread_has_the_state():
     try:
         assert entered.wait(60)
         in_a_fork(lambda: engine.run({"x": x, "gain": x[0]}))
+    finally:
+        may_leave.set()
+        thread.join()
+
+
+def test_a_fork_while_another_thread_computes_a_cached_property():
+    entered, may_leave = threading.Event(), threading.Event()
+
+    class Slow(tuple):
+        def __hash__(self):
+            entered.set()
+            may_leave.wait()
+            return 0
+
+    (thread := threading.Thread(target=hash, args=[Polynomial(Slow())])).start()
+    try:
+        assert entered.wait(60)
+        in_a_fork(lambda: hash(Symbol("n").dim + 1))
     finally:
         may_leave.set()
         thread.join()

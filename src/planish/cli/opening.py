@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from planish.cli.terminal import log
 from planish.engine import Engine
 from planish.errors import InputError
 from planish.ir import records
+from planish.ir.caching import cached_property
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
 

@@ -10,8 +10,10 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Literal, TypeAlias
+
+from planish.ir.caching import cached_property
 
 # No size or run-time operand of a size lies beyond this, so sums of them never overflow 64 bits.
 SIZE_LIMIT = 2**48

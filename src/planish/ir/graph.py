@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from planish.ir import records
 from planish.ir.axes import AxisMap
+from planish.ir.caching import cached_property
 from planish.ir.dims import SIZE_LIMIT, Dim, Shape, Symbol
 from planish.ir.interface import Interface, Port, Role, unused
 from planish.ir.payload import Payload

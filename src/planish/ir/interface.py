@@ -23,10 +23,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Literal, TypeAlias
 
 from planish.ir import dims, records
+from planish.ir.caching import cached_property
 from planish.ir.dims import Dim, Symbol
 from planish.ir.payload import Payload
 from planish.ir.pytree import Container, Leaf, Signature

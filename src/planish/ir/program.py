@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal, TypeAlias
 
 from planish.ir import records
+from planish.ir.caching import cached_property
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Op
 from planish.ir.tensors import Buffer, Tensor

@@ -9,10 +9,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import TypeAlias
 
 from planish.ir import dims, records
+from planish.ir.caching import cached_property
 from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Op
 from planish.ir.size_hints import likely_size

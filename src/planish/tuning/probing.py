@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from planish.codegen import Build, Trial
 from planish.errors import PlanishError
 from planish.interface.flattening import flatten
 from planish.ir import dims, records
+from planish.ir.caching import cached_property
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.rewrite import drop_dead_nodes

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ from planish.cli.terminal import log
 from planish.errors import PlanishError
 from planish.frontends.input_shapes import ShapesOption
 from planish.frontends.models import import_model
+from planish.ir.caching import cached_property
 from planish.ir.graph import Graph
 from planish.ir.pytree import leaf_names
 from planish.ir.types import BF16, F16, F32, I8, U8

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from planish.backends.cpu.runtime.roofline import Roofline
 from planish.errors import PlanishError
 from planish.interface.feeds import as_array, bind_sizes
 from planish.ir import dims, records
+from planish.ir.caching import cached_property
 from planish.ir.dims import Evaluator, Symbol
 from planish.ir.types import I64, STRING, Array
 from planish.runtime import idle

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
 
 from planish.ir import records
+from planish.ir.caching import cached_property
 from planish.ir.dims import Symbol
 
 
