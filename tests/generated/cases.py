@@ -25,7 +25,7 @@ from planish.passes.halves import widen_halves
 from planish.passes.padding import remove_padding
 from planish.passes.quantization.stored import use_stored_types
 from planish.passes.slice_hoisting import hoist_slices
-from planish.system import this_processor
+from planish.system.processor import this_processor
 
 _MOST_OUTPUTS = 4
 # LLVM's optimiser takes most of a build's time, so only these few graphs go through it.

@@ -14,7 +14,7 @@ from planish.codegen import Trial
 from planish.numerics import relative_error
 from planish.ops import Elementwise, Softmax
 from planish.precision.search import hazards_of
-from planish.system import this_processor
+from planish.system.processor import this_processor
 from planish.tuning.tuner import Tuner
 
 WIDTH = 256

@@ -58,7 +58,7 @@ def test_loading_running_and_inspecting_import_no_compiler_and_no_model_format(s
         import re, sys, planish
         def expect_none(*more):
             parts = "building|codegen|lowering|passes|tuning|precision|backends.cuda|backends.cpu.(kernels|language)"
-            banned = re.compile("|".join([f"onnx|torch|planish.({parts})", *more]))
+            banned = re.compile("|".join([f"onnx|torch|llvmlite|planish.({parts})", *more]))
             assert not (found := list(filter(banned.fullmatch, sys.modules))), found
         engine = planish.load(sys.argv[1])
         print(engine.run({"ids": [[1]], "mask": [[0]]})["total"], len(engine.steps) > 1)

@@ -91,9 +91,3 @@ def test_the_default_follows_the_quota(files, cores, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert system.usable_cores(tmp_path) == cores
-
-
-def test_the_processor_has_a_name_without_proc(monkeypatch, tmp_path):
-    whole = system.processor_name()
-    monkeypatch.setattr(system, "Path", lambda path: tmp_path / "absent")
-    assert system.processor_name.__wrapped__() == whole.split()[0]

@@ -7,7 +7,7 @@ from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.targets import TARGETS, find_target
 from planish.backends.device import Device
 from planish.errors import UnsupportedError
-from planish.system import this_processor
+from planish.system.processor import this_processor
 
 
 def find_devices(device: str, target: str | Sequence[str] | None, threads: int) -> list[Device]:

@@ -1,21 +1,16 @@
-"""All that is particular to Linux: processors, memory, code, native threads and unnamed files."""
+"""All that is particular to Linux: cores, memory, code, native threads and unnamed files."""
 
 import ctypes
 import mmap
 import os
-import platform
 import resource
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import IO
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from planish.errors import UnsupportedError
-from planish.ir import records
 from planish.ir.types import U8, Array
 from planish.system import cgroups
 
@@ -23,7 +18,6 @@ CACHE_LINE = 64
 # For clock_gettime. The second moves only every few milliseconds, and costs next to nothing to read.
 FINE_CLOCK, COARSE_CLOCK = 1, 6
 _HUGE_PAGE = 2 << 20
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 # Kernels need a few kilobytes. The usual 8 MB are never touched, but count against a limit on memory.
 _STACK_BYTES = 1 << 20
 _MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
@@ -31,43 +25,6 @@ _DESCRIPTORS = Path("/proc/self/fd")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.calloc.restype = _libc.mmap.restype = ctypes.c_void_p
-
-# llvmlite holds one lock over every call. A fork while another thread has it would leave the child waiting for ever.
-if _lock := getattr(llvm.ffi.lib, "_lock", None):
-    os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
-
-
-@records.stored
-@dataclass(frozen=True)
-class Processor:
-    architecture: str
-    features: tuple[str, ...]
-
-    @property
-    def triple(self) -> str:
-        return f"{self.architecture}-unknown-linux-gnu"
-
-    def runs(self, wanted: "Processor") -> bool:
-        return self.architecture == wanted.architecture and set(self.features) >= set(wanted.features)
-
-
-@cache
-def this_processor() -> Processor:
-    features = [name for name, has in llvm.get_host_cpu_features().items() if has]
-    if platform.machine() == "aarch64" and _libc.getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP:  # LLVM does not look for it
-        features.append("dotprod")
-    return Processor(platform.machine(), tuple(features))
-
-
-@cache
-def processor_name() -> str:
-    """Enough to tell apart processors on which different tactics may win."""
-    described = ("model name", "cpu family", "model", "cache size", "CPU implementer", "CPU part")
-    facts: dict[str, None] = {}
-    with suppress(OSError):  # a sandbox may have no /proc
-        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-        facts = dict.fromkeys(fact.strip() for label, _, fact in lines if label.strip() in described)
-    return " ".join([llvm.get_host_cpu_name(), *facts])
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -21,7 +21,7 @@ from planish.ir.graph import Node
 from planish.ir.schedule import Lowered
 from planish.lowering.candidates import Candidate
 from planish.ops.products import FastProducts
-from planish.system import Processor, this_processor
+from planish.system.processor import Processor, this_processor
 
 
 @dataclass(frozen=True)

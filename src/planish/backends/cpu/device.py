@@ -10,7 +10,7 @@ from planish.backends.cpu.runtime.weights import pack_weights
 from planish.backends.cpu.targets import Target
 from planish.backends.device import Backend
 from planish.runtime.executable import Executable
-from planish.system import processor_name, this_processor
+from planish.system.processor import processor_name, this_processor
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,15 @@
 """From a library of generated functions to an object file."""
 
+import os
+
 import llvmlite.binding as llvm
 
 from planish.backends.cpu.language import Library
 from planish.ir.dumps import dump, dumping
+
+# llvmlite holds one lock over every call. A fork while another thread has it would leave the child waiting for ever.
+if _lock := getattr(llvm.ffi.lib, "_lock", None):
+    os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
 
 
 def object_code(library: Library, name: str) -> bytes:

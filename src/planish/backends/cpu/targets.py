@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from planish.errors import UnsupportedError
 from planish.ir.types import DType
-from planish.system import Processor, this_processor
+from planish.system.processor import Processor, this_processor
 
 
 @dataclass(frozen=True)
