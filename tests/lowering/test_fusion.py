@@ -3,8 +3,8 @@
 import numpy as np
 from engines import check, graph_of, program_of, step_names, tensor, weights
 
-from planish.ops import Conv, Normalize, WindowAxis
-from planish.ops.build import apply, concat, matmul, reduce, reshape, sliced, transpose
+from planish.ops import Conv, Normalize, Pool, Scatter, WindowAxis
+from planish.ops.build import apply, concat, iota, matmul, reduce, reshape, sliced, transpose
 
 ROWS = [{"n": 1}, {"n": 19}]
 PICTURES = [{"h": 5, "w": 9}]
@@ -50,6 +50,15 @@ def test_a_result_that_is_read_twice_is_not_an_epilogue():
         return [y, silu(y)]
 
     assert steps(symmetric, tensor(8, 8)) == steps(also_returned, tensor(8, 8)) == ["matmul", "loop"]
+
+
+def test_each_step_has_a_kind():
+    def function(x):
+        y = Pool("max", tuple(WindowAxis(2, 1, 1, 0, size - 1) for size in x.shape[2:]))(conv(x, 8))
+        return [matmul(y, weights(4, 3)), Scatter(0)(x, x, iota(1))]
+
+    kinds = {step.name: step.kind for step in check(function, tensor(1, 3, 5, 5)).steps}
+    assert kinds == {"conv": "gemm", "window": "other", "matmul": "gemm", "loop": "loop", "orderedloop": "other"}
 
 
 def test_a_broadcast_operand_is_computed_once():

@@ -20,7 +20,7 @@ class Device(Protocol):
 
     @property
     def kind(self) -> str:
-        """Either "cpu" or "cuda"."""
+        """Its kind of back end: "cpu" or "cuda"."""
 
     @property
     def target_name(self) -> str: ...

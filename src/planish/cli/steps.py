@@ -36,7 +36,7 @@ def say_steps(steps: Sequence[Step]) -> None:
 
 
 def say_profile(profile: Sequence[StepProfile]) -> None:
-    """Those that ran, the slowest first."""
+    """Print the steps that ran, the slowest first."""
     total = sum(entry.seconds for entry in profile)
     rows = [
         [

@@ -157,7 +157,7 @@ class Repeat(Instruction):
 @records.stored
 @dataclass(frozen=True)
 class Program:
-    """The slots are the inputs, the outputs and the weights, in this order, and then those for temporaries."""
+    """A block of instructions with its steps. Its slots are the inputs, outputs and weights, and then temporaries."""
 
     symbols: tuple[Symbol, ...]
     slots: int

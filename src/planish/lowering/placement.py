@@ -69,12 +69,12 @@ class Placement:
         self.tensors[value], self._sources[value] = tensor, self.sources_for(value)
 
     def sources_for(self, value: Value) -> tuple[str, ...]:
-        """The model's nodes whose work is done when this value is computed."""
+        """Name the model's nodes whose work is done when this value is computed."""
         assert value.node
         return (*(name for x in value.operands for name in self._sources.get(x, ())), *value.node.sources)
 
     def operand(self, value: Value, need: Need) -> Tensor:
-        """The value in the form that a kernel needs, through a copy if it must be."""
+        """Give a value in the form that a kernel needs, through a copy if it must be."""
         if isinstance(need, Packing):
             assert isinstance(value.op, Constant)
             return self.weight(Weight(value.op.payload, need))
@@ -174,7 +174,7 @@ class Placement:
         return tuple(sorted(order, key=lambda axis: need is not None and axis == need.unit_axis))
 
     def _own_destination(self, value: Value) -> Destination | None:
-        """The output in which a value can be stored without harm to its readers."""
+        """Find the output in which a value can be stored without harm to its readers."""
         destination = self._destinations.get(value)
         if destination and (destination.extends or value not in self._channels_last or not any(self._users[value])):
             return destination

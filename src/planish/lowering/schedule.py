@@ -32,6 +32,8 @@ def schedule_graph(graph: Graph, backend: Kernels, choose: Choose) -> Schedule:
 
 
 class _Scheduler:
+    """Emits the instructions of a graph, and of the graphs of its branches and loops."""
+
     def __init__(self, graph: Graph, backend: Kernels, choose: Choose, schedule: Schedule) -> None:
         self.backend, self.choose, self.schedule = backend, choose, schedule
         self.input_names = dict(zip(graph.inputs, graph.input_names))
@@ -229,7 +231,7 @@ class _Scheduler:
 
 
 def _chosen_from(value: Value) -> tuple[Value, ...]:
-    """The operands whose elements a gather or a selection passes on."""
+    """List the operands whose elements a gather or a selection passes on."""
     if isinstance(value.op, ops.Gather):
         return value.operands[:1]
     return value.operands[1:] if value.op == ops.Elementwise("where") else ()

@@ -44,10 +44,13 @@ C = TypeVar("C", bound=Reusable)
 
 
 class Idle(Generic[C]):
-    """Whoever takes a context off the list owns it. There is no lock, since a fork or a signal might find it held."""
+    """An engine's contexts that no run uses. Whoever takes one off the list owns it.
+
+    There is no lock, since a fork or a signal might find it held.
+    """
 
     def __init__(self, on_host: bool) -> None:
-        """Only the host's memory may be freed by any thread at any time."""
+        """Only the host's memory may be freed by any thread at any time, and so be watched by one."""
         self.contexts: list[C] = []  # the latest last
         self._known = weakref.WeakValueDictionary[int, C]()  # also those that are running
         self._on_host, self._watched_in = on_host, 0  # the process in which a thread reviews them
@@ -67,7 +70,7 @@ class Idle(Generic[C]):
                 self._watched_in = 0
 
     def take(self, context: C) -> bool:
-        """False if another thread was quicker."""
+        """Take a context off the list, and tell whether no other thread was quicker."""
         try:
             self.contexts.remove(context)
         except ValueError:

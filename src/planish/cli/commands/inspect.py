@@ -12,7 +12,7 @@ from planish.cli.arrays import Feed, files_of, read_feed
 from planish.cli.building import Building, expect_built, without
 from planish.cli.commands.arguments import Inputs, Json, Model
 from planish.cli.destinations import Destination
-from planish.cli.inspecting.report import Build, Report, Survey
+from planish.cli.inspecting.report import Description, Report, Survey
 from planish.cli.inspecting.summary import record, say_report
 from planish.cli.models import files_behind, is_engine, is_pytorch, local_path
 from planish.cli.opening import Opened, opened
@@ -69,21 +69,22 @@ def _report(model: str, building: Building, input: list[str] | None, html: Desti
         return Report(model, "model", {} if is_pytorch(path) else count_operators(path), found)
 
 
-def _engine(path: Path, building: Building, options: Mapping[str, Any], feed: Feed | None, timed: bool) -> Build:
+def _engine(path: Path, building: Building, options: Mapping[str, Any], feed: Feed | None, timed: bool) -> Description:
     from planish.cli.inspecting.describing import describe
 
     target = options.get("target")
-    expect_built(path, options, "threads", "device", "shapes", "dims", "samples", *["target"] * isinstance(target, str))
-    build = describe(path, building, target, feed)
-    if timed and build.runs_here:
+    allowed = ["threads", "device", "shapes", "dims", "samples", *(["target"] if isinstance(target, str) else [])]
+    expect_built(path, options, *allowed)
+    engine = describe(path, building, target, feed)
+    if timed and engine.runs_here:
         with opened(path, without(options, "target", "shapes", "dims"), feed) as subject:
-            _time(build, subject, building, feed)
-    return build
+            _time(engine, subject, building, feed)
+    return engine
 
 
 def _model(
     path: Path, building: Building, options: Mapping[str, Any], feed: Feed | None, timed: bool
-) -> Build | Survey:
+) -> Description | Survey:
     from planish.cli.inspecting.describing import describe
     from planish.cli.inspecting.survey import survey
 
@@ -97,13 +98,13 @@ def _model(
             if not found or not found.refusals:
                 raise
             return found
-        build = describe(subject.file, building, None, feed)
-        if timed and build.runs_here:
-            _time(build, subject, building, feed)
-        return build
+        engine = describe(subject.file, building, None, feed)
+        if timed and engine.runs_here:
+            _time(engine, subject, building, feed)
+        return engine
 
 
-def _time(build: Build, subject: Opened, building: Building, given: Feed | None) -> None:
+def _time(engine: Description, subject: Opened, building: Building, given: Feed | None) -> None:
     try:
         feed = subject.tried_feed(building, given)
     except InputError as error:
@@ -112,4 +113,4 @@ def _time(build: Build, subject: Opened, building: Building, given: Feed | None)
         warnings.warn(f"the steps are not timed: {error}", stacklevel=1)
     else:
         log.info("Timing the steps")
-        build.profile = subject.engine.profile(feed)
+        engine.profile = subject.engine.profile(feed)

@@ -7,7 +7,7 @@ from planish.backends.choosing import device_for_stored
 from planish.cli.arrays import Feed
 from planish.cli.building import Building
 from planish.cli.inspecting import flow
-from planish.cli.inspecting.report import Build
+from planish.cli.inspecting.report import Description
 from planish.cli.made_inputs import made_sizes
 from planish.errors import EngineFileError, PlanishError, UnsupportedError
 from planish.interface.feeds import bind_sizes
@@ -20,7 +20,7 @@ from planish.runtime.executable import Executable
 from planish.serialization.engine_file import EngineFile, release
 
 
-def describe(path: Path, building: Building, target: str | None, feed: Feed | None) -> Build:
+def describe(path: Path, building: Building, target: str | None, feed: Feed | None) -> Description:
     """Describe one target's code: by default the one that would run here, or else the first."""
     file = EngineFile.open(path)
     try:
@@ -44,7 +44,7 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
         sizes = made_sizes(interface, types, dict(interface.usual_sizes), *building.sizes())
     sizes |= {WANTS_PACKED: 0}
     buffer_bytes, has_further_buffers = flow.buffer_bytes(program, _token_counts(executable, sizes) | sizes)
-    return Build(
+    return Description(
         interface.inputs,
         interface.outputs,
         targets=file.targets,
@@ -64,10 +64,10 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
     )
 
 
-def _from_graph(file: EngineFile, target: str, path: Path) -> Build:
+def _from_graph(file: EngineFile, target: str, path: Path) -> Description:
     """Describe what is known without the code, which only the release that made it need be able to read."""
     interface = (saved := file.graph(target)).graph.interface
-    return Build(
+    return Description(
         interface.inputs,
         interface.outputs,
         targets=file.targets,

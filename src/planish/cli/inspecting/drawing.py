@@ -6,12 +6,13 @@ from xml.etree.ElementTree import Element
 from planish.cli.inspecting.markup import tag
 from planish.cli.inspecting.report import Vertex
 
+# In pixels. Lanes move closer together, down to the least, so that the map stays within the widest.
 ROW = 28
-_LANE, _WIDEST, _NARROWEST_LANE, _MARGIN = 18, 360, 4, 16
+_LANE, _WIDEST, _LEAST_LANE, _MARGIN = 18, 360, 4, 16
 
 
 def lanes_of(vertices: Sequence[Vertex]) -> list[int]:
-    """A vertex keeps its lane to itself down to its last reader, which may take the lane over."""
+    """Give each vertex a lane, which it keeps down to its last reader, which may take the lane over."""
     last_reader = {source: row for row, vertex in enumerate(vertices) for source in vertex.reads}
     busy_until: list[int] = []
     lanes: list[int] = []
@@ -23,29 +24,29 @@ def lanes_of(vertices: Sequence[Vertex]) -> list[int]:
     return lanes
 
 
-def draw(vertices: Sequence[Vertex], colours: Sequence[str]) -> Element:
-    """`colours` has a class for each vertex."""
+def draw(vertices: Sequence[Vertex], colors: Sequence[str]) -> Element:
+    """Draw the dots and tracks. `colors` has a class for each vertex."""
     lanes = lanes_of(vertices)
     last = max(lanes, default=0)
-    pitch = max(min(_LANE, _WIDEST // max(last, 1)), _NARROWEST_LANE)
+    pitch = max(min(_LANE, _WIDEST // max(last, 1)), _LEAST_LANE)
     places = [(_MARGIN + lane * pitch, row * ROW + ROW // 2) for row, lane in enumerate(lanes)]
     edges = [
-        tag("path", d=_track(places[source], places[row]), cls=colours[source], data_from=source, data_to=row)
+        tag("path", d=_track(places[source], places[row]), cls=colors[source], data_from=source, data_to=row)
         for row, vertex in enumerate(vertices)
         for source in vertex.reads
     ]
     dots = [
-        tag("circle", cx=x, cy=y, r=5, cls=colour)
+        tag("circle", cx=x, cy=y, r=5, cls=color)
         if vertex.role == "step"
-        else tag("rect", x=x - 5, y=y - 5, width=10, height=10, cls=colour)
-        for vertex, (x, y), colour in zip(vertices, places, colours)
+        else tag("rect", x=x - 5, y=y - 5, width=10, height=10, cls=color)
+        for vertex, (x, y), color in zip(vertices, places, colors)
     ]
     size = {"width": 2 * _MARGIN + last * pitch, "height": len(vertices) * ROW}
     return tag("svg", *edges, *dots, role="img", aria_label="Which step reads which", **size)
 
 
 def _track(start: tuple[int, int], end: tuple[int, int]) -> str:
-    """Down the source's lane, and across only in the reader's own row, where no other dot lies."""
+    """Lead a track down the source's lane, and across only in the reader's own row, where no other dot lies."""
     (x, y), (to_x, to_y) = start, end
     if x == to_x:
         return f"M{x} {y}V{to_y}"

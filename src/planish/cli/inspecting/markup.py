@@ -6,7 +6,7 @@ from planish.cli.terminal import printable
 
 
 def tag(name: str, /, *children: Element | str | None, **attributes: object) -> Element:
-    """`cls` stands for class, and an underscore in an attribute's name for a hyphen."""
+    """Make an element. `cls` stands for class, and an underscore in an attribute's name for a hyphen."""
     names = {key: "class" if key == "cls" else key.replace("_", "-") for key in attributes}
     element = Element(name, {names[key]: printable(str(value)) for key, value in attributes.items() if value != ""})
     for child in children:

@@ -10,6 +10,8 @@ from planish.runtime.profile import StepProfile
 
 @dataclass(frozen=True)
 class Refusal:
+    """A node that cannot be converted, and why."""
+
     node: str
     operator: str
     reason: str
@@ -17,13 +19,15 @@ class Refusal:
 
 @dataclass(frozen=True)
 class HostWork:
+    """An operator that would run in Python."""
+
     name: str
     nodes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Survey:
-    """Of a model that cannot be built."""
+    """What stands in the way of building a model."""
 
     refusals: list[Refusal]
     host: list[HostWork]
@@ -43,8 +47,8 @@ class Vertex:
 
 
 @dataclass
-class Build:
-    """The code for one target."""
+class Description:
+    """What is known of an engine's code for one target."""
 
     inputs: Sequence[Port]
     outputs: Sequence[Port]
@@ -74,4 +78,4 @@ class Report:
     name: str
     kind: str  # "model" or "engine"
     operators: dict[str, int]  # of an ONNX model
-    found: Build | Survey
+    found: Description | Survey

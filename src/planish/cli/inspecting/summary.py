@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from planish.cli.inspecting.report import Build, HostWork, Report, Survey
+from planish.cli.inspecting.report import Description, HostWork, Report, Survey
 from planish.cli.ports import dtype_name, port_record, say_accuracy, say_ports
 from planish.cli.steps import profile_record, say_steps, step_record
 from planish.cli.terminal import say, say_table
@@ -16,7 +16,7 @@ def record(report: Report) -> dict[str, Any]:
     found = report.found
     head = {
         "kind": report.kind,
-        "supported": isinstance(found, Build),
+        "supported": isinstance(found, Description),
         "operators": report.operators,
         "unsupported": list(map(dataclasses.asdict, found.refusals)) if isinstance(found, Survey) else [],
         "unchecked": found.unchecked if isinstance(found, Survey) else [],
@@ -24,52 +24,54 @@ def record(report: Report) -> dict[str, Any]:
     }
     if isinstance(found, Survey):
         return head
-    return (
-        head
-        | {
-            "inputs": list(map(port_record, found.inputs)),
-            "outputs": list(map(port_record, found.outputs)),
-            "targets": found.targets,
-            "target": found.target,
-            "runs_here": found.runs_here,
-            "ragged": found.mask,
-            "accuracy": found.accuracy,
-            "sizes": found.sizes,
-            "memory": {
-                "weight_bytes": found.weight_bytes,
-                "buffer_bytes": found.buffer_bytes,
-                "code_bytes": found.code_bytes,
-                "file_bytes": found.file_bytes,
-            },
-            "steps": list(map(profile_record, found.profile) if found.profile else map(step_record, found.steps)),
-        }
-        | dict.fromkeys(["steps", "host_steps"] * (found.code_bytes is None))
-    )
+    steps = list(map(profile_record, found.profile) if found.profile else map(step_record, found.steps))
+    unknown = {"steps": None, "host_steps": None} if found.code_bytes is None else {}
+    return {
+        **head,
+        "inputs": list(map(port_record, found.inputs)),
+        "outputs": list(map(port_record, found.outputs)),
+        "targets": found.targets,
+        "target": found.target,
+        "runs_here": found.runs_here,
+        "ragged": found.mask,
+        "accuracy": found.accuracy,
+        "sizes": found.sizes,
+        "memory": {
+            "weight_bytes": found.weight_bytes,
+            "buffer_bytes": found.buffer_bytes,
+            "code_bytes": found.code_bytes,
+            "file_bytes": found.file_bytes,
+        },
+        "steps": steps,
+        **unknown,
+    }
 
 
-def status_text(build: Build) -> str:
-    others = [target for target in build.targets if target != build.target]
-    text = f"The code is for {build.target}" + f", and also for {', '.join(others)}" * bool(others) + "."
-    if not build.is_current:
-        remedy = " To see its steps, run: planish build OLD -o NEW" * (build.code_bytes is None)
+def status_text(engine: Description) -> str:
+    others = ", ".join(target for target in engine.targets if target != engine.target)
+    text = f"The code is for {engine.target}{others and f', and also for {others}'}."
+    if not engine.is_current:
+        remedy = " To see its steps, run: planish build OLD -o NEW" if engine.code_bytes is None else ""
         return f"{text} Another release of planish made it, so loading rebuilds it.{remedy}"
-    return text + " It is not what would run here." * (not build.runs_here)
+    return text if engine.runs_here else f"{text} It is not what would run here."
 
 
-def buffers_text(build: Build) -> str:
-    return size_text(build.buffer_bytes) + " or more" * build.has_further_buffers
+def buffers_text(engine: Description) -> str:
+    text = size_text(engine.buffer_bytes)
+    return f"{text} or more" if engine.has_further_buffers else text
 
 
-def sizes_text(build: Build) -> str:
-    listed = ", ".join(f"{name} = {size}" for name, size in build.sizes.items())
-    return f"Figures are for {listed}." * bool(listed)
+def sizes_text(engine: Description) -> str:
+    listed = ", ".join(f"{name} = {size}" for name, size in engine.sizes.items())
+    return f"Figures are for {listed}." if listed else ""
 
 
 def say_report(report: Report) -> None:
     found = report.found
     if report.kind == "model":
-        size = f" of {counted(sum(report.operators.values()), 'node')}" * bool(report.operators)
-        say(f"{report.name} is a model{size} that {'is supported' if isinstance(found, Build) else 'cannot be built'}")
+        size = f" of {counted(sum(report.operators.values()), 'node')}" if report.operators else ""
+        verdict = "is supported" if isinstance(found, Description) else "cannot be built"
+        say(f"{report.name} is a model{size} that {verdict}")
     else:
         say(f"{report.name} is an engine")
     if report.operators:
@@ -100,20 +102,20 @@ def _say_host(host: Sequence[HostWork]) -> None:
     say_table([[f"  {each.name}", ", ".join(each.nodes)] for each in host], left=range(2))
 
 
-def _say_build(build: Build) -> None:
-    say_ports(build.inputs, build.outputs)
-    if build.mask is not None:
-        say(f"  ragged: {build.mask}")
-    say_accuracy(build.accuracy)
+def _say_build(engine: Description) -> None:
+    say_ports(engine.inputs, engine.outputs)
+    if engine.mask is not None:
+        say(f"  ragged: {engine.mask}")
+    say_accuracy(engine.accuracy)
     say("")
-    say(status_text(build))
-    if build.code_bytes is None:
+    say(status_text(engine))
+    if engine.code_bytes is None:
         return
-    say(f"  steps:  {_tally(Counter(step.name for step in build.steps))}")
-    say(f"  types:  {_tally(Counter(dtype_name(step.dtype) for step in build.steps))}")
-    memory = f"weights {size_text(build.weight_bytes)}, buffers {buffers_text(build)}"
-    stored = f"code {size_text(build.code_bytes)}, file {size_text(build.file_bytes)}"
-    say(f"  memory: {memory}, {stored}. {sizes_text(build)}".rstrip())
-    _say_host(build.host)
+    say(f"  steps:  {_tally(Counter(step.name for step in engine.steps))}")
+    say(f"  types:  {_tally(Counter(dtype_name(step.dtype) for step in engine.steps))}")
+    memory = f"weights {size_text(engine.weight_bytes)}, buffers {buffers_text(engine)}"
+    stored = f"code {size_text(engine.code_bytes)}, file {size_text(engine.file_bytes)}"
+    say(f"  memory: {memory}, {stored}. {sizes_text(engine)}".rstrip())
+    _say_host(engine.host)
     say("")
-    say_steps(build.steps)
+    say_steps(engine.steps)

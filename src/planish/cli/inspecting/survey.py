@@ -28,6 +28,7 @@ from planish.ops.plugins import Plugin
 
 # The result of a node that could not be converted, where not even its type can be guessed.
 _UNKNOWN = object()
+_MISSING = "planish has no such operator"
 
 
 def count_operators(path: Path) -> dict[str, int]:
@@ -40,7 +41,7 @@ def survey(path: Path, shapes: ShapesOption | None, dims: DimsOption | None) -> 
     file = ModelFile(path)
     proto, opsets, library = file.model.graph, opsets_of(file.model), Library(file.model)
     missing = [
-        Refusal(name, _operator(node), "planish has no such operator" + ", nor a plugin for it" * bool(domain_of(node)))
+        Refusal(name, _operator(node), f"{_MISSING}, nor a plugin for it" if domain_of(node) else _MISSING)
         for name, node, own in _walk(proto.node, library, opsets, set())
         if library.find(node, own) is None
     ]
@@ -69,7 +70,7 @@ def _operator(node: NodeProto) -> str:
 def _walk(
     nodes: Iterable[NodeProto], library: Library, opsets: Opsets, seen: set[int]
 ) -> Iterator[tuple[str, NodeProto, Opsets]]:
-    """With the nodes of subgraphs, and once those of each function that is called."""
+    """Go through the nodes, with those of subgraphs, and once those of each function that is called."""
     for position, node in enumerate(nodes):
         yield name_of(node, position), node, opsets
         for graph in subgraphs(node):
@@ -108,20 +109,21 @@ class _Surveying(Scope):
             if is_known and isinstance(error, ModelError) and builder().graph is not notes.graph:
                 raise  # in a branch that may never be taken
             if is_known and isinstance(error, PlanishError):
-                doubt = " (if the types guessed for earlier nodes are right)" * rests_on_guess
+                doubt = " (if the types guessed for earlier nodes are right)" if rests_on_guess else ""
                 notes.refusals.append(Refusal(name, _operator(node), " ".join(error.message.split()) + doubt))
                 return self._stand_ins(node)
         notes.unchecked.append(name)
         return self._stand_ins(node, may_guess=False)
 
     def _stand_ins(self, node: NodeProto, may_guess: bool = True) -> list[Any]:
-        """Of the types that the file declares, or else like the first operand."""
+        """Make up results, of the types that the file declares or else like the first operand."""
         first = self.names.get(node.input[0]) if node.input and may_guess else None
         results: list[Any] = []
         for name in node.output:
             type = self._declared_type(name) or (first.type if isinstance(first, Value) else None)
             results.append(self.notes.graph.add_input(name, type) if type else _UNKNOWN)
-            self.notes.guessed.update([name] * (name not in self.notes.declared or not type))
+            if name not in self.notes.declared or not type:
+                self.notes.guessed.add(name)
         return results
 
     def _declared_type(self, name: str) -> TensorType | None:

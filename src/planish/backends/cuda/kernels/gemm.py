@@ -240,7 +240,7 @@ def _conv(op: Conv, node: Node) -> list[Candidate]:
     return tactics
 
 
-def _pads_evenly(slide: WindowAxis, size: Dim) -> bool:
+def _pads_evenly(axis: WindowAxis, size: Dim) -> bool:
     """Whether cuDNN, which pads both ends alike, gives as many outputs."""
-    outputs = (size + 2 * slide.before - (slide.taps - 1) * slide.dilation - 1) // slide.stride + 1
-    return isinstance(slide.before, int) and slide.before >= 0 and outputs == slide.outputs
+    outputs = (size + 2 * axis.before - (axis.taps - 1) * axis.dilation - 1) // axis.stride + 1
+    return isinstance(axis.before, int) and axis.before >= 0 and outputs == axis.outputs

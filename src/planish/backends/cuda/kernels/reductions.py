@@ -156,16 +156,16 @@ class NormalizeKernel:
                 mean = tile.mean(lambda x: f"{x} * {factor}")
                 rest = tile.mean(lambda x: f"{x} * {factor} - {mean}")
 
-            def centred(x: str) -> str:
+            def centered(x: str) -> str:
                 return k.let(f"{x} * {factor} - {mean} - {rest}")
 
-            variance = tile.mean(lambda x: "{0} * {0}".format(centred(x)))
+            variance = tile.mean(lambda x: "{0} * {0}".format(centered(x)))
             epsilon = (
                 f"tl.where({factor} == {one}, {literal(self.op.epsilon, dtype)}, {literal(rescue.epsilon, dtype)})"
             )
             scale = apply(k, "div", dtype, one, apply(k, "sqrt", dtype, k.let(f"{variance} + {epsilon}")))
             with tile.sweep() as (point, x):
-                point.write(tile.result, k.let(f"{centred(x)} * {scale}"))
+                point.write(tile.result, k.let(f"{centered(x)} * {scale}"))
 
 
 @dataclass(frozen=True)

@@ -34,10 +34,10 @@ def seen_by(
 ) -> list[Index]:
     """Find where in the input a tap of an output pixel lies. It is masked in the padding."""
     places = []
-    for slide, size, i, t in zip(window, sizes, pixel, tap):
-        k.step.counts_to(slide.last_tap)
-        at = k.let(f"{i.text} * {k.size(slide.stride)} - {k.size(slide.before)} + {t.text} * {k.size(slide.dilation)}")
-        stays_inside = slide.before == 0 and dims.provably(size - 1 - slide.last_tap)
+    for axis, size, i, t in zip(window, sizes, pixel, tap):
+        k.step.counts_to(axis.last_tap)
+        at = k.let(f"{i.text} * {k.size(axis.stride)} - {k.size(axis.before)} + {t.text} * {k.size(axis.dilation)}")
+        stays_inside = axis.before == 0 and dims.provably(size - 1 - axis.last_tap)
         inside = [] if stays_inside else [k.let(f"({at} >= 0) & ({at} < {k.size(size)})")]
         places.append(Index(at, i.masks.union(t.masks, inside)))
     return places
@@ -55,7 +55,7 @@ class WindowKernel:
 
     def emit(self, step: StepWriter, result: Tensor, *operands: Tensor) -> None:
         x, *weights = operands
-        result, taps = result.transpose(channels_last(result.rank)), tuple(slide.taps for slide in self.window)
+        result, taps = result.transpose(channels_last(result.rank)), tuple(axis.taps for axis in self.window)
         with everywhere(step, "window", result.shape, most=_BLOCK) as point:
             k, (batch, *pixel, channel) = point.k, point.index
             nothing = literal(identity(self.combiner, self.dtype), self.dtype)
@@ -72,7 +72,7 @@ class WindowKernel:
 
 def _summing_dtype(op: Conv | Pool, node: Node) -> DType:
     dtype = working_dtype(node.output.dtype)
-    return F64 if dtype == F32 and math.prod(slide.taps for slide in op.window) > LONGEST_CHAIN else dtype
+    return F64 if dtype == F32 and math.prod(axis.taps for axis in op.window) > LONGEST_CHAIN else dtype
 
 
 def choose_depthwise(op: Conv, node: Node) -> Choice:
