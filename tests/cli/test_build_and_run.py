@@ -37,7 +37,7 @@ def test_an_engine_runs_without_onnx_or_torch():
     command = [sys.executable, "-X", "importtime", "-m", "planish", "run", "engine", *RUN]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in report.splitlines()}
-    assert "llvmlite" in imported and not imported & {"onnx", "torch", "onnxruntime", "huggingface_hub"}
+    assert "numpy" in imported and not imported & {"llvmlite", "onnx", "torch", "onnxruntime", "huggingface_hub"}
     np.testing.assert_array_equal(outputs()["y"], X @ WEIGHTS)
 
 
