@@ -14,8 +14,9 @@ from speed import start_row_by_row
 from workloads import WORKLOADS, add_workload_options, chosen_workloads, model_path
 
 import planish
-from planish.cli.contenders import start_onnxruntime, start_planish
+from planish.cli.contenders import start_planish
 from planish.cli.timing import Arrays, Runner
+from planish.verify.rivals import start_onnxruntime
 
 
 def peak_megabytes(work: Callable[[], object]) -> float:

@@ -18,9 +18,10 @@ from report import peak, print_conditions, print_header, print_row
 from workloads import WORKLOADS, add_workload_options, chosen_workloads, model_path
 
 import planish
-from planish.cli.contenders import start_onnxruntime, start_openvino, start_planish
+from planish.cli.contenders import start_openvino, start_planish
 from planish.cli.terminal import progress, reporting
 from planish.cli.timing import Arrays, Runner, Timing, race
+from planish.verify.rivals import start_onnxruntime
 
 BF16_TOLERANCE = 5e-2
 

@@ -17,7 +17,7 @@ from planish.errors import (
 from planish.interface.ragged import Ragged
 
 if TYPE_CHECKING:
-    from planish import backend, plugin, ray
+    from planish import backend, plugin, ray, verify
     from planish.compat.session import (
         ExecutionMode,
         GraphOptimizationLevel,
@@ -46,6 +46,7 @@ __all__ = [
     "load",
     "plugin",
     "ray",
+    "verify",
 ]
 
 
@@ -55,7 +56,7 @@ def __dir__() -> list[str]:
 
 def __getattr__(name: str) -> object:
     """Loading and running an engine must not pay for importing the other doors, some of which import onnx."""
-    if name in ("backend", "plugin", "ray"):
+    if name in ("backend", "plugin", "ray", "verify"):
         return importlib.import_module(f"planish.{name}")
     if name in __all__:
         return getattr(importlib.import_module("planish.compat.session"), name)

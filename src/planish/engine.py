@@ -46,6 +46,7 @@ class Engine:
     options: BuildOptions
     device: Device
     target: str
+    file: EngineFile  # in memory, with the state that the engine began with
     accuracy: dict[str, float]  # the relative error of each output on the samples, if the precision was lowered
 
     def __init__(
@@ -62,7 +63,7 @@ class Engine:
         self.inputs, self.outputs = list(interface.inputs), list(interface.outputs)
         self.options, self.device, self.target = file.options, device, executable.target
         self.accuracy = dict(executable.accuracy)
-        self._file, self._complete, self._unpickle, self._program = file, complete, unpickle, executable.program
+        self.file, self._complete, self._unpickle, self._program = file, complete, unpickle, executable.program
         self._runner, self._runnable = runner, runner and Runnable(interface, runner.run, runner.accept)
         if runner and interface.signature.from_torch:  # only now, so that a build's trials leave the generator alone
             runner.seed = torch_seed
@@ -77,7 +78,7 @@ class Engine:
     @property
     def graph(self) -> Graph:
         """The saved graph that the code was made from. It is decoded, with a copy of the weights, at each access."""
-        return self._file.graph(self.target).graph
+        return self.file.graph(self.target).graph
 
     @property
     def threads(self) -> int | None:
@@ -122,9 +123,9 @@ class Engine:
             self._whole_file().save(path, self._saved_state())
 
     def _whole_file(self) -> EngineFile:
-        if self._file.unbuilt:
-            self._file = self._complete(self._file)
-        return self._file
+        if self.file.unbuilt:
+            self.file = self._complete(self.file)
+        return self.file
 
     def _saved_state(self) -> list[Array]:
         state = self._state  # a run replaces it as a whole

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from planish.interface.ragged import Ragged
-from planish.ir.types import BF16, F16, F32, F64, FLOATS, NARROW_FLOATS, STRING, Array, DType
+from planish.interface.text import value_text
+from planish.ir.types import BF16, F16, F32, F64, FLOATS, NARROW_FLOATS, Array, DType
 
 # The relative error that rounding can explain, by the coarsest type on the way. All others count as float32.
 _TOLERANCES = {F32: 1e-4, F16: 1e-2, BF16: 5e-2}
@@ -83,8 +84,8 @@ def relative_error(got: Any, wanted: Any) -> float:
 
 def compare(got: Any, wanted: Any, standard: Standard) -> Difference:
     """Hold a result to the wanted one. Each is an array, a list of arrays or None."""
-    if _kind(got) != _kind(wanted):
-        return Difference(True, math.inf, f"it is {_kind(got)}, not {_kind(wanted)}")
+    if value_text(got) != value_text(wanted):
+        return Difference(True, math.inf, f"it is {value_text(got)}, not {value_text(wanted)}")
     if isinstance(wanted, list):
         each = [compare(a, b, standard) for a, b in zip(got, wanted)]
         worst = max(each, default=Difference(False, 0.0))
@@ -97,12 +98,6 @@ def compare(got: Any, wanted: Any, standard: Standard) -> Difference:
     if (share := float(wrong.mean())) <= standard.tolerance and standard.lowered:
         return Difference(False, share)
     return Difference(True, share, f"{wrong.sum():,} of {wrong.size:,} elements differ; {_example(got, wanted, wrong)}")
-
-
-def _kind(value: Any) -> str:
-    if value is None or isinstance(value, list):
-        return "absent" if value is None else f"sequence of {len(value)}"
-    return f"{'string' if value.dtype == STRING else value.dtype.name}{list(value.shape)}"
 
 
 def _compare_reals(got: Array, wanted: Array, tolerance: float) -> Difference:

@@ -64,3 +64,7 @@ def thread_count(threads: int | None) -> int:
     if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MOST_THREADS:
         raise PlanishError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}.")
     return int(threads)
+
+
+def without(keywords: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if name not in names}

@@ -15,11 +15,11 @@ from onnx import TensorProto, helper
 
 from planish import PlanishError
 from planish.cli.contenders import starter
-from planish.cli.made_inputs import make_feed
 from planish.cli.timing import Timing, race, relative_error
 from planish.frontends.models import import_model
 from planish.frontends.onnx import import_onnx
 from planish.serialization.engine_file import EngineFile
+from planish.verify.made_inputs import make_feed
 
 AGAINST = ["--against", "onnxruntime", "--rounds", "1", "--threads", "1"]
 

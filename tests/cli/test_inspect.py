@@ -130,7 +130,7 @@ def test_steps_are_the_engines_own_and_buffers_follow_the_sizes():
 
 
 def reads_of(model):
-    executable = planish.compile(model, tune="off")._file.executable(HOST.name)
+    executable = planish.compile(model, tune="off").file.executable(HOST.name)
     vertices, steps = flow.vertices(executable.program(), executable.interface, {}), executable.program().steps
     labels = [each.name if each.step is None else "+".join(steps[each.step].nodes[:1]) for each in vertices]
     reads = defaultdict(set)

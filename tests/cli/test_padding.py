@@ -4,8 +4,8 @@ import pytest
 from cli.harness import fail, planish, succeed
 from tiny_encoder import LEAKING, PACKABLE, encoder
 
-from planish.cli.made_inputs import make_feed
 from planish.serialization.engine_file import EngineFile
+from planish.verify.made_inputs import make_feed
 
 
 @pytest.fixture(autouse=True)

@@ -69,7 +69,7 @@ def test_it_compiles(register):
     from planish.backends.cuda.runtime.compiling import compile_kernel
 
     register()
-    (source,) = sources_of(planish.compile(MODEL, target="sm_90")._file.executable("sm_90"))
+    (source,) = sources_of(planish.compile(MODEL, target="sm_90").file.executable("sm_90"))
     assert "%ctaid.y" in compile_kernel(source, False, 90, 1 << 16).asm["ptx"]
 
 

@@ -103,7 +103,7 @@ class Restless:
             patch.setattr(entry, "_NANOSECONDS_PER_YIELD", -(10**9))
             patch.setattr(kernels, "_MOST_CYCLES_PER_CHUNK", 20_000)
             patch.setattr(kernels, "_LONG_CHUNK_CYCLES", 200_000)
-            self.executable = build(self.graph)._file.executable(HOST.name)
+            self.executable = build(self.graph).file.executable(HOST.name)
 
     def start(self, threads):
         """With the list of the statuses that it will return."""

@@ -31,7 +31,7 @@ def test_results_do_not_depend_on_the_thread_count():
 
     graph = graph_of(function, tensor("m", 1500), tensor(1, 16, "m", 23), tensor(1, "m", 2, 16))
     engine = build(graph, threads=1)
-    executable = engine._file.executable(HOST.name)
+    executable = engine.file.executable(HOST.name)
     runners = [CpuDevice(HOST, threads).start(executable) for threads in (3, 64)]
     for rows in (1, 5, 301):
         feed = feed_of(graph, {"m": rows})
@@ -40,7 +40,7 @@ def test_results_do_not_depend_on_the_thread_count():
 
 
 def test_the_code_does_not_depend_on_the_thread_count(model):
-    one, many = (planish.compile(model, threads=n, tune="off")._file.executable(HOST.name) for n in (1, 64))
+    one, many = (planish.compile(model, threads=n, tune="off").file.executable(HOST.name) for n in (1, 64))
     assert one.code == many.code
 
 

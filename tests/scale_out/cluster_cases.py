@@ -113,7 +113,7 @@ def test_a_killed_worker_loses_no_row(engine, alone, tmp_path):
             if 30 in batch["id"] and not mark.exists():  # in the middle of a block
                 mark.write_text(str(os.getpid()))
                 os.kill(os.getpid(), signal.SIGKILL)
-            facts = {"pid": os.getpid(), "threads": self._columns.engine._runner.threads}
+            facts = {"pid": os.getpid(), "threads": self._columns.engine.threads}
             return results | {name: [fact] * len(batch["id"]) for name, fact in facts.items()}
 
     table = table_of(60)

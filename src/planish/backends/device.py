@@ -26,6 +26,10 @@ class Device(Protocol):
     def target_name(self) -> str: ...
 
     @property
+    def name(self) -> str:
+        """What `device=` calls it."""
+
+    @property
     def runs_here(self) -> bool:
         """Whether this machine can run its code."""
 

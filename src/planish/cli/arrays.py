@@ -20,11 +20,9 @@ import numpy as np
 
 from planish.cli.destinations import Destination
 from planish.cli.models import declared_shapes
-from planish.cli.ports import value_text
 from planish.compat.columns import WIDER
 from planish.errors import InputError, PlanishError
-from planish.interface.feeds import as_array
-from planish.ir.interface import Port
+from planish.interface.text import value_text
 from planish.ir.types import BF16, STRING, Array
 
 Feed: TypeAlias = Mapping[str, Any]
@@ -38,7 +36,7 @@ USE_JSON = "JSON can: give the inputs in that form, and ask for the outputs with
 
 
 def read_feed(sources: Sequence[str], model: Path) -> dict[str, Any]:
-    """A source is a file, "-" or JSON text, perhaps after NAME=. A later one overrides an earlier one.
+    """Read a feed from files, "-" or JSON text, each perhaps after NAME=. A later one overrides an earlier one.
 
     A lone array without a name is for the only input of the model.
     """
@@ -61,22 +59,9 @@ def read_feed(sources: Sequence[str], model: Path) -> dict[str, Any]:
 
 
 def files_of(*options: Sequence[str] | None) -> list[Path]:
-    """Those that `read_feed` reads."""
+    """List the files that `read_feed` reads."""
     places = (_split(source)[1] for sources in options for source in sources or ())
     return [Path(place) for place in places if os.path.exists(place)]
-
-
-def typed_feed(inputs: Sequence[Port], feed: Feed) -> dict[str, Any]:
-    """A feed that an engine has accepted, in the very types that other runtimes insist on."""
-
-    def typed(port: Port, given: Any) -> Any:
-        if given is None:
-            return None
-        if port.kind == "sequence":
-            return [as_array(port.name, port.dtype, piece) for piece in given]
-        return as_array(port.name, port.dtype, given)
-
-    return {port.name: typed(port, feed.get(port.name)) for port in inputs}
 
 
 def _split(source: str) -> tuple[str | None, str]:
@@ -91,7 +76,7 @@ def _quoted(place: str) -> str:
 
 
 def _read(place: str, source: str) -> Any:
-    """The format is told by the contents."""
+    """Read a source in the format that its contents have."""
     try:
         data = _contents(place)
         if data.startswith(b"PK"):
@@ -134,7 +119,7 @@ def _parsed(data: bytes) -> Any:
 
 
 def _what_it_is(error: json.JSONDecodeError) -> str:
-    """Of text that is not JSON."""
+    """Say what a text that is not JSON looks like."""
     text, rest = error.doc.strip(), error.doc[error.pos :]
     if not text:
         return "it is empty."
@@ -148,7 +133,7 @@ def _what_it_is(error: json.JSONDecodeError) -> str:
 
 
 def _number(text: str) -> float:
-    """JSON has one kind of number, so 1.0 will do for an integer."""
+    """Parse a number. JSON has one kind, so 1.0 will do for an integer."""
     number = float(text)
     if math.isinf(number):
         raise ValueError(f"the number {_quoted(text)} is too large for any type.")
@@ -159,7 +144,7 @@ def _number(text: str) -> float:
 
 
 def _expect_one_kind(name: str | None, value: Any) -> None:
-    """NumPy would make text of numbers that stand beside text, and numbers of booleans."""
+    """Refuse a mixed array, whose numbers NumPy would turn into text, or its booleans into numbers."""
     examples: dict[type, Any] = {}
     pending = list(value) if isinstance(value, list) else []
     for item in pending:
@@ -180,7 +165,7 @@ def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def write_feed(output: Destination, values: Feed, as_json: bool, role: str = "output") -> None:
-    """Only JSON holds sequences, strings and absent optionals. The other form is an .npz file."""
+    """Write an .npz file, or JSON, which alone holds sequences, strings and absent optionals."""
     if as_json:
         with output.writing() as stream:
             stream.write(json.dumps(values, default=np.ndarray.tolist).encode() + b"\n")

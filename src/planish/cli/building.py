@@ -18,6 +18,8 @@ from planish.cli.syntax import parse_dims, parse_profile, parse_shapes
 from planish.cli.terminal import be_verbose, log
 from planish.engine import Engine
 from planish.errors import InputError, ModelError, PlanishError, PluginError
+from planish.options import without
+from planish.verify.made_inputs import InputMaker
 
 Verbose = Annotated[
     bool, Option("--verbose", "-v", callback=be_verbose, help="List the stages, and give errors their traceback.")
@@ -72,7 +74,7 @@ class Building:
     verbose: Verbose = False
 
     def options(self, path: Path) -> dict[str, Any]:
-        """For `compile`. Only those that were given, so that it alone knows the defaults. Imports the plugins."""
+        """Import the plugins, and list the keywords for `compile`: only those given, so it alone has the defaults."""
         import_plugins(self.plugin or ())
         if self.timing_cache == Path("-"):
             raise PlanishError("--timing-cache is read and written, so it needs a file's name.")
@@ -94,11 +96,14 @@ class Building:
         return {name: value for name, value in given.items() if value is not None and value != []}
 
     def sizes(self) -> tuple[dict[str, tuple[int | str, ...]], dict[str, tuple[int, int, int]]]:
-        """--shapes and --dims."""
+        """Parse --shapes and --dims."""
         return parse_shapes(self.shapes or ()), parse_dims(self.dims or ())
 
+    def input_maker(self, engine: Engine, path: Path) -> InputMaker:
+        return InputMaker(engine, path if path.is_file() and not is_engine(path) else None, *self.sizes())
+
     def _precision(self) -> str | None:
-        """trtexec's users add --fp16 or --bf16 to --int8 out of habit, and mean int8."""
+        """Find the one precision that is asked for. trtexec's users add --fp16 to --int8 out of habit."""
         flags = {"int8": self.int8, "f16": self.fp16 and not self.int8, "bf16": self.bf16 and not self.int8}
         asked = list(dict.fromkeys(filter(None, [self.precision, *(name for name, on in flags.items() if on)])))
         if len(asked) > 1:
@@ -107,7 +112,7 @@ class Building:
 
 
 def open_engine(path: Path, options: Mapping[str, Any], feed: Feed | None = None) -> Engine:
-    """A model is built for the sizes of the feed that it is about to run, unless there are samples."""
+    """Load an engine, or build a model: for the sizes of the feed that it is to run, unless there are samples."""
     if is_engine(path):
         expect_built(path, options, "threads", "device")
         log.info("Loading the engine")
@@ -120,13 +125,16 @@ def open_engine(path: Path, options: Mapping[str, Any], feed: Feed | None = None
         raise InputError(error.message.removeprefix("in samples[0], "), error.hint) from error
 
 
+def open_to_examine(path: Path, options: Mapping[str, Any], feed: Feed | None) -> Engine:
+    """Open an engine where --samples are feeds and, without a feed, --shapes and --dims size the one that is made."""
+    if is_engine(path):
+        options = without(options, "samples", *(["shapes", "dims"] if feed is None else []))
+    return open_engine(path, options, feed)
+
+
 def expect_built(engine: Path, options: Iterable[str], *allowed: str) -> None:
     if flags := [f"--{name.replace('_', '-')}" for name in options if name not in allowed]:
         raise _built_already(engine, flags)
-
-
-def without(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name not in names}
 
 
 def _built_already(engine: Path, flags: Sequence[str]) -> PlanishError:
@@ -137,7 +145,7 @@ def _built_already(engine: Path, flags: Sequence[str]) -> PlanishError:
 def _named_ranges(
     profile: Mapping[str, Sequence[tuple[int, int, int]]], declared: Mapping[str, Sequence[int | str | None] | None]
 ) -> tuple[dict[str, tuple[int | str, ...]], dict[str, tuple[int, int, int]]]:
-    """As `shapes` and `dims`. An axis keeps the model's name for it, and so stays tied to others of that name."""
+    """Turn trtexec's ranges into `shapes` and `dims`. An axis keeps the model's name for it, and so its ties."""
     if unknown := [name for name in profile if name not in declared]:
         raise ModelError(f"--optShapes mentions {unknown}, but the model's inputs are {list(declared)}.")
     ranges: dict[str, tuple[int, int, int]] = {}
@@ -169,7 +177,7 @@ def with_building(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def import_plugins(modules: Sequence[str]) -> None:
-    """As with `python -m`, a module is looked for in the current folder too."""
+    """Import modules or files. As with `python -m`, a module is looked for in the current folder too."""
     for module in modules:
         folder = (Path(module).parent if module.endswith(".py") else Path()).resolve()
         if str(folder) not in sys.path:
@@ -186,7 +194,7 @@ def import_plugins(modules: Sequence[str]) -> None:
 
 
 def _import_file(path: Path) -> None:
-    """Under its own name, unless another module has that."""
+    """Import a file under its own name, unless another module has that."""
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)

@@ -1,14 +1,15 @@
 """The files behind the argument MODEL: a model with its external data, or an engine, on disk or on the hub."""
 
 import posixpath
-import warnings
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from planish.cli.terminal import is_verbose, log
 from planish.errors import ModelError, PlanishError
+from planish.frontends import models
+from planish.frontends.models import Declared
 from planish.serialization.engine_file import EngineFile
 
 # No protobuf message of ONNX begins as a zip does.
@@ -41,32 +42,21 @@ def is_pytorch(path: Path) -> bool:
     return path.suffix.lower() == ".pt2"
 
 
-def declared_shapes(path: Path) -> dict[str, Sequence[int | str | None] | None]:
-    """Of the inputs of a model or an engine, without a build. None stands for a size or a rank that is not stated."""
-    if is_engine(path):
-        return {
-            port.name: None if port.dims is None else port.shape for port in EngineFile.open(path).interface().inputs
-        }
-    if is_pytorch(path):
-        from planish.frontends.models import import_model
-
-        with warnings.catch_warnings(action="ignore"):  # the build repeats them
-            return {each.name: each.shape for each in import_model(path, None, None, None, True)[0].interface.inputs}
-    from planish.frontends.onnx.declarations import declared
-    from planish.frontends.onnx.reading import ModelFile
-    from planish.frontends.onnx.scope import inputs_of
-
-    return {value.name: declared(value.type).shape for value in inputs_of(ModelFile(path).model.graph)}
+def declared_shapes(path: Path) -> Declared:
+    """Read the shapes of the inputs of a model or an engine, without a build."""
+    if not is_engine(path):
+        return models.declared_shapes(path)
+    return {port.name: None if port.dims is None else port.shape for port in EngineFile.open(path).interface().inputs}
 
 
 def files_behind(model: Path, others: Iterable[Path]) -> Iterator[Path]:
-    """All that a command reads. The model is opened only if its data is asked for."""
+    """List all that a command reads. The model is opened only if its data is asked for."""
     yield from (model, *others)
     yield from (model.parent / name for name in _external_files(model))
 
 
 def _external_files(path: Path) -> list[str]:
-    """Relative to the model's folder. Those outside it are left for the importer to refuse."""
+    """List a model's files of data, relative to its folder. Those outside it are left for the importer to refuse."""
     if not path.is_file() or is_engine(path) or zipfile.is_zipfile(path):
         return []
     # Running an engine must not import onnx.

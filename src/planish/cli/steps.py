@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from planish.cli.ports import dtype_name
 from planish.cli.terminal import say, say_table
 from planish.cli.wording import duration, some_of
+from planish.interface.text import dtype_name
 from planish.ir.program import Step
 from planish.runtime.profile import StepProfile
 

@@ -2,14 +2,18 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeAlias
 
 from planish.errors import InputError, UnsupportedError
-from planish.frontends.input_shapes import DimsOption, ShapesOption
+from planish.frontends.input_shapes import DimsOption, ShapesOption, Size
 from planish.interface.calls import feeds_of
 from planish.ir.graph import Graph
+
+# By input. None stands for a size or a rank that is not stated.
+Declared: TypeAlias = Mapping[str, Sequence[Size] | None]
 
 
 def import_model(
@@ -28,6 +32,18 @@ def import_model(
 
         graph = import_onnx(model, shapes, dims)
     return graph, feeds_of(graph.interface, samples or ())
+
+
+def declared_shapes(model: Any) -> Declared:
+    """Read the shapes that a model's file states for its inputs."""
+    if is_pytorch(model):
+        with warnings.catch_warnings(action="ignore"):  # a build repeats them
+            return {port.name: port.shape for port in import_model(model, None, None, None, True)[0].interface.inputs}
+    from planish.frontends.onnx.declarations import declared
+    from planish.frontends.onnx.reading import ModelFile
+    from planish.frontends.onnx.scope import inputs_of
+
+    return {value.name: declared(value.type).shape for value in inputs_of(ModelFile(model).model.graph)}
 
 
 def is_pytorch(model: Any) -> bool:

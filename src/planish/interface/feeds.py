@@ -9,6 +9,7 @@ import numpy as np
 
 from planish.errors import InputError, PlanishError
 from planish.interface.lists import expect_even, is_plain, plain_array
+from planish.interface.text import port_text
 from planish.ir import dims
 from planish.ir.dims import Symbol
 from planish.ir.interface import Port
@@ -31,14 +32,8 @@ def check_names(ports: Sequence[Port], feed: Mapping[str, Any], also: Collection
 
 
 def _listed(ports: Sequence[Port]) -> str:
-    return f"The inputs are: {', '.join(f'{port.name!r} {described(port)}' for port in ports) or 'none'}."
-
-
-def described(port: Port) -> str:
-    """Say what a port takes, in Python's terms."""
-    words = ["optional"] if port.optional else []
-    words += ["list of"] if port.kind == "sequence" else []
-    return " ".join([*words, f"{port.dtype.name}[{', '.join(map(str, port.shape))}]"])
+    listed = (f"{port.name!r} {port_text(port, 'list')}" for port in ports)
+    return f"The inputs are: {', '.join(listed) or 'none'}."
 
 
 @contextmanager

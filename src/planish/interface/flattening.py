@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from planish.errors import InputError
-from planish.interface.feeds import Accept, as_array, check_names, described, memory_for
+from planish.interface.feeds import Accept, as_array, check_names, memory_for
+from planish.interface.text import port_text
 from planish.ir.interface import MOST_AXES, ROW_HEAD, ROW_WIDTH, Interface, Port, table_row
 from planish.ir.types import I64, Array
 
@@ -71,7 +72,7 @@ def _piece(port: Port, name: str, given: Any) -> Array:
         array.ndim != len(wanted) or any(isinstance(a, int) and a != b for a, b in zip(wanted, array.shape))
     ):
         raise InputError(
-            f"input {name!r} has shape {array.shape}, but this engine takes {described(port)}.",
+            f"input {name!r} has shape {array.shape}, but this engine takes {port_text(port, 'list')}.",
             hint="If the model allows other sizes, rebuild with names for those axes in shapes=.",
         )
     return array

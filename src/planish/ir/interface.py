@@ -31,7 +31,7 @@ from planish.ir.caching import cached_property
 from planish.ir.dims import Dim, Symbol
 from planish.ir.payload import Payload
 from planish.ir.pytree import Container, Leaf, Signature
-from planish.ir.types import Array, DType, TensorType
+from planish.ir.types import STRING, Array, DType, TensorType
 
 ROW_HEAD, ROW_WIDTH = 3, 16
 MOST_AXES = ROW_WIDTH - ROW_HEAD
@@ -83,6 +83,10 @@ class Port:
     def is_tensor(self) -> bool:
         """Whether it is just one of the graph's tensors."""
         return self.kind == "tensor" and not self.optional and not self.table
+
+    @property
+    def is_numeric_tensor(self) -> bool:
+        return self.kind == "tensor" and not self.optional and self.dtype != STRING
 
     @property
     def all_tensors(self) -> list[str]:

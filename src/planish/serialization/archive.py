@@ -1,11 +1,12 @@
 """An uncompressed zip, whose members any number of threads and forked processes may read at once."""
 
+import io
 import os
 import struct
 import weakref
 import zipfile
 import zlib
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -16,10 +17,10 @@ _HEADER = struct.Struct("<26xHH")
 
 
 class Archive:
-    """Damage raises ValueError or BadZipFile. No member is larger than the file, whatever the zip says of it."""
+    """Reads a zip. Damage raises ValueError or BadZipFile, and no member can claim to be larger than the file."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        """It closes the stream in the end. A stream without a descriptor is kept as bytes."""
+        """Take over a stream, and close it in the end. One without a descriptor is kept as bytes."""
         weakref.finalize(self, stream.close)
         with zipfile.ZipFile(stream) as directory:
             self._members = {member.filename: member for member in directory.infolist()}
@@ -49,7 +50,7 @@ class Archive:
         return contents
 
     def _bytes(self, start: int, count: int) -> Array:
-        """A file's position is never used, since a fork shares it."""
+        """Read without using the file's position, which a fork shares."""
         if isinstance(self._source, bytes):
             return np.frombuffer(self._source, U8, count, start).copy()
         result, done = np.empty(count, U8), 0
@@ -60,6 +61,17 @@ class Archive:
         return result
 
 
+class ByteCounter(io.BytesIO):
+    """A stream that keeps only its length."""
+
+    size = 0
+
+    def write(self, data: Any, /) -> int:
+        count = memoryview(data).nbytes
+        self.size = max(self.size, self.seek(count, os.SEEK_CUR))
+        return count
+
+
 def new_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
-    """Without a date, so that equal contents make equal files."""
+    """Open a member without a date, so that equal contents make equal files."""
     return archive.open(zipfile.ZipInfo(name), "w", force_zip64=True)

@@ -26,7 +26,7 @@ from planish.ir.types import U8, Array, DType
 from planish.ir.verify import verify
 from planish.options import BuildOptions
 from planish.runtime.executable import Executable
-from planish.serialization.archive import Archive, new_member
+from planish.serialization.archive import Archive, ByteCounter, new_member
 from planish.serialization.atomic import replacing
 from planish.serialization.codec import STATE, Decoder
 from planish.serialization.migrations import FORMAT, migrated
@@ -138,6 +138,11 @@ class EngineFile:
             for name, member in {**self.members, **tensors}.items():
                 with new_member(archive, name) as written:
                     written.write(member().data)
+
+    def size(self) -> int:
+        """Count the bytes that a save writes."""
+        self.write(counter := ByteCounter())
+        return counter.size
 
     def save(self, path: str | os.PathLike[str], state: Sequence[Array] = ()) -> None:
         name = _quoted(path)

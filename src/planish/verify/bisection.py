@@ -5,24 +5,17 @@ value and no further: everything before that value is fused and rewritten as it 
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from functools import cache
 
 from planish.numerics import Difference
 
 
-@dataclass(frozen=True)
-class Divergence:
-    nodes: tuple[str, ...]  # several, where the model's own have been merged
-    operator: str
-    verdict: Difference
-
-
 def first_divergence(
     needs: Sequence[Collection[int]], variable: Collection[int], wrong: int, trial: Callable[[int], Difference | None]
 ) -> tuple[int, Difference | None]:
-    """Nodes are numbered in order, and `needs` has those that each reads. The result of `wrong` is known to be wrong.
+    """Find such a node among those that `wrong`, whose result is known to be wrong, depends on.
 
+    Nodes are numbered in order, and `needs` has those that each reads.
     Only `variable` nodes are worth halving on. A trial gives None if it cannot be made.
     """
     trial, cones = cache(trial), _cones(needs)
@@ -46,7 +39,7 @@ def first_divergence(
 
 
 def _cones(needs: Sequence[Collection[int]]) -> list[int]:
-    """Each node with all that it depends on, as a set of bits."""
+    """List each node with all that it depends on, as a set of bits."""
     cones: list[int] = []
     for node, operands in enumerate(needs):
         cones.append(1 << node)
@@ -56,7 +49,7 @@ def _cones(needs: Sequence[Collection[int]]) -> list[int]:
 
 
 def _halving(suspects: int, cones: Sequence[int]) -> int:
-    """The suspect whose trial settles most, however it ends."""
+    """Choose the suspect whose trial settles most, however it ends."""
     count = suspects.bit_count()
     nodes = (node for node in range(suspects.bit_length()) if suspects >> node & 1)
     return min(nodes, key=lambda node: abs(2 * (cones[node] & suspects).bit_count() - count - 1))

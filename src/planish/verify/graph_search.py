@@ -1,38 +1,29 @@
 """The search for a fault in planish's own graph, for PyTorch's models and for engines that come without a model."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Sequence
 
 from planish import ops, pipeline
-from planish.backends.device import Device
-from planish.cli.arrays import Feed
-from planish.cli.terminal import log
 from planish.codegen import Build, Trial
 from planish.errors import PlanishError
-from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Value
 from planish.ir.rewrite import drop_dead_nodes
 from planish.numerics import Difference, Standard, compare
-from planish.options import BuildOptions
-from planish.verify.bisection import Divergence, first_divergence
+from planish.verify.bisection import first_divergence
 from planish.verify.oracles import reference
+from planish.verify.report import Divergence
+
+_log = logging.getLogger("planish")
 
 
-def search_graph(
-    graph: Graph,
-    feed: Feed,
-    standard: Standard,
-    device: Device,
-    usual_sizes: Mapping[Symbol, int],
-    tune: str,
-    precision: str | None = None,
-) -> Divergence | None:
-    """With a `precision`, the graph is as it was imported, and each part goes through the passes too."""
+def search_graph(build: Build, stage: str, standard: Standard) -> Divergence | None:
+    """Find the node that goes wrong on a build's one feed. Each part goes through the pipeline from `stage` on."""
+    graph, (feed,) = build.graph, build.feeds
 
     def verdicts(values: Sequence[Value]) -> list[Difference]:
         part = drop_dead_nodes(graph.with_outputs(values))
         wanted = reference(part)(feed)
-        build = Build(part, device, BuildOptions(precision=precision or "f32", tune=tune), usual_sizes, [feed])
-        got = Trial(pipeline.run(build, "restrict_plugins" if precision else "tune", stop_after="tune")).run(feed)
+        got = Trial(pipeline.run(build.of(part), stage, stop_after="tune")).run(feed)
         return [compare(got[name], wanted[name], standard) for name in got]
 
     wrong = [y for y, verdict in zip(graph.outputs, verdicts(graph.outputs)) if verdict.differs and y.node]
@@ -51,7 +42,7 @@ def _bisect(graph: Graph, wrong: Value, verdicts: Callable[[Sequence[Value]], li
     ]
 
     def trial(number: int) -> Difference | None:
-        log.info("Trying the graph up to %s", ", ".join(map(repr, graph.nodes[number].sources)))
+        _log.info("Trying the graph up to %s", ", ".join(map(repr, graph.nodes[number].sources)))
         try:
             return max(verdicts(graph.nodes[number].outputs))
         except PlanishError:

@@ -1,29 +1,30 @@
 """The search for a fault in an ONNX model, by building parts of the file just as the whole was built."""
 
+import logging
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TypeProto
 
 from planish import compiler
-from planish.cli.arrays import Feed
-from planish.cli.building import without
-from planish.cli.onnx_files import OnnxFile, declare_outputs, reads, tensor_type
-from planish.cli.padding import zeroed
-from planish.cli.ports import is_numeric_tensor
-from planish.cli.terminal import log
 from planish.errors import PlanishError
 from planish.frontends.onnx import import_onnx
+from planish.frontends.onnx.reading import ModelSource
 from planish.ir.interface import Port
 from planish.ir.types import Array
 from planish.numerics import Difference, Standard, compare
-from planish.verify.bisection import Divergence, first_divergence
-from planish.verify.oracles import Oracle
+from planish.options import without
+from planish.verify.bisection import first_divergence
+from planish.verify.onnx_files import OnnxFile, declare_outputs, reads, tensor_type
+from planish.verify.padding import zeroed
+from planish.verify.report import Divergence, Feed, Reproduction
+from planish.verify.rivals import Run
+
+_log = logging.getLogger("planish")
 
 # The values around so many nodes are computed in one run of the oracle, and so many nodes are left out on trial.
 _NEIGHBOURS = 32
@@ -36,20 +37,21 @@ class Case:
 
 
 class OnnxSearch:
+    """Searches a model with the engine's own `inputs`, which have the shapes that it was built for."""
+
     def __init__(
         self,
-        path: Path,
+        model: ModelSource,
         inputs: Sequence[Port],
         feed: Feed,
         options: Mapping[str, Any],
-        oracle: Callable[[ModelProto], Oracle],
+        oracle: Callable[[ModelProto], Run],
         standard: Standard,
     ) -> None:
-        """`inputs` are the engine's, and so have the shapes that it was built for."""
-        self._file = file = OnnxFile(path)
+        self._file = file = OnnxFile(model)
         self._feed, self._oracle, self._standard = feed, oracle, standard
-        self._types = file.inputs | {x.name: tensor_type(x.dtype, x.shape) for x in inputs if is_numeric_tensor(x)}
-        self.options = without(options, "shapes", "samples")  # those that the fault needs, once it is found
+        self._types = file.inputs | {x.name: tensor_type(x.dtype, x.shape) for x in inputs if x.is_numeric_tensor}
+        self._options = dict(options)  # those that the fault needs, once it is found
         self._needs = [{file.makers[name] for name in reads(node) if name in file.makers} for node in file.nodes]
         # The nodes whose results depend on the inputs at all, and those that depend on more than their shapes.
         self._variable: set[int] = set()
@@ -65,7 +67,7 @@ class OnnxSearch:
         self._beside: list[str] = []  # further outputs without which the fault hides
 
     def find(self, output: str, outputs: Sequence[str]) -> Divergence | None:
-        """None if no fresh build gets that output wrong."""
+        """Find the node behind a wrong output, unless no fresh build gets it wrong."""
         if output not in self._file.makers or not self._reproduce(output, [name for name in outputs if name != output]):
             return None
         used = {output, *outputs, *(name for node in self._file.nodes for name in reads(node))}
@@ -74,7 +76,7 @@ class OnnxSearch:
             return [name for name in self._file.nodes[number].output if name in used]
 
         def trial(number: int) -> Difference | None:
-            log.info("Trying the model up to %r", self._file.nodes[number].name)
+            _log.info("Trying the model up to %r", self._file.nodes[number].name)
             return self._verdict(self._up_to(results_of(number)), results_of(number))
 
         number, verdict = first_divergence(self._needs, self._variable, self._file.makers[output], trial)
@@ -85,8 +87,8 @@ class OnnxSearch:
         node = self._file.nodes[number]
         return Divergence((node.name,), node.op_type, verdict) if verdict else None
 
-    def smallest(self) -> Case:
-        """After `find`. Nodes are left out, and their right results are fed instead, while the fault still shows."""
+    def smallest(self) -> Reproduction:
+        """Leave nodes out, and feed their right results instead, while the fault that `find` has found still shows."""
         order = self._ancestors([*self._wrong, *self._beside])
         self._learn(name for number in order[:_NEIGHBOURS] for name in reads(self._file.nodes[number]))
         roots = {self._file.makers[name] for name in [*self._wrong, *self._beside] if name in self._file.makers}
@@ -100,11 +102,11 @@ class OnnxSearch:
                         kept, best = found
                 break
         declare_outputs(best.model, self._oracle(best.model)(best.feed))
-        return best
+        return Reproduction(best.model, best.feed, self._options_for(best))
 
-    def options_for(self, case: Case) -> dict[str, Any]:
-        """Without the patterns and the names of sizes that mean nothing in this part."""
-        graph, options = case.model.graph, dict(self.options)
+    def _options_for(self, case: Case) -> dict[str, Any]:
+        """List the keywords for a part, without the patterns and the names of sizes that mean nothing in it."""
+        graph, options = case.model.graph, dict(self._options)
         names = {dim.dim_param for value in graph.input for dim in value.type.tensor_type.shape.dim}
         options["dims"] = {name: sizes for name, sizes in options.get("dims", {}).items() if name in names}
         options["keep_f32"] = [
@@ -112,32 +114,32 @@ class OnnxSearch:
             for pattern in options.get("keep_f32", ())
             if any(node.name == pattern or fnmatchcase(node.name, pattern) for node in graph.node)
         ]
-        return options
+        return {name: value for name, value in options.items() if value not in (None, [], {})}
 
     def _reproduce(self, output: str, others: list[str]) -> bool:
-        """Also drops the outputs and the options that the fault can do without."""
-        log.info("Building the model again")
+        """Tell whether a fresh build shows the fault, and drop the outputs and options that it can do without."""
+        _log.info("Building the model again")
 
         def shows(beside: list[str], options: dict[str, Any]) -> bool:
-            before = self._beside, self.options
-            self._beside, self.options = beside, options
+            before = self._beside, self._options
+            self._beside, self._options = beside, options
             if not (differs := self._differs(self._up_to([output]), [output])):
-                self._beside, self.options = before
+                self._beside, self._options = before
             return differs
 
-        untuned = self.options | {"tune": "off"}
-        tunings = [untuned, *[self.options] * (untuned != self.options)]
+        untuned = self._options | {"tune": "off"}
+        tunings = [untuned, *[self._options] * (untuned != self._options)]
         if not any(shows(beside, options) for options in tunings for beside in [[], *[others] * bool(others)]):
             return False
         for name in self._beside[:_NEIGHBOURS] if len(self._beside) > 1 else ():
-            shows([other for other in self._beside if other != name], self.options)
+            shows([other for other in self._beside if other != name], self._options)
         for group in ("ragged",), ("precision", "keep_f32", "tolerance"):
-            if group[0] in self.options:
-                shows(self._beside, without(self.options, *group))
+            if group[0] in self._options:
+                shows(self._beside, without(self._options, *group))
         return True
 
     def _ancestors(self, names: Iterable[str], within: Collection[int] | None = None) -> list[int]:
-        """The nodes that make these values, and all that they depend on, the nearest first."""
+        """List the nodes that make these values, and all that they depend on, the nearest first."""
         found = list(dict.fromkeys(self._file.makers[name] for name in names if name in self._file.makers))
         seen = set(found)
         for number in found:
@@ -155,7 +157,7 @@ class OnnxSearch:
             self._values |= self._oracle(self._up_to(new).model)(self._feed)
 
     def _showing(self, numbers: set[int], fixed: bool) -> tuple[set[int], Case] | None:
-        """A case of about those nodes, if it shows the fault. Unless they are `fixed`, its sizes may vary."""
+        """Make a case of about those nodes, if it shows the fault. Unless they are `fixed`, its sizes may vary."""
         outputs, makers = list(dict.fromkeys([*self._wrong, *self._beside])), self._file.makers
         while True:
             kept = set(self._ancestors(outputs, numbers))
@@ -168,9 +170,9 @@ class OnnxSearch:
             if not staying:
                 break
             numbers = numbers | staying
-        log.info("Trying %d of the nodes alone", len(kept))
+        _log.info("Trying %d of the nodes alone", len(kept))
         constants = {name: self._values[name] for name in edge if makers[name] not in self._of_data}
-        given = [name for name in self._types if name in read or name == self.options.get("ragged")]
+        given = [name for name in self._types if name in read or name == self._options.get("ragged")]
         inputs = self._input_types([*given, *(name for name in edge if name not in constants)], fixed)
         case = Case(self._file.cut(kept, inputs, outputs, constants), {name: self._values[name] for name in inputs})
         return (kept, case) if self._differs(case, self._wrong) else None
@@ -193,11 +195,11 @@ class OnnxSearch:
         try:
             with warnings.catch_warnings(action="ignore"):  # they are about a model that the user has never seen
                 wanted = self._oracle(case.model)(case.feed)
-                got = compiler.compile(case.model, samples=[case.feed], **self.options_for(case)).run(case.feed)
+                got = compiler.compile(case.model, samples=[case.feed], **self._options_for(case)).run(case.feed)
         except PlanishError as error:
-            log.info("That cannot be tried: %s", error)
+            _log.info("That cannot be tried: %s", error)
             return None
-        if mask := self.options.get("ragged"):
+        if mask := self._options.get("ragged"):
             # A part need not say which of its results have tokens. Those do that the engine leaves zero at padding.
             cleared = zeroed(got, names, case.feed[mask])
             tokens = [name for name in names if not compare(got[name], cleared[name], Standard(0)).differs]

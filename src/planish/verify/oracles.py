@@ -3,11 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
-from typing import TypeAlias
 
-from planish.cli.arrays import Feed
-from planish.cli.contenders import start_onnxruntime
 from planish.errors import PlanishError, PluginError
 from planish.interface.runnable import Runnable
 from planish.ir.graph import Graph, Node, Value
@@ -16,12 +12,12 @@ from planish.ir.types import Array
 from planish.ops.build import GraphBuilder
 from planish.ops.interpreter import interpret
 from planish.ops.plugins import Plugin
+from planish.verify.report import Feed
+from planish.verify.rivals import Run
 
-Oracle: TypeAlias = Callable[[Feed], Feed]
 
-
-def interpretable(graph: Graph) -> Graph:
-    """With each plugin as its Python function."""
+def _interpretable(graph: Graph) -> Graph:
+    """Replace each plugin by its Python function."""
     if not any(isinstance(node.op, Plugin) for node in graph.walk()):
         return graph
 
@@ -35,9 +31,9 @@ def interpretable(graph: Graph) -> Graph:
     return rebuild(graph, GraphBuilder(), visit)
 
 
-def reference(graph: Graph) -> Oracle:
+def reference(graph: Graph) -> Run:
     """Run a graph in plain NumPy."""
-    plain = interpretable(graph)
+    plain = _interpretable(graph)
 
     def run(arrays: list[Array]) -> list[Array]:
         return list(interpret(plain, dict(zip(plain.input_names, arrays))).values())
@@ -45,12 +41,8 @@ def reference(graph: Graph) -> Oracle:
     return guarded("the reference", lambda: Runnable(plain.interface, run).run)
 
 
-def onnxruntime(model: Path | bytes, threads: int) -> Oracle:
-    """Without its own rewriting of the graph, so that it computes what the file says."""
-    return guarded("onnxruntime", lambda: start_onnxruntime(model, threads, optimizes=False))
-
-
-def guarded(name: str, start: Callable[[], Oracle]) -> Oracle:
+def guarded(name: str, start: Callable[[], Run]) -> Run:
+    """Start an oracle, so that whatever it raises is laid on it by name."""
     with _blaming(name):
         run = start()
 

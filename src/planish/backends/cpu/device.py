@@ -18,7 +18,7 @@ class CpuDevice:
     target: Target
     threads: int
 
-    kind = "cpu"
+    kind = name = "cpu"
 
     @property
     def target_name(self) -> str:

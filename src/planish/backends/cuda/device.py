@@ -20,6 +20,10 @@ class CudaDevice:
         return f"sm_{self.capability}"
 
     @property
+    def name(self) -> str:
+        return f"cuda:{self.machine.device.index or 0}" if self.machine else "cuda"
+
+    @property
     def runs_here(self) -> bool:
         return self.machine is not None
 

@@ -1,26 +1,27 @@
 """`planish bench`: times, alone or beside other runtimes."""
 
+import tempfile
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import filterfalse
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from planish.cli.arrays import Feed, read_feed
-from planish.cli.building import Building
+from planish.cli.building import Building, open_to_examine
 from planish.cli.commands.arguments import Inputs, Json, Model
 from planish.cli.contenders import RIVALS, find_rivals, start_planish, starter
 from planish.cli.models import local_path
-from planish.cli.opening import opened
-from planish.cli.padding import without_padding
-from planish.cli.ports import dtype_name, is_numeric_tensor, refuse, say_port, value_text
+from planish.cli.ports import say_port
 from planish.cli.steps import profile_record, say_profile
 from planish.cli.terminal import log, progress, say, say_json, say_table
 from planish.cli.timing import Runner, Timing, race
 from planish.cli.wording import counted, duration, size_text
+from planish.interface.text import dtype_name, refuse, value_text
 from planish.options import thread_count
+from planish.verify.padding import without_padding
 
 # Rounding does not explain a greater relative error, even in half precision.
 _DISAGREEMENT = 1e-2
@@ -56,20 +57,21 @@ def bench(
         options = building.options(path)
         rivals = find_rivals(against or (), [*map(local_path, rival_models or ()), path])
         given = read_feed(input, path) if input else options.get("samples", [None])[0]
-        with opened(path, options, given) as subject:
-            engine, file, signature = subject.engine, subject.file, subject.engine.interface.signature
-            inputs, outputs = (list(filterfalse(is_numeric_tensor, ports)) for ports in (engine.inputs, engine.outputs))
-            refuse("bench takes only tensors of numbers, and so not", inputs, outputs, "Time this model from Python.")
-            feed = subject.tried_feed(building, given)
-            log.info("Timing the steps" if profile else "Starting the runtimes")
-            steps = engine.profile(feed) if profile else None
-            # The new value of an input that PyTorch changes in place is not among its results.
-            written = {output for _, output in signature.writes}
+        engine = open_to_examine(path, options, given)
+        inputs, outputs = ([x for x in ports if not x.is_numeric_tensor] for ports in (engine.inputs, engine.outputs))
+        refuse("bench takes only tensors of numbers, and so not", inputs, outputs, "Time this model from Python.")
+        feed, signature = building.input_maker(engine, path).tried(given), engine.interface.signature
+        log.info("Timing the steps" if profile else "Starting the runtimes")
+        steps = engine.profile(feed) if profile else None
+        with tempfile.TemporaryDirectory(prefix="planish-") as folder:
+            engine.save(file := Path(folder, "engine"))  # for the process that is timed
             starters: dict[str, Callable[[], Runner]] = {
                 "planish": partial(start_planish, file, threads, building.plugin or (), building.device)
             }
             starters |= {name: starter(name, theirs, threads, feed, signature) for name, theirs in rivals.items()}
             timings = race(starters, [feed], rounds, RIVALS)
+    # The new value of an input that PyTorch changes in place is not among its results.
+    written = {output for _, output in signature.writes}
     for timing in timings.values():
         results = {name: array for name, array in timing.outputs[0].items() if name not in written}
         timing.outputs = [without_padding(results, engine.interface, feed)]
@@ -106,13 +108,13 @@ def _record(timing: Timing, ours: Timing) -> dict[str, Any]:
 def _report(feed: Feed, runtimes: Mapping[str, Mapping[str, Any]]) -> None:
     for name, array in feed.items():
         say_port("input", name, value_text(array))
-    has_rivals, records = len(runtimes) > 1, runtimes.values()
-    rows = [["", "time", *["ratio", "error"] * has_rivals]]
+    records = runtimes.values()
+    rows = [["", "time", "ratio", "error"]]
     for name, record in runtimes.items():
         compared = [f"{record['ratio']:.2f}", f"{record['error']:.1e}" if "error" in record else ""]
-        rows.append([name, duration(record["seconds"]), *compared * has_rivals])
+        rows.append([name, duration(record["seconds"]), *compared])
     say("")
-    say_table(rows)
+    say_table(rows if len(runtimes) > 1 else [row[:2] for row in rows])
     say("")
     say_table(
         [

@@ -2,22 +2,24 @@
 
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from planish.cli.arrays import Feed, files_of, read_feed
-from planish.cli.building import Building, expect_built, without
+from planish.cli.building import Building, expect_built, open_to_examine
 from planish.cli.commands.arguments import Inputs, Json, Model
 from planish.cli.destinations import Destination
 from planish.cli.inspecting.report import Description, Report, Survey
 from planish.cli.inspecting.summary import record, say_report
 from planish.cli.models import files_behind, is_engine, is_pytorch, local_path
-from planish.cli.opening import Opened, opened
 from planish.cli.terminal import log, progress, say, say_json
+from planish.engine import Engine
 from planish.errors import InputError, PlanishError, PluginError, UnsupportedError
+from planish.options import without
+from planish.serialization.engine_file import EngineFile
 
 
 def inspect(
@@ -75,11 +77,11 @@ def _engine(path: Path, building: Building, options: Mapping[str, Any], feed: Fe
     target = options.get("target")
     allowed = ["threads", "device", "shapes", "dims", "samples", *(["target"] if isinstance(target, str) else [])]
     expect_built(path, options, *allowed)
-    engine = describe(path, building, target, feed)
-    if timed and engine.runs_here:
-        with opened(path, without(options, "target", "shapes", "dims"), feed) as subject:
-            _time(engine, subject, building, feed)
-    return engine
+    description = describe(EngineFile.open(path), path.stat().st_size, building, target, feed)
+    if timed and description.runs_here:
+        engine = open_to_examine(path, without(options, "target", "shapes", "dims"), feed)
+        _time(description, engine, path, building, feed)
+    return description
 
 
 def _model(
@@ -88,29 +90,28 @@ def _model(
     from planish.cli.inspecting.describing import describe
     from planish.cli.inspecting.survey import survey
 
-    with ExitStack() as stack:
-        try:
-            subject = stack.enter_context(opened(path, options, feed))
-        except (UnsupportedError, PluginError):
-            log.info("Looking at every node")
-            # PyTorch runs what has no converter, and where that is forbidden, the error lists it all.
-            found = None if is_pytorch(path) else survey(path, options.get("shapes"), options.get("dims"))
-            if not found or not found.refusals:
-                raise
-            return found
-        engine = describe(subject.file, building, None, feed)
-        if timed and engine.runs_here:
-            _time(engine, subject, building, feed)
-        return engine
-
-
-def _time(engine: Description, subject: Opened, building: Building, given: Feed | None) -> None:
     try:
-        feed = subject.tried_feed(building, given)
+        engine = open_to_examine(path, options, feed)
+    except (UnsupportedError, PluginError):
+        log.info("Looking at every node")
+        # PyTorch runs what has no converter, and where that is forbidden, the error lists it all.
+        found = None if is_pytorch(path) else survey(path, options.get("shapes"), options.get("dims"))
+        if not found or not found.refusals:
+            raise
+        return found
+    description = describe(engine.file, engine.file.size(), building, None, feed)
+    if timed and description.runs_here:
+        _time(description, engine, path, building, feed)
+    return description
+
+
+def _time(description: Description, engine: Engine, path: Path, building: Building, given: Feed | None) -> None:
+    try:
+        feed = building.input_maker(engine, path).tried(given)
     except InputError as error:
         if given is not None:
             raise
         warnings.warn(f"the steps are not timed: {error}", stacklevel=1)
     else:
         log.info("Timing the steps")
-        engine.profile = subject.engine.profile(feed)
+        description.profile = engine.profile(feed)

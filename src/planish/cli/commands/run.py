@@ -9,9 +9,10 @@ from planish.cli.building import Building, open_engine
 from planish.cli.commands.arguments import INPUT_HELP, Model
 from planish.cli.destinations import Destination
 from planish.cli.models import files_behind, local_path
-from planish.cli.ports import refuse, say_port, value_text
+from planish.cli.ports import say_port
 from planish.cli.terminal import log, progress, say
 from planish.errors import PlanishError
+from planish.interface.text import refuse, value_text
 from planish.ir.types import STRING
 
 # Whoever names such a file expects something else than a zip in it.

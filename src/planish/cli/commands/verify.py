@@ -1,30 +1,29 @@
 """`planish verify`: whether an engine is right, and if not, where it goes wrong."""
 
-import dataclasses
 import math
 import shlex
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from planish.cli.arrays import files_of, read_feed, write_feed
-from planish.cli.building import Building, without
+from planish.cli.building import Building, open_to_examine
 from planish.cli.commands.arguments import Inputs, Json, Model
+from planish.cli.contenders import find_rivals
 from planish.cli.destinations import Destination
 from planish.cli.models import files_behind, is_engine, is_pytorch, local_path
-from planish.cli.opening import opened
-from planish.cli.ports import say_port, value_text
+from planish.cli.ports import say_port
 from planish.cli.terminal import progress, say, say_json, say_table
 from planish.cli.wording import counted, some_of
 from planish.errors import PlanishError
+from planish.interface.text import value_text
 from planish.ir.types import STRING
-
-if TYPE_CHECKING:
-    from planish.verify.comparison import Comparison, Outcome
+from planish.options import without
+from planish.verify import Report, check
 
 # Errors end with 1, and a wrong use of flags with 2.
 _MISMATCH = 3
@@ -52,8 +51,6 @@ def verify(
     The exit status is 0 for a match, 3 for a mismatch, and 1 if there could be no comparison. --tolerance is the
     relative L2 error that each output may have: by default 1e-4, or 1e-2 with float16, or 5e-2 with bfloat16 or int8.
     """
-    from planish.verify.comparison import Comparison  # the other commands must not pay for it
-
     with progress():
         path = local_path(model)
         options = building.options(path)
@@ -73,78 +70,75 @@ def verify(
                 raise PlanishError(f"{str(output)!r} is the name that its inputs would get.", "End it in .onnx.")
             for file in output, output.with_suffix(".npz"), output.with_suffix(".json"):
                 Destination(str(file)).check(files_behind(origin, [path, *files_of(input, building.samples)]))
+        if against in ("onnxruntime", "torch"):
+            find_rivals([against], [origin])
         feeds = [read_feed(input, path)] if input else options.get("samples", [])
-        with opened(path, options, feeds[0] if feeds else None) as subject:
-            comparison = Comparison(subject, origin, against, building, options, is_engine(path))
-            outcomes = comparison.outcomes(feeds)
-    worst = max(outcomes, key=lambda outcome: max(outcome.verdicts.values()))
-    matches = not any(verdict.differs for verdict in worst.verdicts.values())
+        engine = open_to_examine(path, options, feeds[0] if feeds else None)
+        given, (shapes, dims) = None if is_engine(origin) else origin, building.sizes()
+        settings: dict[str, Any] = {"tolerance": building.tolerance, "timing_cache": building.timing_cache}
+        report = check(engine, given, feeds, against=against, shapes=shapes, dims=dims, **settings)
     if not json:
-        _say_outcomes(comparison, outcomes, worst)
-    report = _record(comparison, outcomes, matches)
-    if not matches:
+        _say_outcomes(report, has_model=given is not None)
+    record = _record(report)
+    if not report.match:
         with progress():
-            report |= _investigate(comparison, worst, output, building)
+            record |= _findings(report, is_engine(path), output, building)
     if json:
-        say_json(report)
-    elif not matches:
-        _say_findings(report)
-    raise typer.Exit(0 if matches else _MISMATCH)
+        say_json(record)
+    elif not report.match:
+        _say_findings(record)
+    raise typer.Exit(0 if report.match else _MISMATCH)
 
 
-def _record(comparison: "Comparison", outcomes: Sequence["Outcome"], matches: bool) -> dict[str, Any]:
+def _record(report: Report) -> dict[str, Any]:
     outputs = []
-    for name in outcomes[0].verdicts:
-        number = max(range(len(outcomes)), key=lambda number: outcomes[number].verdicts[name])
-        verdict = outcomes[number].verdicts[name]
-        outputs.append(
-            {
-                "name": name,
-                "match": not verdict.differs,
-                "error": verdict.error,
-                "detail": verdict.detail,
-                "feed": number,
-            }
-        )
+    for name, worst in report.outputs.items():
+        feed = [outcome.differences[name] for outcome in report.outcomes].index(worst)
+        verdict = {"match": not worst.differs, "error": worst.error, "detail": worst.detail}
+        outputs.append({"name": name, **verdict, "feed": feed})
     return {
-        "match": matches,
-        "against": comparison.against,
-        "tolerance": comparison.standard.tolerance,
-        "feeds": len(outcomes),
+        "match": report.match,
+        "against": report.against,
+        "tolerance": report.tolerance,
+        "feeds": len(report.outcomes),
         "outputs": outputs,
         **dict.fromkeys(["divergence", "note", "reproduction"]),
     }
 
 
-def _investigate(comparison: "Comparison", worst: "Outcome", output: Path | None, building: Building) -> dict[str, Any]:
-    divergence, search = comparison.investigate(worst)
-    if divergence is None:
-        return {"note": comparison.unexplained()}
-    verdict = without(dataclasses.asdict(divergence.verdict), "differs")
-    found: dict[str, Any] = {"divergence": {"nodes": divergence.nodes, "operator": divergence.operator, **verdict}}
-    if output and not search:
+def _findings(report: Report, was_saved: bool, output: Path | None, building: Building) -> dict[str, Any]:
+    if (found := report.find_divergence()) is None:
+        return {"note": _why_no_node(report.against, was_saved)}
+    error, detail = found.difference.error, found.difference.detail
+    divergence = {"nodes": found.nodes, "operator": found.operator, "error": error, "detail": detail}
+    return {"divergence": divergence, "reproduction": output and _write_reproduction(report, output, building)}
+
+
+def _why_no_node(against: str, was_saved: bool) -> str:
+    if was_saved:
+        return "No fresh build shows this. The engine may come from another model or other options; build it again."
+    if against != "reference":
+        return f"No node differs from the reference, so planish and {against} read the model differently."
+    return "No part of the model shows this alone, so no node can be named."
+
+
+def _write_reproduction(report: Report, output: Path, building: Building) -> dict[str, Any] | None:
+    if (case := report.reproduce()) is None:
         warnings.warn("no fresh build of the model shows the fault, so no part of it is written.", stacklevel=1)
-    elif output and search:
-        case = search.smallest()
-        is_plain = all(getattr(x, "dtype", STRING) != STRING for x in case.feed.values())
-        inputs = output.with_suffix(".npz" if is_plain else ".json")
-        with Destination(str(output)).writing() as stream:
-            stream.write(case.model.SerializeToString())
-        write_feed(Destination(str(inputs)), case.feed, not is_plain, "input")
-        options = search.options_for(case) | {"tolerance": comparison.standard.tolerance, "plugin": building.plugin}
-        words = ["planish", "verify", str(output), "-i", str(inputs), "--against", comparison.against, *_flags(options)]
-        nodes = [node.name for node in case.model.graph.node]
-        found["reproduction"] = {
-            "model": str(output),
-            "input": str(inputs),
-            "nodes": nodes,
-            "command": shlex.join(words),
-        }
-    return found
+        return None
+    is_plain = all(getattr(x, "dtype", STRING) != STRING for x in case.feed.values())
+    inputs = output.with_suffix(".npz" if is_plain else ".json")
+    with Destination(str(output)).writing() as stream:
+        stream.write(case.model.SerializeToString())
+    write_feed(Destination(str(inputs)), case.feed, not is_plain, "input")
+    flags = _flags(case.options | {"tolerance": report.tolerance, "plugin": building.plugin})
+    words = ["planish", "verify", str(output), "-i", str(inputs), "--against", report.against, *flags]
+    nodes = [node.name for node in case.model.graph.node]
+    return {"model": str(output), "input": str(inputs), "nodes": nodes, "command": shlex.join(words)}
 
 
 def _flags(options: Mapping[str, Any]) -> list[str]:
-    ranges = [f"'{name}':{':'.join(map(str, sizes))}" for name, sizes in options["dims"].items()]
+    ranges = [f"'{name}':{':'.join(map(str, sizes))}" for name, sizes in options.get("dims", {}).items()]
     return [
         word
         for name, given in (without(options, "fallback") | {"dims": ranges}).items()
@@ -153,22 +147,24 @@ def _flags(options: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _say_outcomes(comparison: "Comparison", outcomes: Sequence["Outcome"], worst: "Outcome") -> None:
-    which = f", of which number {outcomes.index(worst) + 1} is the worst" * (len(outcomes) > 1)
-    say(f"Compared with {comparison.oracle_text} on {counted(len(outcomes), 'feed')}{which}")
+def _say_outcomes(report: Report, has_model: bool) -> None:
+    worst, count = report.worst, len(report.outcomes)
+    reference = "the reference" if has_model else "the reference on the engine's own graph"
+    which = f", of which number {report.outcomes.index(worst) + 1} is the worst" if count > 1 else ""
+    oracle = reference if report.against == "reference" else report.against
+    say(f"Compared with {oracle} on {counted(count, 'feed')}{which}")
     for name, value in worst.feed.items():
         say_port("input", name, value_text(value))
     rows = [
-        [name, worst.types[name], f"{verdict.error:.1e}", f"differs: {verdict.detail}" if verdict.differs else "ok"]
-        for name, verdict in worst.verdicts.items()
+        [name, worst.types[name], f"{each.error:.1e}", f"differs: {each.detail}" if each.differs else "ok"]
+        for name, each in worst.differences.items()
     ]
     say("")
     say_table([["output", "type", "error", ""], *rows], left=(0, 1, 3))
     say("")
-    wrong, tolerance = sum(verdict.differs for verdict in worst.verdicts.values()), comparison.standard.tolerance
-    say(
-        f"{f'Mismatch in {wrong} of ' if wrong else 'Match in '}{counted(len(rows), 'output')}, tolerance {tolerance:g}"
-    )
+    wrong = sum(each.differs for each in worst.differences.values())
+    verdict = f"Mismatch in {wrong} of" if wrong else "Match in"
+    say(f"{verdict} {counted(len(rows), 'output')}, tolerance {report.tolerance:g}")
 
 
 def _say_findings(report: Mapping[str, Any]) -> None:

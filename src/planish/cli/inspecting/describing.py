@@ -1,14 +1,12 @@
 """Reading an engine file without running or rebuilding any of it."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from planish.backends.choosing import device_for_stored
 from planish.cli.arrays import Feed
 from planish.cli.building import Building
 from planish.cli.inspecting import flow
 from planish.cli.inspecting.report import Description
-from planish.cli.made_inputs import made_sizes
 from planish.errors import EngineFileError, PlanishError, UnsupportedError
 from planish.interface.feeds import bind_sizes
 from planish.interface.flattening import flatten
@@ -18,11 +16,11 @@ from planish.ir.interface import WANTS_PACKED
 from planish.ir.program import ReadSizes
 from planish.runtime.executable import Executable
 from planish.serialization.engine_file import EngineFile, release
+from planish.verify.made_inputs import made_sizes
 
 
-def describe(path: Path, building: Building, target: str | None, feed: Feed | None) -> Description:
-    """Describe one target's code: by default the one that would run here, or else the first."""
-    file = EngineFile.open(path)
+def describe(file: EngineFile, size: int, building: Building, target: str | None, feed: Feed | None) -> Description:
+    """Describe a file of so many bytes, for one target: by default the one that would run here, or else the first."""
     try:
         usable = device_for_stored(file.targets, building.device, 1)[1]
     except UnsupportedError:  # it is for a GPU, and there is none
@@ -36,7 +34,7 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
     except EngineFileError:
         if file.release == release() and target not in file.unbuilt:
             raise
-        return _from_graph(file, target, path)
+        return _from_graph(file, target, size)
     interface, types = executable.interface, dict(executable.inputs)
     if feed:
         sizes = bind_sizes(executable.inputs, [array.shape for array in flatten(interface, feed)])
@@ -53,7 +51,7 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
         is_current=file.release == release(),
         accuracy=dict(executable.accuracy),
         mask=interface.mask.name if interface.mask else None,
-        file_bytes=path.stat().st_size,
+        file_bytes=size,
         steps=program.steps,
         code_bytes=executable.code.size,
         weight_bytes=sum(weight.packing.packed_bytes for weight in executable.weights),
@@ -64,7 +62,7 @@ def describe(path: Path, building: Building, target: str | None, feed: Feed | No
     )
 
 
-def _from_graph(file: EngineFile, target: str, path: Path) -> Description:
+def _from_graph(file: EngineFile, target: str, size: int) -> Description:
     """Describe what is known without the code, which only the release that made it need be able to read."""
     interface = (saved := file.graph(target)).graph.interface
     return Description(
@@ -76,7 +74,7 @@ def _from_graph(file: EngineFile, target: str, path: Path) -> Description:
         is_current=False,
         accuracy=dict(saved.accuracy),
         mask=interface.mask.name if interface.mask else None,
-        file_bytes=path.stat().st_size,
+        file_bytes=size,
     )
 
 

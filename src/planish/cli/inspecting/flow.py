@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from planish.cli.inspecting.report import Vertex
-from planish.cli.ports import port_text, type_text
+from planish.interface.text import port_text, type_text
 from planish.ir import dims
 from planish.ir.dims import Dim, Symbol
 from planish.ir.interface import Interface, with_role

@@ -12,8 +12,8 @@ from planish.cli.inspecting.drawing import ROW, draw
 from planish.cli.inspecting.markup import tag
 from planish.cli.inspecting.report import Description, HostWork, Report, Survey, Vertex
 from planish.cli.inspecting.summary import buffers_text, sizes_text, status_text
-from planish.cli.ports import dtype_name, port_text
 from planish.cli.wording import counted, duration, size_text, some_of
+from planish.interface.text import dtype_name, port_text
 
 _COLORS = 7  # in page.css, for the commonest steps; all others share one more
 _SLOWEST = 8  # steps that get a line in their panel

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from planish.cli.inspecting.report import Description, HostWork, Report, Survey
-from planish.cli.ports import dtype_name, port_record, say_accuracy, say_ports
+from planish.cli.ports import port_record, say_accuracy, say_ports
 from planish.cli.steps import profile_record, say_steps, step_record
 from planish.cli.terminal import say, say_table
 from planish.cli.wording import counted, size_text, some_of
+from planish.interface.text import dtype_name
 
 
 def record(report: Report) -> dict[str, Any]:

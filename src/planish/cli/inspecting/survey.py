@@ -13,7 +13,6 @@ from onnx import FunctionProto, NodeProto
 
 from planish import ops
 from planish.cli.inspecting.report import HostWork, Refusal, Survey
-from planish.cli.onnx_files import reads, subgraphs
 from planish.errors import ModelError, PlanishError
 from planish.frontends.input_shapes import DimsOption, ShapesOption
 from planish.frontends.onnx.declarations import declared
@@ -25,6 +24,7 @@ from planish.ir.graph import Graph, Value, builder
 from planish.ir.types import TensorType
 from planish.ops.build import GraphBuilder
 from planish.ops.plugins import Plugin
+from planish.verify.onnx_files import reads, subgraphs
 
 # The result of a node that could not be converted, where not even its type can be guessed.
 _UNKNOWN = object()

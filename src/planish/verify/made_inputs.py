@@ -1,32 +1,85 @@
 """Valid inputs for an engine when the user gives none."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from planish import ops
-from planish.cli.ports import is_numeric_tensor, refuse
+from planish.engine import Engine
 from planish.errors import InputError
 from planish.frontends.input_shapes import DimsOption, ShapesOption
+from planish.frontends.models import declared_shapes
+from planish.interface.feeds import as_array
+from planish.interface.text import refuse
 from planish.ir import dims as algebra
+from planish.ir import records
 from planish.ir.dims import Dim, Symbol, as_atom
 from planish.ir.graph import Graph, Value
-from planish.ir.interface import Interface
+from planish.ir.interface import Interface, Port
 from planish.ir.types import BOOL, FLOATS, INTEGERS, Array, DType, TensorType
+from planish.verify.report import Feed
+
+_log = logging.getLogger("planish")
 
 _CHANNELS, _PICTURE_SIDE, _TEXT_LENGTH = 3, 224, 128
 # The shortest row of a mask has this share of the longest.
 _SHORTEST = 0.25
 _KEEP_VALUES = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.Concat, ops.Cast)
-MISFIT_HINT = "Give other sizes with --shapes, or real inputs with --input."
+_REAL_INPUTS = "real inputs with --input or, in Python, feeds="
+
+
+@dataclass(frozen=True)
+class InputMaker:
+    """Finds inputs that an engine takes. `model` is its source or None, and `shapes` and `dims` set sizes."""
+
+    engine: Engine
+    model: Any
+    shapes: ShapesOption
+    dims: DimsOption
+
+    def made(self, graph: Graph, varied: bool = False) -> Feed:
+        """Make a feed, by what the engine's graph does with each input."""
+        usual = dict(graph.interface.usual_sizes)
+        # Fixing one input leaves the others free, but where the model has one name for two sizes, they must agree.
+        fixed, free = self.engine.options.shapes, records.symbols_in(tuple(x.type for x in graph.inputs))
+        if fixed and free and self.model is not None:
+            declared = declared_shapes(self.model)
+            pairs = (pair for name, shape in fixed.items() for pair in zip(declared.get(name) or (), shape))
+            sizes = {own: size for own, size in pairs if isinstance(size, int)}
+            usual |= {symbol: sizes[symbol.name] for symbol in free if symbol.name in sizes}
+        return make_feed(graph, usual, self.shapes, self.dims, varied)
+
+    def tried(self, given: Feed | None) -> Feed:
+        """Try a feed, or one that is made, and give it in the very types that other runtimes insist on."""
+        _log.info("Trying the inputs")
+        feed = self.made(self.engine.graph) if given is None else given
+        try:
+            self.engine.runnable.run(feed)
+        except InputError as error:
+            if given is not None:
+                raise
+            hint = f"Give other sizes with --shapes, or {_REAL_INPUTS}."
+            raise InputError(f"the inputs that were made do not fit: {error.message}", hint) from error
+        return {port.name: _typed(port, feed.get(port.name)) for port in self.engine.inputs}
+
+
+def _typed(port: Port, given: Any) -> Any:
+    if given is None:
+        return None
+    if port.kind == "sequence":
+        return [as_array(port.name, port.dtype, piece) for piece in given]
+    return as_array(port.name, port.dtype, given)
 
 
 def make_feed(
     graph: Graph, usual: Mapping[Symbol, int], shapes: ShapesOption, dims: DimsOption, varied: bool = False
 ) -> dict[str, Array]:
-    """Floats are positive, so that they have a logarithm. `varied` gives them both signs, and a free batch two rows."""
+    """Make a feed whose floats have a logarithm. `varied` gives them both signs, and a free batch two rows."""
     ports = graph.interface.inputs
-    refuse("cannot make up", [port for port in ports if not is_numeric_tensor(port)], [], "Give it with --input.")
+    refuse("cannot make up", [port for port in ports if not port.is_numeric_tensor], [], f"Give {_REAL_INPUTS}.")
     inputs, limits = dict(zip(graph.input_names, graph.inputs)), _index_limits(graph)
     types = {name: x.type for name, x in inputs.items()}
     sizes = made_sizes(graph.interface, types, usual, shapes, dims, 2 if varied else 1)
@@ -54,18 +107,18 @@ def made_sizes(
     dims: DimsOption,
     batch: int = 1,
 ) -> dict[Symbol, int]:
-    """A size is the first of these: what `shapes` says, what `dims` says, the engine's usual one, a common one."""
+    """Choose each size as the first of: what `shapes` says, what `dims` says, the engine's usual one, a common one."""
     axes = [
         (name, axis, symbol)
         for name, type in types.items()
         for axis, dim in enumerate(type.shape)
         if isinstance(symbol := as_atom(dim), Symbol)
     ]
-    _expect_known("--shapes", shapes, "inputs", [port.name for port in interface.inputs])
-    _expect_known("--dims", dims, "named dimensions", list({symbol.name: 0 for _, _, symbol in axes}))
+    _expect_known("shapes", shapes, "inputs", [port.name for port in interface.inputs])
+    _expect_known("dims", dims, "named dimensions", list({symbol.name: 0 for _, _, symbol in axes}))
     for name, shape in shapes.items():
         if name in types and len(shape) != types[name].rank:
-            raise InputError(f"--shapes gives {name!r} {len(shape)} axes, but it is {types[name]}.")
+            raise InputError(f"shapes gives {name!r} {len(shape)} axes, but it is {types[name]}.")
     sizes = dict(usual) | {symbol: dims[symbol.name][1] for _, _, symbol in axes if symbol.name in dims}
     for name, axis, symbol in axes:
         if name in shapes and isinstance(asked := shapes[name][axis], int):
@@ -88,7 +141,7 @@ def _common_size(axis: int, rank: int) -> int:
 
 
 def _masks(graph: Graph, limits: Mapping[Value, Sequence[Dim]]) -> set[str]:
-    """Besides the obvious ones, integers that decide what attention sees and that are no ids."""
+    """Find the masks: the obvious ones, and integers that decide what attention sees and that are no ids."""
     origins = {x: {x} for x in graph.inputs}
     deciding: set[Value] = set()
     for node in graph.walk():
@@ -107,7 +160,7 @@ def _masks(graph: Graph, limits: Mapping[Value, Sequence[Dim]]) -> set[str]:
 
 
 def _mask(shape: Sequence[int]) -> Array:
-    """Rows of tokens have lengths from all of them downwards. Other masks hide nothing."""
+    """Make a mask. Rows of tokens have lengths from all of them downwards, and other masks hide nothing."""
     if len(shape) != 2:
         return np.ones(shape, BOOL)
     lengths = np.ceil(np.linspace(1, _SHORTEST, shape[0]) * shape[1])
@@ -115,7 +168,7 @@ def _mask(shape: Sequence[int]) -> Array:
 
 
 def _index_limits(graph: Graph) -> dict[Value, list[Dim]]:
-    """For each input, the sizes of the tables in which its elements are looked up as they are."""
+    """Find for each input the sizes of the tables in which its elements are looked up as they are."""
     limits: dict[Value, list[Dim]] = {x: [] for x in graph.inputs}
     carried: dict[Value, set[Value]] = {x: {x} for x in graph.inputs}
     for node in graph.walk():
@@ -132,7 +185,7 @@ def _index_limits(graph: Graph) -> dict[Value, list[Dim]]:
 
 
 def _integers(dtype: DType, shape: Sequence[int], limit: int | None, random: np.random.Generator) -> Array:
-    """Ids span their table, and bytes their range. Other lengths and counts are 1, and other arrays hold 0 and 1."""
+    """Make integers. Ids span their table and bytes their range; counts are 1, and other arrays hold 0 and 1."""
     if limit is not None and dtype in INTEGERS:
         end = min(max(limit, 1), int(np.iinfo(dtype).max))
     elif len(shape) < 2:

@@ -1,15 +1,15 @@
 """Walking through an ONNX file, and cutting parts out of it."""
 
+import copy
 import graphlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from planish.frontends.onnx.library import name_of
-from planish.frontends.onnx.reading import ModelFile, external_tensors
+from planish.frontends.onnx.reading import ModelFile, ModelSource, external_tensors
 from planish.frontends.onnx.scope import initializers_of, inputs_of
 from planish.ir.types import Array, DType
 
@@ -19,7 +19,7 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
 
 
 def reads(node: NodeProto) -> list[str]:
-    """With the names that its subgraphs use, of which only some are from outside."""
+    """List what a node reads, with the names that its subgraphs use, of which only some are from outside."""
     inner = [name for graph in subgraphs(node) for each in graph.node for name in reads(each)]
     inner += [output.name for graph in subgraphs(node) for output in graph.output]
     return list(dict.fromkeys(filter(None, [*node.input, *inner])))
@@ -30,10 +30,10 @@ def tensor_type(dtype: DType, shape: Sequence[int | str] | None) -> TypeProto:
 
 
 class OnnxFile:
-    """Its nodes are numbered in an order in which they can run, and all have names."""
+    """A model whose nodes all have names, and are numbered in an order in which they can run."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = ModelFile(path)
+    def __init__(self, model: ModelSource) -> None:
+        self._file = ModelFile(copy.deepcopy(model))  # the caller's nodes get no names
         graph = self._file.model.graph
         for position, node in enumerate(graph.node):
             node.name = name_of(node, position)
@@ -48,7 +48,7 @@ class OnnxFile:
         outputs: Iterable[str],
         constants: Mapping[str, Array],
     ) -> ModelProto:
-        """A model of those nodes that needs no other file."""
+        """Make a model of those nodes that needs no other file."""
         whole, nodes = self._file.model, [self.nodes[number] for number in sorted(numbers)]
         part = ModelProto(
             ir_version=max(whole.ir_version, 4),  # before that, initializers had to be inputs
@@ -73,7 +73,7 @@ class OnnxFile:
 
 
 def declare_outputs(model: onnx.ModelProto, results: Mapping[str, Any]) -> None:
-    """ONNX's checker wants their types."""
+    """Give the outputs the types of their results, since ONNX's checker wants some."""
     for output in model.graph.output:
         match results[output.name]:
             case [first, *_]:
@@ -86,7 +86,7 @@ def declare_outputs(model: onnx.ModelProto, results: Mapping[str, Any]) -> None:
 
 
 def _in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """The file's own order, if that will do."""
+    """Sort nodes topologically, unless the file's own order will do."""
     makers = {name: position for position, node in enumerate(nodes) for name in node.output}
     needs = {position: [makers[name] for name in reads(node) if name in makers] for position, node in enumerate(nodes)}
     if all(maker < position for position, own in needs.items() for maker in own):
