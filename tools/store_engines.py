@@ -4,6 +4,7 @@ Between them they hold every native operator, host steps, plugins, each precisio
 Add one whenever the format's vocabulary grows.
 """
 
+import pickle
 import sys
 from pathlib import Path
 
@@ -54,6 +55,17 @@ LISTS = """
         joined = ConcatFromSequence<axis = 0>(pieces)
         has_extra = OptionalHasElement(extra)
     }"""
+PARTS = """
+    parts (float[n, 2] x, optional(seq(float[2])) given) => (halves, rows, surely, same) {
+        minus = Neg(x)
+        halves = SequenceConstruct(x, minus)
+        surely = Optional(minus)
+        same = Identity(given)
+        rows = SplitToSequence(x)
+    }"""
+# Padding has a say here, so a Ragged batch runs row by row.
+BACKWARDS = """
+    backwards (float[b, t] x, bool[b, t] mask) => (y) <int64 one = {1}> { y = CumSum<reverse = 1>(x, one) }"""
 WORDS = """
     words (int64[n] numbers) => (counts, parsed, matches, order, grams) {
         digits = Cast<to = 8>(numbers)
@@ -103,13 +115,19 @@ class Inverse(torch.nn.Module):
         return torch.linalg.inv(x), torch.linalg.vector_norm(torch.fft.fft(x), dim=1, dtype=torch.complex128)
 
 
+class Accumulate(torch.nn.Module):
+    def forward(self, terms, total):
+        total.add_(terms["a"] * terms["b"][0])
+        return total.sum(), None
+
+
 def with_weights(text, **arrays):
     model = onnx.parser.parse_model(HEADER + text)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in arrays.items())
     return model
 
 
-def store(name, model, feed, runs_before=0, target="x86-64", **options):
+def store(name, model, feed, runs_before=0, target="x86-64", pickled=False, **options):
     path = TESTS / "runtime" / "stored" / f"format{FORMAT}" / f"{name}.engine"
     if path.exists():
         return
@@ -118,6 +136,8 @@ def store(name, model, feed, runs_before=0, target="x86-64", **options):
     for _ in range(runs_before):
         engine.run(feed)
     engine.save(path)
+    if pickled:
+        path.with_suffix(".pickle").write_bytes(pickle.dumps(engine))
     np.savez(path.with_suffix(".feed.npz"), **feed)
     np.savez(path.with_suffix(".results.npz"), **engine.run(feed))
 
@@ -155,3 +175,11 @@ store(
 )
 store("fallback", Inverse(), {"x": x[:, :2]}, samples=[(torch.tensor(x[:, :2]),)])
 store("targets", LISTS, {"pieces": list(x)}, target=["x86-64", "aarch64", "sm_90"])
+store("parts", PARTS, {"x": normal(3, 2), "given": list(normal(2, 2))})
+store("backwards", BACKWARDS, {"x": x, "mask": x < np.inf}, ragged="mask", pickled=True)
+store(
+    "writes",
+    Accumulate(),
+    {"terms.a": x, "terms.b.0": x, "total": x.copy()},
+    samples=[({"a": torch.tensor(x), "b": [torch.tensor(x)]}, torch.tensor(x))],
+)

@@ -26,7 +26,7 @@ class _Prepared(BackendRep):
         self._variants = Variants(file, threads)
 
     def run(self, inputs: Any, **ignored: Any) -> tuple[Any, ...]:
-        """Takes a list in the model's order, a dict, or a lone array. The result is indexed by place or by name."""
+        """Run a list in the model's order, a dict, or a lone array. The result is indexed by place or by name."""
         results = self._variants.run(_by_name(self._inputs, inputs))
         return self._results(*(results[name] for name in self._outputs))
 
@@ -45,7 +45,7 @@ def supports_device(device: str) -> bool:
 
 
 def prepare(model: ModelSource, device: str = "CPU", *, threads: int | None = None, **ignored: Any) -> BackendRep:
-    """Where inputs choose axes or have no declared rank, the model is compiled when they are first seen."""
+    """Compile a model: at once or, where inputs choose axes or have no declared rank, when they are first seen."""
     if not supports_device(device):
         raise UnsupportedError(f"the device {device!r} is not supported.", "Use 'CPU'.")
     return _Prepared(model, threads)
@@ -64,7 +64,7 @@ def run_node(
     opset_version: int | None = None,
     **options: Any,
 ) -> tuple[Any, ...]:
-    """The inputs are those that the node names, and the opset is by default the newest of its domain."""
+    """Run one node on the inputs that it names. The opset is by default the newest of its domain."""
     feed, domain = _by_name([name for name in node.input if name], inputs), domain_of(node)
     graph = onnx.helper.make_graph(
         [node],

@@ -58,7 +58,7 @@ class Engine:
         complete: Callable[[EngineFile], EngineFile],
         unpickle: Callable[[bytes], "Engine"],
     ) -> None:
-        """`complete` builds the code that a file's other targets lack."""
+        """Wrap an executable. `complete` builds the code that its file's other targets lack."""
         self.interface = interface = executable.interface
         self.inputs, self.outputs = list(interface.inputs), list(interface.outputs)
         self.options, self.device, self.target = file.options, device, executable.target
@@ -101,7 +101,7 @@ class Engine:
         if not self._state:
             return (self._runnable or self._refuse()).run(feed)
         with self._turns.setdefault(os.getpid(), threading.Lock()):
-            outputs, self._state = self.runnable.step(feed, self._state)
+            outputs, self._state = (self._runnable or self._refuse()).step(feed, self._state)
         return outputs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import pickle
 from pathlib import Path
 from unittest.mock import patch
 
@@ -66,3 +67,37 @@ def test_symbols_of_the_first_format_know_their_origin():
     bound = [symbol for node in graph.walk() for symbol in node.op.binds]
     assert bound and all(symbol == Symbol.from_data(symbol.serial, symbol.low, symbol.high) for symbol in bound)
     assert {symbol.origin for symbol in records.symbols_in(tuple(x.type for x in graph.inputs))} == {"input"}
+
+
+def test_ragged_tokens_get_what_their_padded_rows_got():
+    engine, want = planish.load(STORED / "format1" / "text.engine"), np.load(STORED / "format1" / "text.results.npz")
+    feed = {"ids": planish.Ragged([[3, 1, 4], [9]])}
+    got = engine.run(feed)
+    np.testing.assert_allclose(got["hidden"].to_padded(), want["hidden"], atol=1e-5, strict=True)
+    np.testing.assert_allclose(got["first"], want["first"], atol=1e-5, strict=True)
+    assert max(step.calls for step in engine.profile(feed)) == 1
+
+
+def test_a_pickle_opens_and_takes_a_batch_row_by_row():
+    engine = pickle.loads((STORED / "format1" / "backwards.pickle").read_bytes())
+    rows = engine.run({"x": planish.Ragged([np.float32([1, 2]), np.float32([4])])})["y"]
+    assert [row.tolist() for row in rows] == [[3, 2], [4]]
+
+
+def test_a_module_still_changes_its_argument():
+    engine, total = planish.load(STORED / "format1" / "writes.engine"), np.ones((2, 3), np.float32)
+    assert engine({"a": 2 * total, "b": [3 * total]}, total) == (42, None)
+    np.testing.assert_equal(total, 7)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in STORED.glob("format1/*.engine")))
+def test_a_migrated_interface_is_the_one_that_a_build_makes(name):
+    def facts(format):
+        interface = EngineFile.open(STORED / format / name).interface()
+        ports = *interface.input_ports, *interface.output_ports
+        return interface.signature.result, [
+            (port.name, port.dtype, port.kind, port.optional, port.role, port.batch_axis, len(port.all_tensors))
+            for port in ports
+        ]
+
+    assert facts("format1") == facts(f"format{FORMAT}")

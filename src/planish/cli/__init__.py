@@ -7,6 +7,6 @@ from planish.cli.terminal import reporting
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Always ends in SystemExit."""
+    """Run the command. It always ends in SystemExit."""
     with reporting():
         app(arguments, prog_name="planish")

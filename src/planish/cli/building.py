@@ -163,7 +163,7 @@ def _named_ranges(
 
 
 def with_building(command: Callable[..., None]) -> Callable[..., None]:
-    """In the place of a command's parameter `building`, give it an option for each field of that."""
+    """Replace a command's parameter `building` by an option for each field of that."""
 
     @functools.wraps(command)
     def spread(**given: Any) -> None:

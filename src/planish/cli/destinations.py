@@ -19,7 +19,7 @@ _MOST_HELD_BYTES = 1 << 26
 
 
 class Destination:
-    """Named as on the command line, where "-" is stdout and "./-" a file."""
+    """Where an output goes, named as on the command line: "-" is stdout, and "./-" a file."""
 
     def __init__(self, name: str) -> None:
         self.name, self.path = name, Path("/dev/stdout" if name == "-" else name)
@@ -32,11 +32,11 @@ class Destination:
         return "stdout" if self.is_stdout else self.name
 
     def aside(self) -> AbstractContextManager[object]:
-        """While this lasts, nothing that is printed gets into the output."""
+        """Keep whatever is printed meanwhile out of the output."""
         return redirect_stdout(sys.stderr) if self.is_stdout else nullcontext()
 
     def check(self, sources: Iterable[Path], is_text: bool = False) -> None:
-        """Before any long work: it can be written, and is none of the files that are read."""
+        """Check, before any long work, that it can be written and is none of the files that are read."""
         if not self.is_stream and not self.path.resolve().parent.is_dir():
             raise PlanishError(f"cannot write {self.name!r}: its folder does not exist.")
         if not self.is_stream and self.path.exists() and not self.path.is_file():
@@ -50,7 +50,7 @@ class Destination:
 
     @contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
-        """Only a whole output replaces a file, or goes into a stream. What is given can always seek."""
+        """Open a stream that can seek. Only when it is whole does it replace the file, or go down the pipe."""
         with self._explained():
             if self.is_stream:
                 with tempfile.SpooledTemporaryFile(_MOST_HELD_BYTES) as held:
@@ -62,7 +62,7 @@ class Destination:
                     yield file
 
     def send(self, contents: IO[bytes]) -> None:
-        """Only for a stream."""
+        """Copy a whole output into a destination that is a stream."""
         with self._explained(), nullcontext(self._stdout.buffer) if self.is_stdout else self.path.open("ab") as stream:
             shutil.copyfileobj(contents, stream)
             stream.flush()

@@ -13,7 +13,7 @@ _RANGE = re.compile(r"(?P<name>.+):(?P<value>[0-9]+:[0-9]+:[0-9]+)", re.DOTALL)
 
 
 def parse_shapes(texts: Iterable[str], option: str = "--shapes") -> dict[str, tuple[int | str, ...]]:
-    """trtexec's syntax, with names allowed as sizes: image:1x3xhxw,gain:scalar."""
+    """Parse trtexec's shapes, with names allowed as sizes: image:1x3xhxw,gain:scalar."""
     hint = "Write it as image:1x3xhxw. A size whose name holds an x needs quotes: \"ids:1x'max_length'\"."
     return {
         name: () if sizes == "scalar" else tuple(map(_size, re.findall(_SIZE, sizes)))
@@ -32,7 +32,7 @@ def parse_dims(texts: Iterable[str]) -> dict[str, tuple[int, int, int]]:
 def parse_profile(
     least: Sequence[str], usual: Sequence[str], most: Sequence[str]
 ) -> dict[str, list[tuple[int, int, int]]]:
-    """trtexec's --minShapes, --optShapes and --maxShapes, as a range for each axis of each input."""
+    """Parse trtexec's --minShapes, --optShapes and --maxShapes into a range for each axis of each input."""
     given = {"--minShapes": least or usual, "--optShapes": usual, "--maxShapes": most or usual}
     if not usual or bool(least) != bool(most):
         raise PlanishError("give all of --minShapes, --optShapes and --maxShapes, or --optShapes alone.")
@@ -61,7 +61,7 @@ def _unquoted(text: str) -> str:
 
 
 def _entries(option: str, texts: Iterable[str], form: re.Pattern[str], hint: str) -> Iterator[tuple[str, str]]:
-    """An option may be repeated, and may list several entries between commas."""
+    """Split an option into its entries. It may be repeated, and may list several between commas."""
     seen = set()
     for text in texts:
         entries = re.findall(_ENTRY, text)

@@ -18,7 +18,7 @@ log = logging.getLogger("planish")
 
 
 def printable(text: str) -> str:
-    """Names come from models, and a terminal would obey the control characters in them."""
+    """Escape control characters. Names come from models, and a terminal would obey those."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
@@ -27,7 +27,7 @@ def say(line: str) -> None:
 
 
 def say_table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> None:
-    """Columns are set right, except those numbered in `left`. Nothing is cut to fit, so a pipe gets it all."""
+    """Print columns set right, except those numbered in `left`. Nothing is cut to fit, so a pipe gets it all."""
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:
@@ -36,7 +36,7 @@ def say_table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> No
 
 
 def say_json(report: Any) -> None:
-    """Plain ASCII, with null for the numbers that JSON does not have."""
+    """Print JSON in plain ASCII, with null for the numbers that it does not have."""
     finite = json.loads(json.dumps(report), parse_constant=lambda _: None)
     print(json.dumps(finite, indent=2))
 
@@ -64,7 +64,7 @@ def _explained(error: Exception) -> str:
 
 @contextmanager
 def reporting() -> Iterator[None]:
-    """Makes one line of a warning, and one message and the exit status 1 of an error."""
+    """Make one line of a warning, and one message and the exit status 1 of an error."""
     level = log.level
     log.setLevel(logging.INFO)
     try:
@@ -93,7 +93,7 @@ class _Stages(logging.Handler):
 
 @contextmanager
 def progress() -> Iterator[None]:
-    """On a terminal, a line that shows the stage last logged, and vanishes at the end."""
+    """Show the stage last logged on a terminal, in a line that vanishes at the end."""
     display = Progress(
         SpinnerColumn(),
         TextColumn("{task.description}", markup=False),

@@ -56,15 +56,15 @@ class Timing:
         return 1 / statistics.fmean(self.latencies)
 
     def percentile(self, percent: float) -> float:
-        """The time of a run that took place, and that so many percent of the runs did not exceed."""
+        """Give the time of a run that took place, and that so many percent of the runs did not exceed."""
         return float(np.percentile(self.latencies, percent, method="inverted_cdf"))
 
     def ratio_to(self, other: "Timing") -> float:
-        """How many times as long this takes. Rounds are paired, which cancels slow drifts."""
+        """Tell how many times as long this takes. Rounds are paired, which cancels slow drifts."""
         return statistics.median(mine / theirs for mine, theirs in zip(self.rounds, other.rounds))
 
     def error_from(self, truth: "Timing") -> float:
-        """The greatest relative L2 error of any output."""
+        """Give the greatest relative L2 error of any output."""
         if [set(outputs) for outputs in self.outputs] != [set(outputs) for outputs in truth.outputs]:
             return math.inf
         return max(
@@ -73,14 +73,14 @@ class Timing:
 
 
 def relative_error(got: Any, want: Any) -> float:
-    """The L2 distance over the size of `want`, for numbers of any type."""
+    """Give the L2 distance over the size of `want`, for numbers of any type."""
     return numerics.relative_error(np.asarray(got, F64), np.asarray(want, F64))
 
 
 def race(
     starters: Mapping[str, Callable[[], Runner]], feeds: Sequence[Arrays], rounds: int, packages: Collection[str] = ()
 ) -> dict[str, Timing]:
-    """Each starter is called in a new process, so it must pickle.
+    """Time runtimes in turns. Each starter is called in a new process, so it must pickle.
 
     One whose name is among `packages` has that imported first, so that its memory is only what the model takes.
     """
@@ -151,7 +151,7 @@ def _serve(pipe: Connection) -> None:
 
 
 def import_quietly(package: str) -> Any:
-    """Without the converter of OpenVINO, which reports its import to a server."""
+    """Import a package without the converter of OpenVINO, which reports its import to a server."""
     sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     return importlib.import_module(package)
 

@@ -37,7 +37,7 @@ _WRITES = torch.ops.aten.copy_.default, torch.ops.aten.set_.source_Tensor
 
 
 def backend(module: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
-    """`options` are keywords of `planish.compile`, and `freezing`, whose default is Inductor's."""
+    """Compile a graph of Dynamo's. `options` are keywords of `compile`, and `freezing`, by default Inductor's."""
     options = {"freezing": torch._inductor.config.freezing, **(options or {})}
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise PlanishError(f"torch.compile cannot pass the option {unknown[0]!r}.", f"The options are: {_OPTIONS}.")
@@ -116,7 +116,7 @@ class _Piece:
         return self._finish(args, list(map(_as_traced, results, self._traced, self._orders)))
 
     def _rebuilt(self, args: Sequence[Any]) -> _Built:
-        """Weights may change once, as from a checkpoint. Those that change again become inputs, and then all do."""
+        """Build for new weights. They may change once; those that change again become inputs, and then all do."""
         with self._lock:
             if self._built and (changed := self._built.constants.changed(args)):
                 self._rebuilds += 1
@@ -172,7 +172,7 @@ def _leave_to_pytorch(reason: str, options: Mapping[str, Any]) -> None:
 
 
 def _split_off_aliasing(module: Any) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:
-    """An engine's outputs share no memory, but code after a graph break may count on views that do.
+    """Take views and writes out of a graph, since an engine's outputs share no memory and later code may need that.
 
     So the graph gives what such outputs are views of, and what is written to its inputs. The result makes the views and
     the writes from its arguments and its outputs.
@@ -210,7 +210,7 @@ def _split_off_aliasing(module: Any) -> Callable[[Sequence[Any], Sequence[Any]],
 
 
 def _beyond_engines(program: Program) -> str | None:
-    """Why no engine can stand for the graph, such as a complex input. Mistakes in the options are not among these."""
+    """Say why no engine can stand for the graph, as with a complex input. Mistakes in the options do not count."""
     try:
         with warnings.catch_warnings(action="ignore"):
             import_torch(program, (), None, None, fallback=True)
@@ -220,7 +220,7 @@ def _beyond_engines(program: Program) -> str | None:
 
 
 def _permutation(node: Any) -> list[int] | None:
-    """How an output's axes lie in memory, unless it is contiguous."""
+    """Find the order in which an output's axes lie in memory, unless it is contiguous."""
     traced = node.meta["val"]
     if not isinstance(traced, torch.Tensor) or not (order := dense_order(traced)):
         return None
@@ -229,7 +229,7 @@ def _permutation(node: Any) -> list[int] | None:
 
 
 def _as_traced(result: Any, traced: Any, order: list[int] | None) -> Any:
-    """What follows may take views that only the traced layout allows. An engine's outputs are all on one device."""
+    """Give a result its traced device and layout, since what follows may take views that only that layout allows."""
     if isinstance(traced, torch.Tensor) and result.device != traced.device:
         result = result.to(traced.device)
     if order is None:

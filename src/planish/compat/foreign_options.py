@@ -30,7 +30,7 @@ def is_foreign(options: object, kind: str) -> bool:
 
 
 def read_session_options(foreign: Any, model: onnx.ModelProto) -> SessionOptions:
-    """Those of ours that do the same to this model."""
+    """Make options of ours that do to this model what onnxruntime's own would."""
     # Registering one loads it, and it may replace operators that planish has too.
     if libraries := libraries_with(_REGISTERS_OPERATORS):
         message = f"these SessionOptions may hold the custom operators of {libraries[0]!r}, which planish cannot use."
@@ -72,7 +72,7 @@ def _without_side_effects(foreign: Any) -> Iterator[None]:
 
 
 def _read_replacements(foreign: Any, model: onnx.ModelProto, ours: SessionOptions) -> None:
-    """Each constant is a mark that comes out again unless it is replaced. Each label of a size is an empty input."""
+    """Find what options replace, by a model with a mark for each constant and an empty input for each size's label."""
     mark = np.frombuffer(secrets.token_bytes(16), np.uint8)
     names = list(dict(constants_of(model)).keys() - {""} | {mark.tobytes().hex()})
     dims = [dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim]
@@ -97,7 +97,7 @@ def _read_replacements(foreign: Any, model: onnx.ModelProto, ours: SessionOption
 
 
 def _reads_data_from_disk(foreign: Any) -> bool:
-    """Asked for a file that does not exist, it names the path that it has tried, if it has tried one."""
+    """Tell whether options leave a file of data to the disk: asked for a missing one, it names the path it tried."""
     tensor = TensorProto(name="absent", data_type=TensorProto.UINT8, dims=[1], data_location=TensorProto.EXTERNAL)
     tensor.external_data.add(key="location", value=(location := secrets.token_hex(16)))
     try:
@@ -108,7 +108,7 @@ def _reads_data_from_disk(foreign: Any) -> bool:
 
 
 def refuse_adapters(run_options: Any) -> None:
-    """An adapter adds inputs to the feed, which a model without inputs refuses."""
+    """Refuse an active adapter. It adds inputs to the feed, which a model without inputs gives away."""
     try:
         _session_without_inputs().run(None, {}, run_options)
     except Exception as error:

@@ -99,7 +99,7 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Any]:
-        """The named outputs, or all of them. All are computed either way."""
+        """Give the named outputs, or all of them. All are computed either way."""
         known = [arg.name for arg in self._outputs]
         if isinstance(output_names, str | Mapping) or not isinstance(output_names, Collection | None):
             message = f"output_names must be a list of names or None, not {type(output_names).__name__}."
@@ -146,7 +146,7 @@ def _node_arg(name: str, type: Declared) -> NodeArg:
 
 
 def _output_arg(value: onnx.ValueInfoProto, port: Port | None, input_sizes: set[Size]) -> NodeArg:
-    """What the model declares, completed by what the engine knows."""
+    """Describe an output by what the model declares, completed by what the engine knows."""
     stated = declared(value.type) if value.type.WhichOneof("value") else None
     if port is None:
         return _node_arg(value.name, stated) if stated else NodeArg(value.name, "", [])

@@ -80,7 +80,7 @@ class SessionOptions:
         self._initializers[name] = onnx.numpy_helper.from_array(array)
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
-        """Like `add_initializer`, for several that the model must have."""
+        """Replace several initializers, which the model must have."""
         if len(names) != len(values):
             raise PlanishError(f"there are {len(names)} names for {len(values)} initializers.")
         for name, value in zip(names, values):
@@ -90,7 +90,7 @@ class SessionOptions:
     def add_external_initializers_from_files_in_memory(
         self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
     ) -> None:
-        """The buffers stand for the files of external data that have these names."""
+        """Let buffers stand for the files of external data that have these names."""
         if not len(names) == len(buffers) == len(lengths):
             raise PlanishError(f"there are {len(names)} names, {len(buffers)} buffers and {len(lengths)} lengths.")
         self._files.update((name, bytes(buffer)[:length]) for name, buffer, length in zip(names, buffers, lengths))
@@ -135,7 +135,7 @@ def _fix_size(options: SessionOptions, dim: onnx.TensorShapeProto.Dimension, pla
 
 
 def _replace_initializers(options: SessionOptions, file: ModelFile) -> None:
-    """Each becomes external data that is given in memory, so that the model holds no further copy."""
+    """Replace initializers by external data that is given in memory, so that the model holds no further copy."""
     found = [(name, holder) for name, holder in constants_of(file.model) if name in options._initializers]
     if missing := sorted(options._must_exist - {name for name, _ in found}):
         raise ModelError(f"the session's options replace the initializer {missing[0]!r}, which the model lacks.")
@@ -154,7 +154,7 @@ def _replace_initializers(options: SessionOptions, file: ModelFile) -> None:
 
 
 def constants_of(model: onnx.ModelProto) -> list[tuple[str, TensorProto | None]]:
-    """What onnxruntime counts as initializers, in any subgraph. None stands for one that is no dense tensor."""
+    """List what onnxruntime counts as initializers, in any subgraph. None stands for one that is no dense tensor."""
     found: list[tuple[str, TensorProto | None]] = []
     for graph in parts_of(model.graph, GraphProto):
         found += [(tensor.name, tensor) for tensor in graph.initializer]

@@ -34,7 +34,7 @@ class _Variant:
 
 
 class Variants:
-    """`plain` is None if a feed must be seen before any build."""
+    """The engines of one model. `plain` is the first, or None if a feed must be seen before any build."""
 
     def __init__(self, file: ModelFile, threads: int | None) -> None:
         model, self._threads = file.model, threads
@@ -122,7 +122,7 @@ class Variants:
 
 
 def _behind_axes(model: onnx.ModelProto) -> set[str]:
-    """The values whose elements go into an operand that chooses axes, and so must be constant."""
+    """Find the values whose elements go into an operand that chooses axes, and so must be constant."""
     found: set[str] = set()
     opsets = opsets_of(model)
     for node in reversed(model.graph.node):

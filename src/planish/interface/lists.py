@@ -21,7 +21,7 @@ def is_plain(given: Any) -> bool:
 
 
 def plain_array(what: str, dtype: DType, given: Any) -> Array:
-    """For a type of numbers or of flags."""
+    """Make an array of numbers or flags from Python's own."""
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -34,13 +34,13 @@ def plain_array(what: str, dtype: DType, given: Any) -> Array:
         # It may be that NumPy has no one type for these numbers, as for 10**20, or for 2**63 beside 1.
         array = np.asarray(given, object)
         for item in array.flat:
-            if _kind(item) not in (kinds or "b" * (dtype == BOOL)):
+            if _kind(item) not in ("b" if dtype == BOOL else kinds):
                 raise InputError(f"{what} holds {_described(item)}, but the model takes {dtype}.")
     return fitted(what, dtype, array)
 
 
 def fitted(what: str, dtype: DType, numbers: Array) -> Array:
-    """A float may be rounded, but no number may wrap around or become infinite."""
+    """Convert numbers. A float may be rounded, but none may wrap around or become infinite."""
     if dtype in INTEGERS:
         limits = np.iinfo(dtype)
         extremes = (int(numbers.min()), int(numbers.max())) if numbers.size else ()
@@ -73,7 +73,7 @@ def expect_even(what: str, given: Any) -> None:
 
 
 def _lengths(given: Any) -> Iterator[tuple[_Place, int | None]]:
-    """Of all that is nested in it, in the order in which it is written. None stands for what is no row."""
+    """List the place and length of all that is nested in a list, as it is written. None is for what is no row."""
     pending: list[tuple[_Place, Any]] = [((), given)]
     while pending:
         place, item = pending.pop()

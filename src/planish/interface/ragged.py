@@ -32,7 +32,7 @@ class Ragged:
 
     @memory_for("a Ragged")
     def __init__(self, arrays: Iterable[ArrayLike]) -> None:
-        """Copies the arrays into a new buffer, end to end."""
+        """Copy the arrays into a new buffer, end to end."""
         if isinstance(arrays, Ragged):
             self.__setstate__(arrays.__getstate__())
         elif isinstance(arrays, np.ndarray) and arrays.ndim:
@@ -46,7 +46,7 @@ class Ragged:
     @classmethod
     @memory_for("a Ragged")
     def from_padded(cls, array: ArrayLike, mask_or_lengths: ArrayLike) -> "Ragged":
-        """Copies the real tokens of `array` [batch, tokens, ...], named by a mask [batch, tokens] or lengths [batch].
+        """Copy the real tokens of `array` [batch, tokens, ...], named by a mask [batch, tokens] or lengths [batch].
 
         A mask holds 1 or True at real tokens, which may lie anywhere in a row. Lengths count from a row's start.
         """
@@ -59,7 +59,7 @@ class Ragged:
     @classmethod
     @memory_for("a Ragged")
     def from_offsets(cls, values: ArrayLike, boundaries: ArrayLike) -> "Ragged":
-        """Piece i is `values[boundaries[i]:boundaries[i + 1]]`, a view. Boundaries run from 0 to `len(values)`."""
+        """View `values[boundaries[i]:boundaries[i + 1]]` as piece i. Boundaries run from 0 to `len(values)`."""
         rows, cuts = _array("values", values), _integers("boundaries", _array("boundaries", boundaries))
         if rows.ndim == 0 or cuts.ndim != 1 or cuts.size == 0:
             raise InputError(
@@ -77,7 +77,7 @@ class Ragged:
 
     @classmethod
     def from_torch(cls, nested: Any) -> "Ragged":
-        """A view of a nested tensor of either layout, without its gradient. One on another device is copied."""
+        """View a nested tensor of either layout, without its gradient. One on another device is copied."""
         bridge = _torch_bridge()
         if bridge.is_jagged(nested):
             return cls._from_joined(*bridge.read_jagged(nested))
@@ -153,26 +153,26 @@ class Ragged:
         return self._view(self._offsets[at], self._sizes[at].tolist(), self._strides[at].tolist())
 
     def __repr__(self) -> str:
-        shown = [str(tuple(size)) for size in self._sizes[:6].tolist()] + ["..."] * (len(self) > 6)
+        shown = [str(tuple(size)) for size in self._sizes[:6].tolist()] + (["..."] if len(self) > 6 else [])
         return f"Ragged(shape={self.shape}, dtype={self.dtype}, sizes=[{', '.join(shown)}])"
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise _InputTypeError(f"a Ragged of shape {self.shape} is not one array.", "Use to_padded() or unbind().")
 
     def __getstate__(self) -> tuple[Array, Array, _Extents]:
-        """Only the pieces, so that a small view does not carry off a large buffer."""
+        """Pickle only the pieces, so that a small view does not carry off a large buffer."""
         return self._flat(), self._sizes, self._extents
 
     def __setstate__(self, state: tuple[Array, Array, _Extents]) -> None:
         self._pack(*state)
 
     def unbind(self) -> tuple[Array, ...]:
-        """The pieces, as views."""
+        """Give the pieces, as views."""
         return tuple(self)
 
     @memory_for("a padded array of this Ragged")
     def to_padded(self, fill: complex = 0) -> Array:
-        """A new array [batch, *max_size], with each piece at the start of every axis and `fill` behind it."""
+        """Make an array [batch, *max_size], with each piece at the start of every axis and `fill` behind it."""
         padded = np.full((len(self), *self.max_size), _scalar(fill, self.dtype))
         if (joined := self._joined()) is not None:
             padded[np.arange(padded.shape[1]) < self._sizes[:, :1]] = joined
@@ -183,7 +183,7 @@ class Ragged:
 
     @memory_for("a nested tensor of this Ragged")
     def to_torch(self, *, layout: Any = None) -> Any:
-        """A nested tensor that shares the buffer: jagged where the pieces lie as that layout needs, else strided.
+        """Make a nested tensor on the buffer: jagged where the pieces lie as that layout needs, else strided.
 
         `layout` insists on `torch.strided`, or on `torch.jagged`, which copies if it must and allows one uneven
         dimension. A read-only buffer is copied, because every tensor can be written.
@@ -207,7 +207,7 @@ class Ragged:
         return bridge.make_strided(self._buffer, self._offsets, self._sizes, self._strides)
 
     def chunk(self, n: int, dim: int = 0) -> tuple["Ragged", ...]:
-        """Views of ceil(size / n) along `dim`, the last one smaller, so possibly fewer than n, as from `torch.chunk`.
+        """Cut into views of ceil(size / n) along `dim`, the last one smaller, so maybe fewer than n, as in PyTorch.
 
         On an uneven dimension each piece is cut by that rule, and there are n parts, empty where a piece runs out.
         """
@@ -221,7 +221,7 @@ class Ragged:
         return tuple(self._narrow(dim, start, stop - start, None) for start, stop in pairwise(cuts))
 
     def split(self, size_or_sections: int | Sequence[int], dim: int = 0) -> tuple["Ragged", ...]:
-        """Views along the batch or an even dimension: of one size, the last one smaller, or of the listed sizes."""
+        """Cut into views along the batch or an even dimension: of one size, the last smaller, or of listed sizes."""
         dim = self._dimension(dim)
         where = f"dimension {dim} of a Ragged of shape {self.shape}"
         if (size := self.shape[dim]) is None:
@@ -242,7 +242,7 @@ class Ragged:
 
     @classmethod
     def _from_joined(cls, values: Array, axis: int, starts: Array, lengths: Array) -> "Ragged":
-        """The pieces are ranges along one axis of `values`."""
+        """View ranges along one axis of `values` as the pieces."""
         buffer, strides = _span(values)
         sizes = np.tile(values.shape, (len(starts), 1))
         sizes[:, axis] = lengths
@@ -250,7 +250,7 @@ class Ragged:
         return cls._over(buffer, starts * strides[axis], sizes, np.tile(strides, (len(starts), 1)), extents)
 
     def _place(self, buffer: Array, offsets: Array, sizes: Array, strides: Array, extents: _Extents) -> None:
-        """`extents` speak only for an empty batch, which has no pieces to tell its shape."""
+        """Set the fields. `extents` speak only for an empty batch, which has no pieces to tell its shape."""
         self._buffer, self._sizes, self._strides = buffer, _frozen(sizes), _frozen(strides)
         # Strides can carry the start of an empty piece, and of no other, beyond the buffer's end.
         self._offsets = _frozen(np.minimum(offsets, buffer.size))
@@ -260,24 +260,24 @@ class Ragged:
         self._extents: _Extents = extents
 
     def _pack(self, buffer: Array, sizes: Array, extents: _Extents) -> None:
-        """The pieces lie end to end, each in row-major order."""
+        """Set the fields for pieces that lie end to end, each in row-major order."""
         sizes = sizes.astype(np.int64)
         strides = np.ones_like(sizes)
         strides[:, :-1] = np.cumprod(np.maximum(sizes[:, :0:-1], 1), axis=1)[:, ::-1]
         self._place(buffer, _boundaries(sizes.prod(axis=1))[:-1], sizes, strides, extents)
 
     def _view(self, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
-        """NumPy checks that this view stays inside the buffer."""
+        """View part of the buffer. NumPy checks that it stays inside."""
         width = self._buffer.itemsize
         return np.ndarray(shape, self.dtype, self._buffer, offset * width, [stride * width for stride in strides])
 
     @memory_for("a copy of this Ragged")
     def _flat(self) -> Array:
-        """A copy of the pieces, end to end."""
+        """Copy the pieces, end to end."""
         return np.concatenate([self._buffer[:0], *self], axis=None)
 
     def _along(self, axis: int) -> tuple[Array, Array] | None:
-        """One view in which the pieces follow each other along `axis`, perhaps with gaps, and their starts in it."""
+        """Find one view in which the pieces follow each other along `axis`, perhaps with gaps, and their starts."""
         if None in self._extents[:axis] + self._extents[axis + 1 :]:
             return None
         shape, lengths, filled = list(self.max_size), self._sizes[:, axis], self._sizes.all(axis=1)
@@ -297,7 +297,7 @@ class Ragged:
         return self._view(offsets[0], shape, strides[0].tolist()), stops - lengths
 
     def _joined(self) -> Array | None:
-        """The pieces joined along their first axis, if that is a view."""
+        """Join the pieces along their first axis, if that needs no copy."""
         found = self._along(0) if self._extents else None
         return found[0] if found and len(found[0]) == self._sizes[:, 0].sum() else None
 
@@ -338,12 +338,12 @@ def _boundaries(lengths: Array) -> Array:
 
 
 def _frozen(numbers: Array) -> Array:
-    """An array over `bytes` cannot be made writable again, so views of it are safe to hand out."""
+    """Copy numbers into an array over `bytes`, which cannot be made writable again, so views of it are safe."""
     return np.frombuffer(numbers.astype(np.int64).tobytes(), np.int64).reshape(numbers.shape)
 
 
 def _span(array: Array) -> tuple[Array, list[int]]:
-    """The memory from an array's first element to its last as a flat buffer, and the array's strides in it."""
+    """View an array's memory from its first element to its last as a flat buffer, and give its strides in that."""
     width = array.itemsize
     if not array.flags.c_contiguous and all(stride >= 0 and stride % width == 0 for stride in array.strides):
         strides = [stride // width for stride in array.strides]
@@ -430,7 +430,7 @@ def _sections(given: Any, size: int, where: str) -> list[int]:
 
 
 def _scalar(fill: complex, dtype: np.dtype[Any]) -> Array:
-    """A float may be rounded to fit, but nothing may overflow, wrap around or lose its imaginary part."""
+    """Convert a fill. A float may be rounded, but nothing may overflow, wrap around or lose its imaginary part."""
     given = _array("fill", fill)
     if given.ndim == 0 and (dtype.kind == "c" or given.dtype.kind != "c"):
         with np.errstate(all="ignore"):

@@ -28,7 +28,7 @@ def asks_for_jagged(layout: Any) -> bool | None:
 
 
 def read_jagged(nested: Any) -> tuple[Array, int, Array, Array]:
-    """The values, their uneven axis, and each piece's start and length along it."""
+    """Give a jagged tensor's values, their uneven axis, and each piece's start and length along it."""
     values, boundaries = array_of_tensor(nested.values()), array_of_tensor(nested.offsets()).astype(np.int64)
     # The uneven dimension is the one whose size is a symbol.
     axis = [isinstance(size, int) for size in nested.shape[1:]].index(False)
@@ -45,7 +45,7 @@ def read_jagged(nested: Any) -> tuple[Array, int, Array, Array]:
 
 
 def read_strided(nested: Any) -> tuple[Array, Array, Array, Array]:
-    """The whole storage, and each piece's offset, sizes and strides in it."""
+    """Give a strided nested tensor's whole storage, and each piece's offset, sizes and strides in it."""
     nested = nested.detach().cpu()
     buffer = array_of_tensor(torch.empty(0, dtype=nested.dtype, device="cpu").set_(nested.untyped_storage()))
     if nested.size(0) == 0:

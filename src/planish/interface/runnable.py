@@ -19,26 +19,31 @@ class Runnable:
     ) -> None:
         self.interface, self._run_tensors, self._accept = interface, run_tensors, accept
         self._next_state = with_role(interface.output_ports, "state")
-        # Most graphs take and give just the callers' tensors, and a call is worth a short cut of a microsecond.
-        names = [port.name if port.is_tensor else None for port in (*interface.inputs, *interface.outputs)]
-        is_direct = names == [*interface.input_tensors, *interface.output_tensors]
-        self._direct = {port.name: port.dtype for port in interface.inputs} if is_direct else None
+        # Most graphs take just a feed's arrays and give just the outputs, and a short cut saves a call microseconds.
+        takes = {port.name: port.dtype for port in interface.input_ports if port.is_tensor and port.role != "parameter"}
+        self._takes = takes if tuple(takes) == interface.input_tensors else {}
+        gives = tuple(port.name if port.is_tensor else None for port in interface.outputs)
+        self._gives_outputs = gives == interface.output_tensors
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """Give the outputs by name, in the model's order. The run begins in the initial state."""
-        interface, accept, direct = self.interface, self._accept, self._direct
-        if isinstance(feed, (dict, Mapping)):
-            if Ragged in map(type, feed.values()):
-                return run_ragged(interface, self._run_tensors, feed)
-            if direct and feed.keys() == direct.keys():
-                arrays = [accept(name, dtype, feed[name]) for name, dtype in direct.items()]
-                return dict(zip(interface.output_tensors, self._run_tensors(arrays)))
-        return unflatten(interface, self._run_tensors(flatten(interface, feed, accept)), interface.outputs)
+        interface = self.interface
+        if isinstance(feed, (dict, Mapping)) and Ragged in map(type, feed.values()):
+            return run_ragged(interface, self._run_tensors, feed)
+        results = self._run_tensors(self._flatten(feed))
+        if self._gives_outputs:
+            return dict(zip(interface.output_tensors, results))
+        return unflatten(interface, results, interface.outputs)
 
     def step(self, feed: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Give the outputs and the next state. An empty state is the initial one."""
-        if not self._next_state or not isinstance(feed, Mapping) or Ragged in map(type, feed.values()):
+        if not self._next_state or not isinstance(feed, (dict, Mapping)) or Ragged in map(type, feed.values()):
             return self.run(feed), {}
-        interface = self.interface
-        results = self._run_tensors(flatten(interface, {**state, **feed}, self._accept))
+        interface, results = self.interface, self._run_tensors(self._flatten({**state, **feed}))
         return unflatten(interface, results, interface.outputs), unflatten(interface, results, self._next_state)
+
+    def _flatten(self, feed: Mapping[str, Any]) -> list[Array]:
+        accept, takes = self._accept, self._takes
+        if takes and type(feed) is dict and feed.keys() == takes.keys():
+            return [accept(name, dtype, feed[name]) for name, dtype in takes.items()]
+        return flatten(self.interface, feed, accept)

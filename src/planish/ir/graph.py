@@ -171,7 +171,7 @@ class Node:
 
 @dataclass(eq=False, repr=False)
 class Graph:
-    """Each symbolic dimension of an input is a bare symbol, or is bound outside this graph."""
+    """Nodes between inputs and outputs. A symbolic size of an input is a bare symbol, or is bound outside it."""
 
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
@@ -232,20 +232,20 @@ class Graph:
         return graph
 
     def captures(self) -> list[Value]:
-        """The values that are read here but made in an enclosing graph."""
+        """List the values that are read here but made in an enclosing graph."""
         own = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
         read = [*(value for node in self.nodes for value in node.reads()), *self.outputs]
         return [value for value in dict.fromkeys(read) if value not in own]
 
     def walk(self) -> Iterator[Node]:
-        """Every node, with those of nested regions."""
+        """List every node, with those of nested regions."""
         for node in self.nodes:
             for region in node.regions:
                 yield from region.walk()
             yield node
 
     def users(self) -> dict[Value, list[Node | None]]:
-        """Who reads each value, once per read. None stands for the graph's own outputs."""
+        """List who reads each value, once per read. None stands for the graph's own outputs."""
         found: dict[Value, list[Node | None]] = {value: [] for value in self.inputs}
         for node in self.nodes:
             found.update((value, []) for value in node.outputs)
@@ -292,7 +292,7 @@ class Builder:
         return node.outputs
 
     def simplify(self, node: Node) -> Value | None:
-        """A value to stand in for a node that is about to be appended."""
+        """Find a value that can stand in for a node which is about to be appended."""
         return None
 
     def arithmetic(self, function: str, *operands: Operand) -> Value:

@@ -109,7 +109,8 @@ class Port:
                 return shown(size)
             return f"broadcast({', '.join(sorted(str(shown(side)) for side in sides(size)))})"
 
-        batch = tuple(map(shown, sides(type.shape[0]))) if type.shape else ()
+        has_rows = type.shape and self.role in (*_CALLERS_ROLES, "state")
+        batch = tuple(map(shown, sides(type.shape[0]))) if has_rows else ()
         known = batch if batch_sizes is None else batch_sizes
         fits = all(size == 1 or (isinstance(size, str) and size in known) for size in batch)
         inner = dims.symbols(*(side for size in type.shape[1:] for side in sides(size)))

@@ -64,7 +64,7 @@ class Baseline:
                 self.ranges[node] = ChannelRanges(lows.min(axis=0), highs.max(axis=0), (sums / rows).sum(axis=0), rows)
 
     def errors_of(self, lowered: Build) -> list[dict[str, float]]:
-        """For each sample and output, of the very build that the engine will be."""
+        """Measure the error of each sample's outputs, on the very build that the engine will be."""
         trial = Trial(lowered if lowered.device.runs_here else self.build.of(lowered.graph))
         return [
             _errors(trial, feed, {name: results[name] for name in self.output_names})
@@ -109,7 +109,7 @@ class Switchboard:
         self._trial = Trial(build.of(rebuild(graph, into, visit)))
 
     def error(self, mix: Mix, samples: Iterable[int]) -> float:
-        """The worst of any output on any of the samples."""
+        """Measure the worst error of any output on any of the samples."""
         settings = np.array([own.index(mix[node]) + 1 if node in mix else 0 for node, own in self.modes.items()], I8)
         worst = 0.0
         for number in samples:
@@ -124,7 +124,7 @@ class Switchboard:
 
 
 def untested_layers(baseline: Baseline, mix: Mix) -> list[Node]:
-    """Those of whose error the samples say nothing: they get only zeros or no rows, or lie in a region that is idle."""
+    """List the layers of whose error the samples say nothing: they get only zeros or no rows, or are never run."""
     outputs = pieces([results[name] for results in baseline.results for name in baseline.output_names])
     if not any(np.isfinite(y).any() if is_real(y) else y.size for y in outputs):
         return list(mix)
@@ -153,7 +153,7 @@ def _errors(trial: Trial, feed: Mapping[str, Any], wanted: Mapping[str, Any]) ->
 
 
 def _statistics(layer: Node) -> Value:
-    """Four rows with a figure for each channel: the least, the greatest, the sum and the count."""
+    """Compute four figures for each channel of a layer's input: the least, the greatest, the sum and the count."""
     x = cast(layer.inputs[0], F32)
     axis = 1 if isinstance(layer.op, Conv) else x.rank - 1
     others, row = [other for other in range(x.rank) if other != axis], (1, x.shape[axis])
@@ -163,7 +163,7 @@ def _statistics(layer: Node) -> Value:
 
 
 def _deciding_floats(graph: Graph) -> list[Value]:
-    """The nearest floats behind the outputs of other types."""
+    """Find the nearest floats behind the outputs of other types."""
     pending = [y for y in _outputs_in(graph, "plain", "tokens", "state") if y.dtype not in FLOATS]
     seen, found = set(pending), []
     while pending:

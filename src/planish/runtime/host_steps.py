@@ -14,7 +14,7 @@ from planish.ir.graph import Op
 from planish.ir.program import CallHost, Program
 from planish.ir.tensors import Buffer, Tensor
 from planish.ir.types import Array
-from planish.runtime.refusals import at_node
+from planish.runtime.run_errors import at_node
 from planish.runtime.strings import StringTable
 
 if TYPE_CHECKING:

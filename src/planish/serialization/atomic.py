@@ -13,7 +13,7 @@ from planish import system
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """What is written takes the path's place, and its permissions, at the end. Raises OSError."""
+    """Open a stream whose contents take the path's place, and its permissions, at the end. Raises OSError."""
     final = Path(os.path.realpath(path))
     if final.exists() and not final.is_file():  # renaming would put a file in a device's place
         raise OSError(errno.EINVAL, "Not a regular file")

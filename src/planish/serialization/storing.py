@@ -65,7 +65,7 @@ class Draft:
     """An engine file that is being put together, from new builds and from an earlier file."""
 
     def __init__(self, options: BuildOptions, earlier: EngineFile | None = None, keeps_code: bool = True) -> None:
-        """Without `keeps_code`, the earlier file's targets keep only their graphs."""
+        """Begin a draft. Without `keeps_code`, the earlier file's targets keep only their graphs."""
         self.options, self._earlier = options, earlier
         self._members: dict[str, Member] = dict(earlier.members) if earlier else {}
         self._graphs: dict[str, Member] = {}
@@ -156,7 +156,7 @@ def _kept(member: Member) -> Member:
 
 
 def _is_exact(weight: Weight, packed: _Packed) -> bool:
-    """Whether unpacking gives the weight's own bits. A conversion may round, or turn one NaN into another."""
+    """Tell whether unpacking gives the weight's own bits. A conversion may round, or turn one NaN into another."""
     if weight.packing.transforms:
         return False
     return packed.dtype == weight.packing.dtype or np.array_equal(packed(), raw(weight.payload.array))

@@ -128,8 +128,8 @@ class OnnxSearch:
             return differs
 
         untuned = self._options | {"tune": "off"}
-        tunings = [untuned, *[self._options] * (untuned != self._options)]
-        if not any(shows(beside, options) for options in tunings for beside in [[], *[others] * bool(others)]):
+        tunings = [untuned] if untuned == self._options else [untuned, self._options]
+        if not any(shows(beside, options) for options in tunings for beside in ([[], others] if others else [[]])):
             return False
         for name in self._beside[:_NEIGHBOURS] if len(self._beside) > 1 else ():
             shows([other for other in self._beside if other != name], self._options)

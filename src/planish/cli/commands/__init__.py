@@ -35,4 +35,4 @@ def _before_any_command(
     ] = False,
     verbose: Verbose = False,
 ) -> None:
-    """The options do their work through their callbacks."""
+    """Declare the options before a command, which do their work through their callbacks."""

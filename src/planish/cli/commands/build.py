@@ -49,7 +49,7 @@ def build(
 
 
 def _save(engine: Engine, destination: Destination) -> int:
-    """Gives the number of bytes."""
+    """Save an engine, and give its number of bytes."""
     if not destination.is_stream:
         engine.save(destination.path)
         return destination.path.stat().st_size

@@ -19,7 +19,7 @@ def add_compound_input(
         raise UnsupportedError(f"the tensors of input {name!r} have {len(shape)} axes, and {MOST_AXES} is the most")
     patterns = None if shape is None else (tuple(size if isinstance(size, int) else None for size in shape),)
     types = [
-        *[TensorType(BOOL, ())] * optional,
+        *([TensorType(BOOL, ())] if optional else []),
         TensorType(dtype, (builder().fresh_symbol().dim,)),
         TensorType(I64, (builder().fresh_symbol().dim, ROW_WIDTH)),
     ]

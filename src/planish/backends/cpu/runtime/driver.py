@@ -29,7 +29,7 @@ from planish.ir.types import I64, STRING, Array
 from planish.runtime import idle
 from planish.runtime.executable import Executable
 from planish.runtime.host_steps import call_host
-from planish.runtime.refusals import Refusals
+from planish.runtime.run_errors import RunErrors
 from planish.runtime.runner import StepTimes
 from planish.runtime.seeds import fresh_seed, repeatable_seed
 from planish.runtime.strings import StringTable, native_dtype
@@ -84,7 +84,7 @@ class Driver:
         self._input_words = [self.layout.address(slot) for slot in range(len(self.inputs))]
         self._output_words = [self.layout.address(len(self.inputs) + i) for i in range(len(self.outputs))]
         self._output_dtypes = [native_dtype(type.dtype) for _, type in self.outputs]
-        self._refusals = Refusals(executable)
+        self._errors = RunErrors(executable)
         self._given = records.symbols_in(self.inputs)
         self._needs_strings = code.calls_host or STRING in (type.dtype for _, type in self.inputs + self.outputs)
         self._weight_bytes = sum(weight.nbytes for weight in weights)
@@ -258,10 +258,10 @@ class Driver:
                 for symbol, size in symbols.items():
                     context.frame[self.layout.symbol(symbol)] = size
             case Status.FAILED_CHECK:
-                raise self._refusals.failed_check(self._program().checks[subject], context.symbols(), binding.shapes)
+                raise self._errors.failed_check(self._program().checks[subject], context.symbols(), binding.shapes)
             case Status.BAD_INDEX:
                 fault = self._faults[context.frame[Word.FAULT] - 1]
-                raise self._refusals.bad_index(fault, amount, dims.evaluate(fault.size, context.symbols()))
+                raise self._errors.bad_index(fault, amount, dims.evaluate(fault.size, context.symbols()))
 
     def _provide(self, status: Status, context: Context, binding: _Binding, outputs: dict[int, Array]) -> None:
         slot, amount = context.frame[Word.SUBJECT], context.frame[Word.AMOUNT]

@@ -25,7 +25,7 @@ from planish.ir.weights import Weight
 from planish.runtime.executable import Executable
 from planish.runtime.host_steps import call_host
 from planish.runtime.idle import Idle
-from planish.runtime.refusals import Refusals
+from planish.runtime.run_errors import RunErrors
 from planish.runtime.runner import StepTimes
 from planish.runtime.seeds import fresh_seed, repeatable_seed
 from planish.runtime.strings import StringTable
@@ -39,7 +39,7 @@ class GpuRunner:
         assert isinstance(executable.code, GpuCode)
         self.machine, self.code, self.program = machine, executable.code, executable.program()
         self.inputs, self.outputs = executable.inputs, executable.outputs
-        self.refusals = Refusals(executable)
+        self.errors = RunErrors(executable)
         self.body = segmented(self.program.body, machine, self.code)
         self._runs = itertools.count()
         self.seed: Callable[[], int] = fresh_seed
@@ -215,8 +215,8 @@ class _Run:
             reports = tensors.to_host(self.context.faults.view(torch.int64), I64).reshape(-1, 2)
             for fault, (index, size) in zip(self.runner.code.faults, reports.tolist()):
                 if index:
-                    raise self.runner.refusals.bad_index(fault, index, size)
+                    raise self.runner.errors.bad_index(fault, index, size)
 
     def _refusal(self, check: Require) -> Exception:
         self._check_indices()
-        return self.runner.refusals.failed_check(check, self.symbols, self.shapes)
+        return self.runner.errors.failed_check(check, self.symbols, self.shapes)

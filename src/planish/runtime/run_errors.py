@@ -14,7 +14,9 @@ def at_node(sources: Sequence[str]) -> str:
     return f" (at node {sources[0]!r})" if sources else ""
 
 
-class Refusals:
+class RunErrors:
+    """Words a run's failures in terms of the inputs that the caller gave."""
+
     def __init__(self, executable: Executable) -> None:
         self._inputs = executable.inputs
         # The user's name for each tensor that is only part of what the user gives.
