@@ -18,13 +18,13 @@ from planish.cli.syntax import parse_dims, parse_profile, parse_shapes
 from planish.cli.terminal import be_verbose, log
 from planish.engine import Engine
 from planish.errors import InputError, ModelError, PlanishError, PluginError
-from planish.options import without
+from planish.options import BuildOptions, without
 from planish.verify.made_inputs import InputMaker
 
 Verbose = Annotated[
     bool, Option("--verbose", "-v", callback=be_verbose, help="List the stages, and give errors their traceback.")
 ]
-_PASSED_ON = ("ragged", "tolerance", "keep_f32", "device", "threads", "tune", "timing_cache", "fallback")
+_KEYWORDS = [*(field.name for field in fields(BuildOptions)), "device", "threads", "timing_cache"]
 
 
 def _option(metavar: str, help: str) -> Any:
@@ -86,7 +86,7 @@ class Building:
             named, ranges = _named_ranges(profile, declared_shapes(path))
             shapes, dims = shapes | named, ranges | dims
         targets = list(dict.fromkeys(name.strip() for text in self.target or () for name in text.split(",")))
-        given = {name: getattr(self, name) for name in _PASSED_ON} | {
+        given = {name: getattr(self, name) for name in _KEYWORDS} | {
             "shapes": shapes or None,
             "dims": dims or None,
             "samples": [read_feed([sample], path) for sample in self.samples or ()],

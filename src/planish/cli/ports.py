@@ -14,14 +14,14 @@ def port_record(port: Port) -> dict[str, Any]:
     return {"name": port.name, "dtype": dtype, "shape": shape, "kind": port.kind, "optional": port.optional}
 
 
-def say_port(role: str, name: str, text: str) -> None:
-    say(f"  {role:6} {name}: {text}")
+def say_port(side: str, name: str, text: str) -> None:
+    say(f"  {side:6} {name}: {text}")
 
 
 def say_ports(inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
-    for role, ports in {"input": inputs, "output": outputs}.items():
+    for side, ports in {"input": inputs, "output": outputs}.items():
         for port in ports:
-            say_port(role, port.name, port_text(port))
+            say_port(side, port.name, port_text(port))
 
 
 def say_accuracy(accuracy: Mapping[str, float]) -> None:

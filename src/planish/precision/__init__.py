@@ -16,7 +16,7 @@ from planish.options import thread_count
 from planish.passes.quantization.layers import Mix, Mode, Quantizer, modes_for
 from planish.precision.search import Search, error_shares
 from planish.precision.speeds import Speeds
-from planish.precision.trials import Baseline, Switchboard, untested_layers
+from planish.precision.trials import Baseline, PrecisionProbe, untested_layers
 from planish.tuning.tuner import tune
 
 _log = logging.getLogger("planish")
@@ -94,8 +94,8 @@ def _lowered(build: Build, mix: Mix) -> Build:
     if not mix:
         raise AccuracyError(f"{message} Only plugins were lowered.", hint="Allow a larger tolerance.")
     _log.info("Finding the layers that are to blame")
-    board = Switchboard(baseline.build, lowering.layer, {node: [mode] for node, mode in mix.items()})
-    shares = error_shares(board, mix, [worst_sample], len(mix))
+    probe = PrecisionProbe(baseline.build, lowering.layer, {node: [mode] for node, mode in mix.items()})
+    shares = error_shares(probe, mix, [worst_sample], len(mix))
     blamed = sorted(shares, key=lambda node: -shares[node])[:_MOST_BLAMED]
     alone = "; ".join(f"{_layer_name(node)} ({math.sqrt(shares[node]):.2g})" for node in blamed)
     raise AccuracyError(
@@ -119,8 +119,8 @@ def _fastest_within(build: Build, modes: dict[Node, list[Mode]], tolerance: floa
     speeds = Speeds(build, lowering, tested)
     if speeds.gains:
         _log.info("Searching for the fastest mix within the tolerance")
-        board = Switchboard(baseline.build, lowering.layer, {node: list(own) for node, own in speeds.gains.items()})
-        search = Search(graph, board, speeds, searched)
+        probe = PrecisionProbe(baseline.build, lowering.layer, {node: list(own) for node, own in speeds.gains.items()})
+        search = Search(graph, probe, speeds, searched)
         target = tolerance * (_IN_SEARCH if count > 1 else _ON_ONE_SAMPLE)
         for _ in range(_MOST_LAST_CHECKS):
             mix, expected = search.fastest_within(target)

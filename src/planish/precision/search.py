@@ -8,7 +8,7 @@ from planish.ir.graph import Graph, Node, Value
 from planish.ops import Attention, PackedAttention, Softmax
 from planish.passes.quantization.layers import Mix, Mode
 from planish.precision.speeds import Speeds
-from planish.precision.trials import Switchboard
+from planish.precision.trials import PrecisionProbe
 
 # The relative error that each mode typically leaves in a layer's result. Only the ratios matter.
 _NOISE: dict[Mode, float] = {"f16": 2e-4, "int16": 4e-4, "bf16": 2e-3, "int8": 1.2e-2}
@@ -19,13 +19,13 @@ _MOST_PROPOSALS = 5
 _WORK_FOR_SHARES, _FEWEST_RUNS = 1e12, 8
 
 
-def error_shares(board: Switchboard, mix: Mix, samples: Sequence[int], runs: int) -> dict[Node, float]:
+def error_shares(probe: PrecisionProbe, mix: Mix, samples: Sequence[int], runs: int) -> dict[Node, float]:
     """The squared error that each layer causes alone. Where runs are scarce, neighbours share one, and its result."""
     layers, shares = list(mix), {}
     size = math.ceil(len(layers) / runs)
     for start in range(0, len(layers), size):
         group = layers[start : start + size]
-        error = board.error({node: mix[node] for node in group}, samples)
+        error = probe.error({node: mix[node] for node in group}, samples)
         shares.update(dict.fromkeys(group, error**2 / len(group)))
     return shares
 
@@ -56,19 +56,19 @@ def hazards_of(graph: Graph) -> dict[Node, float]:
 class Search:
     """Rounding errors are all but independent, so their squares add up, and the choice is a knapsack problem."""
 
-    def __init__(self, graph: Graph, board: Switchboard, speeds: Speeds, samples: int) -> None:
-        self.board, self.gains, self.hazards = board, speeds.gains, hazards_of(graph)
+    def __init__(self, graph: Graph, probe: PrecisionProbe, speeds: Speeds, samples: int) -> None:
+        self.probe, self.gains, self.hazards = probe, speeds.gains, hazards_of(graph)
         self.samples = range(0, samples, math.ceil(samples / _MOST_SAMPLES))
         self.runs = max(int(_WORK_FOR_SHARES / speeds.work), _FEWEST_RUNS)
         self.coarsest: dict[Node, Mode] = {node: list(own)[-1] for node, own in self.gains.items()}
         for region in (region for node in graph.walk() for region in node.regions):
             inside = {node: self.coarsest[node] for node in region.nodes if node in self.coarsest}
-            if inside and not board.error(inside, self.samples):  # no sample went this way
+            if inside and not probe.error(inside, self.samples):  # no sample went this way
                 self.coarsest = {node: mode for node, mode in self.coarsest.items() if node not in inside}
         self.shares: dict[Node, float] = {}
         for number in self.samples:
             if untested := {node: mode for node, mode in self.coarsest.items() if not self.shares.get(node)}:
-                self.shares |= error_shares(board, untested, [number], self.runs)
+                self.shares |= error_shares(probe, untested, [number], self.runs)
         # A layer that changed nothing was not put to the test, and stays as it is.
         self.coarsest = {node: mode for node, mode in self.coarsest.items() if self.shares[node]}
 
@@ -76,7 +76,7 @@ class Search:
         """With the error that it has on the samples, hazards included."""
         if not self.coarsest:
             return {}, 0
-        error = self.board.error(self.coarsest, self.samples) * max(self.hazards[node] for node in self.coarsest)
+        error = self.probe.error(self.coarsest, self.samples) * max(self.hazards[node] for node in self.coarsest)
         if 0 < error <= target:
             return self.coarsest, error
         best: tuple[Mix, float] = {}, 0
@@ -85,7 +85,7 @@ class Search:
             mix = self._proposal(budget)
             shares = {node: self._share(node, mode) for node, mode in mix.items()}
             spent, plain = sum(shares.values()), sum(share / self.hazards[node] ** 2 for node, share in shares.items())
-            error = self.board.error(mix, self.samples) * math.sqrt(spent / plain) if mix else 0
+            error = self.probe.error(mix, self.samples) * math.sqrt(spent / plain) if mix else 0
             if error <= target and self._gain(mix) > self._gain(best[0]):
                 best = mix, error
             if not mix or 0.9 * target <= error <= target:

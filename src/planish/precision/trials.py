@@ -72,7 +72,7 @@ class Baseline:
         ]
 
 
-class Switchboard:
+class PrecisionProbe:
     """One build that runs any mix: each layer is a branch on an element of a further input.
 
     Labels and flags flip too rarely for a few samples to show it, so the floats that decide them count as outputs too.
@@ -132,9 +132,9 @@ def untested_layers(baseline: Baseline, mix: Mix) -> list[Node]:
     regions = [region for node in baseline.build.graph.walk() for region in node.regions]
     if inner := {node: [mix[node]] for region in regions for node in region.nodes if node in mix}:
         # Rounding may happen to change nothing. Doubling does so only if no output depends on the layers.
-        board = Switchboard(baseline.build, lambda node, mode, op, inputs: op(*inputs) * 2, inner)
+        probe = PrecisionProbe(baseline.build, lambda node, mode, op, inputs: op(*inputs) * 2, inner)
         for layers in ({node: mix[node] for node in region.nodes if node in mix} for region in regions):
-            if layers and not board.error(layers, range(len(baseline.results))):
+            if layers and not probe.error(layers, range(len(baseline.results))):
                 untested.update(layers)
     return [node for node in mix if node in untested]
 
