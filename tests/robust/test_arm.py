@@ -5,10 +5,9 @@ import shutil
 
 import numpy as np
 import pytest
-from engines import check, check_variants, random, tensor, weights
+from engines import check, random, tensor, weights
 from robust.arm_emulator import EmulatedDevice, Emulator
 
-from planish.backends.cpu.kernels.winograd import SCHEMES
 from planish.backends.cpu.runtime.pool import PoolWord
 from planish.backends.cpu.targets import TARGETS
 from planish.errors import InputError
@@ -55,10 +54,8 @@ def test_convolutions(emulator):
 
 
 def test_winograd(emulator):
-    def wanted(variant):
-        return variant.tactic in SCHEMES and SCHEMES[variant.tactic].strips == 4 and variant.layouts[0] == "HWC"
-
-    assert check_variants(lambda x: convolution(x, weights(21, 19, 3, 3)), tensor(2, 19, 9, 11), wanted=wanted)
+    engine = check(lambda x: convolution(x, weights(21, 19, 3, 3)), tensor(2, 19, 9, 11))
+    assert [step.name for step in engine.steps][-1] == "winograd"
 
 
 def test_attention(emulator):
