@@ -1,4 +1,6 @@
 import functools
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -77,6 +79,18 @@ def test_one_changed_element_of_any_weight_is_seen(engines, mode, monkeypatch):
             weight.detach().numpy()[(-1,) * weight.dim()] += 50
             assert_same(fast(x), module(x))
             assert len(engines) == builds
+
+
+@pytest.mark.parametrize("has_main_thread_returned", [False, True])
+def test_weights_are_compared_by_one_pool_or_else_by_the_caller(has_main_thread_returned, monkeypatch):
+    monkeypatch.setattr(dynamo_weights, "_BYTES_PER_THREAD", 1 << 16)
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", has_main_thread_returned)
+    monkeypatch.setattr(dynamo_weights, "ThreadPoolExecutor", pools := mock.Mock(wraps=ThreadPoolExecutor))
+    weight = torch.zeros(1 << 18)
+    constants = dynamo_weights.Compared({0: weight}, threads=3)
+    assert constants.changed([weight]) == set()
+    weight[-1] = 1
+    assert constants.changed([weight]) == {0} and pools.call_count <= 1
 
 
 @torch.no_grad()

@@ -5,8 +5,11 @@ compared with a copy before every run. Only frozen weights are trusted.
 """
 
 import ctypes
+import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -15,7 +18,7 @@ from planish.frontends.torch.operators.layouts import dense_order
 
 # Comparing so few bytes costs no more than passing an input.
 _SMALL_BYTES = 1 << 16
-# Starting a thread pays for so many.
+# Waking a thread pays for so many.
 _BYTES_PER_THREAD = 1 << 22
 _LOOKUPS = "aten::embedding", "aten::_embedding_bag", "aten::index", "aten::gather"
 _PRODUCTS = "aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::mv", "aten::addmv"
@@ -63,11 +66,19 @@ class Compared:
             return {i for i, start, copy, length in share if _memcmp(args[i].data_ptr() + start, copy, length)}
 
         own, *others = self._shares
-        if not others:
-            return within(own)
-        with ThreadPoolExecutor(len(others)) as pool:
-            found = pool.map(within, others)
-            return within(own).union(*found)
+        futures = []
+        with suppress(RuntimeError):  # once the main thread has returned, a pool takes no more work
+            for share in others:
+                futures.append(_pool(os.getpid()).submit(within, share))
+        found = within(own).union(*map(within, others[len(futures) :]))
+        # What a busy pool has not begun is done here.
+        return found.union(*(within(share) if x.cancel() else x.result() for share, x in zip(others, futures)))
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """There is one for each process, since a fork has none of its parent's threads."""
+    return ThreadPoolExecutor(thread_name_prefix="planish-compare")
 
 
 def is_worth_comparing(placeholder: Any, weight: Any, converts: bool) -> bool:
