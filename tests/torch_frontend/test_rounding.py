@@ -68,6 +68,7 @@ def test_autocast_reaches_the_products_within_composite_operators():
     def model(a, b):
         with torch.autocast("cpu", torch.bfloat16):
             inside = torch.einsum("ij,kj->ik", a, b), torch.inner(a, b), torch.linalg.multi_dot([a, b.T, b])
+            inside += (torch.bilinear(a, a, b[:4].expand(2, 4, 4), b[0, :2]),)
             with torch.autocast("cpu", enabled=False):
                 exempt = torch.einsum("ij,kj->ik", a, b)
         return inside, exempt, torch.tensordot(a, b.T, 1)

@@ -43,7 +43,15 @@ def autocasting_parts() -> Iterator[None]:
                 for key in ("AutocastCPU", "AutocastCUDA"):
                     if not has_kernel(op.name(), key):
                         library.impl(op, _get_decomp_for_cia(op), key)
+        library.impl("bilinear", _bilinear_by_products, "AutocastCPU")
         yield
+
+
+def _bilinear_by_products(a: Any, b: Any, weights: Any, bias: Any = None) -> Any:
+    """Eager's kernel calls two products, which autocast lowers, and stores their result in the type of `a`."""
+    rows = (a @ weights.transpose(0, 1).flatten(1)).unflatten(-1, (weights.shape[0], -1))
+    y = (rows @ b.unsqueeze(-1)).squeeze(-1).to(a.dtype)
+    return y if bias is None else y + bias
 
 
 def keeping_whole() -> AbstractContextManager[None]:
