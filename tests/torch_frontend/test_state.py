@@ -6,24 +6,39 @@ import itertools
 import pickle
 import random
 import re
+import threading
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch_frontend import eager
 from torch_frontend.eager import assert_same, built, rand
 
 import planish
+from planish.frontends.torch.checking import trials
 
 TOTALS = {"calls": 0}
+SETTINGS = {"doubles": False}
+
+
+@pytest.fixture(autouse=True)
+def few_calls(monkeypatch):
+    """What takes more calls than these is found by winding."""
+    monkeypatch.setattr(trials, "_BUDGET", 1 << 24)
 
 
 class Remembering(torch.nn.Module):
+    all_calls = 0
+
     def __init__(self, step):
         super().__init__()
         self.step, self.is_new, self.calls, self.period = step, True, 0, 250
         self.seen, self.cache, self.inner = [], {}, SimpleNamespace(decay=1.0)
         self.numbers, self.ticks = np.random.default_rng(1), itertools.count()
+        self.entropy, self.signs, self.local = random.SystemRandom(), itertools.cycle([1, -1]), threading.local()
+        self.counts, self.clock = np.zeros(2, int), torch.zeros(())
         self.register_buffer("level", torch.zeros(3))
         self.register_buffer("table", None)
 
@@ -87,6 +102,51 @@ def own_seed(self, x):
     return x + torch.rand(3)
 
 
+def tiny_results(self, x):
+    self.is_new = not self.is_new
+    return x.sin() * 1e-9 if self.is_new else x.cos() * 1e-9
+
+
+def one_small_column(self, x):
+    self.calls += 1
+    return torch.cat([x * 1e6, x[:, :1].sin() if self.calls % 2 else x[:, :1].cos()], 1)
+
+
+def two_far_limits(self, x):
+    self.is_new = not self.is_new
+    return x.clamp(max=1e8 if self.is_new else 2e8)
+
+
+def far_limit_in_later_calls(self, x):
+    was_new, self.is_new = self.is_new, False
+    return x if was_new else x.clamp(max=1e8)
+
+
+def count_of_a_thread(self, x):
+    self.local.calls = getattr(self.local, "calls", 0) + 1
+    return x if self.local.calls < 5000 else -x
+
+
+def count_in_a_class(self, x):
+    Remembering.all_calls += 1
+    return x if self.all_calls < 5000 else -x
+
+
+def count_in_another_file(self, x):
+    eager.engines_built = getattr(eager, "engines_built", 0) + 1
+    return x if eager.engines_built < 5000 else -x
+
+
+def count_in_an_array(self, x):
+    self.counts[1] += 1
+    return x if self.counts[1] < 5000 else -x
+
+
+def count_in_a_tensor(self, x):
+    self.clock = self.clock + 1
+    return torch.where(self.clock < 5000, x, -x)
+
+
 @pytest.mark.parametrize(
     ("step", "cause"),
     [
@@ -104,13 +164,25 @@ def own_seed(self, x):
         (lambda self, x: x if random.random() > 1e-3 else -x, "the state of random"),
         (lambda self, x: x if np.random.rand() < 0.999 else -x, "the state of numpy.random"),
         (lambda self, x: x + self.numbers.normal(), "the state of self.0.numbers"),
-        (lambda self, x: x * (next(self.ticks) > 9), "does not record"),
+        (lambda self, x: x if next(self.ticks) < 5000 else -x, "self.0.ticks"),
+        (lambda self, x: x if self.entropy.random() > 1e-3 else -x, "the state of self.0.entropy"),
+        (lambda self, x: x * next(self.signs), "does not record"),
+        (tiny_results, "self.0.is_new"),
+        (one_small_column, "self.0.calls"),
+        (two_far_limits, "self.0.is_new"),
+        (far_limit_in_later_calls, "self.0.is_new"),
+        (count_of_a_thread, "self.0.local.calls"),
+        (count_in_a_class, "Remembering.all_calls"),
+        (count_in_another_file, "engines_built"),
+        (count_in_an_array, "self.0.counts"),
+        (count_in_a_tensor, "self.0.clock"),
     ],
 )
 def test_python_state_that_reaches_a_result_is_refused_and_left_as_it_was(step, cause):
     def state():
         own = inner.is_new, inner.calls, inner.seen, inner.cache, inner.inner, inner.level.tolist(), inner.table
         drawn = random.getstate(), str(np.random.get_state()), inner.numbers.bit_generator.state
+        own += vars(inner.local), inner.counts.tolist(), repr(inner.ticks), inner.all_calls, set(vars(eager))
         return copy.deepcopy([own, TOTALS, drawn, torch.get_rng_state().tolist()])
 
     inner = Remembering(step)
@@ -136,6 +208,75 @@ def test_python_state_that_reaches_no_result_is_welcome():
     assert (module.calls, module.seen, module.cache, module.table) == (0, [], {}, None)
     for rows in (1, 5, 2):
         assert_same(engine(rand(rows, 3)), module(rand(rows, 3)))
+
+
+def test_a_build_undoes_nothing_that_another_thread_does_meanwhile():
+    def step(self, x):
+        self.calls += 1
+        TOTALS["calls"] += 1
+        return x * 2 + 0 * torch.rand(3) * (random.random() < 2) * (np.random.rand() < 2)
+
+    def serve():
+        while not done.wait(0.001):
+            module.calls, TOTALS["requests"] = module.calls + 1, TOTALS.get("requests", 0) + 1
+            drawn.append((random.getrandbits(62), int(np.random.randint(2**62)), int(torch.randint(2**62, ()))))
+
+    module, done, drawn, server = Remembering(step), threading.Event(), [], threading.Thread(target=serve)
+    server.start()
+    try:
+        engine = built(module, (rand(2, 3),), (rand(4, 3),))
+    finally:
+        done.set()
+        server.join()
+    assert module.calls == TOTALS.pop("requests") == len(drawn)
+    assert [len(set(numbers)) for numbers in zip(*drawn)] == [len(drawn)] * 3
+    assert_same(engine(rand(1, 3)), rand(1, 3) * 2)
+
+
+class Doubling(torch.autograd.Function):
+    """Its class cannot be copied, so it sees the real global."""
+
+    @staticmethod
+    def forward(_, x):
+        return x * 2 if SETTINGS["doubles"] else x
+
+
+def through_a_global(self, x):
+    SETTINGS["doubles"] = True
+    y, SETTINGS["doubles"] = Doubling.apply(x), False
+    return y
+
+
+def through_a_registry(self, x):
+    self.calls += 1
+    return x * self.gains.get(self.part, 1)
+
+
+@pytest.mark.parametrize("step", [through_a_global, through_a_registry, lambda self, x: x * self.gains[self.part]])
+def test_a_module_whose_copy_would_act_otherwise_gives_its_own_results(step):
+    module = Remembering(step)
+    module.part = torch.nn.Identity()
+    module.gains = weakref.WeakKeyDictionary({module.part: 2})
+    assert_same(built(module, (rand(3),))(rand(3)), rand(3) * 2)
+
+
+def test_a_module_may_hold_anything_and_its_classes_get_no_new_subclass():
+    kinds = set()
+
+    class Registered(torch.nn.Linear):
+        def __init_subclass__(cls):
+            kinds.add(cls)
+
+    class Model(Registered):
+        def forward(self, x):
+            return super(Model, self).forward(x) * self.gains[id(self)] + self.parent.bias  # noqa: UP008
+
+    module = Model(3, 3)
+    vars(module).update(gains={id(module): 2}, parent=weakref.proxy(module), lock=threading.Lock())
+    vars(module).update(steps={module.weight: {}, module.bias: {}}, trainer=weakref.proxy(torch.nn.Identity()))
+    with torch.no_grad():
+        assert_same(built(module, (rand(3),))(rand(3)), module(rand(3)))
+    assert kinds == {Model}
 
 
 def test_assignments_to_data_and_a_buffer_with_two_names_are_state():

@@ -25,7 +25,9 @@ def call(run: Callable[[Feed], Feed], signature: Signature, args: Sequence[Any],
     given = given_inputs(signature, args, kwargs)
     kinds = _Kinds()
     feed = {name: kinds.inward(item) for name, item in given.items()}
-    for name, _ in signature.writes:
+    spared = [x.input for x in signature.layouts if x.is_spared_if_strided and _is_strided(given.get(x.input))]
+    writes = [write for write in signature.writes if write[0] not in spared] if spared else signature.writes
+    for name, _ in writes:
         _check_writable(name, given, feed)
     for layout in signature.layouts:
         _check_layout(layout, given.get(layout.input))
@@ -35,7 +37,7 @@ def call(run: Callable[[Feed], Feed], signature: Signature, args: Sequence[Any],
     outputs = run(feed)
     if kinds.torch or (kinds.torch is None and signature.from_torch and "torch" in sys.modules):
         outputs = {name: kinds.outward(item) for name, item in outputs.items()}
-    for name, output in signature.writes:
+    for name, output in writes:
         _write(given[name], outputs[output])
         outputs[output] = given[name]
     if edits:
@@ -136,6 +138,12 @@ def _check_writable(name: str, given: Feed, feed: Feed) -> None:
     for other, item in feed.items():
         if other != name and _overlap(target, item):
             raise InputError(f"the model changes input {name!r} in place, but it shares memory with input {other!r}.")
+
+
+def _is_strided(given: Any) -> bool:
+    if is_tensor(given):
+        return given.layout == sys.modules["torch"].strided and not given.is_contiguous()
+    return isinstance(given, np.ndarray) and not given.flags.c_contiguous
 
 
 def _check_layout(layout: MemoryLayout, given: Any) -> None:

@@ -57,6 +57,7 @@ class MemoryLayout:
     input: str
     order: tuple[int, ...] | None  # of its axes from the outermost to the innermost, without gaps
     offset: int | None  # from the start of its storage
+    is_spared_if_strided: bool = False  # the source's writes then go to a contiguous copy
 
 
 @records.stored

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -10,10 +11,11 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from planish.errors import InputError
+from planish.errors import InputError, ModelError
 from planish.frontends.input_shapes import ShapesOption, Size, chosen_shapes
-from planish.frontends.torch.checking import Snapshot, Trial, checked
-from planish.frontends.torch.program import Names, Program, as_constant, program_of, tracing
+from planish.frontends.torch.checking import Copy, Sharing, Trial, checked, copy_to_trace, is_faithful, runs
+from planish.frontends.torch.program import Names, Program, as_constant, program_of, shape_env_of
+from planish.frontends.torch.tracing import memory_errors, tracing
 from planish.frontends.torch.trees import leaves_by_path, tree_of
 from planish.frontends.torch.wrapping import Flat
 from planish.interface.arguments import Arguments, arguments_in, given_inputs
@@ -29,28 +31,31 @@ _EXPORT_HINT = (
 
 
 def export(module: Any, samples: Sequence[Any], shapes: ShapesOption | None) -> Program:
-    """Leaves the module, and every random generator, as it found them."""
+    """Traces a copy of the module. Where that acts unlike the module, it turns to one that shares more with it."""
     if not samples:
         hint = "Pass samples=[(x,)], with a tuple of arguments or a dict of keywords for each sample."
         raise InputError("a module needs at least one sample to be traced with.", hint)
     _warn_if_training(module)
-    calls, start = [arguments_in(sample) for sample in samples], Snapshot(module)
-    fused_attention = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # it would hide whole layers in one operator
-    try:
-        program, trial = _traced(module, calls, shapes, start, ())
-        # An integer that the module counts up within its arguments differs in the next call.
-        given = leaves_by_path(trial.flat.by_name(calls[0]))
-        if counters := [path for path, x in program.signature.assigns if type(x) is type(given.get(path)) is int]:
-            program, trial = _traced(module, calls, shapes, start, counters)
-        return checked(program, trial)
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused_attention)
-        start.restore()
+    calls = [arguments_in(sample) for sample in samples]
+    for sharing in Sharing:
+        with suppress(_Unlike), memory_errors():
+            program, trial = _traced(module, sharing, calls, shapes, ())
+            # An integer that the module counts up within its arguments differs in the next call.
+            given = leaves_by_path(trial.flat.by_name(calls[0]))
+            if counters := [path for path, x in program.signature.assigns if type(x) is type(given.get(path)) is int]:
+                program, trial = _traced(module, sharing, calls, shapes, counters)
+            program = checked(program, trial)
+            if is_faithful(trial):
+                break
+    return program
+
+
+class _Unlike(Exception):
+    """A copy fails where its module may not."""
 
 
 def _traced(
-    module: Any, calls: Sequence[Arguments], shapes: ShapesOption | None, start: Snapshot, dynamic: Collection[Path]
+    module: Any, sharing: Sharing, calls: Sequence[Arguments], shapes: ShapesOption | None, dynamic: Collection[Path]
 ) -> tuple[Program, Trial]:
     """`dynamic` has the integers that are inputs even if all samples agree on them."""
     signature, leaves = _signature(module, calls, dynamic)
@@ -66,11 +71,18 @@ def _traced(
     seen = {name: [_as_tensor(feed[name]) for feed in feeds] for name in names}
     examples, dynamic_shapes = _examples(seen, shapes)
     positional = _positional_names(inspect.signature(module.forward), len(calls[0][0]))
-    flat = Flat(module, pytree.tree_structure(calls[0]), leaves, positional)
-    with tracing("torch.export cannot trace the module", _EXPORT_HINT), torch.no_grad():
-        exported = torch.export.export(flat, (examples,), dynamic_shapes=(dynamic_shapes,), strict=False)
-    start.restore(unread=set(map(id, module.parameters())))
+    flat = Flat(copy_to_trace(module, sharing), pytree.tree_structure(calls[0]), leaves, positional)
+    inputs = [[seen[name][i] for name in names] for i in range(len(calls))]
+    try:
+        with tracing("torch.export cannot trace the module", _EXPORT_HINT), torch.no_grad():
+            exported = torch.export.export(flat, (examples,), dynamic_shapes=(dynamic_shapes,), strict=False)
+    except ModelError:
+        if sharing < Sharing.EVERYTHING and not runs(Copy(module, sharing).module, flat, inputs[0]):
+            raise _Unlike from None
+        raise
     program = program_of(exported, names)
+    if shape_env := shape_env_of(exported):
+        shape_env.tracked_fakes.clear()  # their sizes refer back to it through C++, where no collection sees the cycle
     result, assigned = cast(Container, program.signature.result).items
     signature = replace(
         signature,
@@ -80,7 +92,7 @@ def _traced(
         removes=tuple(flat.edits.removed),
         assigns=tuple(zip(flat.edits.assigned, cast(Container, assigned).items)),
     )
-    trial = Trial(flat, exported, program, start, [[seen[name][i] for name in names] for i in range(len(calls))])
+    trial = Trial(module, sharing, flat, exported, program, inputs)
     return replace(program, signature=signature), trial
 
 

@@ -15,9 +15,10 @@ from planish.frontends.input_shapes import DimsOption, ShapesOption, Size, resol
 from planish.frontends.torch import scalars
 from planish.frontends.torch.exporting import export
 from planish.frontends.torch.guards import require_guards
-from planish.frontends.torch.program import Program, program_of, tracing
+from planish.frontends.torch.program import Program, program_of
 from planish.frontends.torch.scope import Scope, Weight
 from planish.frontends.torch.tensors import Complex, dtype_of
+from planish.frontends.torch.tracing import forgetting_traces, tracing
 from planish.ir import dims
 from planish.ir.dims import SIZE_LIMIT, Dim, Shape, Symbol
 from planish.ir.graph import Graph, Value
@@ -32,11 +33,14 @@ from planish.ops.fallback import TorchOp
 def import_torch(
     model: Any, samples: Sequence[Any], shapes: ShapesOption | None, dims: DimsOption | None, fallback: bool
 ) -> Graph:
-    if isinstance(model, str | os.PathLike):
-        with tracing(f"cannot read {os.fspath(model)!r} as an exported program"), open(model, "rb") as file:
-            model = torch.export.load(file)
     if isinstance(model, torch.nn.Module):
-        model = export(getattr(model, "_orig_mod", model), samples, shapes)  # what torch.compile wraps
+        with forgetting_traces():
+            model = export(getattr(model, "_orig_mod", model), samples, shapes)  # what torch.compile wraps
+    elif isinstance(model, str | os.PathLike):
+        with forgetting_traces():
+            with tracing(f"cannot read {os.fspath(model)!r} as an exported program"), open(model, "rb") as file:
+                model = torch.export.load(file)
+            model = program_of(model)
     program = model if isinstance(model, Program) else program_of(model)
     scope = Scope()
     with GraphBuilder() as graph:
@@ -79,7 +83,7 @@ def _add_inputs(
         else:
             integers[key] = f"input {name!r}", traced[key], _integer_input(graph, name, _range(program, traced[key]))
     # An integer that is also a tensor's size is spelled as that size, so that equal shapes look equal.
-    _bind_symbols([*sizes, *integers.values()], program, scope)
+    _bind_symbols([*sizes, *integers.values()], program, scope, limits or {})
     found |= {key: scope.size_of(traced[key]) for key in integers}
     for key, held in program.fixed.items():
         if key in program.state:
@@ -162,7 +166,7 @@ def _require_within(what: str, size: Dim, low: int, high: int) -> None:
         require(margin, f"{escaped(what)} is {{}}, but the program was exported for {side} {{}}", size, limit)
 
 
-def _bind_symbols(sizes: Sequence[tuple[str, Any, Dim]], program: Program, scope: Scope) -> None:
+def _bind_symbols(sizes: Sequence[tuple[str, Any, Dim]], program: Program, scope: Scope, limits: DimsOption) -> None:
     """Solve the inputs' sizes for PyTorch's symbols. A derived size, such as 16*h, is linear in its one symbol."""
     for what, size, ours in sorted(sizes, key=lambda entry: not _formula(entry[1]).is_symbol):
         formula = _formula(size)
@@ -172,6 +176,12 @@ def _bind_symbols(sizes: Sequence[tuple[str, Any, Dim]], program: Program, scope
                 scope.symbols[symbol.name] = (ours - int(start)) // int(step)
                 low, high = (int(step) * end + int(start) for end in _range(program, symbol))
                 _require_within(what, ours, max(low, -SIZE_LIMIT), min(high, SIZE_LIMIT))
+                if symbol.name in program.doubtful and str(ours) not in limits:
+                    least, allowing = low + int(step), escaped(f"dims={ {str(ours): (low, high, high)} }")
+                    message = f"{escaped(what)} is {{}}, but the program was exported for at least {least}"
+                    require(
+                        ours - least, f"{message}, as far as it records. To allow that, build with {allowing}", ours
+                    )
     for what, size, ours in sizes:
         subject, formula = escaped(what), escaped(str(size))
         message = f"{subject} is {{}}, but the program was exported for {formula}, which is {{}} here"

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import copy
-import re
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils._sympy.printers import PythonPrinter
 
-from planish.errors import ModelError, PlanishError, UnsupportedError
+from planish.errors import ModelError, UnsupportedError
 from planish.frontends.torch.decompositions import autocasting_parts, decompositions
 from planish.frontends.torch.memory import read_layouts, with_separate_tensors
+from planish.frontends.torch.ranges import declared_from_two, user_inputs
+from planish.frontends.torch.tracing import tracing
 from planish.frontends.torch.trees import tree_of
 from planish.ir.pytree import Leaf, Path, PyTree, Signature
 
@@ -36,23 +37,9 @@ class Program:
     signature: Signature
     state: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # of `fixed`: its name, and its next value
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # of PyTorch's symbols
+    doubtful: Collection[str] = ()  # the symbols that may be 1 only if `dims` says so
     guards: Sequence[str] = ()
     sources: Mapping[Path, str] = field(default_factory=dict)  # the placeholders, as guards refer to them
-
-
-@contextmanager
-def tracing(what: str, hint: str = "") -> Iterator[None]:
-    """PyTorch's tracers fail in every way that the model's own code can."""
-    try:
-        with warnings.catch_warnings():
-            # One is about PyTorch's own code. The other is about state, and a trial tells whether that matters.
-            warnings.filterwarnings("ignore", r".*LeafSpec|The tensor attribute.* assigned during export")
-            yield
-    except (PlanishError, MemoryError):
-        raise
-    except Exception as error:
-        lines = str(error).strip().splitlines()[:12]
-        raise ModelError(f"{what}: {type(error).__name__}: " + "\n  ".join(lines), hint) from error
 
 
 class Names:
@@ -72,7 +59,11 @@ def shape_env_of(exported: Any) -> Any:
 
 
 def _mend_example_sizes(shape_env: Any) -> None:
-    """Loading a .pt2 file records the example's value and range for 16*h where tracing looks for those of h."""
+    """Gives the sizes of a .pt2 file what they had when it was traced.
+
+    Loading records the example's value and range for 16*h where tracing looks for those of h. It also takes a declared
+    range for the traced one, so that decomposing would guard against the 1 that it allows.
+    """
     for formula in [key for key in shape_env.var_to_range if not key.is_symbol]:
         del shape_env.var_to_range[formula]
     values = shape_env.backed_var_to_val
@@ -81,6 +72,9 @@ def _mend_example_sizes(shape_env: Any) -> None:
         if len(missing := formula.free_symbols - set(values)) == 1:
             solutions = sympy.solve(formula.xreplace(values) - value, *missing) if formula.is_polynomial() else []
             values.update(zip(missing, solutions))
+    for symbol, span in shape_env.var_to_range.items():
+        if 0 <= span.lower < 2 <= values.get(symbol, 0):
+            shape_env.var_to_range[symbol] = type(span)(2, span.upper)
 
 
 def _guards(exported: Any, lowered: Any) -> list[str]:
@@ -91,36 +85,12 @@ def _guards(exported: Any, lowered: Any) -> list[str]:
     return list(dict.fromkeys(guards))
 
 
-def _ranges(exported: Any, lowered: Any) -> dict[str, tuple[float, float]]:
+def _ranges(lowered: Any, declared: Collection[Any]) -> dict[str, tuple[float, float]]:
     """Export gives every dynamic size a lower bound of 2, which says nothing about the model unless it was declared."""
-    declared = _declared_symbols(exported)
     return {
         str(symbol): (1.0 if r.lower == 2 and symbol not in declared else float(r.lower), float(r.upper))
         for symbol, r in lowered.range_constraints.items()
     }
-
-
-def _declared_symbols(exported: Any) -> set[Any]:
-    """Those of a named `Dim` that begins at 2. A file has no names, so there an upper bound without a guard tells."""
-    shape_env, ranges = shape_env_of(exported), exported.range_constraints
-    if not shape_env:
-        return set()
-    if any(shape_env.var_to_sources.values()):
-        named = [shape_env.source_to_var.get(name) for name in shape_env.source_name_to_debug_name]
-        found = {
-            symbol for formula in named if formula is not None for symbol in shape_env.replace(formula).free_symbols
-        }
-    else:
-        found = {symbol for symbol, r in ranges.items() if r.upper.is_Integer}
-        bounds = " ".join(guard for guard in exported._guards_code if "<" in guard or ">" in guard)
-        # A placeholder's name is the path of its argument, as in "past_0" for L['past'][0].
-        spelled = re.sub(r"[\W_]+", "_", f"{bounds} ").lower()
-        for node in exported.graph.find_nodes(op="placeholder"):
-            for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
-                if isinstance(size, torch.SymInt) and f"_{node.name.strip('_')}_size_{axis}_" in spelled:
-                    found -= size.node.expr.free_symbols
-    # For a derived size, such as 4*h, only its own range is the declared one.
-    return {s for s in found if all(r.lower >= f.subs(s, 2) for f, r in ranges.items() if f.free_symbols == {s})}
 
 
 def _has_autocast(exported: Any) -> bool:
@@ -128,6 +98,8 @@ def _has_autocast(exported: Any) -> bool:
     return torch.is_autocast_enabled("cpu") or any("autocast" in getattr(node.target, "__name__", "") for node in nodes)
 
 
+# Decomposing draws nothing, and putting PyTorch's generator back would make other threads draw their numbers again.
+@mock.patch("torch._functorch.aot_autograd.preserve_rng_state", nullcontext)
 def _lowered(exported: Any) -> Any:
     # With these, PyTorch would make a Python function of the guards' text, and run it.
     exported = copy.copy(exported)
@@ -147,9 +119,7 @@ def _lowered(exported: Any) -> Any:
 def _expect_distinct_inputs(exported: Any) -> None:
     """Export reads only one of the inputs that had the same example, and keeps no guard."""
     seen: dict[int, Any] = {}
-    specs = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs)
-    nodes = [node for node, spec in specs if spec.kind == InputKind.USER_INPUT]
-    for node, x in zip(nodes, torch.utils._pytree.tree_leaves(exported.example_inputs)):
+    for node, x in user_inputs(exported):
         first = seen.setdefault(id(x), node) if isinstance(x, torch.Tensor) else node
         if bool(first.users) != bool(node.users):
             message = f"inputs {first.name!r} and {node.name!r} were exported with one tensor, so only one is read"
@@ -159,6 +129,7 @@ def _expect_distinct_inputs(exported: Any) -> None:
 def program_of(exported: Any, input_names: Sequence[str] | None = None) -> Program:
     """`input_names` are given for the export of a `Flat`."""
     _expect_distinct_inputs(exported)
+    declared, doubtful = declared_from_two(exported, env) if (env := shape_env_of(exported)) else ((), ())
     lowered, names = _lowered(with_separate_tensors(exported)), Names()
     held = {**lowered.state_dict, **lowered.constants}
     specs = lowered.graph_signature.input_specs
@@ -189,7 +160,8 @@ def program_of(exported: Any, input_names: Sequence[str] | None = None) -> Progr
         fixed,
         {},
         Signature(parameters, len(positional), (), None, from_torch=True, layouts=read_layouts(exported, inputs)),
-        ranges=_ranges(exported, lowered),
+        ranges=_ranges(lowered, declared),
+        doubtful=set(map(str, doubtful)),
         guards=_guards(exported, lowered),
         sources=sources,
     )

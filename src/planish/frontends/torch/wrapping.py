@@ -8,6 +8,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
+from planish.frontends.torch.conditions import Conditions
 from planish.frontends.torch.program import WRAPPED
 from planish.interface.arguments import Arguments, items_of
 from planish.ir.pytree import Leaf, Path, PyTree
@@ -31,6 +32,7 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.add_module(WRAPPED, module)
         self.spec, self.leaves, self.positional, self.edits = spec, leaves, positional, Edits()
+        self.conditions = Conditions()  # on sizes, that the traced call met
 
     @property
     def model(self) -> Any:
@@ -48,7 +50,7 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
     def forward(self, inputs: list[Any]) -> Any:
         args, kwargs = arguments = self.arguments(inputs)
         buffers, before = _buffers(self), list(containers(self.by_name(arguments)))[1:]
-        with _DataInPlace():
+        with _DataInPlace(), self.conditions.noting(torch._guards.detect_fake_mode(inputs).shape_env):
             result = self.model(*args, **kwargs)
         assigned, removed = dict[Path, Any](), list[Path]()
         for path, container, old in before:

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,11 +19,8 @@ def with_orders(trial: Trial, signature: Signature) -> Signature:
     """Marks the dicts whose order matters, and the keywords if the module takes them as such a dict."""
 
     def matters(path: Path, keys: Sequence[Any]) -> bool:
-        for order in _other_orders(tuple(keys))[: _MOST_ORDERS if trial.is_cheap(trial.small) else 2]:
-            for inputs in (trial.varied(trial.small, signs=True, integers=True), trial.small):
-                if not trial.is_like_usual(inputs, partial(trial.outcome, inputs, partial(reorder, path, order))):
-                    return True
-        return False
+        orders = _other_orders(tuple(keys))[: _MOST_ORDERS if trial.is_cheap(trial.sizes_of(trial.small)) else 2]
+        return any(_minds(trial, partial(reorder, path, order)) for order in orders)
 
     def reorder(path: Path, order: Sequence[Any], arguments: Arguments) -> None:
         held = item_at(trial.flat.by_name(arguments), path) if path else arguments[1]
@@ -36,6 +33,10 @@ def with_orders(trial: Trial, signature: Signature) -> Signature:
         if path and isinstance(held, dict) and matters(path, list(items)):
             signature = _with_nest(signature, path, is_ordered=True)
     return replace(signature, ordered=tuple(keywords)) if matters((), keywords) else signature
+
+
+def _minds(trial: Trial, arrange: Callable[[Arguments], None]) -> bool:
+    return not trial.passes(lambda x: trial.compare(trial.outcome(x), trial.first_outcome(x, arrange)), trial.small)
 
 
 def _other_orders(keys: tuple[Any, ...]) -> list[tuple[Any, ...]]:
@@ -56,9 +57,8 @@ def with_spare_keys(trial: Trial, signature: Signature) -> Signature:
 
     if not added:
         return signature
-    trial.reset()
-    trial.outcome(trial.varied(trial.small), used.append)
-    if trial.is_like_usual(trial.small, partial(trial.outcome, trial.small, carry_over)):
+    trial.first_outcome(trial.varied(trial.small), used.append)
+    if not _minds(trial, carry_over):
         for path in dict.fromkeys(path[:-1] for path in added):
             signature = _with_nest(signature, path, spare=tuple(each[-1] for each in added if each[:-1] == path))
     return signature

@@ -1,19 +1,24 @@
-"""Running a module beside its export, on inputs that are made from its samples."""
+"""Running a copy of a module beside its export, on inputs that are made from its samples."""
 
 from __future__ import annotations
 
-import warnings
+import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import sympy
 import torch
 from torch._export.utils import _compiling_state_context
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
-from planish.frontends.torch.checking.snapshots import Snapshot, generator_states, set_generator_states
+from planish.frontends.torch.checking.copies import Copy, Sharing
+from planish.frontends.torch.checking.recording import Recorder, Verdict, compare_terms, is_close
+from planish.frontends.torch.conditions import value_of
 from planish.frontends.torch.program import Program, shape_env_of
+from planish.frontends.torch.tracing import ignored_warnings
 from planish.frontends.torch.trees import leaves_by_path
 from planish.frontends.torch.wrapping import Flat
 from planish.interface.arguments import Arguments, edit
@@ -21,125 +26,139 @@ from planish.ir.pytree import Path
 
 Inputs: TypeAlias = list[Any]
 Sizes: TypeAlias = Mapping[Any, int]  # by PyTorch's symbols
-Outcome: TypeAlias = dict[Path, Any]  # the leaves of a call's result, and of its arguments afterwards
 
 # A call whose tensors have at most so many elements in all takes milliseconds, so many of those may be made.
 _CHEAP_ELEMENTS = 1 << 21
 # In elements too: about a second's work, and what a call and each of its operators cost whatever their sizes.
-_BUDGET, _CALL_COST, _OPERATOR_COST = 1 << 29, 400_000, 10_000
+_BUDGET, _CALL_COST, _OPERATOR_COST = 1 << 29, 400_000, 40_000
+# No more sets of values are tried where a call is dear, or where all of these fail.
+_FIRST_VARIATIONS = 4
+# No module is likely to seed PyTorch with this itself.
+_SEED = 0x9E3779B9
+
+
+@dataclass
+class Outcome:
+    """The leaves of a call's result, and of its arguments afterwards, with how they came about."""
+
+    leaves: dict[Path, Any]
+    terms: dict[Path, Any]
+    recorder: Recorder
 
 
 class Trial:
     """The module and the export each have their own state, and take the same calls in step."""
 
-    def __init__(self, flat: Flat, exported: Any, program: Program, start: Snapshot, samples: Sequence[Inputs]) -> None:
-        self.flat, self.start, self.keeps_state, self.is_random = flat, start, bool(program.state), False
-        state = {program.fixed[key].data_ptr() for key in program.state}
-        self._weights = {id(x) for x in flat.parameters() if x.data_ptr() not in state}
-        self._traced = exported.module(check_guards=False)
-        self._state = _give_own_tensors(self._traced, start, state)
-        self._shape_env, self._noise = shape_env_of(exported), torch.Generator().manual_seed(0)
+    def __init__(
+        self, module: Any, sharing: Sharing, flat: Flat, exported: Any, program: Program, samples: Sequence[Inputs]
+    ) -> None:
+        self.module, self.sharing, self.flat, self.keeps_state = module, sharing, flat, bool(program.state)
+        self.copy = self._first = Copy(module, sharing)
+        self._written, self._written_by_export = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._traced, self._numbers = exported.module(check_guards=False), set[float]()
+        self.shape_env, self._noise = shape_env_of(exported), torch.Generator().manual_seed(0)
         traced = [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")]
-        self._formulas = [_formulas(x) for x in traced[len(traced) - len(program.inputs) :]]
+        self.traced_inputs = traced[len(traced) - len(program.inputs) :]
+        self.formulas = list(map(_formulas, self.traced_inputs))
         values = [node.meta.get("val") for node in exported.graph.nodes]
         self._counts = Counter(_formulas(x.numel())[0] for x in values if isinstance(x, torch.Tensor))
         examples = list(exported.example_inputs[0][0])
-        self._hints = dict(self._shape_env.backed_var_to_val) if self._shape_env else {}
+        self._hints = dict(self.shape_env.backed_var_to_val) if self.shape_env else {}
+        self._guards = [self.shape_env.replace(guard.expr) for guard in self.shape_env.guards] if self.shape_env else []
         self.axes: dict[Any, tuple[int, int]] = {}  # the first input and axis of each dynamic size
-        for number, (x, formulas) in enumerate(zip(examples, self._formulas)):
+        for number, (x, formulas) in enumerate(zip(examples, self.formulas)):
             for axis, formula in enumerate(formulas if isinstance(x, torch.Tensor) else ()):
                 if formula.is_symbol:
                     self.axes.setdefault(formula, (number, axis))
         self.samples = {number: inputs for number, inputs in enumerate(samples) if self._fits(inputs)}
         # What export has answered for, from the cheapest on.
-        usual = [x for x in map(self._without_ones, self.samples.values()) if self._holds(self.sizes_of(x))]
-        self.usual = sorted(usual or [examples], key=lambda x: self._work(self.sizes_of(x)))
-        self.small = self._least()  # the cheapest of those, or if that is dear, the least inputs that the module takes
+        usual = [self.scaled(x, lambda size: max(size, 2)) for x in self.samples.values()]
+        self.usual = sorted(
+            [x for x in usual if x is not None] or [examples], key=lambda x: self._work(self.sizes_of(x))
+        )
+        # The cheapest of those, or if that is dear, the least inputs that the module takes.
+        least = None if self.is_cheap(self.sizes_of(self.usual[0])) else self.scaled(self.usual[0], lambda _: 2)
+        self.small = least if least and self.outcome(least) else self.usual[0]
 
     def reset(self) -> None:
-        self.start.restore(unread=self._weights)
-        for x, first in self._state:
-            x.data.copy_(first)
+        if self.copy is not self._first or self.copy.changes():
+            self.copy = self._first = Copy(self.module, self.sharing)
+        self._written, self._written_by_export = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
-    def step(self, inputs: Inputs) -> bool | None:
-        """Whether the two agree on one more call. None if one of them fails, and then both start afresh."""
-        before = generator_states()
+    def step(self, inputs: Inputs) -> Verdict:
+        """Compares one more call of the two. If one of them fails, both start afresh."""
         want = self.outcome(inputs)
-        self.is_random |= not all(map(torch.equal, before, generator_states()))
-        set_generator_states(before)
-        got = want and _outcome(self._run_export, self.flat, [copied(x) for x in inputs])
-        if want is None or got is None:
+        got = want and record(self._run_export, self.flat, list(map(copied, inputs)), self._written_by_export)
+        if (verdict := self.compare(want, got)) is Verdict.FAILED:
             self.reset()
-            return None
-        return are_close(got, want)
+        return verdict
 
-    def outcome(self, inputs: Inputs, arrange: Callable[[Arguments], object] = id, copy: bool = True) -> Outcome | None:
+    def outcome(
+        self, inputs: Inputs, arrange: Callable[[Arguments], object] = id, copy: bool = True, seed: int = _SEED
+    ) -> Outcome | None:
         """Calls the module alone, after `arrange` has had the arguments. None if it fails."""
 
         def run(_: Inputs, arguments: Arguments) -> Any:
             arrange(arguments)
-            return self.flat.model(*arguments[0], **arguments[1])
+            return self.copy.module(*arguments[0], **arguments[1])
 
-        return _outcome(run, self.flat, [copied(x) for x in inputs] if copy else inputs)
+        return record(run, self.flat, list(map(copied, inputs)) if copy else inputs, self._written, seed)
 
-    def is_like_usual(self, inputs: Inputs, other_call: Callable[[], Outcome | None], outliers: bool = False) -> bool:
-        """Whether another way to call the module gives what the usual one does, if it gives anything."""
+    def first_outcome(self, *args: Any, **kwargs: Any) -> Outcome | None:
         self.reset()
-        if (other := other_call()) is None:
-            return True
-        self.reset()
-        usual = self.outcome(inputs)
-        return usual is None or are_close(usual, other, outliers)
+        return self.outcome(*args, **kwargs)
+
+    def compare(self, a: Outcome | None, b: Outcome | None) -> Verdict:
+        """Goes by what the calls did, and by their results only where they did other things."""
+        if a is None or b is None:
+            return Verdict.FAILED
+        if a.leaves.keys() != b.leaves.keys():
+            return Verdict.DIFFERENT
+        tolerance, effects = _tolerance(a, b), (a.recorder.effects, b.recorder.effects)
+        verdict = compare_terms([(a.terms[path], b.terms[path]) for path in a.terms], tolerance)
+        if len(effects[0]) != len(effects[1]) or compare_terms(zip(*effects), tolerance) < Verdict.SAME:
+            verdict = min(verdict, Verdict.ALIKE)
+        self._numbers = a.recorder.numbers ^ b.recorder.numbers
+        return Verdict.DIFFERENT if verdict is Verdict.ALIKE and not are_close(a, b) else verdict
+
+    def passes(self, test: Callable[[Inputs], Verdict], inputs: Inputs) -> bool:
+        """Runs a test from the start, with ever other values until it finds that two calls do the same or differ."""
+        goes_on = False
+        for count, values in enumerate(self._variations(inputs), 1):
+            self.reset()
+            if (verdict := test(values)) in (Verdict.SAME, Verdict.DIFFERENT):
+                return verdict is Verdict.SAME
+            goes_on |= verdict is Verdict.ALIKE and self.is_cheap(self.sizes_of(inputs))
+            if count == _FIRST_VARIATIONS and not goes_on:
+                break
+        return True
 
     def _run_export(self, inputs: Inputs, arguments: Arguments) -> Any:
-        result, assigned = self._traced(inputs)
-        edit(
-            self.flat.by_name(arguments),
-            self.flat.edits.removed,
-            list(zip(self.flat.edits.assigned, assigned.values())),
-        )
+        (result, assigned), edits = self._traced(inputs), self.flat.edits
+        edit(self.flat.by_name(arguments), edits.removed, list(zip(edits.assigned, assigned.values())))
         return result
 
-    def sizes_of(self, inputs: Inputs) -> dict[Any, int]:
-        pairs = (pair for x, formulas in zip(inputs, self._formulas) for pair in zip(formulas, _shape(x)))
-        return self._hints | {formula: size for formula, size in pairs if formula.is_symbol}
+    def _variations(self, inputs: Inputs) -> Iterator[Inputs]:
+        """Other values for all that masks, clamps and thresholds hide, such as the numbers that only one call used."""
+        yield self.varied(inputs)
+        numbers = sorted(x for x in self._numbers if abs(x) < 1 << 31)[-3:]
+        yield from (self.varied(inputs, 1e3, integers=True), inputs, self.varied(inputs, None, integers=True))
+        tensors = [x for x in inputs if isinstance(x, torch.Tensor) and not x.is_complex()]
+        has_floats = any(x.is_floating_point() for x in tensors)
+        if has_floats:
+            yield from (self.varied(inputs, scale) for scale in (None, 1e-3, 1e3))
+        if not all(x.is_floating_point() for x in tensors):
+            yield [_counted(x, number) for number, x in enumerate(inputs)]
+        for number in [
+            0,
+            *numbers,
+            *(x + 1 for x in numbers),
+            *((math.inf, -math.inf, math.nan) if has_floats else ()),
+        ]:
+            yield [_with_number(x, number) for x in self.varied(inputs)]
 
-    def resized(self, inputs: Inputs, changed: Sizes) -> Inputs:
-        """With each axis cut or repeated to what these sizes make it."""
-        sizes, results = {**self.sizes_of(inputs), **changed}, []
-        for x, formulas in zip(inputs, self._formulas):
-            for axis, size in enumerate(_evaluated(formula, sizes) for formula in formulas):
-                if not isinstance(x, torch.Tensor):
-                    x = size
-                elif size != x.shape[axis]:
-                    x = x.index_select(axis, torch.arange(max(size, 0), device=x.device) % x.shape[axis])
-            results.append(x)
-        return results
-
-    def scaled(
-        self, inputs: Inputs, scale: Callable[[int], int], fixed: Sequence[Any] = (), cheap: bool = False
-    ) -> Inputs | None:
-        """With each dynamic size but the `fixed` ones changed. None if that changes nothing, or is not allowed."""
-        sizes = self.sizes_of(inputs)
-        changed = {symbol: scale(sizes[symbol]) for symbol in self.axes if symbol not in fixed}
-        is_allowed = self._holds(sizes | changed) and not (cheap and self._work(sizes | changed) > _CHEAP_ELEMENTS)
-        return self.resized(inputs, changed) if is_allowed and sizes | changed != sizes else None
-
-    def is_cheap(self, inputs: Inputs) -> bool:
-        return self._work(self.sizes_of(inputs)) <= _CHEAP_ELEMENTS
-
-    def affordable_calls(self, inputs: Inputs) -> int:
-        cost = self._work(self.sizes_of(inputs)) + _CALL_COST + _OPERATOR_COST * self._counts.total()
-        return _BUDGET // cost if self.is_cheap(inputs) else 0
-
-    def _least(self) -> Inputs:
-        least = None if self.is_cheap(self.usual[0]) else self.scaled(self.usual[0], lambda _: 2)
-        works = least is not None and self.outcome(least) is not None
-        self.reset()
-        return least if least is not None and works else self.usual[0]
-
-    def varied(self, inputs: Inputs, signs: bool = False, integers: bool = False) -> Inputs:
-        """With other values, since ones or zeros hide most differences. Masks and ids change only with `integers`."""
+    def varied(self, inputs: Inputs, scale: float | None = 2, integers: bool = False) -> Inputs:
+        """With noise of that size, or with None, a little less of each value. Masks and ids change with `integers`."""
 
         def vary(x: Any) -> Any:
             if not isinstance(x, torch.Tensor) or x.is_complex() or not (integers or x.is_floating_point()):
@@ -148,42 +167,54 @@ class Trial:
             if not x.is_floating_point():
                 return torch.where(share < 0.5, x, (x == 0).to(x.dtype))
             wide = x.double()
-            changed = wide + 4 * share - 2 if signs else torch.where(wide == 0, share / 2, wide * (1 + share) / 2)
-            return changed.to(x.dtype)
+            if scale is None:
+                return torch.where(wide == 0, share / 2, wide * (1 + share) / 2).to(x.dtype)
+            return (wide * min(scale, 1) + scale * (2 * share - 1)).to(x.dtype)
 
         return list(map(vary, inputs))
 
-    def _without_ones(self, inputs: Inputs) -> Inputs:
-        return self.resized(inputs, {symbol: 2 for symbol in self.axes if self.sizes_of(inputs)[symbol] == 1})
+    def sizes_of(self, inputs: Inputs) -> dict[Any, int]:
+        pairs = (pair for x, formulas in zip(inputs, self.formulas) for pair in zip(formulas, _shape(x)))
+        return self._hints | {formula: size for formula, size in pairs if formula.is_symbol}
+
+    def resized(self, inputs: Inputs, changed: Sizes) -> Inputs:
+        """With each axis cut or repeated to what these sizes make it."""
+        sizes, results = {**self.sizes_of(inputs), **changed}, []
+        for x, formulas in zip(inputs, self.formulas):
+            for axis, size in enumerate(int(value_of(formula, sizes)) for formula in formulas):
+                if not isinstance(x, torch.Tensor):
+                    x = size
+                elif size != x.shape[axis]:
+                    x = x.index_select(axis, torch.arange(max(size, 0), device=x.device) % x.shape[axis])
+            results.append(x)
+        return results
+
+    def scaled(self, inputs: Inputs, scale: Callable[[int], int]) -> Inputs | None:
+        """With each dynamic size changed. None if export's guards do not allow that."""
+        sizes = self.sizes_of(inputs)
+        sizes |= {symbol: scale(sizes[symbol]) for symbol in self.axes}
+        return self.resized(inputs, sizes) if self.allows(sizes) else None
+
+    def allows(self, sizes: Sizes) -> bool:
+        return all(value_of(guard, sizes) for guard in self._guards if guard.free_symbols <= sizes.keys())
+
+    def is_cheap(self, sizes: Sizes) -> bool:
+        return self._work(sizes) <= _CHEAP_ELEMENTS
+
+    def affordable_calls(self, inputs: Inputs) -> int:
+        work = self._work(self.sizes_of(inputs))
+        return _BUDGET // (work + _CALL_COST + _OPERATOR_COST * self._counts.total()) if work <= _CHEAP_ELEMENTS else 0
 
     def _fits(self, inputs: Inputs) -> bool:
         """Whether it is dense, and has the sizes that were traced. If not, the build has its own words for it."""
         if any(isinstance(x, torch.Tensor) and (x.is_nested or x.layout != torch.strided) for x in inputs):
             return False
         sizes = self.sizes_of(inputs)
-        shapes = [tuple(_evaluated(formula, sizes) for formula in formulas) for formulas in self._formulas]
+        shapes = [tuple(value_of(formula, sizes) for formula in formulas) for formulas in self.formulas]
         return all(sizes[symbol] > 0 for symbol in self.axes) and shapes == list(map(_shape, inputs))
 
-    def _holds(self, sizes: Sizes) -> bool:
-        guards = [self._shape_env.replace(guard.expr) for guard in self._shape_env.guards] if self._shape_env else []
-        values = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
-        return not any(guard.xreplace(values) is sympy.false for guard in guards)
-
     def _work(self, sizes: Sizes) -> int:
-        return sum(_evaluated(formula, sizes) * count for formula, count in self._counts.items())
-
-
-def _give_own_tensors(traced: Any, start: Snapshot, state: set[int]) -> list[tuple[Any, Any]]:
-    """An export shares its tensors with the module. Gives those that it changes, each with its first value."""
-    changing = []
-    for table in [table for part in traced.modules() for table in (part._parameters, part._buffers, vars(part))]:
-        for key, x in table.items():
-            if isinstance(x, torch.Tensor):
-                table[key] = first = start.copy_of(x)
-                if x.data_ptr() in state:
-                    table[key] = first.clone()
-                    changing.append((table[key], first))
-    return changing
+        return sum(int(value_of(formula, sizes)) * count for formula, count in self._counts.items())
 
 
 def _formulas(traced: Any) -> list[Any]:
@@ -195,46 +226,50 @@ def _shape(x: Any) -> tuple[Any, ...]:
     return tuple(x.shape) if isinstance(x, torch.Tensor) else (x,)
 
 
-def _evaluated(formula: Any, sizes: Sizes) -> int:
-    """A size that depends on data counts as 1."""
-    return int(formula.xreplace({symbol: sympy.Integer(sizes.get(symbol, 1)) for symbol in formula.free_symbols}))
+def _counted(x: Any, number: int) -> Any:
+    """Makes integers that were equal in all inputs differ."""
+    return (x + number + 1).to(x.dtype) if isinstance(x, torch.Tensor) else x
+
+
+def _with_number(x: Any, number: float) -> Any:
+    """Puts the number into every other element, if the type has it."""
+    if not isinstance(x, torch.Tensor) or not (x.is_floating_point() or (math.isfinite(number) and number % 1 == 0)):
+        return x
+    x = copied(x)
+    x.view(-1)[::2] = torch.tensor(number).to(x.dtype)
+    return x
 
 
 def copied(x: Any) -> Any:
     return x.detach().clone(memory_format=torch.contiguous_format) if isinstance(x, torch.Tensor) else x
 
 
-def _outcome(run: Callable[[Inputs, Arguments], Any], flat: Flat, inputs: Inputs) -> Outcome | None:
-    arguments = flat.arguments(inputs)
+def record(
+    run: Callable[[Inputs, Arguments], Any], flat: Flat, inputs: Inputs, written: Any, seed: int = _SEED
+) -> Outcome | None:
+    arguments, recorder = flat.arguments(inputs), Recorder(inputs, written, seed)
     try:
-        # A module that asks whether it is being exported must take the same way as it did then.
-        with torch.no_grad(), _compiling_state_context(), warnings.catch_warnings(action="ignore"):
-            leaves = leaves_by_path({"result": run(inputs, arguments), "arguments": arguments, "inputs": inputs})
-            if any(torch._subclasses.fake_tensor.is_fake(x) for x in leaves.values()):  # from a cache out of reach
-                return None
-            return {path: copied(x) for path, x in leaves.items()}
+        # The module must take the way that it took when it was exported. It may ask whether that is happening, and
+        # PyTorch's attention layers leave their fused way under any function mode.
+        with torch.no_grad(), _compiling_state_context(), BaseTorchFunctionMode(), ignored_warnings(), recorder:
+            result = run(inputs, arguments)
     except Exception:  # the model's own code, which then has no right result; or the engine refuses the call too
         return None
+    places = {id(x): f"input {number}" for number, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+    leaves = {path: places.get(id(x), x) for path, x in leaves_by_path({"arguments": arguments}).items()}
+    leaves |= leaves_by_path({"result": result, "inputs": inputs})
+    if any(map(torch._subclasses.fake_tensor.is_fake, leaves.values())):  # from a cache out of reach
+        return None
+    leaves = {path: recorder.current(x) for path, x in leaves.items()}
+    terms = {path: recorder.operand(x) for path, x in leaves.items()}
+    return Outcome({path: copied(x) for path, x in leaves.items()}, terms, recorder)
 
 
-def are_close(a: Outcome, b: Outcome, outliers: bool = False) -> bool:
-    """Whether two outcomes differ only by rounding, which with `outliers` may tip a few of many choices."""
-    return a.keys() == b.keys() and all(map(partial(_is_close, outliers=outliers), a.values(), map(b.get, a)))
+def are_close(a: Outcome, b: Outcome, is_loose: bool = False) -> bool:
+    return all(is_close(x, b.leaves.get(path), _tolerance(a, b), is_loose) for path, x in a.leaves.items())
 
 
-def _is_close(a: Any, b: Any, outliers: bool) -> bool:
-    if not all(isinstance(x, torch.Tensor | int | float) for x in (a, b)):
-        return type(a) is type(b) and a == b
-    a, b = torch.as_tensor(a), torch.as_tensor(b)
-    if a.shape != b.shape or a.dtype != b.dtype:
-        return False
-    if a.layout != torch.strided or a.is_complex() or a.equal(b):  # no engine gives the first two
-        return True
-    if not a.is_floating_point():
-        return outliers and int((a != b).sum()) <= a.numel() // 100
-    tolerance = 1e-4 if a.element_size() >= 4 and a.is_cpu else 3e-2
-    a, b = a.double(), b.double()
-    finite = a.isfinite() & b.isfinite()
-    if not torch.allclose(a[~finite], b[~finite], equal_nan=True):
-        return False
-    return bool((a - b)[finite].norm() <= tolerance * a[finite].norm() + 1e-6)
+def _tolerance(a: Outcome, b: Outcome) -> float:
+    """A GPU may round a product's factors, whatever their type."""
+    on_cpu = all(x.is_cpu for x in a.leaves.values() if isinstance(x, torch.Tensor))
+    return 1e-4 if on_cpu and max(a.recorder.epsilon, b.recorder.epsilon) < 1e-6 else 3e-2
