@@ -86,12 +86,22 @@ def test_a_pool_has_one_window_where_that_is_a_little_too_long(rows):
     check(parse(f"float[1, 4, {rows}, w] x", body, "m, i, a, l, again"), *runs)
 
 
+@pytest.mark.parametrize("window", ["[3]", "[5], strides = [2]", "[5], strides = [2], ceil_mode = 1"])
+@pytest.mark.parametrize("length", ["n", 2])
+def test_a_pool_is_empty_where_its_window_is_a_stride_too_long(window, length):
+    window = f"<kernel_shape = {window}>"
+    body = f"m, i = MaxPool {window} (x) a = AveragePool {window} (x) l = LpPool {window} (x)"
+    check(
+        parse(f"float[1, 4, {length}] x", body, "m, i, a, l"), *[[(1, 4, n)] for n in range(2, 7) if length in ("n", n)]
+    )
+
+
 @pytest.mark.parametrize(
     ("node", "length"),
     [
-        ("MaxPool <kernel_shape = [3]> (x)", 2),
+        ("MaxPool <kernel_shape = [3]> (x)", 1),
         ("MaxPool <kernel_shape = [2], strides = [3]> (x)", 0),
-        ("LpPool <kernel_shape = [4], strides = [2], ceil_mode = 1> (x)", 2),
+        ("LpPool <kernel_shape = [4], strides = [2], ceil_mode = 1> (x)", 0),
         ("AveragePool <kernel_shape = [3], strides = [3], count_include_pad = 1> (x)", 2),
         ("Conv <strides = [3]> (x, w)", 2),
         ("ConvTranspose <pads = [2, 1]> (x, w)", 1),

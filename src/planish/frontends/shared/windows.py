@@ -74,27 +74,46 @@ def window_specs(
     return [WindowSpec(*setting, auto_pad) for setting in settings]
 
 
-def place_window(
-    axes: Sequence[WindowSpec], shape: Shape, ceil_mode: int = 0, overhangs: bool = False
-) -> tuple[WindowAxis, ...]:
-    """Lay a window over a shape, and require at least one output on each axis.
+def place_window(axes: Sequence[WindowSpec], shape: Shape, ceil_mode: int = 0) -> tuple[WindowAxis, ...]:
+    """Lay a window over a shape, and require at least one output on each axis."""
+    window = _laid_over(axes, shape, ceil_mode)
+    for slide in window:
+        _require_room(slide.outputs - 1, axes, shape)
+    return window
 
-    With `overhangs`, a lone window may be longer than its padded input, by less than a stride. onnxruntime's pools
-    allow that, since they round the number of strides towards zero, and deployed models count on it.
+
+def place_pool_window(
+    axes: Sequence[WindowSpec], shape: Shape, ceil_mode: int, overhangs: bool = True
+) -> tuple[WindowAxis, ...]:
+    """Lay a window over a shape as onnxruntime's pools do, which round the number of strides towards zero.
+
+    So a window that is longer than its padded input by less than a stride gives one output, which `overhangs` allows,
+    and deployed models count on that. One that is longer still gives none, and from two strides on is refused.
     """
-    expect(len(shape) == len(axes) + 2, f"a window over {len(axes)} axes does not fit the shape {shape}")
-    message, spans = "the shape {} is too small for a window of {}", tuple(axis.span for axis in axes)
     window = []
-    for axis, length in zip(axes, shape[2:]):
-        slide = axis.slide(length, ceil_mode)
-        if overhangs and not (ceil_mode or axis.pads_itself or axis.stride == 1):
-            for room in (length - 1, length + axis.before + axis.after - axis.span + axis.stride - 1):
-                require(room, message, shape, spans)
-            if not known(slide.outputs - 1):
-                slide = replace(slide, outputs=_at_least_one_output(axis, length))
-        require(slide.outputs - 1, message, shape, spans)
-        window.append(slide)
+    for axis, slide, length in zip(axes, _laid_over(axes, shape, ceil_mode), shape[2:]):
+        outputs = slide.outputs
+        if not (ceil_mode or axis.pads_itself or axis.stride == 1 or known(outputs - 1)):
+            rounded_up = axis.slide(length + axis.stride - 1).outputs
+            if known(rounded_up - 1) or dims.provably(axis.slide(axis.stride).outputs - 1):
+                outputs = _at_least_one_output(axis, length)
+            else:
+                outputs = dims.maximum(outputs, dims.minimum(rounded_up, 1))
+            if not overhangs:
+                _require_room(dims.maximum(slide.outputs - 1, -outputs), axes, shape)
+        _require_room(length - 1, axes, shape)
+        _require_room(outputs, axes, shape)
+        window.append(replace(slide, outputs=outputs))
     return tuple(window)
+
+
+def _laid_over(axes: Sequence[WindowSpec], shape: Shape, ceil_mode: int) -> tuple[WindowAxis, ...]:
+    expect(len(shape) == len(axes) + 2, f"a window over {len(axes)} axes does not fit the shape {shape}")
+    return tuple(axis.slide(length, ceil_mode) for axis, length in zip(axes, shape[2:]))
+
+
+def _require_room(margin: Dim, axes: Sequence[WindowSpec], shape: Shape) -> None:
+    require(margin, "the shape {} is too small for a window of {}", shape, tuple(axis.span for axis in axes))
 
 
 def _at_least_one_output(axis: WindowSpec, length: Dim) -> Dim:

@@ -20,7 +20,7 @@ from planish.frontends.onnx.operators.quantization import (
 from planish.frontends.onnx.operators.reductions import over_later_axes, softmax
 from planish.frontends.onnx.registry import attributes_of, onnx_op
 from planish.frontends.shared.basics import Ints, expect_rank, mat_mul, scalar, widen
-from planish.frontends.shared.windows import place_window, window_specs
+from planish.frontends.shared.windows import place_pool_window, window_specs
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import F32, I8, I32, U8
@@ -116,7 +116,7 @@ def _average_pool(
     def pool(x: Value) -> Value:
         if count_include_pad:
             axes = window_specs(kernel_shape, strides, None, pads, auto_pad)
-            return Pool("add", place_window(axes, x.shape, ceil_mode, overhangs=True))(x) / math.prod(kernel_shape)
+            return Pool("add", place_pool_window(axes, x.shape, ceil_mode))(x) / math.prod(kernel_shape)
         return average_pool(
             x, kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode, pads=pads, strides=strides
         )

@@ -5,7 +5,7 @@ from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, expect_floats, size_list, widen
 from planish.frontends.shared.pooling import col2im, peak_indices, taps_within
 from planish.frontends.shared.statistics import mean
-from planish.frontends.shared.windows import place_window, window_specs
+from planish.frontends.shared.windows import place_pool_window, window_specs
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ops import Pool, Scatter
@@ -28,7 +28,7 @@ def max_pool(
     outputs: int,
 ) -> tuple[Value, ...]:
     axes = window_specs(kernel_shape, strides, dilations, pads, auto_pad)
-    window = place_window(axes, x.shape, ceil_mode, overhangs=True)
+    window = place_pool_window(axes, x.shape, ceil_mode)
     peaks = Pool("max", window)(x)
     return (peaks,) if outputs == 1 else (peaks, peak_indices(x, peaks, window, storage_order))
 
@@ -48,7 +48,7 @@ def average_pool(
     expect_floats(x)
     axes = window_specs(kernel_shape, strides, dilations, pads, auto_pad)
     # Whether the padding goes on as far as a window overhangs, onnxruntime's own kernels do not agree.
-    window = place_window(axes, x.shape, ceil_mode, overhangs=not count_include_pad)
+    window = place_pool_window(axes, x.shape, ceil_mode, overhangs=not count_include_pad)
     sums = Pool("add", window)(widen(x))
     divisor = constant(1, sums.dtype)
     for index, (axis, slide, length) in enumerate(zip(axes, window, x.shape[2:])):
@@ -84,7 +84,7 @@ def lp_pool(
     strides: Ints | None = None,
 ) -> Value:
     axes = window_specs(kernel_shape, strides, dilations, pads, auto_pad)
-    window = place_window(axes, x.shape, ceil_mode, overhangs=True)
+    window = place_pool_window(axes, x.shape, ceil_mode)
     return cast(apply("pow", Pool("add", window)(_powers(x, p)), 1 / p), x.dtype)
 
 
