@@ -7,6 +7,7 @@ import numpy as np
 from planish import building, compiler, pipeline
 from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.targets import TARGETS, find_target
+from planish.cache.store import Cache
 from planish.codegen import Build, Trial
 from planish.ir.dims import Symbol
 from planish.ir.rewrite import drop_dead_nodes
@@ -27,13 +28,14 @@ SCHEDULES = {name: x for name, x in zip(TARGETS, ALL_SCHEDULES) if x.dots not in
 
 
 def build(graph, target=HOST, threads=2):
-    return finished(Build(graph, CpuDevice(target, threads), BuildOptions(tune="off")))
+    return finished(Build(graph, CpuDevice(target, threads), BuildOptions(tune="off"), cache=Cache.find()))
 
 
 def finished(build):
     """An engine of the graph as it is, without any pass."""
-    executable = building.add(pipeline.run(build, start="tune"), draft := Draft(build.options), first=True)
-    return compiler.start(draft, build.device, executable)
+    building.add(pipeline.run(build, start="tune"), draft := Draft(build.options))
+    target = build.device.target_name
+    return compiler.start(draft.finish().packed_for(target).in_memory(), build.device, target)
 
 
 def candidates_of(node, target=HOST, sizes=None):
@@ -46,7 +48,9 @@ def program_of(graph):
 
 def trial_of(graph, node, candidate, target=HOST, threads=3):
     """With that candidate for the node, in the place of the rule's."""
-    trial = Trial(Build(graph, CpuDevice(target, threads)).of(graph, {node: candidate.variant(node)}))
+    trial = Trial(
+        Build(graph, CpuDevice(target, threads), cache=Cache.find()).of(graph, {node: candidate.variant(node)})
+    )
     assert candidate.tactic in [step.tactic for step in trial.steps]
     return trial
 

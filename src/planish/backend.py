@@ -7,23 +7,22 @@ import numpy as np
 import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
-from planish.compat.variants import Variants
+from planish.cache.store import Cache
+from planish.compat.variants import Variants, own_source
 from planish.errors import InputError, UnsupportedError
 from planish.frontends.onnx.library import domain_of
-from planish.frontends.onnx.reading import ModelFile, ModelSource
-from planish.frontends.onnx.scope import inputs_of
+from planish.frontends.onnx.reading import ModelSource
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 
 
 class _Prepared(BackendRep):
     def __init__(self, source: ModelSource, threads: int | None) -> None:
-        file = ModelFile(source)
-        model = file.model
-        self._inputs = [value.name for value in inputs_of(model.graph)]
-        self._outputs = [value.name for value in model.graph.output]
+        self._variants = Variants(own_source(source, cache := Cache.find()), threads, cache)
+        outline = self._variants.outline
+        self._inputs = [name for name in outline.inputs if name not in outline.defaults]
+        self._outputs = [name for name, _ in outline.outputs]
         self._results = namedtupledict("Outputs", self._outputs)
-        self._variants = Variants(file, threads)
 
     def run(self, inputs: Any, **ignored: Any) -> tuple[Any, ...]:
         """Run a list in the model's order, a dict, or a lone array. The result is indexed by place or by name."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from planish import pipeline
 from planish.backends.device import Device
+from planish.cache.store import Cache
 from planish.codegen import Build
 from planish.frontends.models import import_model, is_pytorch
 from planish.interface.feeds import bind_sizes, within
@@ -19,8 +20,7 @@ from planish.ir.dims import Symbol
 from planish.ir.graph import Graph
 from planish.options import BuildOptions
 from planish.passes.plugins import restrict_plugins
-from planish.runtime.executable import Executable
-from planish.serialization.engine_file import SavedGraph
+from planish.serialization.engine_file import EngineFile, SavedGraph
 from planish.serialization.storing import Draft
 
 _log = logging.getLogger("planish")
@@ -30,40 +30,38 @@ def build_model(
     model: Any,
     samples: Sequence[Any] | None,
     devices: Sequence[Device],
-    draft: Draft,
+    options: BuildOptions,
     timing_cache: str | os.PathLike[str] | None,
-) -> Executable:
-    """Add code for each device to a draft, as it would get it alone. Give the first one's."""
+    cache: Cache | None,
+) -> EngineFile:
+    """Make a file with code for each device, as it would get it alone."""
     _log.info("Reading the model")
-    options = draft.options
     graph, feeds = import_model(model, samples, options.shapes, options.dims, options.fallback)
-    sizes = _usual_sizes(graph, feeds, options)
-    imported = Build(graph, devices[0], options, sizes, feeds, timing_cache, rounds_halves=is_pytorch(model))
+    sizes, draft = _usual_sizes(graph, feeds, options), Draft(options)
+    imported = Build(graph, devices[0], options, sizes, feeds, timing_cache, cache, rounds_halves=is_pytorch(model))
     by_kind = {device.kind: replace(imported, device=device) for device in devices}
     by_kind = {kind: pipeline.run(build, stop_after="hoist_slices") for kind, build in by_kind.items()}
     del graph, imported  # with the weights that the passes have replaced
-    for device in reversed(devices):  # the one that is to run comes last, to save memory
-        build = pipeline.run(replace(by_kind[device.kind], device=device), start="use_stored_types")
-        executable = add(build, draft, first=device is devices[0])
-    return executable
+    for device in devices:
+        add(pipeline.run(replace(by_kind[device.kind], device=device), start="use_stored_types"), draft)
+    return draft.finish()
 
 
-def rebuild(draft: Draft, target: str | None, device: Device, first: bool = False) -> Executable:
+def rebuild(draft: Draft, target: str | None, device: Device, cache: Cache | None, first: bool = False) -> EngineFile:
     """Add code for a device to a draft, from the graph that the draft's earlier file has for a target."""
     saved = draft.graph(target)
-    options = replace(draft.options, tune="off" if draft.options.tune == "off" else "quick")
+    options = replace(draft.options, tune="quick") if draft.options.tune == "full" else draft.options
     graph = restrict_plugins(saved.graph, None, device.kind)
-    build = Build(graph, device, options, dict(graph.interface.usual_sizes), accuracy=saved.accuracy)
-    return add(pipeline.run(build, start="tune"), draft, first)
+    build = Build(graph, device, options, dict(graph.interface.usual_sizes), cache=cache, accuracy=saved.accuracy)
+    add(pipeline.run(build, start="tune"), draft, first)
+    return draft.finish()
 
 
-def add(build: Build, draft: Draft, first: bool) -> Executable:
-    """Add a finished build to a draft, and give its executable."""
+def add(build: Build, draft: Draft, first: bool = False) -> None:
+    """Add a finished build to a draft."""
     assert build.executable
     interface = replace(build.graph.interface, usual_sizes=tuple(build.usual_sizes.items()))
-    executable = replace(build.executable, interface=interface)
-    draft.add(SavedGraph(build.graph, build.accuracy), executable, first)
-    return executable
+    draft.add(SavedGraph(build.graph, build.accuracy), replace(build.executable, interface=interface), first)
 
 
 def _usual_sizes(graph: Graph, samples: Sequence[Mapping[str, Any]], options: BuildOptions) -> dict[Symbol, int]:

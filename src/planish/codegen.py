@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from planish.backends.device import Device
+from planish.cache.store import Cache
 from planish.interface.runnable import Runnable
 from planish.ir.dims import Symbol
 from planish.ir.dumps import dump, dumping
@@ -18,6 +19,7 @@ from planish.lowering.candidates import Candidate
 from planish.options import BuildOptions
 from planish.passes.configuring import configure_plugins
 from planish.runtime.executable import Executable
+from planish.runtime.weights import packed_in_memory
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Build:
     usual_sizes: Mapping[Symbol, int] = field(default_factory=dict)
     feeds: Sequence[Mapping[str, Any]] = ()  # the samples
     timing_cache: str | os.PathLike[str] | None = None
+    cache: Cache | None = None
     rounds_halves: bool = True  # after each operator, as PyTorch does
     accuracy: tuple[tuple[str, float], ...] = ()  # each output's measured error, where the precision was lowered
     tuning: Tuning | None = None  # None until it is tuned
@@ -70,7 +73,7 @@ def generate(build: Build) -> Executable:
         inputs=tuple(zip(graph.input_names, (value.type for value in graph.inputs))),
         outputs=tuple(zip(graph.output_names, (value.type for value in graph.outputs))),
         weights=lowered.weights,
-        code=backend.generate(lowered),
+        code=backend.generate(lowered, build.cache),
         program=lambda: program,
         interface=graph.interface,
         accuracy=build.accuracy,
@@ -82,7 +85,8 @@ class Trial(Runnable):
 
     def __init__(self, build: Build) -> None:
         executable = generate(build)
-        self.runner, self.steps = build.device.start(executable), executable.program().steps
+        self.runner = build.device.start(executable, packed_in_memory(executable.weights))
+        self.steps = executable.program().steps
         super().__init__(executable.interface, self.runner.run, self.runner.accept)
 
     def seconds(self, arrays: list[Array], conversions: bool) -> float:

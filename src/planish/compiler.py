@@ -1,6 +1,5 @@
 """`compile` and `load`. Only a build imports the compiler itself, which is all behind `building`."""
 
-import gc
 import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,17 +9,19 @@ from typing import Any
 
 from planish.backends.choosing import device_for_stored, find_device, find_devices
 from planish.backends.device import Device
+from planish.cache.digests import fingerprint, release
+from planish.cache.members import Member
+from planish.cache.store import MAPPED_BYTES, Cache
 from planish.engine import Engine
 from planish.errors import PlanishError, UnsupportedError, warn
+from planish.frontends.models import is_pytorch
+from planish.frontends.sources import Source, identity_of_path
+from planish.interface.calls import host_array
 from planish.ir.dims import TooManyTerms
 from planish.options import BuildOptions, thread_count
-from planish.runtime.executable import Executable
-from planish.serialization.engine_file import EngineFile, release
+from planish.reuse import built_once
+from planish.serialization.engine_file import EngineFile
 from planish.serialization.storing import Draft
-from planish.system import trim_heap
-
-# Weights of so many bytes are worth a garbage collection.
-_LARGE_BYTES = 1 << 25
 
 
 @contextmanager
@@ -49,9 +50,10 @@ def compile(
     device: str = "cpu",
     target: str | Sequence[str] | None = None,
     threads: int | None = None,
-    tune: str = "quick",
+    tune: str = "default",
     timing_cache: str | os.PathLike[str] | None = None,
     fallback: bool = True,
+    cache: bool = True,
 ) -> Engine:
     """Compile a model into an engine for inputs of any size.
 
@@ -66,82 +68,118 @@ def compile(
     device: "cpu", "cuda" or, say, "cuda:1".
     target: a kind of processor other than this one, or a list of kinds, of which `load` takes the best that fits.
     threads: by default, as many as the affinity mask and the control group's quota allow.
-    tune: "off" goes by rules, "quick" measures for some seconds, and "full" tries everything.
+    tune: by default, only what no rule can know is timed. "quick" and "full" time kernels too, and "off" nothing.
     timing_cache: the file that keeps the measurements, in place of the one in the cache folder.
     fallback: whether an operator of PyTorch that has no converter may run in PyTorch.
+    cache: whether the cache folder is read and written. Weights are written there only if they came from a file.
     """
-    from planish.building import build_model
-
     options = BuildOptions(shapes, dims, ragged, precision, tolerance, keep_f32, tune, fallback)
     if not isinstance(timing_cache, str | os.PathLike | None):
         raise PlanishError(f"timing_cache must be a path, not {timing_cache!r}.")
-    devices, draft = find_devices(device, target, thread_count(threads)), Draft(options)
+    devices, found = find_devices(device, target, thread_count(threads)), Cache.find(cache)
+    source = None if is_pytorch(model) else Source.of(model, found.folder if found else None)
+
+    def build() -> EngineFile:
+        from planish.building import build_model
+
+        file = build_model(source or model, samples, devices, options, timing_cache, found)
+        return file.packed_for(devices[0].target_name)
+
+    def recipe() -> object:
+        # Unless the precision is lowered, samples only tell the usual sizes.
+        seen = fingerprint(samples, elements=options.precision != "f32" or options.times_kernels)
+        timings = timing_cache and os.path.abspath(timing_cache)
+        given = source.identity() if source else identity_of_path(model)
+        return given, seen, options, timings, [_described(each, options) for each in devices]
+
     with _within_limits():
-        engine = start(draft, devices[0], build_model(model, samples, devices, draft, timing_cache))
-    _sweep(draft)
-    return engine
+        file = built_once(found, recipe, build, source.data if source else None)
+    return start(file, devices[0], devices[0].target_name, found)
 
 
-def start(draft: Draft, device: Device, executable: Executable) -> Engine:
-    """Make an engine of one of a draft's executables."""
-    runner = device.start(executable) if device.runs_here else None
+def _described(device: Device, options: BuildOptions) -> tuple[str, str]:
+    """Say all about a device that a build depends on. Only timings know the very processor, and the threads."""
+    return device.target_name, device.identity if options.times_kernels else ""
+
+
+def start(file: EngineFile, device: Device, target: str, cache: Cache | None = None) -> Engine:
+    """Make an engine of a file that is packed for a target, and whose members are all at hand."""
+    with _within_limits():
+        executable, runner = file.executable(target), None
+        if device.runs_here:
+            names = file.packed_members(executable)
+            runner = device.start(executable, [file.member(name).read() for name in names])
+            if device.kind != "cpu":  # so that the host need not keep a copy
+                held = {
+                    name: Member(file.member(name).size, partial(host_array, x))
+                    for name, x in zip(names, runner.weights)
+                }
+                file = EngineFile({**file.members, **held})
     # Of a file with targets of both kinds, `load` takes the CPU's. A pickle stays on the kind that it ran on.
     unpickle = partial(_unpickle, device="cuda") if runner and device.kind == "cuda" else _unpickle
-    return Engine(executable, device, runner, draft.finish(executable, runner), _complete, unpickle)
-
-
-def _sweep(draft: Draft) -> None:
-    """Free the plain weights now. A graph's nodes and values refer to each other, so they wait for the collector."""
-    if draft.close() >= _LARGE_BYTES:
-        gc.collect()
-        trim_heap()
+    return Engine(executable, device, runner, file, partial(_complete, cache), unpickle)
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, device: str | None = None, rebuild: bool = False
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    device: str | None = None,
+    rebuild: bool = False,
+    cache: bool = True,
 ) -> Engine:
     """Open a saved engine. If its code is for another processor or release, it is rebuilt, with a warning.
 
     The stored code is run as it is, so load only files that you would run as programs. `rebuild=True` ignores it.
+    The weights are mapped from a copy in the cache, which processes share. With `cache=False` they are read.
     """
     with _within_limits():
-        return _open(EngineFile.open(path), thread_count(threads), device, rebuild)
+        return _open(EngineFile.open(path), thread_count(threads), device, rebuild, Cache.find(cache))
 
 
-def _open(file: EngineFile, threads: int, device: str | None, rebuild: bool) -> Engine:
+def _open(file: EngineFile, threads: int, device: str | None, rebuild: bool, cache: Cache | None) -> Engine:
     machine, usable = device_for_stored(file.targets, device, threads)
     is_current = not rebuild and file.release == release()
-    draft = Draft(file.options, file, keeps_code=is_current)
     if usable and is_current and usable not in file.unbuilt:
-        return start(draft, machine, draft.executable(usable))
+        shared = cache if file.member_bytes >= MAPPED_BYTES else None
+        return start(
+            built_once(shared, lambda: (file.identity(), usable), partial(file.packed_for, usable)),
+            machine,
+            usable,
+            cache,
+        )
     if not rebuild:
         built = " and ".join(repr(target) for target in file.targets if target not in file.unbuilt)
         reason = "by another release of planish" if usable and not is_current else f"for {built}"
         warn(f"this engine was built {reason}, so it is being rebuilt. Save it to load it faster.")
-    from planish import building
 
-    engine = start(draft, machine, building.rebuild(draft, usable, machine, first=True))
-    _sweep(draft)
-    return engine
+    def build() -> EngineFile:
+        from planish import building
+
+        draft = Draft(file.options, file, keeps_code=is_current)
+        return building.rebuild(draft, usable, machine, cache, first=True).packed_for(machine.target_name)
+
+    def recipe() -> object:
+        return file.identity(), usable, is_current, _described(machine, file.options)
+
+    return start(built_once(cache, recipe, build), machine, machine.target_name, cache)
 
 
-def _complete(file: EngineFile) -> EngineFile:
+def _complete(cache: Cache | None, file: EngineFile) -> EngineFile:
     """Build the targets that a rebuild has left without code. Only a save pays for them, and none can prevent it."""
     from planish.building import rebuild
 
     for target in file.unbuilt:
         try:
             with _within_limits():
-                rebuild(draft := Draft(file.options, file), target, find_device("cpu", target, thread_count(None)))
-                file = draft.finish()
-            _sweep(draft)
+                device = find_device("cpu", target, thread_count(None))
+                file = rebuild(Draft(file.options, file), target, device, cache)
         except Exception as error:  # whatever it is, the engine's state must not be lost over it
             warn(f"the engine is saved without code for {target!r}, which will be built where it is loaded: {error}")
-    return file
+    return file.packed_for(file.targets[0])
 
 
 def _unpickle(contents: bytes, device: str | None = None) -> Engine:
     """Pickles name this function, so it stays where it is."""
     with _within_limits():
         file = EngineFile.in_zip(io.BytesIO(contents), "the pickled engine")
-        return _open(file, thread_count(None), device, False)
+        return _open(file, thread_count(None), device, False, Cache.find())

@@ -4,6 +4,8 @@ import sys
 import warnings
 from types import FrameType
 
+from planish.notes import notes
+
 
 def warn(message: str) -> None:
     """Issue a warning that points at the user's own call, however deep within planish it arises."""
@@ -11,6 +13,7 @@ def warn(message: str) -> None:
     level = 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "planish":
         frame, level = frame.f_back, level + 1
+    notes().warnings.append(message)
     warnings.warn(message, stacklevel=level)
 
 

@@ -11,7 +11,7 @@ from planish.errors import PlanishError, UnsupportedError
 from planish.system import usable_cores
 
 MOST_THREADS = 1024
-_CHOICES = {"precision": ["f32", "bf16", "f16", "int8", "auto"], "tune": ["off", "quick", "full"]}
+_CHOICES = {"precision": ["f32", "bf16", "f16", "int8", "auto"], "tune": ["off", "default", "quick", "full"]}
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class BuildOptions:
     precision: str = "f32"
     tolerance: float | None = None
     keep_f32: Sequence[str] = ()
-    tune: str = "quick"
+    tune: str = "default"
     fallback: bool = True
 
     def __post_init__(self) -> None:
@@ -47,6 +47,11 @@ class BuildOptions:
         object.__setattr__(self, "keep_f32", tuple(sorted(patterns)))
         object.__setattr__(self, "tolerance", None if tolerance is None else float(tolerance))
         object.__setattr__(self, "fallback", bool(self.fallback))
+
+    @property
+    def times_kernels(self) -> bool:
+        """Whether built-in kernels are timed. By default they go by rule, but "auto" has to know their speeds."""
+        return self.tune in ("quick", "full") or (self.tune == "default" and self.precision == "auto")
 
     def as_json(self) -> dict[str, Any]:
         """Keywords that make equal options, in JSON's own types."""

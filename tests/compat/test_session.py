@@ -110,7 +110,7 @@ def test_mistakes_are_named(tmp_path):
 
 @pytest.mark.parametrize("small_bytes", [0, 1 << 20])
 def test_a_session_outlives_its_files_and_their_links(tmp_path, monkeypatch, small_bytes):
-    monkeypatch.setattr("planish.frontends.onnx.files._SMALL_BYTES", small_bytes)
+    monkeypatch.setattr("planish.frontends.sources._SMALL_BYTES", small_bytes)
     model = parse("float[n] a, float[n] b, float gain", "y = Sum(a, b, gain, bias)", constants="float gain = {0}")
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([100]), "bias"))
     path, data = tmp_path / "model.onnx", tmp_path / "weights"
@@ -124,7 +124,7 @@ def test_a_session_outlives_its_files_and_their_links(tmp_path, monkeypatch, sma
 
 
 def test_a_model_in_a_file_in_memory_reaches_no_disk(monkeypatch):
-    monkeypatch.setattr("planish.frontends.onnx.files._SMALL_BYTES", 0)
+    monkeypatch.setattr("planish.frontends.sources._SMALL_BYTES", 0)
     monkeypatch.setattr("tempfile.TemporaryFile", pytest.fail)
     with open(os.memfd_create("model"), "wb", buffering=0) as file:
         file.write(parse("float[n] a, float[n] b", "y = Add(a, b)").SerializeToString())

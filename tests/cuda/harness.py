@@ -9,6 +9,7 @@ from planish.interface.runnable import Runnable
 from planish.ir.variants import Layout, Variant
 from planish.ops import WindowAxis
 from planish.ops.interpreter import interpret
+from planish.runtime.weights import packed_in_memory
 
 
 def executable_of(graph, device, tactic=0, tf32=False):
@@ -37,7 +38,10 @@ class Built(Runnable):
     def __init__(self, graph, tactic=0, tf32=False):
         device = find_device("cuda", None, 1)
         self.graph, self.executable = graph, executable_of(graph, device, tactic, tf32)
-        self.runner, self.steps = device.start(self.executable), self.executable.program().steps
+        self.runner, self.steps = (
+            device.start(self.executable, packed_in_memory(self.executable.weights)),
+            self.executable.program().steps,
+        )
         super().__init__(self.executable.interface, self.runner.run, self.runner.accept)
 
     @property

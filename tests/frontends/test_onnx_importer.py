@@ -176,8 +176,8 @@ def save_with_external_weights(folder, **entries):
 
 @pytest.mark.parametrize("has_room", [True, False])
 def test_large_external_data_is_mapped_from_a_private_copy(tmp_path, monkeypatch, has_room):
-    monkeypatch.setattr("planish.frontends.onnx.files._SMALL_BYTES", 8)
-    monkeypatch.setattr("planish.frontends.onnx.files.lies_on_disk", lambda _: True)
+    monkeypatch.setattr("planish.frontends.sources._SMALL_BYTES", 8)
+    monkeypatch.setattr("planish.frontends.sources.lies_on_disk", lambda _: True)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path if has_room else tmp_path / "absent"))
     owner = weights = array_of(import_onnx(save_with_external_weights(tmp_path / "model")).outputs[1])
     while isinstance(owner, np.ndarray):

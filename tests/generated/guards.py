@@ -8,8 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from planish import lowering
-from planish.backends.cpu import device as cpu
+from planish import codegen, lowering
 from planish.backends.cpu.runtime.context import Context
 from planish.backends.cpu.runtime.driver import Driver
 from planish.system import address_of
@@ -52,7 +51,7 @@ class Guards:
         each run new ones.
         """
         run, new_output = Driver._run, Driver._new_output
-        pack_weights, assign_slots = cpu.pack_weights, lowering.assign_slots
+        pack_weights, assign_slots = codegen.packed_in_memory, lowering.assign_slots
 
         def guarded_run(driver, arrays, *rest):
             if not shares_slots:
@@ -86,7 +85,7 @@ class Guards:
                 (Driver, "_run", guarded_run),
                 (Driver, "_new_output", guarded_output),
                 (Context, "_grow", grow_exactly),
-                (cpu, "pack_weights", guarded_weights),
+                (codegen, "packed_in_memory", guarded_weights),
                 (lowering, "assign_slots", own_slots),
             ]:
                 stack.enter_context(patch.object(owner, name, replacement))

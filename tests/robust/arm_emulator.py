@@ -7,6 +7,7 @@ calls whichever function it is sent the address of.
 import ctypes
 import mmap
 import os
+import re
 import select
 import struct
 import subprocess
@@ -20,12 +21,12 @@ import numpy as np
 from planish import system
 from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.language import Library
-from planish.backends.cpu.machine_code import object_code
+from planish.backends.cpu.linker import link
+from planish.backends.cpu.machine_code import image_of
 from planish.backends.cpu.pool import emit_pool
 from planish.backends.cpu.runtime.driver import Driver
-from planish.backends.cpu.runtime.linker import Image
 from planish.backends.cpu.runtime.pool import ThreadPool
-from planish.backends.cpu.runtime.weights import pack_weights
+from planish.runtime.weights import packed_in_memory
 
 ARENA, ARENA_BYTES, STACK_BYTES, PATIENCE_SECONDS = 0x20_0000_0000, 1 << 32, 1 << 20, 120
 
@@ -139,7 +140,7 @@ class Emulator:
         machine = llvm.Target.from_triple(target.processor.triple).create_target_machine(reloc="pic", codemodel="small")
         text = LIBRARY.replace("ARENA_BYTES", str(ARENA_BYTES)).replace("ARENA", str(ARENA))
         code = machine.emit_object(llvm.parse_assembly(text.replace("DESCRIPTOR", str(descriptor))))
-        image, self._library = Image(code).at(ARENA - (1 << 20), None)
+        image, self._library = link([code], {}, re.findall(r"define \w+ @(\w+)", text)).at(ARENA - (1 << 20), None)
         (folder / "server").write_bytes(program(image, ARENA - (1 << 20), self._library["serve"]))
         (folder / "server").chmod(0o700)
         command, pipe = [qemu, "-cpu", model, folder / "server"], subprocess.PIPE
@@ -148,7 +149,7 @@ class Emulator:
 
         emit_pool(library := Library(target))
         with self.standing_in(), patch("os.register_at_fork"):
-            self.pool = ThreadPool(object_code(library, "pool"))
+            self.pool = ThreadPool(image_of(library, "pool"))
 
     def close(self):
         self._process.kill()
@@ -179,13 +180,13 @@ class Emulator:
         with (
             patch.multiple(system, allocate=self.allocate, start_thread=self._start_thread),
             patch.object(system, "allocate_for_good", lambda size: system.address_of(self.allocate(size))),
-            patch("planish.backends.cpu.runtime.pool.link", self._link),
-            patch("planish.backends.cpu.runtime.driver.link", self._link),
+            patch("planish.backends.cpu.runtime.pool.load", self._load),
+            patch("planish.backends.cpu.runtime.driver.load", self._load),
         ):
             yield
 
-    def _link(self, code):
-        place = self.allocate((image := Image(code)).size)
+    def _load(self, image):
+        place = self.allocate(len(image.contents))
         contents, symbols = image.at(system.address_of(place), self._library.__getitem__)
         place[:] = np.frombuffer(contents, np.uint8)
         return symbols
@@ -199,7 +200,8 @@ class Emulator:
 class EmulatedDriver(Driver):
     def __init__(self, emulator, executable, threads):
         with emulator.standing_in():
-            super().__init__(executable, pack_weights(executable.weights, 1), emulator.pool, threads, None)
+            weights = list(map(emulator.copy_of, packed_in_memory(executable.weights)))
+            super().__init__(executable, weights, emulator.pool, threads, None)
         self._emulator, self._entry = emulator, self._enter
         self._frame = system.address_of(emulator.allocate(8 * self.layout.size))
 

@@ -15,8 +15,9 @@ from runtime.processes import in_a_fork
 import planish
 from planish import system
 from planish.backends.cpu.language import Function, Library
-from planish.backends.cpu.machine_code import object_code
-from planish.backends.cpu.runtime.linker import link
+from planish.backends.cpu.linker import link
+from planish.backends.cpu.machine_code import image_of
+from planish.backends.cpu.runtime.image import load
 from planish.ir.types import F64
 from planish.ops.build import apply
 
@@ -44,7 +45,7 @@ def test_addresses_in_tables_and_of_the_c_library_are_filled_in():
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(HOST.processor.triple).create_target_machine(reloc="pic", codemodel="small")
-    library = link(machine.emit_object(llvm.parse_assembly(text)))
+    library = load(link([machine.emit_object(llvm.parse_assembly(text))], {}, ["call", "address"]))
     call = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(library["call"])
     assert (call(0, -7), call(1, -7)) == (7, -14)
     assert ctypes.CFUNCTYPE(ctypes.c_void_p)(library["address"])() == system.c_symbol("labs")
@@ -80,8 +81,8 @@ def test_compiling_and_linking_leave_next_to_nothing_on_the_heap():
     def in_use_after(numbers):
         for number in numbers:
             f = Function(library := Library(HOST), "pick", 1, exported=True)
-            f.finish(f.table(range(1000 * number, 1000 * number + 1000))[f.parameters[0]])
-            link(object_code(library, "pick"))
+            f.finish(sum(f.table([1])[f.parameters[0]] * (1000 * number + i) for i in range(100)))
+            load(image_of(library, "pick"))
         gc.collect()
         return libc.mallinfo2().in_use
 

@@ -136,7 +136,7 @@ def test_files_that_cannot_be_opened_or_written(model, saved, tmp_path):
 
 
 def test_overwriting_the_model_changes_nothing(model, tmp_path, make_feed, assert_right, monkeypatch):
-    monkeypatch.setattr("planish.compiler._LARGE_BYTES", 1000)
+    monkeypatch.setattr("planish.reuse._LARGE_BYTES", 1000)
     copy = onnx.ModelProto.FromString(model.SerializeToString())
     onnx.save(copy, tmp_path / "model.onnx", save_as_external_data=True, location="data")
     engine = planish.compile(tmp_path / "model.onnx")

@@ -13,14 +13,13 @@ from engines import build, graph_of, random, tensor
 from runtime.files import members
 
 import planish
-from planish.backends.cpu.runtime.weights import pack_weights
 from planish.ir.payload import Payload
 from planish.ir.types import BF16, F16, F32, I8, U8
 from planish.ir.weights import Packing, Weight
 from planish.ops import Conv, WindowAxis
 from planish.ops.build import matmul
 from planish.ops.folding import constant
-from planish.runtime.weights import unpack
+from planish.runtime.weights import packed_in_memory, unpack
 
 
 def any_bits(shape, dtype):
@@ -42,7 +41,7 @@ def any_bits(shape, dtype):
 )
 def test_unpacking_undoes_packing(packing):
     plain = any_bits(packing.shape, packing.dtype)
-    (packed,) = pack_weights([Weight(Payload(plain), packing)], 1)
+    (packed,) = packed_in_memory([Weight(Payload(plain), packing)])
     assert unpack(packing, packed).tobytes() == plain.tobytes()
 
 

@@ -139,14 +139,13 @@ def test_foreign_and_damaged_caches_are_misses_and_are_left_alone(path, tmp_path
 
 
 def test_a_changed_row_is_a_miss_and_our_own_damaged_file_is_replaced(tmp_path, monkeypatch):
-    monkeypatch.setenv("PLANISH_CACHE", str(tmp_path))
-    TimingCache(None, "here").put("a", [1.0])
+    TimingCache(None, "here", folder=tmp_path).put("a", [1.0])
     with sqlite3.connect(file := tmp_path / "timings.sqlite") as database:
         database.execute("UPDATE timings SET verdict = '[2.0]'")
-    assert TimingCache(None, "here").get("a") is None
+    assert TimingCache(None, "here", folder=tmp_path).get("a") is None
     file.write_bytes(b"rubbish" * 1000)
-    TimingCache(None, "here").put("a", [3.0])
-    assert TimingCache(None, "here").get("a") == [3.0]
+    TimingCache(None, "here", folder=tmp_path).put("a", [3.0])
+    assert TimingCache(None, "here", folder=tmp_path).get("a") == [3.0]
 
 
 def test_concurrent_builds_share_a_cache(path):

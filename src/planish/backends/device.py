@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
+    from planish.cache.store import Cache
     from planish.ir.dims import Symbol
     from planish.ir.graph import Node
     from planish.ir.schedule import Lowered
+    from planish.ir.types import Array
     from planish.lowering.candidates import Candidate
     from planish.ops.products import FastProducts
     from planish.runtime.executable import Code, Executable
@@ -40,7 +42,8 @@ class Device(Protocol):
     @property
     def backend(self) -> Backend: ...
 
-    def start(self, executable: Executable) -> Runner: ...
+    def start(self, executable: Executable, weights: Sequence[Array]) -> Runner:
+        """Make a runner, given the bytes of each packed weight. A CPU reads them where they lie."""
 
 
 class Backend(Protocol):
@@ -65,4 +68,4 @@ class Backend(Protocol):
     def candidates(self, node: Node, usual_sizes: Mapping[Symbol, int]) -> Iterator[Candidate]:
         """List the ways to run a node, the rule's own first. An operator that is only an expression has none."""
 
-    def generate(self, lowered: Lowered) -> Code: ...
+    def generate(self, lowered: Lowered, cache: Cache | None) -> Code: ...

@@ -24,7 +24,7 @@ from planish.verify.made_inputs import InputMaker
 Verbose = Annotated[
     bool, Option("--verbose", "-v", callback=be_verbose, help="List the stages, and give errors their traceback.")
 ]
-_KEYWORDS = [*(field.name for field in fields(BuildOptions)), "device", "threads", "timing_cache"]
+_KEYWORDS = [*(field.name for field in fields(BuildOptions)), "device", "threads", "timing_cache", "cache"]
 
 
 def _option(metavar: str, help: str) -> Any:
@@ -65,8 +65,9 @@ class Building:
         list[str] | None, _option("NAME", "A kind of processor, such as x86-64-v3 or aarch64. Repeat it for several.")
     ] = None
     threads: Annotated[int | None, _option("N", "By default, as many as this process may use.")] = None
-    tune: Annotated[str | None, _option("LEVEL", "off, quick (the default) or full.")] = None
+    tune: Annotated[str | None, _option("LEVEL", "off, default, quick or full.")] = None
     timing_cache: Annotated[Path | None, _option("FILE", "Where measurements are kept between builds.")] = None
+    cache: Annotated[bool | None, Option(help="Whether the cache folder is used. By default it is.")] = None
     plugin: Annotated[list[str] | None, _option("MODULE", "A module, or a .py file, that registers plugins.")] = None
     fallback: Annotated[
         bool | None, Option(help="Whether PyTorch may run its operators that have no converter. By default it may.")
@@ -114,7 +115,7 @@ class Building:
 def open_engine(path: Path, options: Mapping[str, Any], feed: Feed | None = None) -> Engine:
     """Load an engine, or build a model: for the sizes of the feed that it is to run, unless there are samples."""
     if is_engine(path):
-        expect_built(path, options, "threads", "device")
+        expect_built(path, options, "threads", "device", "cache")
         log.info("Loading the engine")
         return compiler.load(path, **options)
     if feed is None or "samples" in options:

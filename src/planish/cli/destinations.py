@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from planish.errors import PlanishError
-from planish.serialization.atomic import replacing
+from planish.system.atomic import replacing
 
 # Such a name stands for what is open already, be that an ordinary file.
 _DESCRIPTOR = re.compile(r"/dev/(std(in|out|err)|fd/\d+)|/proc/[^/]+/fd/\d+")

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from planish.cli.terminal import is_verbose, log
 from planish.errors import ModelError, PlanishError
 from planish.frontends import models
-from planish.frontends.models import Declared
+from planish.frontends.models import DeclaredShapes
 from planish.serialization.engine_file import EngineFile
 
 # No protobuf message of ONNX begins as a zip does.
@@ -42,7 +42,7 @@ def is_pytorch(path: Path) -> bool:
     return path.suffix.lower() == ".pt2"
 
 
-def declared_shapes(path: Path) -> Declared:
+def declared_shapes(path: Path) -> DeclaredShapes:
     """Read the shapes of the inputs of a model or an engine, without a build."""
     if not is_engine(path):
         return models.declared_shapes(path)
@@ -60,7 +60,8 @@ def _external_files(path: Path) -> list[str]:
     if not path.is_file() or is_engine(path) or zipfile.is_zipfile(path):
         return []
     # Running an engine must not import onnx.
-    from planish.frontends.onnx.reading import ModelFile, external_tensors, location_of
+    from planish.frontends.onnx.messages import external_tensors, location_of
+    from planish.frontends.onnx.reading import ModelFile
 
     names = {posixpath.normpath(location_of(tensor)) for tensor in external_tensors(ModelFile(path).model)}
     return sorted(name for name in names if name.split("/")[0] not in ("", ".", ".."))

@@ -32,7 +32,7 @@ from planish.options import BuildOptions, thread_count
 
 # The others describe a whole model's inputs, and torch.compile hands over pieces of one.
 _OPTIONS = [field.name for field in fields(BuildOptions) if field.name not in ("shapes", "dims", "ragged")]
-_OPTIONS += ["device", "threads", "timing_cache", "freezing"]
+_OPTIONS += ["device", "threads", "timing_cache", "cache", "freezing"]
 _WRITES = torch.ops.aten.copy_.default, torch.ops.aten.set_.source_Tensor
 
 

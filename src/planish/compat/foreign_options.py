@@ -16,20 +16,20 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from planish.compat.session_options import ENTRIES_THAT_COUNT, SessionOptions, constants_of
+from planish.compat.session_options import ENTRIES_THAT_COUNT, SessionOptions
 from planish.errors import UnsupportedError
-from planish.frontends.onnx.reading import external_tensors
+from planish.frontends.onnx.edits import constants_of
+from planish.frontends.onnx.messages import external_tensors, location_of
+from planish.frontends.onnx.reading import ModelFile
+from planish.frontends.onnx.wire import OWN_BYTES
+from planish.frontends.sources import Source
 from planish.system import libraries_with
 
 _REGISTERS_OPERATORS = "RegisterCustomOps"
 _USE_OURS = "Use planish.SessionOptions, which has the same methods."
 
 
-def is_foreign(options: object, kind: str) -> bool:
-    return isinstance(options, getattr(sys.modules.get("onnxruntime"), kind, ()))
-
-
-def read_session_options(foreign: Any, model: onnx.ModelProto) -> SessionOptions:
+def read_session_options(foreign: Any, source: Source) -> SessionOptions:
     """Make options of ours that do to this model what onnxruntime's own would."""
     # Registering one loads it, and it may replace operators that planish has too.
     if libraries := libraries_with(_REGISTERS_OPERATORS):
@@ -43,6 +43,7 @@ def read_session_options(foreign: Any, model: onnx.ModelProto) -> SessionOptions
     for key in ENTRIES_THAT_COUNT:
         with suppress(RuntimeError):  # there is no such entry
             ours.add_session_config_entry(key, foreign.get_session_config_entry(key))
+    model = ModelFile(source).model
     with _without_side_effects(foreign):
         try:
             _read_replacements(foreign, model, ours)
@@ -51,7 +52,7 @@ def read_session_options(foreign: Any, model: onnx.ModelProto) -> SessionOptions
                 f"cannot tell what onnxruntime's SessionOptions do to the model, as with external initializers: {error}"
             )
             raise UnsupportedError(message, _USE_OURS) from None
-        if any(True for _ in external_tensors(model)) and not _reads_data_from_disk(foreign):
+        if {*map(location_of, external_tensors(model))} - {OWN_BYTES} and not _reads_data_from_disk(foreign):
             raise UnsupportedError("cannot read the files that onnxruntime's SessionOptions hold in memory.", _USE_OURS)
     return ours
 
@@ -74,7 +75,7 @@ def _without_side_effects(foreign: Any) -> Iterator[None]:
 def _read_replacements(foreign: Any, model: onnx.ModelProto, ours: SessionOptions) -> None:
     """Find what options replace, by a model with a mark for each constant and an empty input for each size's label."""
     mark = np.frombuffer(secrets.token_bytes(16), np.uint8)
-    names = list(dict(constants_of(model)).keys() - {""} | {mark.tobytes().hex()})
+    names = list(dict(constants_of(model.graph)).keys() - {""} | {mark.tobytes().hex()})
     dims = [dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim]
     labels = {(dim.dim_param, "") for dim in dims if dim.dim_param} | {("", d.denotation) for d in dims if d.denotation}
     inputs = {secrets.token_hex(16): label for label in labels}

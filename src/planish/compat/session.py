@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
-import copy
+import sys
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import onnx
-
-from planish.compat.foreign_options import is_foreign, read_session_options, refuse_adapters
-from planish.compat.session_options import ExecutionMode, GraphOptimizationLevel, SessionOptions, apply_options
-from planish.compat.variants import Variants
+from planish.cache.store import Cache
+from planish.compat.outline import ModelMetadata
+from planish.compat.session_options import ExecutionMode, GraphOptimizationLevel, SessionOptions, with_options
+from planish.compat.variants import Variants, own_source
 from planish.errors import InputError, PlanishError
-from planish.frontends.input_shapes import Size
-from planish.frontends.onnx.declarations import Declared, declared
-from planish.frontends.onnx.reading import ModelFile, ModelSource
-from planish.frontends.onnx.scope import initializers_of
+from planish.frontends.input_shapes import Declared, Size
 from planish.ir.interface import Port
 
 __all__ = ["ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "SessionOptions", "get_available_providers"]
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
+
+# Where ONNX's name for an element type is not NumPy's without its underscore.
+_ELEMENTS = {
+    "float32": "float",
+    "float64": "double",
+    "object": "string",
+    "float8_e8m0fnu": "float8e8m0",
+    "float4_e2m1fn": "float4e2m1",
+    "float6_e2m3fn": "float6e2m3",
+    "float6_e3m2fn": "float6e3m2",
+}
 
 
 @dataclass(frozen=True)
@@ -32,19 +39,12 @@ class NodeArg:
     shape: list[Size]
 
 
-@dataclass(frozen=True)
-class ModelMetadata:
-    producer_name: str
-    graph_name: str
-    domain: str
-    description: str
-    graph_description: str
-    version: int
-    custom_metadata_map: dict[str, str]
-
-
 def get_available_providers() -> list[str]:
     return ["CPUExecutionProvider"]
+
+
+def _is_foreign(options: object, kind: str) -> bool:
+    return isinstance(options, getattr(sys.modules.get("onnxruntime"), kind, ()))
 
 
 def _warn_of_missing(providers: Providers | None) -> None:
@@ -63,38 +63,32 @@ class InferenceSession:
 
     def __init__(
         self,
-        path_or_bytes: ModelSource,
+        path_or_bytes: Any,
         sess_options: SessionOptions | None = None,
         providers: Providers | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        cache: bool = True,
         **ignored: Any,
     ) -> None:
         _warn_of_missing(providers)
         self._options = sess_options or SessionOptions()
-        if not isinstance(self._options, SessionOptions) and not is_foreign(self._options, "SessionOptions"):
+        if not isinstance(self._options, SessionOptions) and not _is_foreign(self._options, "SessionOptions"):
             message = f"sess_options must be a SessionOptions, not {type(sess_options).__name__}."
             raise PlanishError(message, "Pass providers by name, as providers=[...].")
-        file = ModelFile(copy.deepcopy(path_or_bytes) if isinstance(path_or_bytes, onnx.ModelProto) else path_or_bytes)
-        model, options = file.model, self._options
-        options = options if isinstance(options, SessionOptions) else read_session_options(options, model)
-        apply_options(options, file)
-        graph, defaults = model.graph, initializers_of(model.graph)
-        self._variants = Variants(file, max(options.intra_op_num_threads, 0) or None)
-        inputs = [_node_arg(value.name, declared(value.type)) for value in graph.input]
-        self._inputs = [arg for arg in inputs if arg.name not in defaults]
-        self._overridable = [arg for arg in inputs if arg.name in defaults]
+        source, options = own_source(path_or_bytes, found := Cache.find(cache)), self._options
+        if not isinstance(options, SessionOptions):
+            from planish.compat.foreign_options import read_session_options
+
+            options = read_session_options(options, source)
+        self._variants = Variants(with_options(options, source), max(options.intra_op_num_threads, 0) or None, found)
+        outline = self._variants.outline
+        inputs = [_node_arg(name, type) for name, type in outline.inputs.items()]
+        self._inputs = [arg for arg in inputs if arg.name not in outline.defaults]
+        self._overridable = [arg for arg in inputs if arg.name in outline.defaults]
         names = {size for arg in self._inputs for size in arg.shape}
         ports = {port.name: port for port in self._variants.plain.outputs} if self._variants.plain else {}
-        self._outputs = [_output_arg(value, ports.get(value.name), names) for value in graph.output]
-        self._metadata = ModelMetadata(
-            model.producer_name,
-            graph.name,
-            model.domain,
-            model.doc_string,
-            graph.doc_string,
-            model.model_version,
-            {entry.key: entry.value for entry in model.metadata_props},
-        )
+        self._outputs = [_output_arg(name, stated, ports.get(name), names) for name, stated in outline.outputs]
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
@@ -108,7 +102,9 @@ class InferenceSession:
             raise InputError(f"there is no output {unknown[0]!r}.", f"The outputs are: {', '.join(map(repr, known))}.")
         if getattr(run_options, "terminate", False):
             raise PlanishError("the run was not begun, since its options say to terminate.")
-        if self._overridable and is_foreign(run_options, "RunOptions"):
+        if self._overridable and _is_foreign(run_options, "RunOptions"):
+            from planish.compat.foreign_options import refuse_adapters
+
             refuse_adapters(run_options)
         results = self._variants.run(input_feed)
         return [results[name] for name in output_names or known]
@@ -135,24 +131,23 @@ class InferenceSession:
         return self._options
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._metadata
+        return self._variants.outline.metadata
 
 
 def _node_arg(name: str, type: Declared) -> NodeArg:
-    element = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(type.dtype)).lower()
+    element = _ELEMENTS.get(type.dtype.name) or type.dtype.name.replace("_", "")
     text = f"tensor({element})" if type.kind == "tensor" else f"seq(tensor({element}))"
     shape = type.shape if type.kind == "tensor" else None
-    return NodeArg(name, f"optional({text})" if type.optional else text, shape or [])
+    return NodeArg(name, f"optional({text})" if type.optional else text, list(shape or []))
 
 
-def _output_arg(value: onnx.ValueInfoProto, port: Port | None, input_sizes: set[Size]) -> NodeArg:
+def _output_arg(name: str, stated: Declared | None, port: Port | None, input_sizes: set[Size]) -> NodeArg:
     """Describe an output by what the model declares, completed by what the engine knows."""
-    stated = declared(value.type) if value.type.WhichOneof("value") else None
     if port is None:
-        return _node_arg(value.name, stated) if stated else NodeArg(value.name, "", [])
+        return _node_arg(name, stated) if stated else NodeArg(name, "", [])
     shape = stated.shape if stated and stated.shape and len(stated.shape) == len(port.shape) else None
     merged = [
         size if isinstance(size, int) or (given is None and size in input_sizes) else given
         for size, given in zip(port.shape, shape or [None] * len(port.shape))
     ]
-    return _node_arg(value.name, Declared(port.kind, port.optional, port.dtype, merged))
+    return _node_arg(name, Declared(port.kind, port.optional, port.dtype, merged))

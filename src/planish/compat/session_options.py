@@ -5,16 +5,15 @@ from __future__ import annotations
 import enum
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import GraphProto, TensorProto
 
-from planish.errors import ModelError, PlanishError, UnsupportedError
-from planish.frontends.onnx.reading import ModelFile, parts_of
+from planish.errors import PlanishError, UnsupportedError
+from planish.frontends.sources import Edits, Source
+from planish.ir.types import Array
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 # Entries that change what a model or its inputs mean, with the one value that planish serves.
@@ -56,7 +55,7 @@ class SessionOptions:
     profile_file_prefix: str = "onnxruntime_profile_"
     optimized_model_filepath: str = ""
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
-    _initializers: dict[str, TensorProto] = field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
     _must_exist: set[str] = field(default_factory=set, init=False, repr=False)
     _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
     _sizes_by_name: dict[str, int] = field(default_factory=dict, init=False, repr=False)
@@ -77,7 +76,7 @@ class SessionOptions:
         array = value.numpy() if hasattr(value, "numpy") else value
         if not isinstance(array, np.ndarray) or array.dtype.kind in "OSU":
             raise PlanishError(f"the initializer {name!r} must be an array of numbers or an OrtValue.")
-        self._initializers[name] = onnx.numpy_helper.from_array(array)
+        self._initializers[name] = array.copy()
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
         """Replace several initializers, which the model must have."""
@@ -105,8 +104,8 @@ class SessionOptions:
         raise UnsupportedError(f"cannot use the operators of {path!r}, which is for onnxruntime.", "Write a plugin.")
 
 
-def apply_options(options: SessionOptions, file: ModelFile) -> None:
-    """Make the model the one that the options ask for."""
+def with_options(options: SessionOptions, source: Source) -> Source:
+    """Give the model that the options ask for."""
     for key, served in _FIXED_ENTRIES.items():
         if (value := options._entries.get(key) or served) != served:
             raise UnsupportedError(f"the session's entry {key!r} must be {served!r}, not {value!r}.")
@@ -114,55 +113,8 @@ def apply_options(options: SessionOptions, file: ModelFile) -> None:
         if getattr(options, name):
             warnings.warn(f"planish writes no file for the option {name}. See {instead}.", stacklevel=3)
     if folder := options._entries.get(_DATA_FOLDER):
-        file.data.folder = Path(folder).absolute()
+        source.data.folder = Path(folder).absolute()
     for location, contents in options._files.items():
-        file.data.give(location, contents)
-    file.is_edited = bool(options._sizes_by_name or options._sizes_by_denotation or options._initializers)
-    for value in file.model.graph.input:
-        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-            _fix_size(options, dim, f"axis {axis} of input {value.name!r}")
-    if options._initializers:
-        _replace_initializers(options, file)
-
-
-def _fix_size(options: SessionOptions, dim: onnx.TensorShapeProto.Dimension, place: str) -> None:
-    by_name = options._sizes_by_name.get(dim.dim_param) if dim.dim_param else None
-    by_denotation = options._sizes_by_denotation.get(dim.denotation.lower()) if dim.denotation else None
-    for size in (size for size in (by_name, by_denotation) if size is not None):
-        if size < 0 or (dim.HasField("dim_value") and dim.dim_value >= 0 and dim.dim_value != size):
-            raise ModelError(f"the session's options cannot give {place} the size {size}.")
-        dim.dim_value = size
-
-
-def _replace_initializers(options: SessionOptions, file: ModelFile) -> None:
-    """Replace initializers by external data that is given in memory, so that the model holds no further copy."""
-    found = [(name, holder) for name, holder in constants_of(file.model) if name in options._initializers]
-    if missing := sorted(options._must_exist - {name for name, _ in found}):
-        raise ModelError(f"the session's options replace the initializer {missing[0]!r}, which the model lacks.")
-    locations = {name: f"/options/{number}" for number, name in enumerate(dict(found))}  # no file's is absolute
-    for name, location in locations.items():
-        file.data.give(location, options._initializers[name].raw_data)
-    for name, tensor in found:
-        new = options._initializers[name]
-        if tensor is None:
-            raise UnsupportedError(f"the session's options replace {name!r}, which is no dense tensor in the model.")
-        if (tensor.data_type, tensor.dims) != (new.data_type, new.dims):
-            raise ModelError(f"the session's options replace {name!r}, a {_described(tensor)}, by a {_described(new)}.")
-        tensor.CopyFrom(TensorProto(name=tensor.name, data_type=new.data_type, dims=new.dims))
-        tensor.data_location = TensorProto.EXTERNAL
-        tensor.external_data.add(key="location", value=locations[name])
-
-
-def constants_of(model: onnx.ModelProto) -> list[tuple[str, TensorProto | None]]:
-    """List what onnxruntime counts as initializers, in any subgraph. None stands for one that is no dense tensor."""
-    found: list[tuple[str, TensorProto | None]] = []
-    for graph in parts_of(model.graph, GraphProto):
-        found += [(tensor.name, tensor) for tensor in graph.initializer]
-        found += [(sparse.values.name, None) for sparse in graph.sparse_initializer]
-        for node in (node for node in graph.node if node.op_type == "Constant" and node.output):
-            found.append((node.output[0], next((each.t for each in node.attribute if each.HasField("t")), None)))
-    return found
-
-
-def _described(tensor: TensorProto) -> str:
-    return f"{TensorProto.DataType.Name(tensor.data_type).lower()}{list(tensor.dims)}"
+        source.data.give(location, contents)
+    sizes = dict(options._sizes_by_name), dict(options._sizes_by_denotation)
+    return replace(source, edits=Edits(*sizes, dict(options._initializers), frozenset(options._must_exist)))

@@ -2,66 +2,72 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 
 from planish import compiler
+from planish.cache.store import Cache
+from planish.compat.outline import outline_of
 from planish.engine import Engine
 from planish.errors import InputError, ModelError
-from planish.frontends.onnx.declarations import declared
-from planish.frontends.onnx.library import opsets_of, schema_of
-from planish.frontends.onnx.reading import ModelFile
-from planish.frontends.onnx.scope import initializers_of
+from planish.frontends.sources import Source, is_model_proto
 from planish.interface.feeds import as_array
+from planish.reuse import remembered
 
 _MOST_ENGINES = 8
-# Of the operands after these, only the types and shapes matter.
-_OPERANDS_READ = {"Shape": 0, "Size": 0, "CastLike": 1}
 
 
-@dataclass(frozen=True)
-class _Variant:
+class _Variant(NamedTuple):
     untied: frozenset[str] = frozenset()  # names of dimensions that stand for several sizes
     ranks: tuple[tuple[str, int], ...] = ()  # of the inputs that declare none
     overridden: frozenset[str] = frozenset()  # initializers that the feed replaces
     pinned: tuple[tuple[str, tuple[int, ...], bytes], ...] = ()  # the inputs that choose axes, with their values
 
 
+def own_source(model: Any, cache: Cache | None) -> Source:
+    """Open a model so that later changes to the caller's object do not reach it."""
+    return Source.of(copy.deepcopy(model) if is_model_proto(model) else model, cache.folder if cache else None)
+
+
 class Variants:
     """The engines of one model. `plain` is the first, or None if a feed must be seen before any build."""
 
-    def __init__(self, file: ModelFile, threads: int | None) -> None:
-        model, self._threads = file.model, threads
+    def __init__(self, source: Source, threads: int | None, cache: Cache | None) -> None:
+        self.outline = remembered(cache, source, outline_of)
+        self._threads, self._is_cached = threads, cache is not None
         self._engines: dict[_Variant, Engine] = {}
         self._lock = threading.Lock()
-        self._defaults = {value.name for value in model.graph.input} & set(initializers_of(model.graph))
-        types = {value.name: declared(value.type) for value in model.graph.input}
+        types, self._defaults, self._choosing_axes = (
+            self.outline.inputs,
+            self.outline.defaults,
+            self.outline.choosing_axes,
+        )
         self._tensors = {name: type for name, type in types.items() if type.is_tensor}
         self._required = [name for name in types if name not in self._defaults]
-        self._choosing_axes = _behind_axes(model)
         self._always_untied: frozenset[str] = frozenset()
         self.plain: Engine | None = None
         needed = {name: type.shape for name, type in self._tensors.items() if name not in self._defaults}
         waits = None in needed.values() or not self._choosing_axes.isdisjoint(needed)
         uses = Counter(size for shape in needed.values() for size in shape or () if isinstance(size, str))
         tied = frozenset(name for name, count in uses.items() if count > 1)
-        self._reopen = file.kept() if waits or tied or self._defaults else None
-        if waits:
-            return
-        try:
-            self.plain = self._build(file, _Variant())
-        except ModelError:  # sizes with one name may be bound to differ
-            if not tied:
-                raise
-            self._always_untied = tied
-            self.plain = self._build(file, _Variant(tied))
-        self._engines[_Variant(self._always_untied)] = self.plain
+        self._source = source if waits or tied or self._defaults else None
+        if not waits:
+            try:
+                self.plain = self._build(source, _Variant())
+            except ModelError:  # sizes with one name may be bound to differ
+                if not tied:
+                    raise
+                self._always_untied = tied
+                self.plain = self._build(source, _Variant(tied))
+            self._engines[_Variant(self._always_untied)] = self.plain
+        if self._source:
+            source.keep(self.outline.locations, copies=waits)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(feed, Mapping):
@@ -90,16 +96,19 @@ class Variants:
             return engine
         with self._lock:
             if variant not in self._engines:
-                assert self._reopen
-                engine = self._build(self._reopen(), variant)
+                assert self._source
+                engine = self._build(self._source, variant)
                 if len(self._engines) == _MOST_ENGINES:
                     del self._engines[next(key for key, old in self._engines.items() if old is not self.plain)]
                 self._engines[variant] = engine
             return self._engines[variant]
 
-    def _build(self, file: ModelFile, variant: _Variant) -> Engine:
-        self._edit(file.model.graph, variant)
-        constant = (self._defaults - variant.overridden) | {name for name, _, _ in variant.pinned}
+    def _build(self, source: Source, variant: _Variant) -> Engine:
+        pinned = {
+            name: np.frombuffer(data, self._tensors[name].dtype).reshape(shape) for name, shape, data in variant.pinned
+        }
+        source = replace(source, edits=replace(source.edits, fed=variant.overridden, pinned=pinned))
+        constant = (self._defaults - variant.overridden) | pinned.keys()
         ranks = dict(variant.ranks)
         shapes = {
             name: [
@@ -109,25 +118,4 @@ class Variants:
             for name, type in self._tensors.items()
             if name not in constant
         }
-        return compiler.compile(file, shapes=shapes, threads=self._threads)
-
-    def _edit(self, graph: onnx.GraphProto, variant: _Variant) -> None:
-        for tensor in [tensor for tensor in graph.initializer if tensor.name in variant.overridden]:
-            graph.initializer.remove(tensor)
-        for sparse in [sparse for sparse in graph.sparse_initializer if sparse.values.name in variant.overridden]:
-            graph.sparse_initializer.remove(sparse)
-        for name, shape, data in variant.pinned:
-            array = np.frombuffer(data, self._tensors[name].dtype).reshape(shape)
-            graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-
-
-def _behind_axes(model: onnx.ModelProto) -> set[str]:
-    """Find the values whose elements go into an operand that chooses axes, and so must be constant."""
-    found: set[str] = set()
-    opsets = opsets_of(model)
-    for node in reversed(model.graph.node):
-        if schema := schema_of(node, opsets):
-            found.update(name for name, formal in zip(node.input, schema.inputs) if formal.name in ("axes", "axis"))
-        if not found.isdisjoint(filter(None, node.output)):
-            found.update(node.input[: _OPERANDS_READ.get(node.op_type)])
-    return found
+        return compiler.compile(source, shapes=shapes, threads=self._threads, cache=self._is_cached)

@@ -2,15 +2,30 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from planish.errors import ModelError
 from planish.ir.dims import SIZE_LIMIT, Dim, Shape, Symbol
+from planish.ir.interface import Kind
+from planish.ir.types import DType
 
 # A fixed size, a name, or None for a size that is tied to no other.
 Size: TypeAlias = int | str | None
 ShapesOption: TypeAlias = Mapping[str, Sequence[int | str]]
 DimsOption: TypeAlias = Mapping[str, tuple[int, int, int]]
+
+
+class Declared(NamedTuple):
+    """The type that a model states for an input or an output."""
+
+    kind: Kind
+    optional: bool
+    dtype: DType
+    shape: list[Size] | None  # of the tensor, or of each one in the sequence
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.kind == "tensor" and not self.optional
 
 
 def resolve_input_shapes(

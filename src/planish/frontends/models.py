@@ -13,7 +13,7 @@ from planish.interface.calls import feeds_of
 from planish.ir.graph import Graph
 
 # By input. None stands for a size or a rank that is not stated.
-Declared: TypeAlias = Mapping[str, Sequence[Size] | None]
+DeclaredShapes: TypeAlias = Mapping[str, Sequence[Size] | None]
 
 
 def import_model(
@@ -34,7 +34,7 @@ def import_model(
     return graph, feeds_of(graph.interface, samples or ())
 
 
-def declared_shapes(model: Any) -> Declared:
+def declared_shapes(model: Any) -> DeclaredShapes:
     """Read the shapes that a model's file states for its inputs."""
     if is_pytorch(model):
         with warnings.catch_warnings(action="ignore"):  # a build repeats them

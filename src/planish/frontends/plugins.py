@@ -9,6 +9,7 @@ from planish.ir import dims, records
 from planish.ir.dims import Polynomial
 from planish.ir.graph import Value, builder
 from planish.ir.types import STRING
+from planish.notes import note_users_code
 from planish.ops.checks import require
 from planish.ops.plugins import PLUGINS, Plugin
 
@@ -24,6 +25,7 @@ def has_plugin(name: str) -> bool:
 def apply_plugin(name: str, operands: Sequence[Value], attributes: Mapping[str, Any]) -> tuple[Value, ...]:
     """All of the plugin's outputs, size tensors too. An attribute that is None counts as left out."""
     definition = PLUGINS[name]
+    note_users_code()
     for number, operand in enumerate(operands):
         if not isinstance(operand, Value) or operand.dtype == STRING:
             raise PluginError(f"input {number} of the plugin {name!r} must be a tensor of numbers.")

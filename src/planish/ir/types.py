@@ -60,3 +60,8 @@ class TensorType:
 def working_dtype(dtype: DType) -> DType:
     """Give the type in which kernels compute with this one."""
     return F32 if dtype in HALVES else dtype
+
+
+def raw(array: Array) -> Array:
+    """Give an array's bytes in row-major order, without a copy if they lie so."""
+    return np.ascontiguousarray(array).reshape(-1).view(U8)

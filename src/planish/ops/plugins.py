@@ -19,6 +19,7 @@ from planish.ir.dims import Dim, Symbol
 from planish.ir.graph import Value, builder
 from planish.ir.types import I64, Array, DType, TensorType
 from planish.ir.variants import Variant
+from planish.notes import note_users_code
 from planish.ops.build import cast, reshape, sliced, where
 from planish.ops.checks import require
 from planish.ops.host import HostOp
@@ -167,6 +168,7 @@ class Plugin(Configurable):
 
     def linked(self) -> Plugin:
         """Bind a node from a file to the plugin that is registered now."""
+        note_users_code()
         use, variants = self.use.definition.confirm(self.use, self.variants)
         native = use.definition.native and (self.native or not use.definition.runs_in_python)
         return replace(self, use=use, variants=variants, native=bool(native))

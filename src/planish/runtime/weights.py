@@ -1,29 +1,42 @@
 """Packing a weight as its kernel reads it, and unpacking it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
-from planish.ir.types import Array
+from planish.cache.members import Block, Member
+from planish.ir.types import U8, Array
 from planish.ir.weights import Packing, Weight
+from planish.system.files import drop_pages
 
 
-def pack(weight: Weight, place: Array) -> None:
-    """Write a weight into bytes that are zero."""
-    packing = weight.packing
-    source = weight.payload.array.reshape(packing.shape)
+def packed(weight: Weight) -> Array:
+    """Give a weight as its kernel reads it, once that is put into row-major order."""
+    packing, array = weight.packing, weight.payload.array
+    source = array.reshape(packing.shape)
+    if not (packing.panel_width or packing.transforms) and packing.dtype == array.dtype:
+        return source.transpose(packing.order)
     for matrix in packing.transforms:  # each product puts its new axis last, so they come round in order
         source = np.tensordot(source, np.array(matrix, source.dtype), (source.ndim - len(packing.transforms), 1))
-    for plain, packed in _parts(packing, source, place):
-        packed[...] = plain
+    place = np.zeros(packing.packed_bytes, U8)
+    for plain, part in _parts(packing, source, place):
+        part[...] = plain
+    drop_pages(array)
+    return place
+
+
+def packed_in_memory(weights: Sequence[Weight]) -> list[Array]:
+    members = {str(number): Member(x.packing.packed_bytes, partial(packed, x)) for number, x in enumerate(weights)}
+    return list(Block(members).in_memory().values())
 
 
 def unpack(packing: Packing, place: Array) -> Array:
     """Give the weight in the packing's own shape and type. Transforms cannot be undone."""
     assert not packing.transforms
     weight = np.empty(packing.shape, packing.dtype)
-    for plain, packed in _parts(packing, weight, place):
-        plain[...] = packed
+    for plain, part in _parts(packing, weight, place):
+        plain[...] = part
     return weight
 
 

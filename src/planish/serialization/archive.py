@@ -6,11 +6,14 @@ import struct
 import weakref
 import zipfile
 import zlib
+from collections.abc import Mapping
 from typing import IO, Any
 
 import numpy as np
 
+from planish.cache.members import Member
 from planish.ir.types import U8, Array
+from planish.system.files import read_into
 
 # Of a member's own header, only the lengths of the name and of the extra fields that follow it.
 _HEADER = struct.Struct("<26xHH")
@@ -28,17 +31,17 @@ class Archive:
             raise ValueError("it is compressed")
         if sum(member.file_size for member in self._members.values()) > stream.seek(0, os.SEEK_END):
             raise ValueError("its members are larger than the file")
-        self._source: int | bytes
+        self._source: IO[bytes] | bytes = stream
         try:
-            self._source = stream.fileno()
+            stream.fileno()
         except OSError:
             stream.seek(0)
             self._source = stream.read()
             stream.close()
 
     @property
-    def names(self) -> list[str]:
-        return list(self._members)
+    def sizes(self) -> dict[str, int]:
+        return {name: member.file_size for name, member in self._members.items()}
 
     def read(self, name: str) -> Array:
         member = self._members[name]
@@ -50,15 +53,9 @@ class Archive:
         return contents
 
     def _bytes(self, start: int, count: int) -> Array:
-        """Read without using the file's position, which a fork shares."""
         if isinstance(self._source, bytes):
-            return np.frombuffer(self._source, U8, count, start).copy()
-        result, done = np.empty(count, U8), 0
-        while done < count:
-            if not (more := os.preadv(self._source, [result[done:].data], start + done)):
-                raise ValueError("it ends too early")
-            done += more
-        return result
+            return np.frombuffer(self._source, U8, count, start)
+        return read_into(self._source, start, np.empty(count, U8))
 
 
 class ByteCounter(io.BytesIO):
@@ -72,6 +69,9 @@ class ByteCounter(io.BytesIO):
         return count
 
 
-def new_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
-    """Open a member without a date, so that equal contents make equal files."""
-    return archive.open(zipfile.ZipInfo(name), "w", force_zip64=True)
+def write_zip(stream: IO[bytes], members: Mapping[str, Member]) -> None:
+    """Write members without dates, so that equal contents make equal files."""
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, member in members.items():
+            with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as written:
+                written.write(member.read().data)

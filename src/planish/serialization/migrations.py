@@ -5,22 +5,23 @@ Machine code is never migrated, since only the release that made it runs it.
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from planish.cache.members import Member
 from planish.ir import dims
 from planish.ir.interface import WANTS_PACKED, BatchAxis, Interface, Port, Role, unused
 from planish.ir.payload import Payload
-from planish.ir.types import I64, U8, Array, TensorType
+from planish.ir.types import I64, TensorType
 from planish.serialization.codec import Decoder, Encoder, encode_interface
 
 FORMAT = 2
 
 Json: TypeAlias = Any
-Members: TypeAlias = Mapping[str, Callable[[], Array]]
+Members: TypeAlias = Mapping[str, Member]
 
 _decode, _encode = Decoder().decode, Encoder().encode
 
@@ -29,19 +30,19 @@ def migrated(manifest: Json, members: Members) -> tuple[Json, Members]:
     """Give a file's manifest and members as this format has them."""
     if manifest["planish"] == FORMAT:
         return manifest, members
-    graph, usual_sizes = json.loads(members["graph.json"]().tobytes(), object_hook=_with_serial)
+    graph, usual_sizes = json.loads(members["graph.json"].read().tobytes(), object_hook=_with_serial)
     fields = graph["graph"]
     accuracy, is_tuned = fields.pop("accuracy", []), fields.pop("is_tuned", True)
     interface = replace(_interface(fields), usual_sizes=_decode(usual_sizes))
     options = {
         "ragged": interface.mask and interface.mask.name,
         "precision": _lowest_precision(graph) if accuracy else "f32",
-        "tune": "quick" if is_tuned else "off",
+        "tune": "default" if is_tuned else "off",
     }
     saved = {"SavedGraph": {"graph": graph, "accuracy": accuracy}}
     documents = {"graph.json": saved, "interface.json": encode_interface(interface)}
     arrays = {name: member for name, member in members.items() if not name.startswith("code/")}
-    written = {name: np.frombuffer(json.dumps(document).encode(), U8).view for name, document in documents.items()}
+    written = {name: Member.of(json.dumps(document).encode()) for name, document in documents.items()}
     return {**manifest, "options": options}, arrays | written
 
 

@@ -1,4 +1,4 @@
-"""All that is particular to Linux: cores, memory, code, native threads and unnamed files."""
+"""All that is particular to Linux: cores, memory, code and native threads."""
 
 import ctypes
 import mmap
@@ -6,7 +6,6 @@ import os
 import resource
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
@@ -21,7 +20,6 @@ _HUGE_PAGE = 2 << 20
 # Kernels need a few kilobytes. The usual 8 MB are never touched, but count against a limit on memory.
 _STACK_BYTES = 1 << 20
 _MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
-_DESCRIPTORS = Path("/proc/self/fd")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.calloc.restype = _libc.mmap.restype = ctypes.c_void_p
@@ -147,19 +145,3 @@ def start_thread(function: int, argument: int, semaphore: int) -> bool:
     failed = _libc.pthread_create(handle, attributes, ctypes.c_void_p(function), ctypes.c_void_p(argument))
     _libc.pthread_attr_destroy(attributes)
     return not failed
-
-
-def unnamed_file(folder: Path) -> IO[bytes] | None:
-    """None where the file system has no such thing, or where it could not be given a name."""
-    try:
-        return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb") if _DESCRIPTORS.is_dir() else None
-    except OSError:
-        return None
-
-
-def give_name(unnamed: IO[bytes], path: Path) -> None:
-    folder = os.open(_DESCRIPTORS, os.O_RDONLY)
-    try:  # only with a folder's descriptor does Python follow the link
-        os.link(str(unnamed.fileno()), path, src_dir_fd=folder)
-    finally:
-        os.close(folder)

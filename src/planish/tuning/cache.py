@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-import platformdirs
+from planish.cache.folder import TIMINGS
 
 _log = logging.getLogger("planish.tuning")
 
@@ -22,22 +22,21 @@ _APPLICATION_ID = int.from_bytes(b"plan")
 _locked: set[Path] = set()
 
 
-def cache_folder() -> Path:
-    """Raises RuntimeError if it depends on a home folder, and there is none."""
-    # Older releases of platformdirs leave a "~" in the path instead.
-    return Path(os.environ.get("PLANISH_CACHE") or platformdirs.user_cache_path("planish")).expanduser()
-
-
 class TimingCache:
     """Whatever goes wrong with the file is a miss, and a file that is someone else's is never written."""
 
-    def __init__(self, path: str | os.PathLike[str] | None, scope: str, release: str = "") -> None:
-        """`scope` is part of every key: the processor and the threads. The file keeps only the rows of one release."""
+    def __init__(
+        self, path: str | os.PathLike[str] | None, scope: str, release: str = "", folder: Path | None = None
+    ) -> None:
+        """Use the file that the user names, or else the one in the cache's folder, if there is one.
+
+        `scope` is part of every key: the processor and the threads. The file keeps only the rows of one release.
+        """
         self._is_ours, self._scope, self._prefix = path is None, scope, f"{release}:"
         self._seen: dict[str, Any] = {}
         self._path: Path | None = None
         try:
-            self._path = cache_folder() / "timings.sqlite" if path is None else Path(path).expanduser()
+            self._path = folder and folder / TIMINGS if path is None else Path(path).expanduser()
         except RuntimeError as error:
             _log.debug("the timing cache cannot be used: %s", error)
 

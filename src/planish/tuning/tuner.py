@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
+from planish.cache.digests import release
 from planish.codegen import Build, Trial, Tuning
 from planish.errors import PlanishError
 from planish.ir.dims import Symbol
@@ -18,7 +19,6 @@ from planish.ir.types import Array
 from planish.ir.variants import Variant
 from planish.ops.variants import Configurable
 from planish.ops.views import fixed
-from planish.serialization.engine_file import release
 from planish.tuning.cache import TimingCache
 from planish.tuning.choice import Form, choose
 from planish.tuning.probing import Probe
@@ -75,7 +75,8 @@ def tune(build: Build, allows_lossy: bool = False) -> Build:
 class Tuner:
     def __init__(self, build: Build, cache: TimingCache, allows_lossy: bool = False) -> None:
         self._build, self._cache, self._allows_lossy = build, cache, allows_lossy
-        self._level, self._effort = build.options.tune, EFFORTS[build.options.tune]
+        self._level = "full" if build.options.tune == "full" else "quick"
+        self._effort = EFFORTS[self._level]
         self._has_reported = False
 
     @staticmethod
@@ -83,7 +84,10 @@ class Tuner:
         """None if nothing may be timed."""
         if build.options.tune == "off" or not build.device.identity:
             return None
-        return Tuner(build, TimingCache(build.timing_cache, build.device.identity, release()), allows_lossy)
+        if not build.options.times_kernels and not any(isinstance(x.op, Configurable) for x in build.graph.walk()):
+            return None
+        folder = build.cache.folder if build.cache else None
+        return Tuner(build, TimingCache(build.timing_cache, build.device.identity, release(), folder), allows_lossy)
 
     def choose(self) -> Tuning:
         graph, deadline = self._build.graph, time.perf_counter() + self._effort.seconds_in_all
@@ -120,7 +124,8 @@ class Tuner:
         if isinstance(node.op, Configurable):
             return node.op.variants
         listed = list(self._build.device.backend.candidates(node, self._build.usual_sizes))
-        rivals = (x for x in listed[1:] if x.method == listed[0].method and (self._allows_lossy or not x.is_lossy))
+        others = listed[1:] if self._build.options.times_kernels else []
+        rivals = (x for x in others if x.method == listed[0].method and (self._allows_lossy or not x.is_lossy))
         return tuple(
             x.variant(node) for x in (*listed[:1], *(x for x in rivals if x.is_promising or self._effort.is_full))
         )

@@ -192,7 +192,13 @@ class Comparison:
             precision = "f32" if options.precision == "auto" else options.precision
             attempts.append((self._imported, BuildOptions(precision=precision, tune="off"), "restrict_plugins"))
         if options.tune != "off":
-            attempts.append((self._graph, BuildOptions(tune=options.tune), "tune"))
+            attempts.append(
+                (
+                    self._graph,
+                    BuildOptions(tune="quick" if options.times_kernels and options.tune == "default" else options.tune),
+                    "tune",
+                )
+            )
         for graph, own, stage in attempts:
             build = Build(graph, engine.device, own, dict(engine.interface.usual_sizes), [feed], self._timing_cache)
             if found := search_graph(build, stage, self.standard):

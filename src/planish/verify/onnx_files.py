@@ -9,7 +9,8 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from planish.frontends.onnx.library import name_of
-from planish.frontends.onnx.reading import ModelFile, ModelSource, external_tensors
+from planish.frontends.onnx.messages import external_tensors
+from planish.frontends.onnx.reading import ModelFile, ModelSource
 from planish.frontends.onnx.scope import initializers_of, inputs_of
 from planish.ir.types import Array, DType
 

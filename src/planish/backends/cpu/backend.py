@@ -1,8 +1,8 @@
 """Generating a CPU's code."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
 
 import planish.backends.cpu.kernels  # noqa: F401
 from planish.backends.cpu.entry import Entry
@@ -10,12 +10,14 @@ from planish.backends.cpu.kernels.dot_instructions import fast_products
 from planish.backends.cpu.kernels.loop import Loop, OrderedLoop
 from planish.backends.cpu.kernels.registry import CANDIDATES, Setting
 from planish.backends.cpu.language import Library
-from planish.backends.cpu.machine_code import object_code
+from planish.backends.cpu.machine_code import image_of
 from planish.backends.cpu.pool import emit_pool
 from planish.backends.cpu.roofline import emit_roofline
 from planish.backends.cpu.runtime.code import CpuCode
+from planish.backends.cpu.runtime.image import Image
 from planish.backends.cpu.runtime.roofline import Roofline
 from planish.backends.cpu.targets import TARGETS, Target, find_target
+from planish.cache.store import Cache
 from planish.ir.dims import Symbol
 from planish.ir.graph import Node
 from planish.ir.schedule import Lowered
@@ -41,12 +43,12 @@ class CpuBackend:
         if lister := CANDIDATES.get(type(node.op)):
             yield from lister(node.op, node, Setting(self.target, usual_sizes))
 
-    def generate(self, lowered: Lowered) -> CpuCode:
+    def generate(self, lowered: Lowered, cache: Cache | None) -> CpuCode:
         program, library = lowered.program, Library(self.target)
         entry = Entry(library, lowered)
         return CpuCode(
-            object_file=object_code(library, "engine"),
-            pool_object_file=_pool_code(self.target.processor.architecture),
+            image=image_of(library, "engine", cache),
+            pool_image=_pool_image(self.target.processor.architecture, cache),
             layout=entry.layout,
             faults=tuple(entry.faults),
             takes_seeds=program.takes_seeds,
@@ -54,16 +56,16 @@ class CpuBackend:
         )
 
 
-@cache
-def _pool_code(architecture: str) -> bytes:
+@functools.lru_cache(4)
+def _pool_image(architecture: str, cache: Cache | None) -> Image:
     """Generate the thread pool. It serves every engine of a process, so it asks nothing of the processor."""
     library = Library(next(target for target in TARGETS.values() if target.processor == Processor(architecture, ())))
     emit_pool(library)
-    return object_code(library, "pool")
+    return image_of(library, "pool", cache)
 
 
-@cache
+@functools.cache
 def roofline() -> Roofline:
     library = Library(replace(find_target(None), processor=this_processor()))
     emit_roofline(library)
-    return Roofline(object_code(library, "roofline"))
+    return Roofline(image_of(library, "roofline"))

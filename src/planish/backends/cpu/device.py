@@ -1,14 +1,15 @@
 """A CPU, as far as running an engine needs it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from planish.backends.cpu.runtime.code import CpuCode
 from planish.backends.cpu.runtime.driver import Driver
 from planish.backends.cpu.runtime.pool import shared_pool
 from planish.backends.cpu.runtime.roofline import Roofline
-from planish.backends.cpu.runtime.weights import pack_weights
 from planish.backends.cpu.targets import Target
 from planish.backends.device import Backend
+from planish.ir.types import Array
 from planish.runtime.executable import Executable
 from planish.system.processor import processor_name, this_processor
 
@@ -38,10 +39,9 @@ class CpuDevice:
 
         return CpuBackend(self.target)
 
-    def start(self, executable: Executable) -> Driver:
+    def start(self, executable: Executable, weights: Sequence[Array]) -> Driver:
         assert isinstance(executable.code, CpuCode)
-        weights = pack_weights(executable.weights, self.threads)
-        return Driver(executable, weights, shared_pool(executable.code.pool_object_file), self.threads, _roofline)
+        return Driver(executable, weights, shared_pool(executable.code.pool_image), self.threads, _roofline)
 
 
 def _roofline() -> Roofline:

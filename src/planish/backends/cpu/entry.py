@@ -8,9 +8,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from planish.backends.cpu.kernels.registry import Generator
 from planish.backends.cpu.language import Function, Int, Kernel, Library, Pointer, Val, larger, select, smaller, times
-from planish.backends.cpu.language.kernels import emit_dim
+from planish.backends.cpu.language.kernels import Scalar, emit_dim
 from planish.backends.cpu.pool import is_due, now
 from planish.backends.cpu.runtime.frame import FrameLayout, Status, Word
 from planish.ir import dims, records
@@ -30,8 +32,8 @@ from planish.ir.program import (
     Swap,
 )
 from planish.ir.schedule import Lowered
-from planish.ir.tensors import Buffer, IndexFault, Load, Tensor
-from planish.ir.types import BOOL, F64, I64, DType
+from planish.ir.tensors import Buffer, IndexFault, Literal, Load, Tensor
+from planish.ir.types import BOOL, F64, FLOATS, I64, DType
 from planish.ops.views import fixed
 from planish.system import COARSE_CLOCK
 
@@ -51,6 +53,14 @@ def _saturating_product(factors: Sequence[Int]) -> Int:
     estimate = varying[0].to(F64) * known * times([x.to(F64) for x in varying[1:]])
     product: Int = select(abs(estimate) < _SATURATED, exact, select(estimate < 0, -_SATURATED, _SATURATED))
     return product
+
+
+def _may_be_learnt(literal: Literal) -> bool:
+    """Whether a number may be a weight. In a kernel's text it would reach the cache, and fit only one model."""
+    if literal.dtype not in FLOATS:
+        return False
+    value = float(np.frombuffer(literal.bits, literal.dtype)[0])
+    return math.isfinite(value) and not (math.frexp(value)[0] * 16).is_integer()
 
 
 class Entry(Function):
@@ -173,9 +183,10 @@ class Entry(Function):
                         self.stop(Status.YIELD, resume=here)
 
     def emit_launch(self, step: int) -> None:
-        """Call a step's kernel. Slots and fixed offsets are passed in a table, so that equal layers share one."""
+        """Call a step's kernel. Slots, fixed offsets and scalars go in a table, so that equal layers share one."""
         here, work = self.marks.place(), self.work[step]
         arguments: dict[tuple[Buffer, int], Buffer] = {}
+        scalars: dict[bytes, int] = {}
 
         def as_argument(load: Load) -> Load:
             offset = load.position.offset
@@ -184,10 +195,18 @@ class Entry(Function):
             stand_in = arguments.setdefault((load.buffer, fixed_part), stand_in)
             return Load(stand_in, replace(load.position, offset=offset - fixed_part))
 
-        results, operands = records.replace((work.results, work.operands), Load, as_argument)
-        table = self.table(
-            [word for buffer, offset in arguments for word in (self.layout.address(buffer.slot), offset)]
+        def as_scalar(literal: Literal) -> Literal | Scalar:
+            return (
+                Scalar(literal.dtype, scalars.setdefault(literal.bits, len(scalars)))
+                if _may_be_learnt(literal)
+                else literal
+            )
+
+        results, operands = records.replace(
+            records.replace((work.results, work.operands), Load, as_argument), Literal, as_scalar
         )
+        words = [word for buffer, offset in arguments for word in (self.layout.address(buffer.slot), offset)]
+        table = self.table([*words, *(int.from_bytes(bits, "little", signed=True) for bits in scalars)])
         generator = work.kernel
         assert isinstance(generator, Generator)
         kernel = self.library.shared(

@@ -1,52 +1,125 @@
-"""From a library of generated functions to an object file."""
+"""From a library of generated functions to an image. Each function is compiled by itself, unless the cache has it."""
 
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import string_at
 
 import llvmlite.binding as llvm
 
 from planish.backends.cpu.language import Library
+from planish.backends.cpu.linker import link
+from planish.backends.cpu.runtime.image import Image
+from planish.backends.cpu.targets import Target
+from planish.cache.digests import fingerprint, installed
+from planish.cache.members import Member
+from planish.cache.store import Cache
 from planish.ir.dumps import dump, dumping
+from planish.system.threads import in_parallel
 
-# llvmlite holds one lock over every call. A fork while another thread has it would leave the child waiting for ever.
-if _lock := getattr(llvm.ffi.lib, "_lock", None):
-    os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
+# Each thread takes some 10 MB, and few models have more large functions than this.
+_MOST_THREADS = 16
+
+# llvmlite holds one lock over every call. The threads that go around it hold one of these each.
+_llvmlite_lock = llvm.ffi.lib._lock
+_busy: set[threading.Lock] = set()
 
 
-def object_code(library: Library, name: str) -> bytes:
+def _before_fork() -> None:
+    """Wait until no thread is within LLVM, or else the child might find one of its locks held for ever."""
+    _llvmlite_lock.__enter__()
+    for lock in list(_busy):
+        with lock:
+            pass
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_llvmlite_lock.__exit__, after_in_child=_llvmlite_lock.__exit__
+)
+
+
+def image_of(library: Library, name: str, cache: Cache | None = None) -> Image:
+    """Compile and link a library. The name is for dumps."""
+    target, module = library.target, library.module
+    bits = target.vector_bytes * 8
+    attributes = f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" "tune-cpu"="generic"'
+    texts = {body.name: body.text(attributes) for body in module.bodies}
+    cache = None if dumping() else cache
+    keys = {text: fingerprint(text, target.processor, installed("llvmlite")) for text in texts.values() if cache}
+    found = {
+        text: entry["code"].tobytes() for text, key in keys.items() if cache and (entry := cache.read("kernels", key))
+    }
+    compilers, listings = threading.local(), dict[str, list[str]]()
+
+    def compiled(text: str) -> bytes:
+        compilers.machine = getattr(compilers, "machine", None) or _machine(target)
+        return _object_code(text, compilers.machine, listings.setdefault(text, []) if dumping() else None)
+
+    missing = sorted({*texts.values()} - found.keys(), key=len, reverse=True)
+    for text, code in zip(missing, in_parallel(compiled, missing, _MOST_THREADS)):
+        found[text] = code
+        if cache:
+            cache.write("kernels", keys[text], {"code": Member.of(code)})
+    for number, suffix in enumerate(("ll", "s")) if dumping() else ():
+        dump(f"{name}.{suffix}", "\n".join(listings[text][number] for text in texts.values()))
+    exports = [body.name for body in module.bodies if body.is_exported]
+    return link([found[text] for text in texts.values()], module.data(), exports)
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    processor, bits = library.target.processor, library.target.vector_bytes * 8
-    triple = processor.triple
-    machine = llvm.Target.from_triple(triple).create_target_machine(
-        cpu="x86-64" if processor.architecture == "x86_64" else "generic",
-        features=",".join(f"+{feature}" for feature in processor.features),
+    return llvm.Target.from_triple(target.processor.triple).create_target_machine(
+        cpu="x86-64" if target.processor.architecture == "x86_64" else "generic",
+        features=",".join(f"+{feature}" for feature in target.processor.features),
         reloc="pic",
         codemodel="small",
     )
-    text = library.module.text(
-        f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" "tune-cpu"="generic"'
-    )
-    # A context keeps every constant and type that it has met, so each module has one of its own.
+
+
+def _object_code(text: str, machine: llvm.TargetMachine, listings: list[str] | None) -> bytes:
+    # A context keeps every constant and type that it has met, and serves one thread at a time.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.triple, module.data_layout = triple, str(machine.target_data)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         _optimize(module, machine)
-        if dumping():
-            dump(f"{name}.ll", str(module))
+        if listings is not None:
             with module.clone() as copy:
-                dump(f"{name}.s", machine.emit_assembly(copy))
-        return bytes(machine.emit_object(module))
+                listings += [str(module), machine.emit_assembly(copy)]
+        with llvm.ffi.OutputString() as error:
+            with _unlocked():
+                buffer = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
+            assert buffer, str(error)
+        try:
+            return string_at(llvm.ffi.lib.LLVMPY_GetBufferStart(buffer), llvm.ffi.lib.LLVMPY_GetBufferSize(buffer))
+        finally:
+            llvm.ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     """Kernels come vectorised and unrolled, so LLVM only has to tidy up."""
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = options.loop_interleaving = False
+    (function,) = (each for each in module.functions if not each.is_declaration)
     with llvm.create_pass_builder(machine, options) as builder:
-        passes = builder.getModulePassManager()
+        passes = builder.getFunctionPassManager()
         try:
-            passes.run(module, builder)
+            with _unlocked():
+                llvm.ffi.lib.LLVMPY_RunNewFunctionPassManager._cfn(passes, function, builder)
         finally:  # the order of its base classes hides this method in llvmlite 0.50, so `close` frees nothing
             llvm.NewPassManager._dispose(passes)
             passes.detach()
+
+
+@contextmanager
+def _unlocked() -> Iterator[None]:
+    """Announce a call that skips llvmlite's lock. LLVM allows that to threads with their own context and machine."""
+    with (lock := threading.Lock()):
+        with _llvmlite_lock:
+            _busy.add(lock)
+        try:
+            yield
+        finally:
+            _busy.remove(lock)

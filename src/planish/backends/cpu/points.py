@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from planish.backends.cpu.elementwise import emit_elementwise
 from planish.backends.cpu.language import Int, Kernel, Lanes, Val, dot, larger, select, smaller
+from planish.backends.cpu.language.kernels import Scalar
 from planish.backends.cpu.language.values import from_bits
 from planish.ir import dims, records
 from planish.ir.dims import Dim
@@ -44,10 +45,12 @@ class Point:
             self._known[id(expr)] = self._emit(expr)
         return self._known[id(expr)]
 
-    def _emit(self, expr: Expr) -> Val:
+    def _emit(self, expr: Expr | Scalar) -> Val:
         match expr:
             case Literal(dtype, bits):
                 return from_bits(self.k.body, bits, dtype)
+            case Scalar():
+                return self.k.scalar(expr)
             case Apply(op, dtype, operands):
                 return emit_elementwise(op, dtype, *map(self._evaluate, operands))
             case Load():

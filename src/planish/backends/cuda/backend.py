@@ -9,6 +9,7 @@ from planish.backends.cuda.kernels.registry import CANDIDATES, Generator, Tactic
 from planish.backends.cuda.kernels.scatter import OrderedLoop
 from planish.backends.cuda.runtime.code import ExtraSlot, GpuCode, GpuStep
 from planish.backends.cuda.writing import StepWriter, Tables
+from planish.cache.store import Cache
 from planish.ir import dims
 from planish.ir.dims import Symbol
 from planish.ir.dumps import dump, dumping
@@ -39,7 +40,7 @@ class CudaBackend:
         promising = [each for each in listed if not each.is_lossy][: 1 + _PROMISING]
         return (replace(each, is_promising=each.is_lossy or each in promising) for each in listed)
 
-    def generate(self, lowered: Lowered) -> GpuCode:
+    def generate(self, lowered: Lowered, cache: Cache | None) -> GpuCode:
         tables = Tables(lowered.program.slots)
         steps = tuple(_step(work, tables) for work in lowered.work)
         if dumping():

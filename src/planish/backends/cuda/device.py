@@ -1,9 +1,11 @@
 """A GPU, as far as running an engine needs it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from planish.backends.cuda.runtime.machine import Machine
 from planish.backends.device import Backend
+from planish.ir.types import Array
 from planish.runtime.executable import Executable
 from planish.runtime.runner import Runner
 
@@ -37,8 +39,8 @@ class CudaDevice:
 
         return CudaBackend()
 
-    def start(self, executable: Executable) -> Runner:
+    def start(self, executable: Executable, weights: Sequence[Array]) -> Runner:
         from planish.backends.cuda.runtime.runner import GpuRunner  # building for a GPU elsewhere needs no PyTorch
 
         assert self.machine
-        return GpuRunner(executable, self.machine)
+        return GpuRunner(executable, weights, self.machine)

@@ -41,7 +41,9 @@ def run(
             path = local_path(model)
             options, feed = building.options(path), read_feed(input, path)
             destination.check(files_behind(path, files_of(input, building.samples)), is_text=json)
-            engine = open_engine(path, options, feed)
+            # An engine that is built for one feed's sizes would not be found in the cache for the next.
+            needs_sample = building.plugin or options.keys() & {"precision", "tune"}
+            engine = open_engine(path, options, feed if needs_sample else None)
             # JSON gives lists, and NumPy's files only arrays.
             needed = [x for x in engine.inputs if x.kind == "sequence" and hasattr(feed.get(x.name), "shape")]
             unwritable = [port for port in engine.outputs if port.kind == "sequence" or port.dtype == STRING]

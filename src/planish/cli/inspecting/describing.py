@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from planish.backends.choosing import device_for_stored
+from planish.cache.digests import release
 from planish.cli.arrays import Feed
 from planish.cli.building import Building
 from planish.cli.inspecting import flow
@@ -15,7 +16,7 @@ from planish.ir.dims import Symbol
 from planish.ir.interface import WANTS_PACKED
 from planish.ir.program import ReadSizes
 from planish.runtime.executable import Executable
-from planish.serialization.engine_file import EngineFile, release
+from planish.serialization.engine_file import EngineFile
 from planish.verify.made_inputs import made_sizes
 
 

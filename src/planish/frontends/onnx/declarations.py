@@ -1,26 +1,10 @@
 """The types that a model declares."""
 
-from dataclasses import dataclass
-
 import onnx
 
 from planish.errors import UnsupportedError
-from planish.frontends.input_shapes import Size
+from planish.frontends.input_shapes import Declared, Size
 from planish.frontends.onnx.reading import dtype_of
-from planish.ir.interface import Kind
-from planish.ir.types import DType
-
-
-@dataclass(frozen=True)
-class Declared:
-    kind: Kind
-    optional: bool
-    dtype: DType
-    shape: list[Size] | None  # of the tensor, or of each one in the sequence
-
-    @property
-    def is_tensor(self) -> bool:
-        return self.kind == "tensor" and not self.optional
 
 
 def declared(type: onnx.TypeProto) -> Declared:

@@ -6,14 +6,15 @@ import numpy as np
 import onnx
 
 from planish.errors import ModelError, PlanishError, UnsupportedError
-from planish.frontends.input_shapes import DimsOption, ShapesOption, resolve_input_shapes
+from planish.frontends.input_shapes import Declared, DimsOption, ShapesOption, resolve_input_shapes
 from planish.frontends.long_sizes import broadcast_formulas
-from planish.frontends.onnx.declarations import Declared, declared
+from planish.frontends.onnx.declarations import declared
 from planish.frontends.onnx.flattening import Item
 from planish.frontends.onnx.library import Library, Opsets, opsets_of
 from planish.frontends.onnx.ports import add_compound_input, add_compound_output
 from planish.frontends.onnx.reading import ModelFile, ModelSource, check_text
 from planish.frontends.onnx.scope import Malformed, Scope, inputs_of
+from planish.frontends.sources import Source
 from planish.ir.graph import Graph, Value
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ir.types import TensorType
@@ -21,10 +22,10 @@ from planish.ops.build import GraphBuilder
 
 
 def import_onnx(
-    model: ModelSource | ModelFile, shapes: ShapesOption | None = None, dims: DimsOption | None = None
+    model: ModelSource | Source, shapes: ShapesOption | None = None, dims: DimsOption | None = None
 ) -> Graph:
     """Read a model as a graph. `shapes` and `dims` are the options of `compile`."""
-    file = model if isinstance(model, ModelFile) else ModelFile(model)
+    file = ModelFile(model)
     proto, opsets, library = file.model.graph, opsets_of(file.model), Library(file.model)
     _check_opset(opsets)
     check_text(*(value.name for value in (*proto.input, *proto.output)))

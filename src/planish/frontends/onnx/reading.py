@@ -1,14 +1,9 @@
 """Getting a model and its tensors out of files."""
 
 import copy
-import io
 import math
 import os
-import stat
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, cast
 
 import ml_dtypes
 import numpy as np
@@ -17,24 +12,17 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import TensorProto, numpy_helper
 
 from planish.errors import ModelError, UnsupportedError
-from planish.frontends.onnx.files import (
-    Contents,
-    ExternalData,
-    PrivateCopy,
-    copy_of,
-    lies_on_disk,
-    normal_location,
-    version_of,
-)
+from planish.frontends.onnx.edits import apply_edits
+from planish.frontends.onnx.messages import location_of
+from planish.frontends.onnx.wire import OWN_BYTES, without_large_tensors
+from planish.frontends.sources import Source, is_model_proto
 from planish.ir.types import DTYPES, NARROW_FLOATS, NARROW_INTEGERS, STRING, Array, DType
+from planish.system.files import drop_pages
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
-Part = TypeVar("Part")
 
 _DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
 
-# No protobuf message is larger.
-_MOST_BYTES = 2**31
 # A sparse tensor is made dense, which may take so many bytes, or so many times as many as it is stored in.
 _DENSE_BYTES, _DENSE_FACTOR = 1 << 26, 1000
 
@@ -69,73 +57,25 @@ def _stored_bits(dtype: DType) -> int:
     return int(ml_dtypes.iinfo(dtype).bits) if dtype in NARROW_INTEGERS else 8 * dtype.itemsize
 
 
-def parts_of(message: Any, kind: type[Part]) -> Iterator[Part]:
-    """Every message of that kind within another, which may be one itself. Tensors are not looked into."""
-    if isinstance(message, kind):
-        yield message
-    for field, value in () if isinstance(message, TensorProto) else message.ListFields():
-        if field.message_type:
-            for part in [value] if hasattr(value, "ListFields") else value:
-                yield from parts_of(part, kind)
-
-
-def external_tensors(message: Any) -> Iterator[TensorProto]:
-    return (tensor for tensor in parts_of(message, TensorProto) if tensor.data_location == TensorProto.EXTERNAL)
-
-
-def location_of(tensor: TensorProto) -> str:
-    return {entry.key: str(entry.value) for entry in tensor.external_data}.get("location", "")
-
-
 class ModelFile:
-    """A parsed model, with its external data."""
+    """A parsed model, with its edits and its external data."""
 
-    def __init__(self, source: ModelSource, external: ExternalData | None = None) -> None:
-        self._path: Path | None = None
-        self._contents: dict[Path, Contents] = {}
-        self.is_edited = False  # for whoever changes `model` to set
-        if isinstance(source, onnx.ModelProto):
-            data, label = b"", "the ModelProto"
-        elif isinstance(source, bytes):
-            data, label = source, "the data"
-        elif not isinstance(source, str | os.PathLike):
-            hint = "Export a PyTorch module with torch.onnx.export first." if hasattr(source, "state_dict") else ""
-            raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}", hint)
-        elif isinstance(source, str) and "://" in source and not os.path.exists(source):
-            hint = "Download it first. Only the command `planish` takes hf:// addresses."
-            raise ModelError(f"{source!r} is an address, not a path", hint)
+    def __init__(self, given: ModelSource | Source) -> None:
+        source, start = Source.of(given), b""
+        self._data, self._contents = source.data, dict[str, Array]()
+        if is_model_proto(source.model):
+            is_edited = any(vars(source.edits).values())
+            self.model = cast(onnx.ModelProto, copy.deepcopy(source.model) if is_edited else source.model)
         else:
-            self._path, label = Path(source), repr(str(source))
-            try:
-                self._version = version_of(self._path.stat())
-                data = _contents(self._path)
-            except (OSError, ValueError) as error:
-                raise ModelError(f"cannot read the model {label}: {error}") from None
-        self.model = source if isinstance(source, onnx.ModelProto) else _parse(data)
+            contents = self._contents[OWN_BYTES] = source.contents()
+            self.model, start = _parse(without_large_tensors(contents)), contents[:64].tobytes()
+            drop_pages(contents)
         if not self.model.graph.output:
-            hint = next((hint for start, hint in _LOOKALIKES.items() if data.startswith(start)), "")
-            raise ModelError(f"{label} is not an ONNX model, or is cut short: it holds no graph with outputs", hint)
-        self.data = external or ExternalData(self._path)
-
-    def kept(self) -> Callable[[], "ModelFile"]:
-        """What opens the model again as it is now, whatever becomes of its files."""
-        data = self.data
-        for location in set(map(location_of, external_tensors(self.model))):
-            with suppress(OSError, ValueError):  # it is told again if a build needs the tensor
-                data.keep(location)
-        if self._path is None or not lies_on_disk(self._path):
-            model = copy.deepcopy(self.model)
-            return lambda: ModelFile(copy.deepcopy(model), data)
-        private = self._copy(self._path)
-        return lambda: ModelFile(bytes(private.contents()), data)
-
-    def _copy(self, path: Path) -> PrivateCopy:
-        """Copy the model: from its file if possible, which is several times as quick as writing it out."""
-        if not self.is_edited:
-            with suppress(OSError, ValueError):  # it has changed or gone already
-                return copy_of(path, self._version)
-        contents = self.model.SerializeToString()
-        return PrivateCopy(io.BytesIO(contents), len(contents))
+            hint = next((hint for mark, hint in _LOOKALIKES.items() if start.startswith(mark)), "")
+            raise ModelError(
+                f"{source.label} is not an ONNX model, or is cut short: it holds no graph with outputs", hint
+            )
+        self._contents |= apply_edits(source.edits, self.model.graph)
 
     def array(self, tensor: TensorProto | onnx.SparseTensorProto) -> Array:
         name = tensor.name if isinstance(tensor, TensorProto) else tensor.values.name
@@ -169,29 +109,22 @@ class ModelFile:
         location = location_of(tensor)
         if dtype == STRING:
             raise ValueError("strings cannot be external data")
-        if (key := normal_location(location)) not in self._contents:
-            self._contents[key] = self.data.contents(location)
-        data = self._contents[key]
+        if location not in self._contents:
+            self._contents[location] = self._data.contents(location)
+        data = self._contents[location]
         count, bits = math.prod(tensor.dims), _stored_bits(dtype)
         needed = -(-count * bits // 8)
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
-        if length < needed:
+        if length < needed or (location == OWN_BYTES and length > needed):
             raise ValueError(f"it needs {needed} bytes, but has {length}")
         if not 0 <= offset <= len(data) - length:
             raise ValueError(f"it lies at bytes {offset} to {offset + length} of {location!r}, which has {len(data)}")
         if bits < 8:
-            packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data[offset : offset + needed])
+            packed = TensorProto(
+                dims=tensor.dims, data_type=tensor.data_type, raw_data=data[offset : offset + needed].tobytes()
+            )
             return numpy_helper.to_array(packed)
         return np.frombuffer(data, dtype, count, offset).reshape(tensor.dims)
-
-
-def _contents(path: Path) -> bytes:
-    facts = path.stat()
-    if stat.S_ISCHR(facts.st_mode) or stat.S_ISBLK(facts.st_mode):
-        raise ValueError("it is a device")
-    if facts.st_size >= _MOST_BYTES:
-        raise ValueError("an ONNX file is under 2 GB, and keeps larger weights as external data")
-    return path.read_bytes()
 
 
 def _parse(data: bytes) -> onnx.ModelProto:

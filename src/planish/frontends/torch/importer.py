@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from planish.errors import ModelError, UnsupportedError
+from planish.errors import ModelError, UnsupportedError, warn
 from planish.frontends.input_shapes import DimsOption, ShapesOption, Size, resolve_input_shapes
 from planish.frontends.torch import scalars
 from planish.frontends.torch.exporting import export
@@ -25,9 +24,12 @@ from planish.ir.graph import Graph, Value
 from planish.ir.payload import Payload
 from planish.ir.rewrite import drop_dead_nodes
 from planish.ir.types import F64, I64, TensorType
+from planish.notes import note_users_code
 from planish.ops.build import GraphBuilder, cast, dims_of
 from planish.ops.checks import escaped, require, require_equal
 from planish.ops.fallback import TorchOp
+
+_OWN_NAMESPACES = {"aten", "prims", "higher_order"}
 
 
 def import_torch(
@@ -40,6 +42,9 @@ def import_torch(
         with forgetting_traces():
             with tracing(f"cannot read {os.fspath(model)!r} as an exported program"), open(model, "rb") as file:
                 model = torch.export.load(file)
+            graphs = (each.graph for each in model.graph_module.modules() if isinstance(each, torch.fx.GraphModule))
+            if {getattr(node.target, "namespace", "aten") for each in graphs for node in each.nodes} - _OWN_NAMESPACES:
+                note_users_code()
             model = program_of(model)
     program = model if isinstance(model, Program) else program_of(model)
     scope = Scope()
@@ -58,7 +63,7 @@ def _report_fallbacks(graph: Graph, reasons: Mapping[str, str], allowed: bool) -
         hint = "Allow that with fallback=True, or write a plugin for a custom operator."
         raise UnsupportedError(f"these operators would have to run in PyTorch: {listed}.", hint)
     if used:
-        warnings.warn(f"these operators run in PyTorch, as host steps: {listed}.", stacklevel=5)
+        warn(f"these operators run in PyTorch, as host steps: {listed}.")
 
 
 def _add_inputs(

@@ -6,34 +6,51 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
+
+from planish.cache.digests import fingerprint
+from planish.ir.caching import cached_property
+
+# Numbers that would keep two models from sharing a function's text lie here, and pass through no compiler.
+TABLES = "tables"
+
 
 class Module:
     def __init__(self, architecture: str, features: Sequence[str]) -> None:
         self.features = {architecture, *features}  # of the processor that the code is for
-        self.declarations: dict[str, str] = {}
         self.bodies: list[Body] = []
+        self.words: list[int] = []  # of all tables
 
-    def table(self, words: Sequence[int]) -> str:
-        name = f"@table{len(self.declarations)}"
-        self.declarations[name] = (
-            f"{name} = private constant [{len(words)} x i64] [{', '.join(f'i64 {w}' for w in words)}]"
-        )
-        return name
-
-    def text(self, attributes: str) -> str:
-        definitions = [body.text() for body in self.bodies]
-        return "\n".join([*self.declarations.values(), *definitions, f"attributes #0 = {{ {attributes} }}", "!0 = !{}"])
+    def data(self) -> dict[str, bytes]:
+        return {TABLES: np.array(self.words, np.int64).tobytes()}
 
 
 class Body:
     """One function's instructions. Variables are stack slots, which LLVM turns into registers and phi nodes."""
 
-    def __init__(self, module: Module, signature: str) -> None:
-        self.module, self.signature = module, signature
+    def __init__(self, module: Module, label: str, parameters: int, is_exported: bool, attributes: str) -> None:
+        self.module, self.is_exported = module, is_exported
+        self._label, self._attributes = label, attributes
+        self._parameters = ", ".join(f"i64 %p{i}" for i in range(parameters))
+        self._declarations: dict[str, str] = {}
         self._prologue: list[str] = []
         self._lines: list[str] = []
         self._serial = itertools.count()
         module.bodies.append(self)
+
+    @cached_property
+    def name(self) -> str:
+        """Its symbol, for when it is finished. It follows from the text, so it is the same in every model."""
+        return self._label if self.is_exported else f"{self._label}_{fingerprint(self._definition)}"
+
+    def refer_to(self, other: Body) -> str:
+        self._declarations.setdefault(other.name, f"declare dso_local i64 @{other.name}({other._parameters}) nounwind")
+        return f"@{other.name}"
+
+    def table(self, words: Sequence[int]) -> str:
+        self._declarations.setdefault(TABLES, f"@{TABLES} = external dso_local constant i64")
+        self.module.words += words
+        return f"getelementptr (i64, ptr @{TABLES}, i64 {len(self.module.words) - len(words)})"
 
     def do(self, instruction: str) -> None:
         self._lines.append(instruction)
@@ -48,7 +65,7 @@ class Body:
         types = ", ".join(
             argument[: argument.index(">") + 1] if argument[0] == "<" else argument.split()[0] for argument in arguments
         )
-        self.module.declarations.setdefault(name, f"declare {result} @{name}({types})")
+        self._declarations.setdefault(name, f"declare {result} @{name}({types})")
         instruction = f"call {result} @{name}({', '.join(arguments)})"
         if result == "void":
             self.do(instruction)
@@ -75,7 +92,12 @@ class Body:
         finally:
             self._lines = lines
 
-    def text(self) -> str:
-        return "\n".join(
-            [f"define {self.signature} #0 {{", "entry:", *self._prologue, *self._lines, "unreachable", "}"]
-        )
+    def text(self, attributes: str) -> str:
+        """Write a module that has only this function."""
+        definition = f"define dso_local i64 @{self.name}{self._definition}"
+        return "\n".join([*self._declarations.values(), definition, f"attributes #0 = {{ {attributes} }}", "!0 = !{}"])
+
+    @cached_property
+    def _definition(self) -> str:
+        head = f"({self._parameters}) {self._attributes} #0 {{"
+        return "\n".join([head, "entry:", *self._prologue, *self._lines, "unreachable", "}"])

@@ -17,7 +17,7 @@ from planish.ir.types import BOOL, I32, I64, DType
 
 
 class Library:
-    """The functions that become one object file."""
+    """The functions that become one image."""
 
     def __init__(self, target: Target) -> None:
         self.target, self.module = target, Module(target.processor.architecture, target.processor.features)
@@ -52,10 +52,7 @@ class Function:
 
     def __init__(self, library: Library, name: str, parameters: int, exported: bool = False, hot: bool = True) -> None:
         self.library, self.target = library, library.target
-        self.name = name if exported else f"{name}_{len(library.module.bodies)}"
-        listed = ", ".join(f"i64 %p{i}" for i in range(parameters))
-        attributes = "noinline" if hot else "noinline optnone"
-        self.body = Body(library.module, f"{'' if exported else 'internal '}i64 @{self.name}({listed}) {attributes}")
+        self.body = Body(library.module, name, parameters, exported, "noinline" if hot else "noinline optnone")
         self.parameters = [Val(self.body, f"%p{i}", I64) for i in range(parameters)]
 
     def value(self, number: Number, dtype: DType = I64, width: int = 1) -> Val:
@@ -69,14 +66,14 @@ class Function:
             return Pointer(self.body, self.body.compute(f"alloca i64, i64 {count}"), I64)
 
     def table(self, words: Sequence[int]) -> Pointer:
-        return Pointer(self.body, self.library.module.table(words), I64)
+        return Pointer(self.body, self.body.table(words), I64)
 
     def address_of(self, function: Function) -> Val:
-        return Pointer(self.body, f"@{function.name}", I64).address
+        return Pointer(self.body, self.body.refer_to(function.body), I64).address
 
     def call(self, callee: Function | Val, *arguments: Int | Pointer) -> Val:
-        """Call a function of this library, or the one at an address."""
-        name = f"@{callee.name}" if isinstance(callee, Function) else Pointer.at(callee, I64).ref
+        """Call a finished function of this library, or the one at an address."""
+        name = self.body.refer_to(callee.body) if isinstance(callee, Function) else Pointer.at(callee, I64).ref
         listed = ", ".join(map(str, self._words(arguments)))
         return Val(self.body, self.body.compute(f"call i64 {name}({listed})"), I64)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 from planish.backends.cpu.language.functions import Function, Library, times
 from planish.backends.cpu.language.memory import Pointer
@@ -69,11 +70,19 @@ def emit_dim(
     return known[dim]
 
 
+@dataclass(frozen=True)
+class Scalar:
+    """In an expression, a literal that the kernel is passed in its table."""
+
+    dtype: DType
+    number: int
+
+
 class Kernel(Function):
     """Whatever comes before `parallel` runs again for every chunk, and may only compute sizes.
 
     It is called with the frame, a table, the chunk and the thread. For each argument, the table has the word of the
-    frame that holds its buffer's address, and an offset.
+    frame that holds its buffer's address, and an offset. Then it has a word for each scalar.
     """
 
     def __init__(
@@ -98,6 +107,7 @@ class Kernel(Function):
                 buffer: Pointer.at(self._frame[pairs[2 * i]], buffer.dtype, buffer not in written) + pairs[2 * i + 1]
                 for i, buffer in enumerate(arguments)
             }
+            self._scalars = pairs + 2 * len(arguments)
             self.threads = self._frame[Word.THREADS]
 
     def dim(self, dim: Dim) -> Int:
@@ -106,6 +116,10 @@ class Kernel(Function):
 
     def dims(self, dims: Sequence[Dim]) -> list[Int]:
         return [self.dim(dim) for dim in dims]
+
+    def scalar(self, scalar: Scalar) -> Val:
+        with self.body.in_prologue():
+            return (self._scalars + scalar.number).viewed_as(scalar.dtype)[0]
 
     def memory(self, buffer: Buffer) -> Pointer:
         return self._pointers[buffer]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from planish.backends.cpu.runtime.frame import FrameLayout
+from planish.backends.cpu.runtime.image import Image
 from planish.ir import records
 from planish.ir.tensors import IndexFault
 
@@ -10,11 +11,11 @@ from planish.ir.tensors import IndexFault
 @records.stored
 @dataclass(frozen=True)
 class CpuCode:
-    """Object files, with enough about their program that a run which meets no error or host step never reads it."""
+    """Machine code, with enough about their program that a run which meets no error or host step never reads it."""
 
-    object_file: bytes
+    image: Image
     # The thread pool's own. Compiling it while loading would page in another 30 MB of LLVM.
-    pool_object_file: bytes
+    pool_image: Image
     layout: FrameLayout
     faults: tuple[IndexFault, ...]  # as the kernels number them
     takes_seeds: bool
@@ -22,4 +23,4 @@ class CpuCode:
 
     @property
     def size(self) -> int:
-        return len(self.object_file)
+        return len(self.image.contents)

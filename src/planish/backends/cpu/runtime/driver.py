@@ -16,8 +16,8 @@ from planish import system
 from planish.backends.cpu.runtime.code import CpuCode
 from planish.backends.cpu.runtime.context import Context, HostMemory
 from planish.backends.cpu.runtime.frame import Status, Word
+from planish.backends.cpu.runtime.image import load
 from planish.backends.cpu.runtime.interruption import Cancellation, call_aside, handles_signals
-from planish.backends.cpu.runtime.linker import link
 from planish.backends.cpu.runtime.pool import ThreadPool
 from planish.backends.cpu.runtime.roofline import Roofline
 from planish.errors import PlanishError
@@ -79,7 +79,7 @@ class Driver:
         if code.calls_host:  # a plugin that is missing is better refused now than in the middle of a run
             self._program()
         self.weights, self.pool, self.threads, self._roofline = weights, pool, threads, roofline
-        self._library = link(code.object_file)
+        self._library = load(code.image)
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._library["run"])
         self._input_words = [self.layout.address(slot) for slot in range(len(self.inputs))]
         self._output_words = [self.layout.address(len(self.inputs) + i) for i in range(len(self.outputs))]

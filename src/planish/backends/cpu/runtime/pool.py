@@ -5,7 +5,7 @@ import os
 import threading
 
 from planish import system
-from planish.backends.cpu.runtime.linker import link
+from planish.backends.cpu.runtime.image import Image, load
 from planish.options import MOST_THREADS
 
 # Words that different threads write lie 128 bytes apart, since cache lines are fetched in pairs.
@@ -31,8 +31,8 @@ class SeatWord:
 class ThreadPool:
     """The workers and the words that they share. They start when a run first wants them, and again after a fork."""
 
-    def __init__(self, code: bytes) -> None:
-        library = link(code)
+    def __init__(self, code: Image) -> None:
+        library = load(code)
         self.launch, self.timed_launch, self._worker = library["launch"], library["timed_launch"], library["worker"]
         # It is never freed, since workers may still be spinning in it while the interpreter shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
@@ -70,6 +70,6 @@ class ThreadPool:
 _pools: dict[None, ThreadPool] = {}
 
 
-def shared_pool(code: bytes) -> ThreadPool:
+def shared_pool(code: Image) -> ThreadPool:
     # Of two threads that race here, one makes a pool that is never used; a lock could be caught held by a fork.
     return _pools.get(None) or _pools.setdefault(None, ThreadPool(code))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from planish import system
-from planish.backends.cpu.runtime.linker import link
+from planish.backends.cpu.runtime.image import Image, load
 from planish.ir.types import Array
 
 # So much work makes a try last about a millisecond, against which the call's own cost vanishes.
@@ -23,8 +23,8 @@ _TRIES_FOR_MEMORY = 5  # fewer, since a profile asks for many sizes
 class Roofline:
     """The peak rates of arithmetic and of memory. Each is measured once."""
 
-    def __init__(self, code: bytes) -> None:
-        self._library = link(code)
+    def __init__(self, code: Image) -> None:
+        self._library = load(code)
         self._rates: dict[tuple[int, int | None], float] = {}
 
     def operations_per_second(self, threads: int) -> float:

@@ -20,8 +20,7 @@ from planish.interface.feeds import bind_sizes
 from planish.ir.dims import Evaluator, Symbol
 from planish.ir.program import Block, Branch, CallHost, NextSeed, ReadSizes, Repeat, Require, SetSizes, Swap
 from planish.ir.tensors import Tensor
-from planish.ir.types import I64, U8, Array, DType
-from planish.ir.weights import Weight
+from planish.ir.types import I64, Array, DType
 from planish.runtime.executable import Executable
 from planish.runtime.host_steps import call_host
 from planish.runtime.idle import Idle
@@ -29,13 +28,13 @@ from planish.runtime.run_errors import RunErrors
 from planish.runtime.runner import StepTimes
 from planish.runtime.seeds import fresh_seed, repeatable_seed
 from planish.runtime.strings import StringTable
-from planish.runtime.weights import pack
+from planish.system.files import drop_pages
 
 
 class GpuRunner:
     """The runner for a GPU."""
 
-    def __init__(self, executable: Executable, machine: Machine) -> None:
+    def __init__(self, executable: Executable, weights: Sequence[Array], machine: Machine) -> None:
         assert isinstance(executable.code, GpuCode)
         self.machine, self.code, self.program = machine, executable.code, executable.program()
         self.inputs, self.outputs = executable.inputs, executable.outputs
@@ -48,7 +47,7 @@ class GpuRunner:
         with self._turn():
             for source in self.code.sources:
                 machine.load(source, False)
-            self._block, self.weights = _upload_weights(machine, executable.weights)
+            self._block, self.weights = _upload_weights(machine, weights)
             self._weights = dict(enumerate(self.weights, self.program.ports))
             machine.wait()  # since any stream may read them
 
@@ -108,14 +107,14 @@ class GpuRunner:
         return GpuContext(self.machine, stream, self.code, self.program.slots, self._weights)
 
 
-def _upload_weights(machine: Machine, weights: Sequence[Weight]) -> tuple[TorchTensor, list[TorchTensor]]:
-    """Copy the weights into one block, and give that and each one's part. The host holds one weight at a time."""
-    sizes = [weight.packing.packed_bytes for weight in weights]
+def _upload_weights(machine: Machine, weights: Sequence[Array]) -> tuple[TorchTensor, list[TorchTensor]]:
+    """Copy the weights into one block, and give that and each one's part."""
+    sizes = [weight.size for weight in weights]
     bounds = [0, *itertools.accumulate(size + -size % SPACING for size in sizes)]
     block = tensors.allocate(machine, bounds[-1], "the weights")
     for weight, start, size in zip(weights, bounds, sizes):
-        pack(weight, packed := np.zeros(size, U8))
-        block[start : start + size].copy_(torch.from_numpy(packed))
+        block[start : start + size].copy_(torch.from_numpy(np.require(weight, requirements="W")))
+        drop_pages(weight)
     return block, [block[start:end] for start, end in itertools.pairwise(bounds)]
 
 

@@ -1,0 +1,126 @@
+"""Where the cache lies, whether it can be trusted, and how it is kept within its bounds."""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+from planish.cache.digests import release
+from planish.errors import PlanishError, warn
+from planish.system.files import is_private, try_lock
+
+# Engines are few and large. Kernels, and notes on models' files, are many and small.
+Shelf: TypeAlias = Literal["engines", "kernels", "notes"]
+SHELVES: tuple[Shelf, ...] = get_args(Shelf)
+TIMINGS = "timings.sqlite"
+
+_USUAL_BOUND = "20GB"
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+# Each shelf's share of the bound.
+_SHARES: dict[Shelf, float] = {"engines": 0.98, "kernels": 0.015, "notes": 0.005}
+# A disk keeps a tenth of itself free, or else this much.
+_MARGIN_BYTES = 5 * 10**9
+_BLOCK_BYTES = 4096
+# Another release may be in use in another environment, and a file that is not finished may still be written to.
+_OTHER_RELEASE_SECONDS, _UNFINISHED_SECONDS = 7 * 86400, 3600
+# Nothing else is ever deleted, whichever folder the cache is pointed at.
+_OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{40}(\.lock)?|\.[0-9a-f]{16}\.partial")
+
+
+class Entry(NamedTuple):
+    used: float  # when last
+    path: str
+    size: int
+
+
+def location() -> Path | None:
+    """Find the cache's folder. None if it is turned off, or would be in a home folder and there is none."""
+    if (named := os.environ.get("PLANISH_CACHE")) and named.lower() in ("off", "0"):
+        return None
+    if not named:
+        from platformdirs import user_cache_path
+
+    with suppress(RuntimeError):  # older releases of platformdirs leave a "~" in the path instead
+        return Path(named or user_cache_path("planish")).expanduser().absolute()
+    return None
+
+
+def trusted_folder() -> Path | None:
+    """Make the folder if it is not there. None if it cannot be used, or if others could put machine code into it."""
+    if not (folder := location()):
+        return None
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not os.environ.get("PLANISH_CACHE") and not (folder / "kernels").exists():
+            folder.chmod(0o700)  # one that holds only timings has the permissions that the umask gave it
+        open_to_others = [
+            x for x in (folder, *map(folder.joinpath, SHELVES)) if x.exists() and not is_private(x.stat())
+        ]
+    except (OSError, ValueError):
+        return None
+    if open_to_others:
+        warn(
+            f"planish builds without its cache, since others can write to {str(open_to_others[0])!r}. "
+            "Name a private folder, or one that is not there yet, in PLANISH_CACHE."
+        )
+    return None if open_to_others else folder
+
+
+def bound() -> int:
+    """Read the most bytes that the cache may hold."""
+    text = os.environ.get("PLANISH_CACHE_SIZE") or _USUAL_BOUND
+    if not (match := re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*([kmgt]?)b?\s*", text.lower())):
+        raise PlanishError(f"PLANISH_CACHE_SIZE must be a size such as 500MB or 20GB, not {text!r}.")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def entries(folder: Path, shelf: Shelf) -> Iterator[Entry]:
+    with suppress(OSError), os.scandir(folder / shelf) as listing:
+        for each in listing:
+            with suppress(OSError):  # another process has deleted it
+                if _OURS.fullmatch(each.name):
+                    status = each.stat(follow_symlinks=False)
+                    yield Entry(status.st_mtime, each.path, status.st_size + -status.st_size % _BLOCK_BYTES)
+
+
+def spare_bytes(folder: Path) -> int:
+    """Count what may still be written before the disk's margin is reached."""
+    disk = shutil.disk_usage(folder)
+    return disk.free - min(disk.total // 10, _MARGIN_BYTES)
+
+
+def make_room(folder: Path, shelf: Shelf, size: int) -> bool:
+    """Delete what is outdated, and then what was used longest ago until so many more bytes fit. Tell if they do."""
+    kept = []
+    for entry in sorted(entries(folder, shelf)):
+        name, age = os.path.basename(entry.path), time.time() - entry.used
+        is_outdated = age > _UNFINISHED_SECONDS if "." in name else age > _OTHER_RELEASE_SECONDS
+        if not (is_outdated and ("." in name or not name.startswith(release())) and _evict(entry)):
+            kept.append(entry)
+    held = sum(entry.size for entry in kept)
+    lacking = size - min(int(bound() * _SHARES[shelf]) - held, spare_bytes(folder))
+    if size and lacking > held:  # so nothing is deleted in vain
+        return False
+    for entry in kept:
+        if lacking > 0 and "." not in os.path.basename(entry.path) and _evict(entry):
+            lacking -= entry.size
+    return lacking <= 0
+
+
+def _evict(entry: Entry) -> bool:
+    """Delete a file, unless a live engine maps it. That would free nothing, and over a network could kill it."""
+    with suppress(OSError), open(entry.path, "r+b") as file:
+        if try_lock(file):
+            os.unlink(entry.path)
+            return True
+    return False
+
+
+def clear(folder: Path) -> None:
+    """Delete every entry, and the timings. Raises OSError."""
+    for path in [*(Path(entry.path) for shelf in SHELVES for entry in entries(folder, shelf)), folder / TIMINGS]:
+        path.unlink(missing_ok=True)
