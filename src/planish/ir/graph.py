@@ -47,7 +47,7 @@ class Op:
     reference: Callable[..., Any]
 
     def __init_subclass__(cls, wire_name: str = "") -> None:
-        records.stored_as(wire_name or cls.__name__)(cls)
+        records.register(cls, wire_name)
 
     @property
     def binds(self) -> tuple[Symbol, ...]:

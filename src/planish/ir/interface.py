@@ -22,7 +22,7 @@ A row holds the piece's start in the vector, its number of elements, its rank, a
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Literal, TypeAlias
 
@@ -46,7 +46,6 @@ _CALLERS_ROLES: tuple[Role, ...] = ("plain", "tokens", "mask")
 
 
 @records.stored
-@dataclass(frozen=True)
 class BatchAxis:
     """A first axis that can count the items of a batch. Whether it does depends on which inputs a feed batches."""
 
@@ -55,7 +54,6 @@ class BatchAxis:
 
 
 @records.stored
-@dataclass(frozen=True)
 class Port:
     """An input or output. A size that can vary is a name, or a formula over names.
 
@@ -119,7 +117,6 @@ class Port:
 
 
 @records.stored
-@dataclass(frozen=True)
 class Interface:
     """The ports of a graph. That of a branch or a loop has none."""
 

@@ -22,7 +22,6 @@ StepKind: TypeAlias = Literal["loop", "gemm", "other"]
 
 
 @records.stored
-@dataclass(frozen=True)
 class Step:
     """One kernel launch or host call of an engine, as users see it."""
 
@@ -36,7 +35,6 @@ class Step:
 
 
 @records.stored
-@dataclass(frozen=True)
 class Cost:
     """The arithmetic and the memory traffic of one call of a step."""
 
@@ -62,13 +60,11 @@ class RunStep(Instruction):
 
 
 @records.stored
-@dataclass(frozen=True)
 class Launch(RunStep):
     """Run a step's code on the device."""
 
 
 @records.stored
-@dataclass(frozen=True)
 class CallHost(RunStep):
     """Run an operator in Python, on dense row-major views. It allocates its own results."""
 
@@ -78,7 +74,6 @@ class CallHost(RunStep):
 
 
 @records.stored
-@dataclass(frozen=True)
 class Allocate(Instruction):
     """Make a buffer's slot large enough."""
 
@@ -88,7 +83,6 @@ class Allocate(Instruction):
 
 
 @records.stored
-@dataclass(frozen=True)
 class Require(Instruction):
     """End the run with a message if the condition is negative."""
 
@@ -100,7 +94,6 @@ class Require(Instruction):
 
 
 @records.stored
-@dataclass(frozen=True)
 class ReadSizes(Instruction):
     """Bind symbols to the elements of a view, clamped to their bounds."""
 
@@ -109,7 +102,6 @@ class ReadSizes(Instruction):
 
 
 @records.stored
-@dataclass(frozen=True)
 class SetSizes(Instruction):
     """Bind symbols, all at once."""
 
@@ -118,7 +110,6 @@ class SetSizes(Instruction):
 
 
 @records.stored
-@dataclass(frozen=True)
 class NextSeed(Instruction):
     """Bind a symbol to the run's next seed for random numbers."""
 
@@ -127,7 +118,6 @@ class NextSeed(Instruction):
 
 
 @records.stored
-@dataclass(frozen=True)
 class Swap(Instruction):
     """Exchange the memory of two buffers."""
 
@@ -136,7 +126,6 @@ class Swap(Instruction):
 
 
 @records.stored
-@dataclass(frozen=True)
 class Branch(Instruction):
     """Run one of two blocks."""
 
@@ -146,7 +135,6 @@ class Branch(Instruction):
 
 
 @records.stored
-@dataclass(frozen=True)
 class Repeat(Instruction):
     """Run a block for as long as the condition holds, which is read again before each round."""
 
@@ -155,7 +143,6 @@ class Repeat(Instruction):
 
 
 @records.stored
-@dataclass(frozen=True)
 class Program:
     """A block of instructions with its steps. Its slots are the inputs, outputs and weights, and then temporaries."""
 

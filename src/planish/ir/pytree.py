@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from planish.ir import records
@@ -12,7 +11,6 @@ Path: TypeAlias = tuple[str | int, ...]  # a parameter's name, and then a key fo
 
 
 @records.stored
-@dataclass(frozen=True)
 class Leaf:
     """The place of an input or output among a call's arguments or results."""
 
@@ -21,7 +19,6 @@ class Leaf:
 
 
 @records.stored_as("Nest")
-@dataclass(frozen=True)
 class Container:
     """An inner node of a pytree."""
 
@@ -50,7 +47,6 @@ def leaf_names(tree: PyTree) -> Iterator[str | None]:
 
 
 @records.stored
-@dataclass(frozen=True)
 class MemoryLayout:
     """How an input must lie in memory, where the source looks at that. What is None does not matter."""
 
@@ -61,7 +57,6 @@ class MemoryLayout:
 
 
 @records.stored
-@dataclass(frozen=True)
 class Signature:
     """The parameters and the result of the source, and what a call of it does to its arguments."""
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, dataclass_transform
 
 from planish.ir.dims import Polynomial, Symbol
 
@@ -15,16 +15,20 @@ STORED: dict[str, type] = {}
 WIRE_NAMES: dict[type, str] = {}
 
 
+def register(kind: type[Record], wire_name: str = "") -> type[Record]:
+    """Let engine files hold a class: under its own name, or under one that stays when the class is renamed."""
+    name = wire_name or kind.__name__
+    STORED[name], WIRE_NAMES[kind] = kind, name
+    return kind
+
+
+@dataclass_transform(frozen_default=True)
 def stored_as(wire_name: str) -> Callable[[type[Record]], type[Record]]:
-    """Let engine files hold a class, under a name that stays when the class is renamed."""
-
-    def register(kind: type[Record]) -> type[Record]:
-        STORED[wire_name], WIRE_NAMES[kind] = kind, wire_name
-        return kind
-
-    return register
+    """Make a frozen dataclass that engine files hold under this name."""
+    return lambda kind: register(dataclasses.dataclass(frozen=True)(kind), wire_name)
 
 
+@dataclass_transform(frozen_default=True)
 def stored(kind: type[Record]) -> type[Record]:
     """`stored_as` the name that the class has."""
     return stored_as(kind.__name__)(kind)

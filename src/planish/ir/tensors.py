@@ -20,7 +20,6 @@ from planish.ir.types import I64, DType, TensorType
 
 
 @records.stored
-@dataclass(frozen=True)
 class Buffer:
     """Memory for elements of one type. Until lowering gives it a slot, it has a negative number to itself."""
 
@@ -29,7 +28,6 @@ class Buffer:
 
 
 @records.stored
-@dataclass(frozen=True)
 class IndexFault:
     """What to tell the user about an index that is out of range."""
 
@@ -50,7 +48,6 @@ class Lookup:
 
 
 @records.stored
-@dataclass(frozen=True)
 class Position:
     """The offset plus each axis's index times its stride, plus the lookups."""
 
@@ -62,7 +59,6 @@ class Position:
 
 
 @records.stored
-@dataclass(frozen=True)
 class Load:
     buffer: Buffer
     position: Position
@@ -125,7 +121,6 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 
 @records.stored
-@dataclass(frozen=True)
 class Tensor:
     shape: Shape
     expr: Expr

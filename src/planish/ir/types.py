@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -37,7 +36,6 @@ DTYPES: tuple[DType, ...] = (*ORDERED, *NARROW_FLOATS, *NARROW_INTEGERS, STRING)
 
 
 @records.stored
-@dataclass(frozen=True)
 class TensorType:
     dtype: DType
     shape: Shape

@@ -1,6 +1,5 @@
 """The ways in which one node can run: a type and a layout for each of its tensors, and a tactic."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -49,7 +48,6 @@ def least_rank(layout: Layout) -> int:
 
 
 @records.stored
-@dataclass(frozen=True)
 class Variant:
     """Inputs come first, and then outputs."""
 

@@ -1,7 +1,6 @@
 """Constants as kernels read them."""
 
 import math
-from dataclasses import dataclass
 
 from planish.ir import records
 from planish.ir.payload import Payload
@@ -9,7 +8,6 @@ from planish.ir.types import DType
 
 
 @records.stored
-@dataclass(frozen=True)
 class Packing:
     """How a constant is laid out for its kernel: reshaped, transposed, then cut into panels.
 
@@ -42,7 +40,6 @@ class Packing:
 
 
 @records.stored
-@dataclass(frozen=True)
 class Weight:
     """A constant, with the packing that one kernel wants of it."""
 

@@ -19,7 +19,6 @@ NO_RESULTS = ((BOOL, (0,)),)
 
 
 @records.stored
-@dataclass(frozen=True)
 class TorchOperand:
     """Where one of the node's operands goes among the arguments. A complex one has a last axis for its two parts."""
 
@@ -28,7 +27,6 @@ class TorchOperand:
 
 
 @records.stored
-@dataclass(frozen=True)
 class TorchName:
     """One of torch's element types, layouts or memory formats, or "cpu"."""
 

@@ -32,7 +32,6 @@ class PluginMismatch(PluginError, EngineFileError):
 
 
 @records.stored
-@dataclass(frozen=True, repr=False)
 class PluginArray:
     """An attribute's numbers. They are compared by their bits, so nodes with 0.0 and -0.0 are never merged."""
 
@@ -52,7 +51,6 @@ Attributes = tuple[tuple[str, Any], ...]
 
 
 @records.stored
-@dataclass(frozen=True)
 class PluginOutput:
     """A buffer that a plugin fills."""
 
@@ -63,7 +61,6 @@ class PluginOutput:
 
 
 @records.stored
-@dataclass(frozen=True)
 class PluginUse:
     """A plugin as one node applies it."""
 

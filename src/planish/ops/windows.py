@@ -20,7 +20,6 @@ from planish.ops.views import fixed
 
 
 @records.stored_as("Slide")
-@dataclass(frozen=True)
 class WindowAxis:
     """One axis of a window: output i reads the inputs i * stride - before + t * dilation, for each tap t.
 

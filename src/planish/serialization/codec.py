@@ -15,7 +15,7 @@ from planish.ir.interface import Interface
 from planish.ir.payload import Payload
 from planish.ir.types import DTYPES, DType
 
-records.stored(Call)  # it cannot register itself, since records are built on dimensions
+records.register(Call)  # it cannot register itself, since records are built on dimensions
 STATE = "state/"
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 # The modules that register a back end's records. Like the operators, they are imported only for a file that has some.

@@ -9,7 +9,6 @@ import stat
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -50,7 +49,6 @@ def release() -> str:
 
 
 @records.stored
-@dataclass(frozen=True)
 class SavedGraph:
     """What a target's code is built from: the graph after the choice of precisions, and before tuning."""
 

@@ -1,14 +1,11 @@
 """What a program becomes on a CPU."""
 
-from dataclasses import dataclass
-
 from planish.backends.cpu.runtime.frame import FrameLayout
 from planish.ir import records
 from planish.ir.tensors import IndexFault
 
 
 @records.stored
-@dataclass(frozen=True)
 class CpuCode:
     """Object files, with enough about their program that a run which meets no error or host step never reads it."""
 

@@ -1,6 +1,5 @@
 """The frame: the 64-bit words through which Python and native code share all the state of one run."""
 
-from dataclasses import dataclass
 from enum import IntEnum
 
 from planish.ir import records
@@ -38,7 +37,6 @@ class Word:
 
 
 @records.stored
-@dataclass(frozen=True)
 class FrameLayout:
     """The places of a frame's further words: the symbols, and then each slot's address, capacity and use in bytes."""
 

@@ -6,8 +6,6 @@ address for each slot, then the sizes. So one captured CUDA graph serves other t
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from planish.ir import records
 from planish.ir.dims import Dim, Shape
 from planish.ir.program import Allocate
@@ -31,7 +29,6 @@ def stored_dtype(dtype: DType) -> DType:
 
 
 @records.stored
-@dataclass(frozen=True)
 class TritonImport:
     """One of Triton's modules, or something in it."""
 
@@ -40,7 +37,6 @@ class TritonImport:
 
 
 @records.stored
-@dataclass(frozen=True)
 class TritonFunction:
     """A plugin's Triton function, with what its global names stand for."""
 
@@ -50,7 +46,6 @@ class TritonFunction:
 
 
 @records.stored
-@dataclass(frozen=True)
 class TritonSource:
     """A kernel's text: a function of the frame, some 64-bit integers, and the type to compute indices in."""
 
@@ -63,7 +58,6 @@ class TritonSource:
 
 
 @records.stored
-@dataclass(frozen=True)
 class LibraryCall:
     """A call of one of PyTorch's routines."""
 
@@ -73,7 +67,6 @@ class LibraryCall:
 
 
 @records.stored
-@dataclass(frozen=True)
 class GridLaunch:
     """One launch of a kernel."""
 
@@ -85,7 +78,6 @@ class GridLaunch:
 
 
 @records.stored
-@dataclass(frozen=True)
 class GpuStep:
     """The code of one step. A host step has none."""
 
@@ -96,7 +88,6 @@ class GpuStep:
 
 
 @records.stored
-@dataclass(frozen=True)
 class GpuCode:
     """The kernels of a program."""
 
