@@ -49,10 +49,10 @@ class Op:
     def __init_subclass__(cls, wire_name: str = "") -> None:
         records.register(cls, wire_name)
 
-    @property
+    @cached_property
     def binds(self) -> tuple[Symbol, ...]:
-        """The symbols that get their values here."""
-        return ()
+        """The symbols that get their values here: the bare ones among the attributes, as opposed to dimensions."""
+        return tuple(records.find(self, Symbol))
 
     @property
     def arithmetic(self) -> Arithmetic:

@@ -37,10 +37,6 @@ class If(Op):
     results: tuple[TensorType, ...]
     symbols: tuple[Symbol, ...]
 
-    @property
-    def binds(self) -> tuple[Symbol, ...]:
-        return self.symbols
-
     def infer(self, condition: TensorType) -> tuple[TensorType, ...]:
         expect(condition == _FLAG, f"a condition must be a boolean scalar, not {condition}")
         for branch in (self.then, self.otherwise):
@@ -58,10 +54,6 @@ class While(Op):
 
     body: Graph
     symbols: tuple[Symbol, ...]
-
-    @property
-    def binds(self) -> tuple[Symbol, ...]:
-        return self.symbols
 
     def infer(self, *first: TensorType) -> tuple[TensorType, ...]:
         state = tuple(value.type for value in self.body.inputs)

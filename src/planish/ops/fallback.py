@@ -52,10 +52,6 @@ class TorchOp(HostOp):
     def label(self) -> str:
         return self.name
 
-    @property
-    def binds(self) -> tuple[Symbol, ...]:
-        return tuple(size for _, shape in self.results for size in shape if isinstance(size, Symbol))
-
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return tuple(
             TensorType(dtype, tuple(size.dim if isinstance(size, Symbol) else size for size in shape))

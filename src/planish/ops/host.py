@@ -66,10 +66,6 @@ class DecodeImage(HostOp):
     height: Symbol
     width: Symbol
 
-    @property
-    def binds(self) -> tuple[Symbol, ...]:
-        return self.height, self.width
-
     def infer(self, data: TensorType) -> TensorType:
         expect_dtype((U8,), data)
         _pillow()

@@ -138,10 +138,6 @@ class Plugin(Configurable):
     def label(self) -> str:  # type: ignore[override]
         return self.use.name
 
-    @property
-    def binds(self) -> tuple[Symbol, ...]:
-        return self.symbols
-
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return self.results
 

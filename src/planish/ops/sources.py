@@ -62,10 +62,6 @@ class Bind(Op):
 
     symbols: tuple[Symbol, ...]
 
-    @property
-    def binds(self) -> tuple[Symbol, ...]:
-        return self.symbols
-
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
         expect(x == TensorType(I64, (len(self.symbols),)), f"cannot read {len(self.symbols)} sizes from {x}")
         return ()
@@ -83,10 +79,6 @@ class Seed(Op, wire_name="Draw"):
 
     symbol: Symbol
     repeatable: bool
-
-    @property
-    def binds(self) -> tuple[Symbol, ...]:
-        return (self.symbol,)
 
     def infer(self) -> tuple[TensorType, ...]:
         expect((self.symbol.low, self.symbol.high) == (0, SEED_LIMIT), "a drawn symbol must allow every number")

@@ -40,10 +40,6 @@ class SplitStrings(HostOp):
     most_splits: int
     width: Symbol
 
-    @property
-    def binds(self) -> tuple[Symbol, ...]:
-        return (self.width,)
-
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
         expect_dtype((STRING,), x)
         return x.with_shape(*x.shape, self.width.dim), TensorType(I64, x.shape)
