@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from types import UnionType
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from planish.ir import records
@@ -186,6 +187,14 @@ class Graph:
     def output_names(self) -> list[str]:
         return list(self.interface.output_tensors)
 
+    @property
+    def input_symbols(self) -> frozenset[Symbol]:
+        return records.symbols_in(tuple(x.type for x in self.inputs))
+
+    def symbols(self) -> frozenset[Symbol]:
+        """Collect the symbols of the inputs, and those that any node binds."""
+        return self.input_symbols.union(*(node.op.binds for node in self.walk()))
+
     def add_input(self, name: str, type: TensorType, role: Role = "plain", initial: Payload | None = None) -> Value:
         """Add an input tensor with a port of its own."""
         port = Port(name, type.dtype, (), role=role, tensors=(self.add_input_tensor(name, type),), initial=initial)
@@ -243,6 +252,14 @@ class Graph:
             for region in node.regions:
                 yield from region.walk()
             yield node
+
+    def nodes_of(self, kind: type | UnionType) -> list[Node]:
+        """List the nodes whose operators are of a kind, with those of nested regions."""
+        return [node for node in self.walk() if isinstance(node.op, kind)]
+
+    def regions(self) -> list[Graph]:
+        """List the nested graphs, at any depth."""
+        return [region for node in self.walk() for region in node.regions]
 
     def users(self) -> dict[Value, list[Node | None]]:
         """List who reads each value, once per read. None stands for the graph's own outputs."""

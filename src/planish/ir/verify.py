@@ -22,7 +22,7 @@ def verify(graph: Graph) -> None:
 
 def _verify(graph: Graph, outer_values: set[Value], outer_symbols: set[Symbol]) -> None:
     values = outer_values | set(graph.inputs)
-    symbols = outer_symbols | records.symbols_in(tuple(value.type for value in graph.inputs))
+    symbols = outer_symbols | graph.input_symbols
     for node in graph.nodes:
         name = f"{type(node.op).__name__} from {node.sources}"
         if not values.issuperset(node.inputs):

@@ -42,8 +42,7 @@ class Placement:
         self.backend, self.schedule = backend, schedule
         self.block: list[Instruction] = []
         self.tensors: dict[Value, Tensor] = dict(outer.tensors) if outer else {}
-        self.bound: set[Symbol] = set(outer.bound) if outer else set()
-        self.bound |= records.symbols_in(tuple(value.type for value in graph.inputs))
+        self.bound: set[Symbol] = {*graph.input_symbols, *(outer.bound if outer else ())}
         self._users, self._channels_last = graph.users(), channels_last_values(graph)
         bindings = accumulate((len(node.op.binds) for node in graph.nodes), initial=0)
         self._bindings_before = dict(zip(graph.nodes, bindings))

@@ -26,10 +26,9 @@ def number_steps(graph: Graph, schedule: Schedule, backend: Kernels) -> Lowered:
         return _instruction(len(work) - 1, step)
 
     body = numbered(records.replace(schedule.body, Buffer, lambda buffer: Buffer(buffer.dtype, schedule.slots[buffer])))
-    given = records.symbols_in(tuple(value.type for value in graph.inputs))
     weight_slots = {schedule.slots[buffer] for buffer in schedule.weights.values()}
     program = Program(
-        symbols=tuple(sorted(given.union(*(node.op.binds for node in graph.walk())), key=lambda symbol: symbol.name)),
+        symbols=tuple(sorted(graph.symbols(), key=lambda symbol: symbol.name)),
         slots=max(schedule.slots.values(), default=-1) + 1,
         ports=len(graph.inputs) + len(graph.outputs),
         body=body,

@@ -21,8 +21,7 @@ class _Projection:
 
 
 def fuse_horizontally(graph: Graph) -> Graph:
-    regions = [graph, *(region for node in graph.walk() for region in node.regions)]
-    families = {family[0].nodes[0]: family for region in regions for family in _families(region)}
+    families = {family[0].nodes[0]: family for region in [graph, *graph.regions()] for family in _families(region)}
     if not families:
         return graph
     slices: dict[Node, Value] = {}

@@ -76,7 +76,7 @@ class _Driver(GraphBuilder):
         self.rules_by_root: dict[type[Op], list[Rule]] = {}
         self.reads: Counter[Value] = Counter()
         self.old_reads: Counter[Value] = Counter()
-        for graph in [old, *(region for node in old.walk() for region in node.regions)]:
+        for graph in [old, *old.regions()]:
             self.old_reads.update({value: len(users) for value, users in graph.users().items()})
 
     def visit(self, node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:

@@ -69,7 +69,7 @@ def _measuring(build: Build) -> Build:
 def _lowered(build: Build, mix: Mix) -> Build:
     graph, products, feeds, tolerance = build.graph, build.device.backend.products, build.feeds, build.options.tolerance
     # A plugin may take the permission to use lower types too.
-    if not feeds or not (mix or any(isinstance(node.op, Plugin) for node in graph.walk())):
+    if not feeds or not (mix or graph.nodes_of(Plugin)):
         return build.of(Quantizer(products, {}).apply(graph, mix)) if mix else build
     _log.info("Measuring the error")
     baseline = Baseline(_measuring(build), mix, len(feeds))

@@ -61,7 +61,7 @@ class Search:
         self.samples = range(0, samples, math.ceil(samples / _MOST_SAMPLES))
         self.runs = max(int(_WORK_FOR_SHARES / speeds.work), _FEWEST_RUNS)
         self.coarsest: dict[Node, Mode] = {node: list(own)[-1] for node, own in self.gains.items()}
-        for region in (region for node in graph.walk() for region in node.regions):
+        for region in graph.regions():
             inside = {node: self.coarsest[node] for node in region.nodes if node in self.coarsest}
             if inside and not probe.error(inside, self.samples):  # no sample went this way
                 self.coarsest = {node: mode for node, mode in self.coarsest.items() if node not in inside}

@@ -129,7 +129,7 @@ def untested_layers(baseline: Baseline, mix: Mix) -> list[Node]:
     if not any(np.isfinite(y).any() if is_real(y) else y.size for y in outputs):
         return list(mix)
     untested = baseline.silent.intersection(mix)
-    regions = [region for node in baseline.build.graph.walk() for region in node.regions]
+    regions = baseline.build.graph.regions()
     if inner := {node: [mix[node]] for region in regions for node in region.nodes if node in mix}:
         # Rounding may happen to change nothing. Doubling does so only if no output depends on the layers.
         probe = PrecisionProbe(baseline.build, lambda node, mode, op, inputs: op(*inputs) * 2, inner)

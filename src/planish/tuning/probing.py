@@ -35,17 +35,18 @@ class Probe:
     def __init__(self, build: Build) -> None:
         self._build, self._graph = build, build.graph
         graph, usual_sizes, feeds = build.graph, build.usual_sizes, build.feeds
-        given = records.symbols_in(tuple(x.type for x in graph.inputs))
         batches = records.symbols_in(tuple(x.shape[0] for x in graph.inputs if x.rank > 1))
-        symbols = given.union(*(node.op.binds for node in graph.walk()))
-        self.sizes = {symbol: likely_size(symbol.dim, batches=batches) for symbol in symbols} | dict(usual_sizes)
+        self.sizes = {symbol: likely_size(symbol.dim, batches=batches) for symbol in graph.symbols()} | dict(
+            usual_sizes
+        )
         dense = [feed for feed in feeds if all(map(_is_dense, feed.values()))]
         middle = statistics.median_high(map(_elements, dense)) if dense else None
         sample = next((feed for feed in dense if _elements(feed) == middle), None)
         self._feed = {} if sample is None else dict(zip(graph.input_names, flatten(graph.interface, sample)))
-        if any(isinstance(node.op, Configurable) for node in graph.walk()):  # which are timed on that very sample
+        plugins = [node.op for node in graph.walk() if isinstance(node.op, Configurable)]
+        if plugins:  # which are timed on that very sample
             self._adopt_sample()
-        for op in (node.op for node in graph.walk() if isinstance(node.op, Configurable)):
+        for op in plugins:
             self.sizes.update((s, max(dims.evaluate(guess, self.sizes), 0)) for s, guess in zip(op.binds, op.usual))
 
     @property
@@ -89,12 +90,12 @@ class Probe:
         working = [node for node in whole.nodes if not node.op.has_effect or node.outputs or node.op.binds]
         part = drop_dead_nodes(replace(whole, nodes=[*working, *extra.nodes]).with_outputs(outputs))
         kept = set(part.nodes)
-        bound = records.symbols_in(tuple(x.type for x in whole.inputs)).union(*(node.op.binds for node in kept))
+        bound = whole.input_symbols.union(*(node.op.binds for node in kept))
         checks = {node for node in whole.nodes if isinstance(node.op, Check) and records.symbols_in(node.op) <= bound}
         part.nodes = [node for node in [*whole.nodes, *extra.nodes] if node in kept or node in checks]
         work = sum(dims.evaluate(node.operations, self.sizes) for node in part.walk())
         simple = not any(isinstance(node.op, Configurable) or node.regions for node in part.nodes)
-        if not self._feed and any(isinstance(node.op, While) for node in part.walk()):
+        if not self._feed and part.nodes_of(While):
             return []  # on made-up inputs, a loop may never end
         with suppress(PlanishError, MemoryError):  # made-up inputs need not suit the model
             arrays = list(map(self._input, whole.input_names, whole.inputs))

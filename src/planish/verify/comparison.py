@@ -58,7 +58,7 @@ class Comparison:
         self._is_onnx = model is not None and not is_pytorch(model)
         self._expect_fitting_model()
         self._graph, self._threads = engine.graph, thread_count(engine.threads)
-        if draws := [node for node in self._graph.walk() if isinstance(node.op, ops.Seed)]:
+        if draws := self._graph.nodes_of(ops.Seed):
             names = ", ".join(repr(name) for node in draws for name in node.sources)
             raise PlanishError(f"the model draws random numbers, in {names}, so no two runs of it can be compared.")
         self._state = engine.interface.initial_state  # a saved engine's need not be its model's

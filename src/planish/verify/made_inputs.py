@@ -15,7 +15,6 @@ from planish.frontends.models import declared_shapes
 from planish.interface.feeds import as_array
 from planish.interface.text import refuse
 from planish.ir import dims as algebra
-from planish.ir import records
 from planish.ir.dims import Dim, Symbol, as_atom
 from planish.ir.graph import Graph, Value
 from planish.ir.interface import Interface, Port
@@ -44,7 +43,7 @@ class InputMaker:
         """Make a feed, by what the engine's graph does with each input."""
         usual = dict(graph.interface.usual_sizes)
         # Fixing one input leaves the others free, but where the model has one name for two sizes, they must agree.
-        fixed, free = self.engine.options.shapes, records.symbols_in(tuple(x.type for x in graph.inputs))
+        fixed, free = self.engine.options.shapes, graph.input_symbols
         if fixed and free and self.model is not None:
             declared = declared_shapes(self.model)
             pairs = (pair for name, shape in fixed.items() for pair in zip(declared.get(name) or (), shape))

@@ -47,7 +47,7 @@ class PaddingPlan:
         self._wanted_packed: dict[Value, dict[Axes, None]] = {}
         self._wanted_padded: dict[Value, Reasons] = {}
         self._prove = cache(whole_rows)  # the layers share their masks
-        self._input_symbols = records.symbols_in(tuple(x.type for x in graph.inputs))
+        self._input_symbols = graph.input_symbols
         self._from_inputs = _downstream(graph, set(graph.inputs), lambda node: False)
         self._from_layers = _downstream(graph, set(), self._is_layer)
 

@@ -24,7 +24,7 @@ class Rewriting:
         with GraphBuilder() as self.graph:
             self.graph.inputs, self.graph.interface = [Value(x.type) for x in old.inputs], old.interface
             self._padded.update(zip(old.inputs, self.graph.inputs))
-            known = records.symbols_in(tuple(x.type for x in old.inputs))
+            known = old.input_symbols
             for node in old.nodes:
                 if node in plan.early or (isinstance(node.op, ops.Check) and records.symbols_in(node.op) <= known):
                     self._copy(node)
@@ -149,5 +149,5 @@ class Rewriting:
 
 
 def _unused_symbol(graph: Graph) -> Symbol:
-    taken = records.symbols_in(tuple(x.type for x in graph.inputs)).union(*(node.op.binds for node in graph.walk()))
-    return Symbol.from_data(max((symbol.serial + 1 for symbol in taken if symbol.serial is not None), default=0))
+    taken = [symbol.serial for symbol in graph.symbols() if symbol.serial is not None]
+    return Symbol.from_data(max(taken, default=-1) + 1)

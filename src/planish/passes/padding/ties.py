@@ -2,7 +2,7 @@
 
 from planish import ops
 from planish.errors import ModelError
-from planish.ir import dims, records
+from planish.ir import dims
 from planish.ir.dims import Dim, Symbol
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.rewrite import rebuild
@@ -38,7 +38,7 @@ def _masked_lengths(graph: Graph, mask: Value) -> frozenset[Symbol]:
                 sizes += combined
             else:
                 masked.update(node.outputs)
-    return dims.symbols(*sizes) & records.symbols_in(tuple(x.type for x in graph.inputs))
+    return dims.symbols(*sizes) & graph.input_symbols
 
 
 def _combined_sizes(node: Node) -> list[Dim]:

@@ -47,7 +47,7 @@ class _Family:
 
 
 def fuse_quantized_horizontally(graph: Graph) -> Graph:
-    regions = [graph, *(region for node in graph.walk() for region in node.regions)]
+    regions = [graph, *graph.regions()]
     families = {end.node: family for region in regions for family in _families(region) for end in family.ends}
     if not families:
         return graph
