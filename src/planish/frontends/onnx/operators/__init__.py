@@ -1,37 +1,7 @@
-"""Converters, a file per family. Importing a file registers them."""
+"""Converters, a file per family. Importing this package imports them all, which registers them."""
 
-from planish.frontends.onnx.operators import (
-    activations,
-    attention,
-    boxes,
-    control,
-    elementwise,
-    features,
-    host,
-    indexing,
-    microsoft_attention,
-    microsoft_fused,
-    microsoft_quantized,
-    norms,
-    pooling,
-    products,
-    quantization,
-    random,
-    recurrent,
-    reductions,
-    resize,
-    sampling,
-    sequences,
-    shapes,
-    slicing,
-    sources,
-    spectra,
-    unique,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activations", "attention", "boxes", "control", "elementwise", "features", "host", "indexing",
-    "microsoft_attention", "microsoft_fused", "microsoft_quantized", "norms", "pooling", "products", "quantization",
-    "random", "recurrent", "reductions", "resize", "sampling", "sequences", "shapes", "slicing", "sources", "spectra",
-    "unique",
-]  # fmt: skip
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

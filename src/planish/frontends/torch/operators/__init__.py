@@ -1,21 +1,11 @@
-"""Converters, a file per family. Importing a file registers them."""
+"""Converters, a file per family. Importing this package imports them all, which registers them."""
 
-from planish.frontends.torch.operators import (
-    elementwise,
-    indexing,
-    layouts,
-    norms,
-    products,
-    reductions,
-    resize,
-    shapes,
-    slicing,
-    sources,
-    windows,
-)
+import importlib
+import pkgutil
+
 from planish.frontends.torch.registry import CONVERTERS
 
-__all__ = [
-    "CONVERTERS", "elementwise", "indexing", "layouts", "norms", "products", "reductions", "resize", "shapes",
-    "slicing", "sources", "windows",
-]  # fmt: skip
+__all__ = ["CONVERTERS"]
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
