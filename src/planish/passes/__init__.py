@@ -6,18 +6,18 @@ from functools import partial, reduce
 from planish.ir.graph import Graph
 from planish.passes import arithmetic, attention, broadcasts, functions, gathers, scales, views
 from planish.passes.horizontal_fusion import fuse_horizontally
-from planish.passes.rules import apply_rules
+from planish.passes.rules import apply_rules, rules_of
 from planish.passes.upsampling import move_upsampling
 
 __all__ = ["PASSES", "optimize"]
 
-_SIMPLIFY = (*views.RULES, *broadcasts.RULES, *gathers.RULES, *arithmetic.RULES)
+_SIMPLIFY = views, broadcasts, gathers, arithmetic
 
 # Recognition waits for the simple spellings, and a scale goes into weights only if nothing recognised has taken it.
 PASSES: dict[str, Callable[[Graph], Graph]] = {
-    "simplify": partial(apply_rules, rules=_SIMPLIFY),
-    "recognise": partial(apply_rules, rules=(*_SIMPLIFY, *functions.RULES, *attention.RULES)),
-    "fold_scales": partial(apply_rules, rules=(*_SIMPLIFY, *scales.RULES)),
+    "simplify": partial(apply_rules, rules=rules_of(*_SIMPLIFY)),
+    "recognise": partial(apply_rules, rules=rules_of(*_SIMPLIFY, functions, attention)),
+    "fold_scales": partial(apply_rules, rules=rules_of(*_SIMPLIFY, scales)),
     "move_upsampling": move_upsampling,
     "fuse_horizontally": fuse_horizontally,
 }

@@ -88,17 +88,3 @@ def _never_negative(x: Value, depth: int = 6) -> bool:
         case Elementwise("add" | "mul" | "div") | Reduce("add") | Reshape() if depth:
             return all(_never_negative(operand, depth - 1) for operand in x.operands)
     return False
-
-
-RULES = (
-    drop_neutral,
-    drop_zero,
-    drop_true,
-    square,
-    cube,
-    power_as_root,
-    positions_are_not_negative,
-    choose_now,
-    swap_choices,
-    skip_lossless_cast,
-)

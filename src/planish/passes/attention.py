@@ -223,6 +223,3 @@ def _without_repeated_heads(x: Value) -> Value | None:
         return None
     once = broadcast(source, (*expanded.shape[:axis], 1, *expanded.shape[axis + 1 :]))
     return Arrangement(once, (batch, tokens, heads[:-1], width)).build()
-
-
-RULES = (attention, unexpand_masks, share_heads)

@@ -65,13 +65,3 @@ def slice_before_broadcast(x: Value, expand: Broadcast, cut: Slice, result: Valu
     if length == expand.shape[cut.axis]:
         return broadcast(replace(cut, axis=cut.axis - (result.rank - x.rank))(x), result.shape)
     return None
-
-
-RULES = (
-    merge_broadcasts,
-    broadcast_of_nothing,
-    compute_before_broadcast,
-    transpose_before_broadcast,
-    reshape_before_broadcast,
-    slice_before_broadcast,
-)

@@ -85,6 +85,3 @@ def _gelu(x: Pattern) -> Pattern:
 def gelu(x: Value) -> Outcome:
     """x * (1 + erf(x / sqrt(2))) / 2"""
     return apply("gelu", x)
-
-
-RULES = (rms_norm, layer_norm, layer_norm_with_wide_variance, gelu)

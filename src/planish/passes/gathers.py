@@ -76,6 +76,3 @@ def _count_in(index: Value, depth: int = 6) -> _Count | None:
             if a and b and 1 in (a.size, b.size):
                 return _Count(a.start + b.start, size)
     return None
-
-
-RULES = (gather_as_view,)

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import TypeAlias
 
 from planish.ir.graph import Graph, Node, Op, Value, builder
@@ -49,6 +50,11 @@ def rewrite(pattern: Callable[..., Pattern], *, exclusive: bool = False) -> Call
         return Rule(replace.__name__, pattern(**holes), replace, "result" in parameters, exclusive)
 
     return define
+
+
+def rules_of(*modules: ModuleType) -> list[Rule]:
+    """List the rules of some modules, in the order in which they are written and so are tried."""
+    return [item for module in modules for item in vars(module).values() if isinstance(item, Rule)]
 
 
 def apply_rules(graph: Graph, rules: Iterable[Rule]) -> Graph:

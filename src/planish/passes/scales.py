@@ -61,6 +61,3 @@ def merge_biases(product: Contraction, bias: Array, shift: Array, result: Value)
     (biased,) = (operand for operand in result.operands if array_of(operand) is not shift)
     (unbiased,) = (operand for operand in biased.operands if operand.op is product)
     return unbiased + constant(total)
-
-
-RULES = (fold_scale, merge_biases)

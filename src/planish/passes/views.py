@@ -104,16 +104,3 @@ def multiply_unflattened(rows: Value, weights: Value, outer: Reshape, bias: Valu
         return Declined("the reshape may not keep the rows")
     product = matmul(reshape(rows, (*outer.shape[:-1], rows.shape[-1])), weights)
     return product if bias is None else product + reshape(bias, bias.shape[-1:])
-
-
-RULES = (
-    merge_reshapes,
-    merge_transpositions,
-    shorten_arrangement,
-    merge_slices,
-    slice_one_piece,
-    flatten_concat,
-    rejoin_slices,
-    pad_in_window,
-    multiply_unflattened,
-)
