@@ -2,6 +2,8 @@
 
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 
@@ -23,6 +25,15 @@ class PlanishError(Exception):
 
     def __str__(self) -> str:
         return f"{self.message}\n  {self.hint}" if self.hint else self.message
+
+
+@contextmanager
+def prefixing(place: str, kind: type[PlanishError] = PlanishError) -> Iterator[None]:
+    """Put a text that says where in front of the message of an error that arises inside."""
+    try:
+        yield
+    except kind as error:
+        raise type(error)(place + error.message, error.hint) from error.__cause__
 
 
 class ModelError(PlanishError):

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
 import numpy as np
 
-from planish.errors import InputError, PlanishError
+from planish.errors import InputError, PlanishError, prefixing
 from planish.interface.lists import expect_even, is_plain, plain_array
 from planish.interface.text import port_text
 from planish.ir import dims
@@ -36,13 +36,9 @@ def _listed(ports: Sequence[Port]) -> str:
     return f"The inputs are: {', '.join(listed) or 'none'}."
 
 
-@contextmanager
-def within(place: str) -> Iterator[None]:
+def within(place: str) -> AbstractContextManager[None]:
     """Say in which part of the data a refusal arises, as in "row 3 of the batch"."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"in {place}, {error.message}", error.hint) from None
+    return prefixing(f"in {place}, ", InputError)
 
 
 @contextmanager

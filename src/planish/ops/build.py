@@ -9,6 +9,7 @@ from planish.errors import UnsupportedError
 from planish.ir import dims
 from planish.ir.dims import SIZE_LIMIT, Dim, Polynomial, Symbol
 from planish.ir.graph import Builder, Graph, Node, Op, Operand, Value, builder
+from planish.ir.rewrite import Visitor, rebuild
 from planish.ir.types import BOOL, F32, I64, DType
 from planish.ops.checks import Check, expect
 from planish.ops.elementwise import Cast, Elementwise
@@ -71,6 +72,13 @@ class GraphBuilder(Builder):
 
     def arithmetic(self, function: str, *operands: Operand) -> Value:
         return apply(function, *operands)
+
+
+def replace_nodes(graph: Graph, nodes: Iterable[Node], build: Visitor) -> Graph:
+    """Rebuild a graph with what `build` makes of these nodes. Without any, give the graph itself."""
+    if not (chosen := set(nodes)):
+        return graph
+    return rebuild(graph, GraphBuilder(), lambda node, inputs: build(node, inputs) if node in chosen else None)
 
 
 def known(condition: Dim) -> bool:

@@ -7,13 +7,13 @@ from typing import Any
 from planish.ir.graph import Graph, Node, Value, builder
 from planish.ir.rewrite import rebuild
 from planish.ir.variants import Variant
-from planish.ops.build import GraphBuilder
+from planish.ops.build import GraphBuilder, replace_nodes
 from planish.ops.variants import Configurable
 
 
 def configure_plugins(graph: Graph, chosen: Mapping[Node, Variant]) -> tuple[Graph, Mapping[Node, Variant]]:
     """Also gives what is chosen for the built-in operators, by the nodes of the new graph."""
-    if not any(isinstance(node.op, Configurable) for node in graph.walk()):
+    if not graph.nodes_of(Configurable):
         return graph, chosen
     moved: dict[Node, Variant] = {}
 
@@ -33,8 +33,8 @@ def configure_plugins(graph: Graph, chosen: Mapping[Node, Variant]) -> tuple[Gra
 def with_vetted_variants(graph: Graph, vetted: Mapping[Node, tuple[Variant, ...]]) -> Graph:
     """The graph with only those variants left to its plugins."""
 
-    def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
+    def narrowed(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
         op: Any = node.op
-        return builder().add(replace(op, variants=vetted[node]), inputs) if node in vetted else None
+        return builder().add(replace(op, variants=vetted[node]), inputs)
 
-    return rebuild(graph, GraphBuilder(), visit) if vetted else graph
+    return replace_nodes(graph, vetted, narrowed)

@@ -9,16 +9,13 @@ from collections.abc import Collection, Sequence
 
 from planish import ops
 from planish.ir.graph import Graph, Node, Value
-from planish.ir.rewrite import rebuild
 from planish.ir.types import F32, HALVES, DType
-from planish.ops.build import GraphBuilder, cast
+from planish.ops.build import cast, replace_nodes
 
 
 def widen_halves(graph: Graph, factors: Collection[DType]) -> Graph:
     """Compute in float32 where the graph has halves. `factors` are those that the device multiplies as they are."""
-    nodes = {node for node in graph.walk() if any(x.dtype in HALVES for x in (*node.inputs, *node.outputs))}
-    if not nodes:
-        return graph
+    nodes = (node for node in graph.walk() if any(x.dtype in HALVES for x in (*node.inputs, *node.outputs)))
     unrounded: dict[Value, Value] = {}
 
     def wide(x: Value) -> Value:
@@ -26,8 +23,6 @@ def widen_halves(graph: Graph, factors: Collection[DType]) -> Graph:
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
         op, has_wide = node.op, any(x in unrounded for x in inputs)
-        if node not in nodes:
-            return None
         if isinstance(op, ops.Cast):
             if not (isinstance(source := node.inputs[0].op, ops.Cast) and source.is_explicit):
                 inputs = (unrounded.get(inputs[0], inputs[0]),)
@@ -54,4 +49,4 @@ def widen_halves(graph: Graph, factors: Collection[DType]) -> Graph:
             unrounded[rounded] = result
         return [rounded]
 
-    return rebuild(graph, GraphBuilder(), visit)
+    return replace_nodes(graph, nodes, visit)

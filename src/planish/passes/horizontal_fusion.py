@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from planish.ir.graph import Graph, Node, Value, builder
-from planish.ir.rewrite import rebuild
 from planish.ir.types import Array
 from planish.ops import Attention, Elementwise, MatMul, Reshape, Slice, Transpose
-from planish.ops.build import GraphBuilder, matmul, sliced
+from planish.ops.build import matmul, replace_nodes, sliced
 from planish.ops.folding import array_of, constant
 
 
@@ -22,16 +21,15 @@ class _Projection:
 
 def fuse_horizontally(graph: Graph) -> Graph:
     families = {family[0].nodes[0]: family for region in [graph, *graph.regions()] for family in _families(region)}
-    if not families:
-        return graph
     slices: dict[Node, Value] = {}
 
-    def visit(node: Node, inputs: tuple[Value, ...]) -> list[Value] | None:
+    def visit(node: Node, inputs: tuple[Value, ...]) -> list[Value]:
         if node in families:
             slices.update(_merge(inputs[0], families[node]))
-        return [slices[node]] if node in slices else None
+        return [slices[node]]
 
-    return rebuild(graph, GraphBuilder(), visit)
+    nodes = (node for family in families.values() for member in family for node in member.nodes)
+    return replace_nodes(graph, nodes, visit)
 
 
 def _families(graph: Graph) -> Iterator[list[_Projection]]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import cast
 
-from planish.errors import PluginError
+from planish.errors import PluginError, prefixing
 from planish.ir.graph import Graph, Node, Value, builder
-from planish.ir.rewrite import rebuild
 from planish.ir.types import BF16, F16, ORDERED, DType, TensorType
 from planish.ir.variants import Variant
-from planish.ops.build import GraphBuilder
+from planish.ops.build import replace_nodes
 from planish.ops.plugins import Plugin
 
 _ALLOWED = {"f16": (F16,), "bf16": (BF16,)}
@@ -16,20 +16,14 @@ _ALLOWED = {"f16": (F16,), "bf16": (BF16,)}
 
 def restrict_plugins(graph: Graph, precision: str | None, device: str) -> Graph:
     """Without a precision, as for the graph of a saved engine, the types stay as they were allowed before."""
-    if not any(isinstance(node.op, Plugin) for node in graph.walk()):
-        return graph
 
-    def visit(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
-        if not isinstance(op := node.op, Plugin):
-            return None
-        try:
+    def restricted(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        op, place = cast(Plugin, node.op), f"node {node.sources[0]!r}: " if node.sources else ""
+        with prefixing(f"{place}the plugin {op.label!r} ", PluginError):
             variants = _within(op, precision) if precision else op.variants
             return builder().add(replace(op, variants=variants, native=_runs_natively(op, device)), inputs)
-        except PluginError as error:
-            place = f"node {node.sources[0]!r}: " if node.sources else ""
-            raise PluginError(f"{place}the plugin {op.label!r} {error.message}", error.hint) from None
 
-    return rebuild(graph, GraphBuilder(), visit)
+    return replace_nodes(graph, graph.nodes_of(Plugin), restricted)
 
 
 def _within(op: Plugin, precision: str) -> tuple[Variant, ...]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from planish.errors import PluginError
+from planish.errors import PluginError, prefixing
 from planish.ir import dims, records
 from planish.ir.dims import Polynomial
 from planish.ir.types import I32, I64, TensorType
@@ -146,10 +146,8 @@ class Registered:
             if not isinstance(offers, list | tuple) or not all(isinstance(x, AutoTuneCombination) for x in offers):
                 raise PluginError(f"{hook.role} must return a list of AutoTuneCombination, not {offers!r}.")
         twins = [(y.alias, place) for place, y in enumerate(use.outputs, len(inputs)) if y.alias is not None]
-        try:
+        with prefixing(f"for the plugin {self.name!r}, "):
             return variants_of(offers, use.tensors, twins)
-        except PluginError as error:
-            raise type(error)(f"for the plugin {self.name!r}, {error.message}", error.hint) from None
 
     def confirm(self, use: PluginUse, variants: Sequence[Variant]) -> tuple[PluginUse, tuple[Variant, ...]]:
         changed = f"the plugin {self.name!r} has changed since this engine was built"

@@ -16,7 +16,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 from onnx.defs import OpSchema
 
-from planish.errors import ModelError, PlanishError
+from planish.errors import ModelError, PlanishError, prefixing
 from planish.frontends.long_sizes import with_short_sizes
 from planish.frontends.onnx import library
 from planish.frontends.onnx.exporters import as_meant
@@ -52,12 +52,9 @@ class Scope:
     def _run(self, nodes: Iterable[NodeProto], outputs: Iterable[str]) -> list[Any]:
         for position, node in _in_order(list(nodes)):
             name = library.name_of(node, position)
-            try:
-                with builder().standing_for(*([name] if self.owns_nodes else builder().sources)):
-                    self._define(node.output, self._results(node))
-            except PlanishError as error:
-                place = f"node {name!r} ({node.op_type})" if self.owns_nodes else f"in its {node.op_type}"
-                raise type(error)(f"{place}: {error.message}", error.hint) from error.__cause__
+            place = f"node {name!r} ({node.op_type}): " if self.owns_nodes else f"in its {node.op_type}: "
+            with prefixing(place), builder().standing_for(*([name] if self.owns_nodes else builder().sources)):
+                self._define(node.output, self._results(node))
         return [self._look_up(name) for name in outputs]
 
     def _look_up(self, name: str) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils._sympy.printers import PythonPrinter
 
-from planish.errors import ModelError, PlanishError, UnsupportedError
+from planish.errors import ModelError, UnsupportedError, prefixing
 from planish.frontends.torch import scalars
 from planish.frontends.torch.control import HIGHER_ORDER
 from planish.frontends.torch.fallback import in_pytorch, through_plugin
@@ -58,13 +58,9 @@ class Scope:
                 held = operator.attrgetter(node.target)(module)
                 inner.values[node] = Weight.of(node.target, held) if isinstance(held, torch.Tensor) else held
             elif node.op not in ("placeholder", "output"):
-                name = _name_of(node)
-                try:
-                    with builder().standing_for(name):
-                        inner._define(node, inner._convert(node))
-                except PlanishError as error:
-                    target = getattr(node.target, "__name__", node.target)
-                    raise type(error)(f"node {name!r} ({target}): {error.message}", error.hint) from None
+                name, target = _name_of(node), getattr(node.target, "__name__", node.target)
+                with prefixing(f"node {name!r} ({target}): "), builder().standing_for(name):
+                    inner._define(node, inner._convert(node))
         results = inner.look_up(module.graph.output_node().args[0])
         return list(results) if isinstance(results, list | tuple) else [results]
 

@@ -9,7 +9,6 @@ import ml_dtypes
 import numpy as np
 
 from planish.ir.graph import Graph, Node, Op, Value
-from planish.ir.rewrite import rebuild
 from planish.ir.types import BF16, F16, F32, F64, HALVES, I8, I16, I32, Array, DType
 from planish.ops import (
     Attention,
@@ -24,7 +23,7 @@ from planish.ops import (
     Slice,
     Transpose,
 )
-from planish.ops.build import GraphBuilder, apply, cast, reduce, where
+from planish.ops.build import apply, cast, reduce, replace_nodes, where
 from planish.ops.folding import array_of, constant
 from planish.ops.products import FastProducts
 from planish.passes.quantization.integers import ByteWeights, integer_product, per_output
@@ -87,10 +86,7 @@ class Quantizer:
         self._prepared: dict[tuple[Value, type[Op], Mode, ChannelRanges | None], _Multiply] = {}
 
     def apply(self, graph: Graph, mix: Mix) -> Graph:
-        def visit(node: Node, inputs: tuple[Value, ...]) -> list[Value] | None:
-            return [self.layer(node, mix[node], node.op, inputs)] if node in mix else None
-
-        return rebuild(graph, GraphBuilder(), visit)
+        return replace_nodes(graph, mix, lambda node, inputs: [self.layer(node, mix[node], node.op, inputs)])
 
     def layer(self, node: Node, mode: Mode, op: Op, inputs: tuple[Value, ...]) -> Value:
         """Build a layer in a mode. `op` and `inputs` are the node's own, or the same for other sizes."""

@@ -7,10 +7,9 @@ from typing import TypeAlias
 import numpy as np
 
 from planish.ir.graph import Graph, Node, Value
-from planish.ir.rewrite import rebuild
 from planish.ir.types import BF16, F32, HALVES, I16, I32, I64, U8, Array
 from planish.ops import BlockMatMul, Contraction, Conv, MatMul
-from planish.ops.build import GraphBuilder, broadcast, cast, concat
+from planish.ops.build import broadcast, cast, concat, replace_nodes
 from planish.ops.folding import array_of, constant
 from planish.ops.products import FastProducts
 from planish.passes.quantization.horizontal_fusion import fuse_quantized_horizontally
@@ -28,15 +27,12 @@ _Multiply: TypeAlias = Callable[[Contraction, Value], Value | None]
 
 
 def use_stored_types(graph: Graph, products: FastProducts) -> Graph:
-    nodes = set(filter(_may_be_narrow, graph.walk()))
-    if not nodes:
+    if not (nodes := list(filter(_may_be_narrow, graph.walk()))):
         return graph
     # Products that share their weights go on sharing them.
     prepared: dict[tuple[type[Contraction], Value], _Multiply | None] = {}
 
     def visit(node: Node, inputs: tuple[Value, ...]) -> list[Value] | None:
-        if node not in nodes:
-            return None
         op, (x, weights) = node.op, inputs
         assert isinstance(op, Contraction)
         if (type(op), weights) not in prepared:
@@ -45,7 +41,7 @@ def use_stored_types(graph: Graph, products: FastProducts) -> Graph:
         result = multiply(op, x) if multiply else None
         return None if result is None or result.shape != node.output.shape else [cast(result, node.output.dtype)]
 
-    return fuse_quantized_horizontally(rebuild(graph, GraphBuilder(), visit))
+    return fuse_quantized_horizontally(replace_nodes(graph, nodes, visit))
 
 
 def half_product(op: Contraction, x: Value, weights: Array, products: FastProducts) -> Value:

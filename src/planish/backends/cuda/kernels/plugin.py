@@ -15,7 +15,7 @@ from typing import Any
 from planish.backends.cuda.kernels.registry import candidates_for
 from planish.backends.cuda.runtime.code import TritonFunction, TritonImport
 from planish.backends.cuda.writing import WARPS, KernelWriter, StepWriter, literal
-from planish.errors import PluginError
+from planish.errors import PluginError, prefixing
 from planish.ir import dims
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
@@ -36,15 +36,13 @@ class PluginKernel:
         kernel, grid, given = self.call.use.definition.native["cuda"](self.call, (*tensors[count:], *tensors[:count]))
         arguments = dict(given)
         warps, stages = arguments.pop("num_warps", WARPS), arguments.pop("num_stages", _STAGES)
-        try:
+        with prefixing(f"the Triton kernel of the plugin {self.call.label!r} "):
             if warps not in (1, 2, 4, 8, 16, 32) or stages not in range(1, 17):
-                raise PluginError(f"cannot have num_warps={warps!r} with num_stages={stages!r}")
+                raise PluginError(f"cannot have num_warps={warps!r} with num_stages={stages!r}.")
             callee = _stored(kernel)
             with step.kernel("plugin", 1, int(warps), int(stages), grid=grid, callee=callee) as k:
                 step.counts_to(*(dims.product(x.shape) for x in tensors))
                 k.do(f"callee({', '.join(_arguments(k, kernel.fn, arguments))})")
-        except PluginError as error:
-            raise PluginError(f"the Triton kernel of the plugin {self.call.label!r} {error.message}.") from None
 
 
 def _arguments(k: KernelWriter, function: Any, given: Mapping[str, Any]) -> list[str]:
@@ -52,7 +50,7 @@ def _arguments(k: KernelWriter, function: Any, given: Mapping[str, Any]) -> list
     try:
         bound = signature.bind(**given).arguments
     except TypeError as error:
-        raise PluginError(f"does not fit its arguments: {error}") from None
+        raise PluginError(f"does not fit its arguments: {error}.") from None
     fixed = {name for name, parameter in signature.parameters.items() if "constexpr" in str(parameter.annotation)}
     return [f"{name}={(_constant if name in fixed else _value)(k, name, value)}" for name, value in bound.items()]
 
@@ -66,7 +64,7 @@ def _value(k: KernelWriter, name: str, value: Any) -> str:
         return k.let(f"tl.full((), 0, INDEX) + {k.size(value if isinstance(value, dims.Polynomial) else int(value))}")
     if isinstance(value, numbers.Real):
         return literal(float(value), F32)
-    raise PluginError(f"is given a {type(value).__name__} for {name!r}, which is no tensor, size or number")
+    raise PluginError(f"is given a {type(value).__name__} for {name!r}, which is no tensor, size or number.")
 
 
 def _constant(k: KernelWriter, name: str, value: Any) -> str:
@@ -78,7 +76,7 @@ def _constant(k: KernelWriter, name: str, value: Any) -> str:
             return f"float('{number!r}')"
         case None | bool() | int() as plain:
             return repr(plain)
-    raise PluginError(f"is given {value!r} for the constexpr {name!r}, which must be a fixed number or a type")
+    raise PluginError(f"is given {value!r} for the constexpr {name!r}, which must be a fixed number or a type.")
 
 
 def _is_jit(value: Any) -> bool:
@@ -91,12 +89,12 @@ def _is_jit(value: Any) -> bool:
 def _stored(kernel: Any) -> TritonFunction:
     """Record a function's text and all that it names, so that an engine runs without the plugin's module."""
     if not _is_jit(kernel):
-        raise PluginError(f"must be a function under @triton.jit alone, not {kernel!r}")
+        raise PluginError(f"must be a function under @triton.jit alone, not {kernel!r}.")
     function = kernel.fn
     try:
         (tree,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
     except (OSError, SyntaxError):
-        raise PluginError(f"has no source that can be read for {function.__name__}") from None
+        raise PluginError(f"has no source that can be read for {function.__name__}.") from None
     assert isinstance(tree, ast.FunctionDef)
     tree.decorator_list = []
     scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
@@ -104,7 +102,7 @@ def _stored(kernel: Any) -> TritonFunction:
     names = []
     for name in sorted(used & scope.keys() - {tree.name}):
         if (value := _stored_value(scope[name])) is NotImplemented:
-            raise PluginError(f"uses {name!r}, which is not Triton's, a @triton.jit function or a number")
+            raise PluginError(f"uses {name!r}, which is not Triton's, a @triton.jit function or a number.")
         names.append((name, value))
     return TritonFunction(tree.name, ast.unparse(tree) + "\n", tuple(names))
 
