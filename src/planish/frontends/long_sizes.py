@@ -31,9 +31,9 @@ def with_short_sizes(x: Value) -> Value:
     return x
 
 
-def chained(combine: Callable[[Value, Value], Value], *operands: Value) -> Value:
+def chained(combine: Callable[[Value, Value], Value], first: Value, *rest: Value) -> Value:
     """Combine any number of operands from the left."""
-    return reduce(lambda a, b: with_short_sizes(combine(a, b)), operands)
+    return reduce(lambda a, b: with_short_sizes(combine(a, b)), rest, first)
 
 
 def broadcast_formulas(graph: Graph) -> dict[Dim, Dim]:

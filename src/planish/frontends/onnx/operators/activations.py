@@ -1,12 +1,13 @@
 """Activations, and Identity. All but ThresholdedRelu let NaN through."""
 
-from typing import Any
-
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import clip, expect_floats, gelu, widen
 from planish.ir.graph import Value
 from planish.ops.build import apply, cast, where
 from planish.ops.checks import require_broadcastable
+
+onnx_op("Identity", tensors_only=False)(lambda x: x)
+onnx_op("Gelu")(gelu)
 
 
 @onnx_op("Relu")
@@ -79,11 +80,3 @@ def mish(x: Value) -> Value:
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
     expect_floats(x)
     return x * apply("sigmoid", x if alpha == 1 else x * alpha)
-
-
-onnx_op("Gelu")(gelu)
-
-
-@onnx_op("Identity", tensors_only=False)
-def identity(x: Any) -> Any:
-    return x

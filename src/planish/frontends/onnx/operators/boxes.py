@@ -116,35 +116,33 @@ def _pool_regions(x: Value, images: Value, boxes: Value, pool: Callable[[Value, 
     return for_each(count, [], step)[0]
 
 
-def _register_roi_align(since: int, default_coordinates: str) -> None:
-    @onnx_op("RoiAlign", since)
-    def convert(
-        x: Value,
-        rois: Value,
-        batch_indices: Value,
-        *,
-        coordinate_transformation_mode: str = default_coordinates,
-        mode: str = "avg",
-        output_height: int = 1,
-        output_width: int = 1,
-        sampling_ratio: int = 0,
-        spatial_scale: float = 1.0,
-    ) -> Value:
-        coordinates, shape = coordinate_transformation_mode, (output_height, output_width)
-        expect_choice("coordinate_transformation_mode", coordinates, ("half_pixel", "output_half_pixel"))
-        expect_choice("mode", mode, ("avg", "max"))
-        expect(min(shape) > 0, f"the output's height and width must be positive, but are {shape}")
+@onnx_op("RoiAlign", since=16)
+def roi_align(
+    x: Value,
+    rois: Value,
+    batch_indices: Value,
+    *,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    coordinates, shape = coordinate_transformation_mode, (output_height, output_width)
+    expect_choice("coordinate_transformation_mode", coordinates, ("half_pixel", "output_half_pixel"))
+    expect_choice("mode", mode, ("avg", "max"))
+    expect(min(shape) > 0, f"the output's height and width must be positive, but are {shape}")
 
-        def pool(image: Value, box: Sequence[Value]) -> Value:
-            edges = [edge * spatial_scale - 0.5 * (coordinates == "half_pixel") for edge in box]
-            spans = [clip(edges[i + 2] - edges[i], None if coordinates == "half_pixel" else 1, None) for i in (0, 1)]
-            return _aligned(image, edges[:2], spans, shape, sampling_ratio, "add" if mode == "avg" else "max")
+    def pool(image: Value, box: Sequence[Value]) -> Value:
+        edges = [edge * spatial_scale - 0.5 * (coordinates == "half_pixel") for edge in box]
+        spans = [clip(edges[i + 2] - edges[i], None if coordinates == "half_pixel" else 1, None) for i in (0, 1)]
+        return _aligned(image, edges[:2], spans, shape, sampling_ratio, "add" if mode == "avg" else "max")
 
-        return _pool_regions(x, batch_indices, rois, pool)
+    return _pool_regions(x, batch_indices, rois, pool)
 
 
-_register_roi_align(10, "output_half_pixel")
-_register_roi_align(16, "half_pixel")
+onnx_op("RoiAlign", since=10)(functools.partial(roi_align, coordinate_transformation_mode="output_half_pixel"))
 
 
 def _aligned(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from planish.frontends.long_sizes import chained
 from planish.frontends.onnx.operators.narrow_types import convert
@@ -42,37 +43,24 @@ def _binary(function: str) -> Callable[[Value, Value], Value]:
     return lambda a, b: apply(function, a, b)
 
 
-def _variadic(function: str) -> Callable[..., Value]:
-    return lambda first, *rest: chained(_binary(function), first, *rest)
-
-
 for _name in [*_UNARY.split(), *_TRIGONOMETRIC.split()]:
     onnx_op(_name)(_unary(_name.lower()))
 onnx_op("BitwiseNot")(_unary("not"))
 for _name, _function in _BINARY.items():
     onnx_op(_name)(_binary(_function))
 for _name, _function in {"Sum": "add", "Min": "min", "Max": "max"}.items():
-    onnx_op(_name)(_variadic(_function))
-
-
-@onnx_op("Greater")
-def greater(a: Value, b: Value) -> Value:
-    return a > b
-
-
-@onnx_op("GreaterOrEqual")
-def greater_or_equal(a: Value, b: Value) -> Value:
-    return a >= b
+    onnx_op(_name)(partial(chained, partial(apply, _function)))
+onnx_op("Greater")(lambda a, b: a > b)
+onnx_op("GreaterOrEqual")(lambda a, b: a >= b)
+onnx_op("Reciprocal")(lambda x: 1 / x)
+onnx_op("Div")(lambda a, b: a / checked_divisor(a, b))
+onnx_op("Where")(lambda condition, x, y: where(condition, x, y))
+onnx_op("IsNaN")(is_nan)
 
 
 @onnx_op("Mean")
 def mean(first: Value, *rest: Value) -> Value:
-    return cast(chained(_binary("add"), *map(widen, (first, *rest))) / (1 + len(rest)), first.dtype)
-
-
-@onnx_op("Reciprocal")
-def reciprocal(x: Value) -> Value:
-    return 1 / x
+    return cast(chained(Value.__add__, *map(widen, (first, *rest))) / (1 + len(rest)), first.dtype)
 
 
 @onnx_op("Sign")
@@ -89,11 +77,6 @@ def power(x: Value, y: Value) -> Value:
     return cast(apply("pow", cast(x, common), cast(y, common)), x.dtype)
 
 
-@onnx_op("Div")
-def div(a: Value, b: Value) -> Value:
-    return a / checked_divisor(a, b)
-
-
 @onnx_op("Mod")
 def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
     return modulo(a, checked_divisor(a, b), fmod=fmod)
@@ -103,14 +86,6 @@ def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
 def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
     expect_choice("direction", direction, ("LEFT", "RIGHT"))
     return x << y if direction == "LEFT" else x >> y
-
-
-@onnx_op("Where")
-def select(condition: Value, x: Value, y: Value) -> Value:
-    return where(condition, x, y)
-
-
-onnx_op("IsNaN")(is_nan)
 
 
 @onnx_op("IsInf")

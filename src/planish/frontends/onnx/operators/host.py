@@ -17,10 +17,8 @@ from planish.ops.checks import expect, require
 from planish.ops.folding import constant
 from planish.ops.host import DecodeImage, Determinant
 
-
-@onnx_op("StringConcat", since=20)
-def string_concat(x: Value, y: Value) -> Value:
-    return strings.JoinStrings()(x, y)
+onnx_op("StringConcat", since=20)(lambda x, y: strings.JoinStrings()(x, y))
+onnx_op("Det", since=11)(lambda x: Determinant()(x))
 
 
 @onnx_op("StringSplit", since=20)
@@ -99,8 +97,3 @@ def image_decoder(data: Value, *, pixel_format: str = "RGB") -> Value:
     expect_choice("pixel_format", pixel_format, ("RGB", "BGR", "Grayscale"))
     image = DecodeImage(pixel_format == "Grayscale", builder().fresh_symbol(), builder().fresh_symbol())(data)
     return flip(image, 2) if pixel_format == "BGR" else image
-
-
-@onnx_op("Det", since=11)
-def det(x: Value) -> Value:
-    return Determinant()(x)

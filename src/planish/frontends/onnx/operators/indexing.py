@@ -1,7 +1,5 @@
 """Gathers and scatters, and what is made of them."""
 
-from typing import Literal
-
 from planish.errors import UnsupportedError
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import (
@@ -23,10 +21,11 @@ from planish.ops import Scatter
 from planish.ops.build import apply, axis_of, broadcast, cast, gather, iota, known_dims, reshape, sliced, where
 from planish.ops.checks import expect, expect_dtype, require_equal
 from planish.ops.folding import constant
+from planish.ops.reductions import Combiner
 
-_REDUCTIONS: dict[str, Literal["add", "mul", "min", "max"] | None] = {
-    "none": None, "add": "add", "mul": "mul", "min": "min", "max": "max",
-}  # fmt: skip
+_REDUCTIONS: dict[str, Combiner | None] = {"none": None, "add": "add", "mul": "mul", "min": "min", "max": "max"}
+onnx_op("GatherElements")(gather_elements)
+onnx_op("NonZero")(non_zero)
 
 
 @onnx_op("Gather")
@@ -35,9 +34,6 @@ def gather_(x: Value, indices: Value, *, axis: int = 0) -> Value:
     if indices.rank == 0 and indices.dtype in INTEGERS and (index := known_dims(indices)[0]) is not None:
         return pick(x, axis, position_in(index, x.shape[axis]))  # a view, which costs nothing
     return gather(x, axis, indices)
-
-
-onnx_op("GatherElements")(gather_elements)
 
 
 def _coordinates(indices: Value) -> list[Value]:
@@ -99,9 +95,6 @@ def tensor_scatter(
         at = apply("rem", at, cache.shape[axis])
     members = (iota(cache.shape[outer], axis - outer) for outer in range(axis))
     return Scatter(0, wraps=False)(cache, update, *members, at)
-
-
-onnx_op("NonZero")(non_zero)
 
 
 @onnx_op("Compress")

@@ -8,11 +8,10 @@ from onnx import TensorProto
 from planish.errors import UnsupportedError
 from planish.frontends.onnx.operators import activations
 from planish.frontends.onnx.operators.common import MICROSOFT, rows_of
-from planish.frontends.onnx.operators.elementwise import clip_6
 from planish.frontends.onnx.operators.norms import layer_normalization, rms_normalization
 from planish.frontends.onnx.operators.products import gemm
 from planish.frontends.onnx.reading import dtype_of
-from planish.frontends.onnx.registry import attributes_of, onnx_op
+from planish.frontends.onnx.registry import CONVERTERS, attributes_of, onnx_op
 from planish.frontends.shared import basics
 from planish.frontends.shared.basics import expect_floats, mat_mul, widen
 from planish.frontends.shared.convolution import conv
@@ -23,6 +22,8 @@ from planish.ops.build import apply, axis_of, broadcast, cast, move_axis, reduce
 from planish.ops.checks import expect, require_broadcastable
 from planish.ops.folding import constant
 
+_ACTIVATIONS = "Clip Elu HardSigmoid HardSwish LeakyRelu Relu Selu Sigmoid Softplus Softsign Tanh ThresholdedRelu"
+
 
 def _plus(x: Value, *terms: Value | None) -> Value:
     for term in terms:
@@ -32,14 +33,8 @@ def _plus(x: Value, *terms: Value | None) -> Value:
     return x
 
 
-@onnx_op("Gelu", domain=MICROSOFT)
-def gelu(x: Value) -> Value:
-    return basics.gelu(x)
-
-
-@onnx_op("BiasGelu", domain=MICROSOFT)
-def bias_gelu(x: Value, bias: Value) -> Value:
-    return basics.gelu(_plus(x, bias))
+onnx_op("Gelu", domain=MICROSOFT)(lambda x: basics.gelu(x))
+onnx_op("BiasGelu", domain=MICROSOFT)(lambda x, bias: basics.gelu(_plus(x, bias)))
 
 
 @onnx_op("FastGelu", domain=MICROSOFT)
@@ -52,28 +47,13 @@ def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
     return activations.swish(x, alpha=alpha)
 
 
-# With the names of their parameters, in the order in which a fused node lists them.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
-    "": (activations.identity, ()),
-    "Clip": (clip_6, ("min", "max")),
-    "Elu": (activations.elu, ("alpha",)),
-    "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
-    "HardSwish": (activations.hard_swish, ()),
-    "LeakyRelu": (activations.leaky_relu, ("alpha",)),
-    "Relu": (activations.relu, ()),
-    "Selu": (activations.selu, ("alpha", "gamma")),
-    "Sigmoid": (lambda x: apply("sigmoid", x), ()),
-    "Softplus": (activations.softplus, ()),
-    "Softsign": (activations.softsign, ()),
-    "Tanh": (lambda x: apply("tanh", x), ()),
-    "ThresholdedRelu": (activations.thresholded_relu, ("alpha",)),
-}
-
-
-def _activation(name: str) -> tuple[Callable[..., Value], tuple[str, ...]]:
-    if name not in _ACTIVATIONS:
+def _activation(name: str) -> tuple[Callable[..., Value], list[str]]:
+    """Find an activation, with the names of its parameters in the order in which a fused node lists them."""
+    if name and name not in _ACTIVATIONS.split():
         raise UnsupportedError(f"the activation {name!r} is not supported")
-    return _ACTIVATIONS[name]
+    versions = CONVERTERS["", name or "Identity"]
+    oldest = versions[min(versions)]  # a later Clip has operands for its limits
+    return oldest.function, list(oldest.attributes)
 
 
 @onnx_op("FusedConv", domain=MICROSOFT)

@@ -1,6 +1,7 @@
 """Reductions, scans, rankings and softmax."""
 
 from collections.abc import Callable
+from functools import partial
 
 from planish.frontends.onnx.operators.common import fixed_axis, fixed_integers
 from planish.frontends.onnx.registry import onnx_op
@@ -57,31 +58,25 @@ for _name, _reduction in _REDUCTIONS.items():
     _register_reduction(_name, _reduction)
 
 
-def _register_search(name: str, combiner: Combiner) -> None:
-    @onnx_op(name)
-    def convert(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-        found = position_of(combiner, x, axis, select_last_index)
-        require(dims.either(x.shape[axis] - 1, -found.type.size), "axis {} of {} has no element", axis, x.shape)
-        return found if keepdims else without_axes(found, [axis])
+def _search(combiner: Combiner, /, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    found = position_of(combiner, x, axis, select_last_index)
+    require(dims.either(x.shape[axis] - 1, -found.type.size), "axis {} of {} has no element", axis, x.shape)
+    return found if keepdims else without_axes(found, [axis])
 
 
-_register_search("ArgMax", "max")
-_register_search("ArgMin", "min")
+def _scan(combiner: Combiner, /, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    along = fixed_axis(axis, x.rank)
+    result = Scan(combiner, along)(flip(x, along) if reverse else x)
+    if exclusive:
+        shifted = pad_with(constant(identity(combiner, x.dtype), x.dtype), result, along, 1, 0)
+        result = sliced(shifted, along, 0, x.shape[along])
+    return flip(result, along) if reverse else result
 
 
-def _register_scan(name: str, combiner: Combiner) -> None:
-    @onnx_op(name)
-    def convert(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-        along = fixed_axis(axis, x.rank)
-        result = Scan(combiner, along)(flip(x, along) if reverse else x)
-        if exclusive:
-            shifted = pad_with(constant(identity(combiner, x.dtype), x.dtype), result, along, 1, 0)
-            result = sliced(shifted, along, 0, x.shape[along])
-        return flip(result, along) if reverse else result
-
-
-_register_scan("CumSum", "add")
-_register_scan("CumProd", "mul")
+onnx_op("ArgMax")(partial(_search, "max"))
+onnx_op("ArgMin")(partial(_search, "min"))
+onnx_op("CumSum")(partial(_scan, "add"))
+onnx_op("CumProd")(partial(_scan, "mul"))
 
 
 @onnx_op("TopK")

@@ -206,6 +206,4 @@ def optional_has_element(item: Item | None = None) -> Value:
     return constant(False) if item is None else as_optional(item).present
 
 
-@onnx_op("OptionalGetElement", tensors_only=False)
-def optional_get_element(item: Item) -> Item:
-    return content(item)
+onnx_op("OptionalGetElement", tensors_only=False)(content)
