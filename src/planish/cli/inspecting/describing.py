@@ -34,7 +34,8 @@ def describe(file: EngineFile, size: int, building: Building, target: str | None
     except EngineFileError:
         if file.release == release() and target not in file.unbuilt:
             raise
-        return _from_graph(file, target, size)
+        saved = file.graph(target)  # only the release that made the code need be able to read that
+        return Description(saved.graph.interface, dict(saved.accuracy), file.targets, target, size)
     interface, types = executable.interface, dict(executable.inputs)
     if feed:
         sizes = bind_sizes(executable.inputs, [array.shape for array in flatten(interface, feed)])
@@ -43,15 +44,13 @@ def describe(file: EngineFile, size: int, building: Building, target: str | None
     sizes |= {WANTS_PACKED: 0}
     buffer_bytes, has_further_buffers = flow.buffer_bytes(program, _token_counts(executable, sizes) | sizes)
     return Description(
-        interface.inputs,
-        interface.outputs,
+        interface,
+        accuracy=dict(executable.accuracy),
         targets=file.targets,
         target=executable.target,
+        file_bytes=size,
         runs_here=executable.target == usable and file.release == release(),
         is_current=file.release == release(),
-        accuracy=dict(executable.accuracy),
-        mask=interface.mask.name if interface.mask else None,
-        file_bytes=size,
         steps=program.steps,
         code_bytes=executable.code.size,
         weight_bytes=sum(weight.packing.packed_bytes for weight in executable.weights),
@@ -59,22 +58,6 @@ def describe(file: EngineFile, size: int, building: Building, target: str | None
         has_further_buffers=has_further_buffers,
         sizes={symbol.name: size for symbol, size in sizes.items() if symbol.origin == "input"},
         vertices=flow.vertices(program, interface, sizes),
-    )
-
-
-def _from_graph(file: EngineFile, target: str, size: int) -> Description:
-    """Describe what is known without the code, which only the release that made it need be able to read."""
-    interface = (saved := file.graph(target)).graph.interface
-    return Description(
-        interface.inputs,
-        interface.outputs,
-        targets=file.targets,
-        target=target,
-        runs_here=False,
-        is_current=False,
-        accuracy=dict(saved.accuracy),
-        mask=interface.mask.name if interface.mask else None,
-        file_bytes=size,
     )
 
 

@@ -20,10 +20,8 @@ _SLOWEST = 8  # steps that get a line in their panel
 
 
 def page(report: Report) -> bytes:
-    style, script = Element("style"), Element("script")
-    style.text, script.text = (
-        resources.files(__package__).joinpath(f"page.{kind}").read_text() for kind in ("css", "js")
-    )
+    style, script, folder = Element("style"), Element("script"), resources.files(__package__)
+    style.text, script.text = (folder / "page.css").read_text(), (folder / "page.js").read_text()
     digest = base64.b64encode(hashlib.sha256(script.text.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'sha256-{digest}'"
     head = tag(
@@ -36,7 +34,7 @@ def page(report: Report) -> bytes:
         style,
     )
     found = report.found
-    sections = [*(_build(found) if isinstance(found, Description) else _survey(found))]
+    sections = _build(found) if isinstance(found, Description) else _survey(found)
     body = tag("body", tag("h1", report.name), *sections, script, style=f"--row:{ROW}px")
     return b"<!doctype html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", method="html").encode()
 
@@ -79,7 +77,7 @@ def _build(engine: Description) -> Iterator[Element]:
         "file": size_text(engine.file_bytes),
     }
     yield tag("dl", *(tag("div", tag("dt", name), tag("dd", text)) for name, text in figures.items()), cls="figures")
-    roles = {"input": engine.inputs, "output": engine.outputs}
+    roles = {"input": engine.interface.inputs, "output": engine.interface.outputs}
     ports = [(role, port.name, port_text(port)) for role, own in roles.items() for port in own]
     errors = [("error", name, f"{error:.1e} on the samples") for name, error in engine.accuracy.items()]
     panels = [_section("Inputs and outputs", tag("div", _table([*ports, *errors]), cls="scrolls"))]

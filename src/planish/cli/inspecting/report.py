@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from planish.ir.interface import Port
+from planish.ir.interface import Interface
 from planish.ir.program import Step
 from planish.runtime.profile import StepProfile
 
@@ -50,15 +50,13 @@ class Vertex:
 class Description:
     """What is known of an engine's code for one target."""
 
-    inputs: Sequence[Port]
-    outputs: Sequence[Port]
+    interface: Interface
+    accuracy: dict[str, float]
     targets: Sequence[str]
     target: str
-    runs_here: bool  # without a rebuild
-    is_current: bool  # whether this release made it
-    accuracy: dict[str, float]
-    mask: str | None
     file_bytes: int
+    runs_here: bool = False  # without a rebuild
+    is_current: bool = False  # whether this release made it
     steps: Sequence[Step] = ()
     code_bytes: int | None = None  # None if this release cannot read the code, and so knows no steps
     weight_bytes: int | None = None

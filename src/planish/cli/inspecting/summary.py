@@ -29,12 +29,12 @@ def record(report: Report) -> dict[str, Any]:
     unknown = {"steps": None, "host_steps": None} if found.code_bytes is None else {}
     return {
         **head,
-        "inputs": list(map(port_record, found.inputs)),
-        "outputs": list(map(port_record, found.outputs)),
+        "inputs": list(map(port_record, found.interface.inputs)),
+        "outputs": list(map(port_record, found.interface.outputs)),
         "targets": found.targets,
         "target": found.target,
         "runs_here": found.runs_here,
-        "ragged": found.mask,
+        "ragged": found.interface.mask and found.interface.mask.name,
         "accuracy": found.accuracy,
         "sizes": found.sizes,
         "memory": {
@@ -104,9 +104,9 @@ def _say_host(host: Sequence[HostWork]) -> None:
 
 
 def _say_build(engine: Description) -> None:
-    say_ports(engine.inputs, engine.outputs)
-    if engine.mask is not None:
-        say(f"  ragged: {engine.mask}")
+    say_ports(engine.interface.inputs, engine.interface.outputs)
+    if mask := engine.interface.mask:
+        say(f"  ragged: {mask.name}")
     say_accuracy(engine.accuracy)
     say("")
     say(status_text(engine))
