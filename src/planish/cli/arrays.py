@@ -11,21 +11,19 @@ import re
 import sys
 import zipfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 import numpy as np
 
 from planish.cli.destinations import Destination
 from planish.cli.models import declared_shapes
-from planish.compat.columns import WIDER
 from planish.errors import InputError, PlanishError
+from planish.interface.feeds import Feed
 from planish.interface.text import value_text
-from planish.ir.types import BF16, STRING, Array
-
-Feed: TypeAlias = Mapping[str, Any]
+from planish.ir.types import BF16, STRING, WIDER, Array
 
 # The format has no bfloat16, so NumPy writes that as two anonymous bytes.
 _STORED_BF16 = np.dtype("V2")
@@ -180,8 +178,5 @@ def write_feed(output: Destination, values: Feed, as_json: bool, role: str = "ou
     with output.writing() as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, array in values.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                _write_array(member, array)
-
-
-def _write_array(stream: IO[bytes], array: Array) -> None:
-    np.lib.format.write_array(stream, array.astype(WIDER.get(array.dtype, array.dtype), copy=False), allow_pickle=False)
+                storable = array.astype(WIDER.get(array.dtype, array.dtype), copy=False)
+                np.lib.format.write_array(member, storable, allow_pickle=False)

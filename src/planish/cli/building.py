@@ -12,12 +12,13 @@ from typing import Annotated, Any
 from typer import Option
 
 from planish import compiler
-from planish.cli.arrays import Feed, read_feed
+from planish.cli.arrays import read_feed
 from planish.cli.models import declared_shapes, is_engine
 from planish.cli.syntax import parse_dims, parse_profile, parse_shapes
 from planish.cli.terminal import be_verbose, log
 from planish.engine import Engine
 from planish.errors import InputError, ModelError, PlanishError, PluginError
+from planish.interface.feeds import Feed
 from planish.options import BuildOptions, without
 from planish.verify.made_inputs import InputMaker
 
@@ -82,7 +83,7 @@ class Building:
         if self.min_shapes or self.opt_shapes or self.max_shapes:
             profile = parse_profile(self.min_shapes or (), self.opt_shapes or (), self.max_shapes or ())
             if is_engine(path):
-                raise _built_already(path, ["--optShapes"])
+                expect_built(path, ["optShapes"])
             named, ranges = _named_ranges(profile, declared_shapes(path))
             shapes, dims = shapes | named, ranges | dims
         targets = list(dict.fromkeys(name.strip() for text in self.target or () for name in text.split(",")))
@@ -134,12 +135,8 @@ def open_to_examine(path: Path, options: Mapping[str, Any], feed: Feed | None) -
 
 def expect_built(engine: Path, options: Iterable[str], *allowed: str) -> None:
     if flags := [f"--{name.replace('_', '-')}" for name in options if name not in allowed]:
-        raise _built_already(engine, flags)
-
-
-def _built_already(engine: Path, flags: Sequence[str]) -> PlanishError:
-    message = f"{str(engine)!r} is built already, so {', '.join(flags)} cannot change it."
-    return PlanishError(message, "Build from its model.")
+        message = f"{str(engine)!r} is built already, so {', '.join(flags)} cannot change it."
+        raise PlanishError(message, "Build from its model.")
 
 
 def _named_ranges(

@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -33,11 +33,6 @@ _ROUND_SECONDS = 0.25
 _WARM_UP_SECONDS = 0.05
 _GLANCE_SECONDS = 0.02
 _MOST_GLANCES = 100
-
-
-class _Round(NamedTuple):
-    latencies: list[float]
-    memory: int
 
 
 @dataclass
@@ -145,7 +140,7 @@ def _serve(pipe: Connection) -> None:
                 del answer
                 _latencies(run, feeds[:1], _WARM_UP_SECONDS)
                 memory = max(resident_bytes() - before, 0)
-                answer = _Round(_latencies(run, feeds, seconds), memory)
+                answer = _latencies(run, feeds, seconds), memory
         except Exception as error:
             pipe.send(error if isinstance(error, PlanishError) else PlanishError(" ".join(str(error).split())))
 

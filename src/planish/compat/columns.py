@@ -12,25 +12,10 @@ from planish.interface.feeds import memory_for, within
 from planish.interface.lists import expect_even, fitted, is_plain, plain_array
 from planish.interface.ragged import Ragged
 from planish.ir.interface import Port
-from planish.ir.types import (
-    BF16,
-    F32,
-    F64,
-    FLOATS,
-    I8,
-    INTEGERS,
-    NARROW_FLOATS,
-    NARROW_INTEGERS,
-    STRING,
-    Array,
-    DType,
-)
+from planish.ir.types import F64, FLOATS, INTEGERS, STRING, WIDER, Array, DType
 
 # One array if the rows have one shape, and else a list of them.
 Rows: TypeAlias = Array | list[Array]
-
-# For the types that Arrow and NumPy's files lack, one that holds all of their values.
-WIDER = {BF16: F32, **dict.fromkeys(NARROW_FLOATS, F32), **dict.fromkeys(NARROW_INTEGERS, I8)}
 
 
 class Columns:

@@ -1,19 +1,18 @@
 """Batches whose rows are uneven: all at once into a graph that removes padding, and row by row into any other."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from planish.errors import InputError
-from planish.interface.feeds import as_array, check_names, memory_for, within
+from planish.interface.feeds import Feed, as_array, check_names, memory_for, within
 from planish.interface.flattening import flatten, unflatten
 from planish.interface.ragged import Ragged
 from planish.ir import dims
 from planish.ir.interface import Interface, Port, with_role
 from planish.ir.types import Array
 
-Feed: TypeAlias = Mapping[str, Any]
 Run: TypeAlias = Callable[[Feed], dict[str, Any]]
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -15,12 +15,13 @@ from planish.ir.dims import Symbol
 from planish.ir.interface import Port
 from planish.ir.types import BOOL, INTEGERS, STRING, Array, DType, TensorType
 
+Feed: TypeAlias = Mapping[str, Any]
 Inputs = Sequence[tuple[str, TensorType]]
 # Checks what was given for an input of some name and type. A GPU's lets the GPU's own tensors through.
 Accept = Callable[[str, DType, Any], Array]
 
 
-def check_names(ports: Sequence[Port], feed: Mapping[str, Any], also: Collection[str] = ()) -> None:
+def check_names(ports: Sequence[Port], feed: Feed, also: Collection[str] = ()) -> None:
     """Refuse a feed that lacks a port which is not optional, or has a name that is neither a port's nor in `also`."""
     if not isinstance(feed, Mapping):
         raise InputError(f"a feed is a dict from input names to arrays, not a {type(feed).__name__}.", _listed(ports))

@@ -33,6 +33,8 @@ NARROW_INTEGERS: tuple[DType, ...] = tuple(np.dtype(getattr(ml_dtypes, n)) for n
 STRING = np.dtype(object)
 
 DTYPES: tuple[DType, ...] = (*ORDERED, *NARROW_FLOATS, *NARROW_INTEGERS, STRING)
+# For the types that Arrow and NumPy's files lack, one that holds all of their values.
+WIDER = {BF16: F32, **dict.fromkeys(NARROW_FLOATS, F32), **dict.fromkeys(NARROW_INTEGERS, I8)}
 
 
 @records.stored

@@ -19,6 +19,7 @@ from planish.engine import Engine
 from planish.errors import InputError, PlanishError, UnsupportedError, warn
 from planish.frontends.input_shapes import ShapesOption
 from planish.frontends.models import declared_shapes, import_model, is_pytorch
+from planish.interface.feeds import Feed
 from planish.interface.text import value_text
 from planish.ir.caching import cached_property
 from planish.ir.graph import Graph
@@ -31,7 +32,7 @@ from planish.verify import oracles
 from planish.verify.graph_search import search_graph
 from planish.verify.made_inputs import InputMaker
 from planish.verify.padding import without_padding
-from planish.verify.report import Divergence, Feed, Outcome
+from planish.verify.report import Divergence, Outcome
 from planish.verify.rivals import Run, start_onnxruntime, start_torch
 
 if TYPE_CHECKING:

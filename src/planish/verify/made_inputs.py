@@ -12,14 +12,13 @@ from planish.engine import Engine
 from planish.errors import InputError
 from planish.frontends.input_shapes import DimsOption, ShapesOption
 from planish.frontends.models import declared_shapes
-from planish.interface.feeds import as_array
+from planish.interface.feeds import Feed, as_array
 from planish.interface.text import refuse
 from planish.ir import dims as algebra
 from planish.ir.dims import Dim, Symbol, as_atom
 from planish.ir.graph import Graph, Value
 from planish.ir.interface import Interface, Port
 from planish.ir.types import BOOL, FLOATS, INTEGERS, Array, DType, TensorType
-from planish.verify.report import Feed
 
 _log = logging.getLogger("planish")
 

@@ -1,28 +1,16 @@
-"""Walking through an ONNX file, and cutting parts out of it."""
+"""Cutting parts out of an ONNX file."""
 
 import copy
-import graphlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, TypeProto, helper, numpy_helper
 
 from planish.frontends.onnx.library import name_of
 from planish.frontends.onnx.reading import ModelFile, ModelSource, external_tensors
-from planish.frontends.onnx.scope import initializers_of, inputs_of
+from planish.frontends.onnx.scope import in_order, initializers_of, inputs_of, reads
 from planish.ir.types import Array, DType
-
-
-def subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [graph for each in node.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
-
-
-def reads(node: NodeProto) -> list[str]:
-    """List what a node reads, with the names that its subgraphs use, of which only some are from outside."""
-    inner = [name for graph in subgraphs(node) for each in graph.node for name in reads(each)]
-    inner += [output.name for graph in subgraphs(node) for output in graph.output]
-    return list(dict.fromkeys(filter(None, [*node.input, *inner])))
 
 
 def tensor_type(dtype: DType, shape: Sequence[int | str] | None) -> TypeProto:
@@ -37,7 +25,7 @@ class OnnxFile:
         graph = self._file.model.graph
         for position, node in enumerate(graph.node):
             node.name = name_of(node, position)
-        self.nodes = _in_order(graph.node)
+        self.nodes = [node for _, node in in_order(graph.node)]
         self.makers = {name: number for number, node in enumerate(self.nodes) for name in node.output if name}
         self.inputs = {value.name: value.type for value in inputs_of(graph)}
 
@@ -83,12 +71,3 @@ def declare_outputs(model: onnx.ModelProto, results: Mapping[str, Any]) -> None:
             case array:
                 sizes = [f"{output.name}_{axis}" for axis in range(array.ndim)]
                 output.type.CopyFrom(tensor_type(array.dtype, sizes))
-
-
-def _in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """Sort nodes topologically, unless the file's own order will do."""
-    makers = {name: position for position, node in enumerate(nodes) for name in node.output}
-    needs = {position: [makers[name] for name in reads(node) if name in makers] for position, node in enumerate(nodes)}
-    if all(maker < position for position, own in needs.items() for maker in own):
-        return list(nodes)
-    return [nodes[position] for position in graphlib.TopologicalSorter(needs).static_order()]

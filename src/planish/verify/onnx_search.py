@@ -14,14 +14,16 @@ from planish import compiler
 from planish.errors import PlanishError
 from planish.frontends.onnx import import_onnx
 from planish.frontends.onnx.reading import ModelSource
+from planish.frontends.onnx.scope import reads
+from planish.interface.feeds import Feed
 from planish.ir.interface import Port
 from planish.ir.types import Array
 from planish.numerics import Difference, Standard, compare
 from planish.options import without
 from planish.verify.bisection import first_divergence
-from planish.verify.onnx_files import OnnxFile, declare_outputs, reads, tensor_type
+from planish.verify.onnx_files import OnnxFile, declare_outputs, tensor_type
 from planish.verify.padding import zeroed
-from planish.verify.report import Divergence, Feed, Reproduction
+from planish.verify.report import Divergence, Reproduction
 from planish.verify.rivals import Run
 
 _log = logging.getLogger("planish")

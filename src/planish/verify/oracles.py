@@ -12,7 +12,6 @@ from planish.ir.types import Array
 from planish.ops.build import replace_nodes
 from planish.ops.interpreter import interpret
 from planish.ops.plugins import Plugin
-from planish.verify.report import Feed
 from planish.verify.rivals import Run
 
 
@@ -37,13 +36,7 @@ def reference(graph: Graph) -> Run:
 def guarded(name: str, start: Callable[[], Run]) -> Run:
     """Start an oracle, so that whatever it raises is laid on it by name."""
     with _blaming(name):
-        run = start()
-
-    def oracle(feed: Feed) -> Feed:
-        with _blaming(name):
-            return run(feed)
-
-    return oracle
+        return _blaming(name)(start())
 
 
 @contextmanager

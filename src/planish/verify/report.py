@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
+from planish.interface.feeds import Feed
 from planish.numerics import Difference
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
     from planish.verify.comparison import Comparison
-
-Feed: TypeAlias = Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False)

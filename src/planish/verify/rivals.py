@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from planish.errors import PlanishError
-from planish.verify.report import Feed
+from planish.interface.feeds import Feed
 
 Run: TypeAlias = Callable[[Feed], Feed]
 

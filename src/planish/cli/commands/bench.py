@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from planish.cli.arrays import Feed, read_feed
+from planish.cli.arrays import read_feed
 from planish.cli.building import Building, open_to_examine
 from planish.cli.commands.arguments import Inputs, Json, Model
 from planish.cli.contenders import RIVALS, find_rivals, start_planish, starter
@@ -19,6 +19,7 @@ from planish.cli.steps import profile_record, say_profile
 from planish.cli.terminal import log, progress, say, say_json, say_table
 from planish.cli.timing import Runner, Timing, race
 from planish.cli.wording import counted, duration, size_text
+from planish.interface.feeds import Feed
 from planish.interface.text import dtype_name, refuse, value_text
 from planish.options import thread_count
 from planish.verify.padding import without_padding

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from planish.cli.arrays import Feed, files_of, read_feed
+from planish.cli.arrays import files_of, read_feed
 from planish.cli.building import Building, expect_built, open_to_examine
 from planish.cli.commands.arguments import Inputs, Json, Model
 from planish.cli.destinations import Destination
@@ -18,6 +18,7 @@ from planish.cli.models import files_behind, is_engine, is_pytorch, local_path
 from planish.cli.terminal import log, progress, say, say_json
 from planish.engine import Engine
 from planish.errors import InputError, PlanishError, PluginError, UnsupportedError
+from planish.interface.feeds import Feed
 from planish.options import without
 from planish.serialization.engine_file import EngineFile
 

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 from planish.backends.choosing import device_for_stored
-from planish.cli.arrays import Feed
 from planish.cli.building import Building
 from planish.cli.inspecting import flow
 from planish.cli.inspecting.report import Description
 from planish.errors import EngineFileError, PlanishError, UnsupportedError
-from planish.interface.feeds import bind_sizes
+from planish.interface.feeds import Feed, bind_sizes
 from planish.interface.flattening import flatten
 from planish.ir import dims
 from planish.ir.dims import Symbol

@@ -19,12 +19,11 @@ from planish.frontends.onnx.declarations import declared
 from planish.frontends.onnx.importer import add_inputs
 from planish.frontends.onnx.library import Library, Opsets, domain_of, name_of, opsets_of
 from planish.frontends.onnx.reading import ModelFile
-from planish.frontends.onnx.scope import Scope, inputs_of
+from planish.frontends.onnx.scope import Scope, inputs_of, reads, subgraphs
 from planish.ir.graph import Graph, Value, builder
 from planish.ir.types import TensorType
 from planish.ops.build import GraphBuilder
 from planish.ops.plugins import Plugin
-from planish.verify.onnx_files import reads, subgraphs
 
 # The result of a node that could not be converted, where not even its type can be guessed.
 _UNKNOWN = object()

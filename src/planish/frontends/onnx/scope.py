@@ -5,7 +5,7 @@ from __future__ import annotations
 import graphlib
 import inspect
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -50,7 +50,7 @@ class Scope:
         return inner._run(graph.node, [output.name for output in graph.output])
 
     def _run(self, nodes: Iterable[NodeProto], outputs: Iterable[str]) -> list[Any]:
-        for position, node in _in_order(list(nodes)):
+        for position, node in in_order(list(nodes)):
             name = library.name_of(node, position)
             place = f"node {name!r} ({node.op_type}): " if self.owns_nodes else f"in its {node.op_type}: "
             with prefixing(place), builder().standing_for(*([name] if self.owns_nodes else builder().sources)):
@@ -237,18 +237,22 @@ def _type_proto(operand: Any) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(operand.dtype), shape)
 
 
-def _in_order(nodes: list[NodeProto]) -> Iterable[tuple[int, NodeProto]]:
+def in_order(nodes: Sequence[NodeProto]) -> Iterable[tuple[int, NodeProto]]:
     """Sort nodes after those that they read. ONNX demands that, but onnxruntime's tools write other orders."""
     makers = {name: position for position, node in enumerate(nodes) for name in node.output if name}
-    needs = {position: [makers[name] for name in _reads(node) if name in makers] for position, node in enumerate(nodes)}
+    needs = {position: [makers[name] for name in reads(node) if name in makers] for position, node in enumerate(nodes)}
     if any(maker > position for position, own in needs.items() for maker in own):
         with suppress(graphlib.CycleError):  # the importer then names a value of the cycle
             return [(position, nodes[position]) for position in graphlib.TopologicalSorter(needs).static_order()]
     return enumerate(nodes)
 
 
-def _reads(node: NodeProto) -> Iterator[str]:
-    yield from node.input
-    for graph in (attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH):
-        yield from (name for inner in graph.node for name in _reads(inner))
-        yield from (output.name for output in graph.output)
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [graph for each in node.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
+
+
+def reads(node: NodeProto) -> list[str]:
+    """List what a node reads, with the names that its subgraphs use, of which only some are from outside."""
+    inner = [name for graph in subgraphs(node) for each in graph.node for name in reads(each)]
+    inner += [output.name for graph in subgraphs(node) for output in graph.output]
+    return list(dict.fromkeys(filter(None, [*node.input, *inner])))
