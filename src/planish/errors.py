@@ -1,10 +1,14 @@
-"""Every failure that a user can cause, and warnings."""
+"""Every failure that a user can cause, warnings, and the log of progress."""
 
+import logging
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+# The long stages announce themselves at the level INFO. The command shows that as its progress.
+log = logging.getLogger("planish")
 
 
 def warn(message: str) -> None:

@@ -15,9 +15,9 @@ from planish import compiler
 from planish.cli.arrays import read_feed
 from planish.cli.models import declared_shapes, is_engine
 from planish.cli.syntax import parse_dims, parse_profile, parse_shapes
-from planish.cli.terminal import be_verbose, log
+from planish.cli.terminal import be_verbose
 from planish.engine import Engine
-from planish.errors import InputError, ModelError, PlanishError, PluginError
+from planish.errors import InputError, ModelError, PlanishError, PluginError, log
 from planish.interface.feeds import Feed
 from planish.options import BuildOptions, without
 from planish.verify.made_inputs import InputMaker

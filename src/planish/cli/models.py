@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from planish.cli.terminal import is_verbose, log
-from planish.errors import ModelError, PlanishError
+from planish.cli.terminal import is_verbose
+from planish.errors import ModelError, PlanishError, log
 from planish.frontends import models
 from planish.frontends.models import Declared
 from planish.serialization.engine_file import EngineFile

@@ -12,9 +12,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from planish.errors import PlanishError
-
-log = logging.getLogger("planish")
+from planish.errors import PlanishError, log
 
 
 def printable(text: str) -> str:

@@ -21,8 +21,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from planish import numerics
-from planish.cli.terminal import log
-from planish.errors import PlanishError
+from planish.errors import PlanishError, log
 from planish.ir.types import F64, Array
 from planish.system import resident_bytes
 

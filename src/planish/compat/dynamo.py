@@ -21,7 +21,7 @@ from torch.fx.node import map_arg
 from planish.compat.dynamo_weights import Compared, Constants, Frozen, is_worth_comparing
 from planish.compiler import compile
 from planish.engine import Engine
-from planish.errors import PlanishError, UnsupportedError
+from planish.errors import PlanishError, UnsupportedError, warn
 from planish.frontends.torch import import_torch
 from planish.frontends.torch.decompositions import decompositions, keeping_whole
 from planish.frontends.torch.memory import read_by_offset
@@ -72,10 +72,7 @@ def _needs_gradients(module: Any, examples: Sequence[Any]) -> bool:
 
 @cache
 def _warn_about_gradients() -> None:
-    warnings.warn(
-        "planish only infers, so work that needs gradients is left to PyTorch. Use torch.no_grad() to compile it.",
-        stacklevel=1,
-    )
+    warn("planish only infers, so work that needs gradients is left to PyTorch. Use torch.no_grad() to compile it.")
 
 
 class _Built(NamedTuple):
@@ -168,7 +165,7 @@ class _Piece:
 def _leave_to_pytorch(reason: str, options: Mapping[str, Any]) -> None:
     if not options.get("fallback", True):
         raise UnsupportedError(f"a piece of the model would have to run in PyTorch: {reason}.")
-    warnings.warn(f"a piece of the model is left to PyTorch: {reason}", stacklevel=1)
+    warn(f"a piece of the model is left to PyTorch: {reason}")
 
 
 def _split_off_aliasing(module: Any) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:

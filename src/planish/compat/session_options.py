@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, TensorProto
 
-from planish.errors import ModelError, PlanishError, UnsupportedError
+from planish.errors import ModelError, PlanishError, UnsupportedError, warn
 from planish.frontends.onnx.reading import ModelFile, parts_of
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -112,7 +111,7 @@ def apply_options(options: SessionOptions, file: ModelFile) -> None:
             raise UnsupportedError(f"the session's entry {key!r} must be {served!r}, not {value!r}.")
     for name, instead in [("optimized_model_filepath", "engine.save"), ("enable_profiling", "engine.profile")]:
         if getattr(options, name):
-            warnings.warn(f"planish writes no file for the option {name}. See {instead}.", stacklevel=3)
+            warn(f"planish writes no file for the option {name}. See {instead}.")
     if folder := options._entries.get(_DATA_FOLDER):
         file.data.folder = Path(folder).absolute()
     for location, contents in options._files.items():

@@ -2,10 +2,10 @@
 
 import inspect
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
+from planish.errors import warn
 from planish.ops.plugins import PLUGINS
 from planish.plugin.definitions import Registered, module_of
 from planish.plugin.descriptors import TensorDesc
@@ -49,7 +49,7 @@ def register(plugin_id: str) -> Decorator[Function]:
         if plugin_id in PLUGINS:
             old, new = module_of(_registered(plugin_id).hooks["register"].function), module_of(reader.function)
             if old != new:
-                warnings.warn(f"the plugin {plugin_id!r} of {new!r} replaces that of {old!r}.", stacklevel=3)
+                warn(f"the plugin {plugin_id!r} of {new!r} replaces that of {old!r}.")
         PLUGINS[plugin_id] = Registered(plugin_id, schema, reader.as_hook(len(schema.inputs)))
 
     return _decorator("register", plugin_id, enter)

@@ -1,6 +1,5 @@
 """Choosing the precision of each layer, and measuring what that costs in accuracy."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from planish.backends.choosing import find_device
 from planish.codegen import Build
-from planish.errors import AccuracyError, InputError, ModelError
+from planish.errors import AccuracyError, InputError, ModelError, log
 from planish.ir.graph import Node
 from planish.numerics import has_nan
 from planish.ops.plugins import Plugin
@@ -18,8 +17,6 @@ from planish.precision.search import Search, error_shares
 from planish.precision.speeds import Speeds
 from planish.precision.trials import Baseline, PrecisionProbe, untested_layers
 from planish.tuning.tuner import tune
-
-_log = logging.getLogger("planish")
 
 _USUAL_TOLERANCE = 1e-2
 # The shares of the tolerance that "auto" uses up. The rest is for inputs that it has not seen, and more so with a lone
@@ -71,7 +68,7 @@ def _lowered(build: Build, mix: Mix) -> Build:
     # A plugin may take the permission to use lower types too.
     if not feeds or not (mix or graph.nodes_of(Plugin)):
         return build.of(Quantizer(products, {}).apply(graph, mix)) if mix else build
-    _log.info("Measuring the error")
+    log.info("Measuring the error")
     baseline = Baseline(_measuring(build), mix, len(feeds))
     lowering = Quantizer(products, baseline.ranges)
     lowered = build.of(lowering.apply(graph, mix))
@@ -93,7 +90,7 @@ def _lowered(build: Build, mix: Mix) -> Build:
     message += f"but the tolerance is {tolerance:g}."
     if not mix:
         raise AccuracyError(f"{message} Only plugins were lowered.", hint="Allow a larger tolerance.")
-    _log.info("Finding the layers that are to blame")
+    log.info("Finding the layers that are to blame")
     probe = PrecisionProbe(baseline.build, lowering.layer, {node: [mode] for node, mode in mix.items()})
     shares = error_shares(probe, mix, [worst_sample], len(mix))
     blamed = sorted(shares, key=lambda node: -shares[node])[:_MOST_BLAMED]
@@ -110,7 +107,7 @@ def _layer_name(node: Node) -> str:
 
 def _fastest_within(build: Build, modes: dict[Node, list[Mode]], tolerance: float) -> Build:
     """The last quarter of the samples has no say in calibration or in the search, and only checks the result."""
-    _log.info("Timing the layers in each precision")
+    log.info("Timing the layers in each precision")
     graph, count = build.graph, len(build.feeds)
     searched = count - math.ceil(count / 4) or 1
     baseline = Baseline(_measuring(build), list(modes), searched)
@@ -118,7 +115,7 @@ def _fastest_within(build: Build, modes: dict[Node, list[Mode]], tolerance: floa
     tested = {node: own for node, own in modes.items() if node not in baseline.silent}
     speeds = Speeds(build, lowering, tested)
     if speeds.gains:
-        _log.info("Searching for the fastest mix within the tolerance")
+        log.info("Searching for the fastest mix within the tolerance")
         probe = PrecisionProbe(baseline.build, lowering.layer, {node: list(own) for node, own in speeds.gains.items()})
         search = Search(graph, probe, speeds, searched)
         target = tolerance * (_IN_SEARCH if count > 1 else _ON_ONE_SAMPLE)

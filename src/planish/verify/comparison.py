@@ -1,6 +1,5 @@
 """One engine set against one oracle."""
 
-import logging
 import math
 import numbers
 import os
@@ -16,7 +15,7 @@ import numpy as np
 from planish import ops
 from planish.codegen import Build
 from planish.engine import Engine
-from planish.errors import InputError, PlanishError, UnsupportedError, warn
+from planish.errors import InputError, PlanishError, UnsupportedError, log, warn
 from planish.frontends.input_shapes import ShapesOption
 from planish.frontends.models import declared_shapes, import_model, is_pytorch
 from planish.interface.feeds import Feed
@@ -40,7 +39,6 @@ if TYPE_CHECKING:
 
     from planish.verify.onnx_search import OnnxSearch
 
-_log = logging.getLogger("planish")
 
 _ORACLES = ("reference", "onnxruntime", "torch")
 # int8 loses about as much as bfloat16, and "auto" aims by default at the tolerance of float16.
@@ -107,7 +105,7 @@ class Comparison:
     @cached_property
     def _imported(self) -> Graph:
         """The model as it was read, before any pass, and for the shapes that the engine takes."""
-        _log.info("Reading the model")
+        log.info("Reading the model")
         with warnings.catch_warnings(action="ignore"):  # the build has given them
             if not self._is_onnx:
                 return import_model(self._model, None, None, None, True)[0]
@@ -142,11 +140,11 @@ class Comparison:
         return None
 
     def _wanted(self, feed: Feed) -> Feed:
-        _log.info("Running %s", "the reference" if self._against == "reference" else self._against)
+        log.info("Running %s", "the reference" if self._against == "reference" else self._against)
         return without_padding(self._oracle({**self._state, **feed}), self._engine.interface, feed)
 
     def _outcome(self, feed: Feed, wanted: Feed) -> Outcome:
-        _log.info("Running the engine")
+        log.info("Running the engine")
         interface, against = self._engine.interface, self._against
         got = without_padding(self._engine.runnable.run(feed), interface, feed)
         if against == "torch":  # it does not return the new value of an input that it changes in place

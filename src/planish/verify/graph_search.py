@@ -1,19 +1,16 @@
 """The search for a fault in planish's own graph, for PyTorch's models and for engines that come without a model."""
 
-import logging
 from collections.abc import Callable, Sequence
 
 from planish import ops, pipeline
 from planish.codegen import Build, Trial
-from planish.errors import PlanishError
+from planish.errors import PlanishError, log
 from planish.ir.graph import Graph, Value
 from planish.ir.rewrite import drop_dead_nodes
 from planish.numerics import Difference, Standard, compare
 from planish.verify.bisection import first_divergence
 from planish.verify.oracles import reference
 from planish.verify.report import Divergence
-
-_log = logging.getLogger("planish")
 
 
 def search_graph(build: Build, stage: str, standard: Standard) -> Divergence | None:
@@ -42,7 +39,7 @@ def _bisect(graph: Graph, wrong: Value, verdicts: Callable[[Sequence[Value]], li
     ]
 
     def trial(number: int) -> Difference | None:
-        _log.info("Trying the graph up to %s", ", ".join(map(repr, graph.nodes[number].sources)))
+        log.info("Trying the graph up to %s", ", ".join(map(repr, graph.nodes[number].sources)))
         try:
             return max(verdicts(graph.nodes[number].outputs))
         except PlanishError:

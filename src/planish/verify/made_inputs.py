@@ -1,6 +1,5 @@
 """Valid inputs for an engine when the user gives none."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from planish import ops
 from planish.engine import Engine
-from planish.errors import InputError
+from planish.errors import InputError, log
 from planish.frontends.input_shapes import DimsOption, ShapesOption
 from planish.frontends.models import declared_shapes
 from planish.interface.feeds import Feed, as_array
@@ -19,8 +18,6 @@ from planish.ir.dims import Dim, Symbol, as_atom
 from planish.ir.graph import Graph, Value
 from planish.ir.interface import Interface, Port
 from planish.ir.types import BOOL, FLOATS, INTEGERS, Array, DType, TensorType
-
-_log = logging.getLogger("planish")
 
 _CHANNELS, _PICTURE_SIDE, _TEXT_LENGTH = 3, 224, 128
 # The shortest row of a mask has this share of the longest.
@@ -52,7 +49,7 @@ class InputMaker:
 
     def tried(self, given: Feed | None) -> Feed:
         """Try a feed, or one that is made, and give it in the very types that other runtimes insist on."""
-        _log.info("Trying the inputs")
+        log.info("Trying the inputs")
         feed = self.made(self.engine.graph) if given is None else given
         try:
             self.engine.runnable.run(feed)

@@ -1,6 +1,5 @@
 """The search for a fault in an ONNX model, by building parts of the file just as the whole was built."""
 
-import logging
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import numpy as np
 from onnx import ModelProto, TypeProto
 
 from planish import compiler
-from planish.errors import PlanishError
+from planish.errors import PlanishError, log
 from planish.frontends.onnx import import_onnx
 from planish.frontends.onnx.reading import ModelSource
 from planish.frontends.onnx.scope import reads
@@ -25,8 +24,6 @@ from planish.verify.onnx_files import OnnxFile, declare_outputs, tensor_type
 from planish.verify.padding import zeroed
 from planish.verify.report import Divergence, Reproduction
 from planish.verify.rivals import Run
-
-_log = logging.getLogger("planish")
 
 # The values around so many nodes are computed in one run of the oracle, and so many nodes are left out on trial.
 _NEIGHBOURS = 32
@@ -78,7 +75,7 @@ class OnnxSearch:
             return [name for name in self._file.nodes[number].output if name in used]
 
         def trial(number: int) -> Difference | None:
-            _log.info("Trying the model up to %r", self._file.nodes[number].name)
+            log.info("Trying the model up to %r", self._file.nodes[number].name)
             return self._verdict(self._up_to(results_of(number)), results_of(number))
 
         number, verdict = first_divergence(self._needs, self._variable, self._file.makers[output], trial)
@@ -120,7 +117,7 @@ class OnnxSearch:
 
     def _reproduce(self, output: str, others: list[str]) -> bool:
         """Tell whether a fresh build shows the fault, and drop the outputs and options that it can do without."""
-        _log.info("Building the model again")
+        log.info("Building the model again")
 
         def shows(beside: list[str], options: dict[str, Any]) -> bool:
             before = self._beside, self._options
@@ -172,7 +169,7 @@ class OnnxSearch:
             if not staying:
                 break
             numbers = numbers | staying
-        _log.info("Trying %d of the nodes alone", len(kept))
+        log.info("Trying %d of the nodes alone", len(kept))
         constants = {name: self._values[name] for name in edge if makers[name] not in self._of_data}
         given = [name for name in self._types if name in read or name == self._options.get("ragged")]
         inputs = self._input_types([*given, *(name for name in edge if name not in constants)], fixed)
@@ -199,7 +196,7 @@ class OnnxSearch:
                 wanted = self._oracle(case.model)(case.feed)
                 got = compiler.compile(case.model, samples=[case.feed], **self._options_for(case)).run(case.feed)
         except PlanishError as error:
-            _log.info("That cannot be tried: %s", error)
+            log.info("That cannot be tried: %s", error)
             return None
         if mask := self._options.get("ragged"):
             # A part need not say which of its results have tokens. Those do that the engine leaves zero at padding.

@@ -1,7 +1,6 @@
 """`planish bench`: times, alone or beside other runtimes."""
 
 import tempfile
-import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -16,9 +15,10 @@ from planish.cli.contenders import RIVALS, find_rivals, start_planish, starter
 from planish.cli.models import local_path
 from planish.cli.ports import say_port
 from planish.cli.steps import profile_record, say_profile
-from planish.cli.terminal import log, progress, say, say_json, say_table
+from planish.cli.terminal import progress, say, say_json, say_table
 from planish.cli.timing import Runner, Timing, race
 from planish.cli.wording import counted, duration, size_text
+from planish.errors import log, warn
 from planish.interface.feeds import Feed
 from planish.interface.text import dtype_name, refuse, value_text
 from planish.options import thread_count
@@ -88,7 +88,7 @@ def bench(
             say_profile(steps)
     for name, record in runtimes.items():
         if not record.get("agrees", True):
-            warnings.warn(f"planish and {name} give different outputs.", stacklevel=1)
+            warn(f"planish and {name} give different outputs.")
 
 
 def _record(timing: Timing, ours: Timing) -> dict[str, Any]:

@@ -16,8 +16,9 @@ from planish.cli.destinations import Destination
 from planish.cli.models import files_behind, local_path
 from planish.cli.padding import unused_mask
 from planish.cli.ports import say_accuracy, say_ports
-from planish.cli.terminal import log, progress, say
+from planish.cli.terminal import progress, say
 from planish.engine import Engine
+from planish.errors import log
 
 
 def build(

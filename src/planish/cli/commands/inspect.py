@@ -1,6 +1,5 @@
 """`planish inspect`: what a model would become, and what an engine is."""
 
-import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,9 +14,9 @@ from planish.cli.destinations import Destination
 from planish.cli.inspecting.report import Description, Report, Survey
 from planish.cli.inspecting.summary import record, say_report
 from planish.cli.models import files_behind, is_engine, is_pytorch, local_path
-from planish.cli.terminal import log, progress, say, say_json
+from planish.cli.terminal import progress, say, say_json
 from planish.engine import Engine
-from planish.errors import InputError, PlanishError, PluginError, UnsupportedError
+from planish.errors import InputError, PlanishError, PluginError, UnsupportedError, log, warn
 from planish.interface.feeds import Feed
 from planish.options import without
 from planish.serialization.engine_file import EngineFile
@@ -112,7 +111,7 @@ def _time(description: Description, engine: Engine, path: Path, building: Buildi
     except InputError as error:
         if given is not None:
             raise
-        warnings.warn(f"the steps are not timed: {error}", stacklevel=1)
+        warn(f"the steps are not timed: {error}")
     else:
         log.info("Timing the steps")
         description.profile = engine.profile(feed)

@@ -10,8 +10,8 @@ from planish.cli.commands.arguments import INPUT_HELP, Model
 from planish.cli.destinations import Destination
 from planish.cli.models import files_behind, local_path
 from planish.cli.ports import say_port
-from planish.cli.terminal import log, progress, say
-from planish.errors import PlanishError
+from planish.cli.terminal import progress, say
+from planish.errors import PlanishError, log
 from planish.interface.text import refuse, value_text
 from planish.ir.types import STRING
 

@@ -2,7 +2,6 @@
 
 import math
 import shlex
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +18,7 @@ from planish.cli.models import files_behind, is_engine, is_pytorch, local_path
 from planish.cli.ports import say_port
 from planish.cli.terminal import progress, say, say_json, say_table
 from planish.cli.wording import counted, some_of
-from planish.errors import PlanishError
+from planish.errors import PlanishError, warn
 from planish.interface.text import value_text
 from planish.ir.types import STRING
 from planish.options import without
@@ -124,7 +123,7 @@ def _why_no_node(against: str, was_saved: bool) -> str:
 
 def _write_reproduction(report: Report, output: Path, building: Building) -> dict[str, Any] | None:
     if (case := report.reproduce()) is None:
-        warnings.warn("no fresh build of the model shows the fault, so no part of it is written.", stacklevel=1)
+        warn("no fresh build of the model shows the fault, so no part of it is written.")
         return None
     is_plain = all(getattr(x, "dtype", STRING) != STRING for x in case.feed.values())
     inputs = output.with_suffix(".npz" if is_plain else ".json")

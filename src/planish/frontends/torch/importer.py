@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from planish.errors import ModelError, UnsupportedError
+from planish.errors import ModelError, UnsupportedError, warn
 from planish.frontends.input_shapes import DimsOption, ShapesOption, Size, resolve_input_shapes
 from planish.frontends.torch import scalars
 from planish.frontends.torch.exporting import export
@@ -58,7 +57,7 @@ def _report_fallbacks(graph: Graph, reasons: Mapping[str, str], allowed: bool) -
         hint = "Allow that with fallback=True, or write a plugin for a custom operator."
         raise UnsupportedError(f"these operators would have to run in PyTorch: {listed}.", hint)
     if used:
-        warnings.warn(f"these operators run in PyTorch, as host steps: {listed}.", stacklevel=5)
+        warn(f"these operators run in PyTorch, as host steps: {listed}.")
 
 
 def _add_inputs(
