@@ -11,7 +11,7 @@ from onnx import helper
 import planish
 import planish.plugin as trtp
 from planish import PluginError, UnsupportedError
-from planish.ir.variants import ARRANGEMENTS, Layout
+from planish.ir.variants import Layout
 
 
 def declare(impl, *offers):
@@ -64,7 +64,7 @@ def test_every_layout_lies_as_tensorrt_defines_it(build, run, layout):
         x = random(shape)
         np.testing.assert_array_equal(run(engine, x), x * 2)
         assert (seen["shape"], seen["format"]) == (shape, layout)
-        spatial, channels_last, block = ARRANGEMENTS.get(layout, (0, True, 1))
+        spatial, channels_last, block = max(layout.least_rank - 1, 0), not layout.is_blocked, layout.block
         axis = 4 - spatial
         padded = -(-shape[axis] // block) * block
         if channels_last:

@@ -1,7 +1,7 @@
 """The ways in which one node can run: a type and a layout for each of its tensors, and a tactic."""
 
+import string
 from enum import StrEnum
-from typing import NamedTuple
 
 from planish.ir import records
 from planish.ir.types import DType
@@ -22,29 +22,20 @@ class Layout(StrEnum):
     CHW32 = "CHW32"
     CDHW32 = "CDHW32"
 
+    @property
+    def least_rank(self) -> int:
+        """The number of axes from the channels on."""
+        return 0 if self == Layout.LINEAR else 4 if "D" in self else 3
 
-class Arrangement(NamedTuple):
-    spatial_axes: int
-    channels_last: bool  # or else the channels are cut into blocks, and only a block's own are last
-    block: int  # the channels are padded with zeros to a multiple of this
+    @property
+    def is_blocked(self) -> bool:
+        """Whether the channels are cut into blocks, and only a block's own are last."""
+        return self.startswith("C")
 
-
-ARRANGEMENTS = {
-    Layout.HWC: Arrangement(2, True, 1),
-    Layout.DHWC: Arrangement(3, True, 1),
-    Layout.HWC8: Arrangement(2, True, 8),
-    Layout.DHWC8: Arrangement(3, True, 8),
-    Layout.HWC16: Arrangement(2, True, 16),
-    Layout.CHW2: Arrangement(2, False, 2),
-    Layout.CHW4: Arrangement(2, False, 4),
-    Layout.CHW16: Arrangement(2, False, 16),
-    Layout.CHW32: Arrangement(2, False, 32),
-    Layout.CDHW32: Arrangement(3, False, 32),
-}
-
-
-def least_rank(layout: Layout) -> int:
-    return 0 if layout == Layout.LINEAR else ARRANGEMENTS[layout].spatial_axes + 1
+    @property
+    def block(self) -> int:
+        """The channels are padded with zeros to a multiple of this."""
+        return int(self.lstrip(string.ascii_uppercase) or 1)
 
 
 @records.stored

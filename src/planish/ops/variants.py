@@ -3,7 +3,7 @@
 from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Value
 from planish.ir.types import DType
-from planish.ir.variants import ARRANGEMENTS, Layout, Variant
+from planish.ir.variants import Layout, Variant
 from planish.ops.build import broadcast, cast, concat, move_axis, reshape, sliced
 from planish.ops.folding import Opaque, constant
 
@@ -32,13 +32,12 @@ def to_form(x: Value, dtype: DType, layout: Layout) -> Value:
     x = cast(x, dtype)
     if layout == Layout.LINEAR:
         return x
-    spatial_axes, channels_last, block = ARRANGEMENTS[layout]
-    axis = x.rank - spatial_axes - 1
+    axis, block = x.rank - layout.least_rank, layout.block
     before, channels, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     blocks = (channels + block - 1) // block
     if (missing := blocks * block - channels) != 0:
         x = concat([x, broadcast(constant(0, dtype), (*before, missing, *after))], axis)
-    if channels_last:
+    if not layout.is_blocked:
         return move_axis(x, axis, -1)
     return move_axis(reshape(x, (*before, blocks, block, *after)), axis + 1, -1)
 
@@ -46,20 +45,18 @@ def to_form(x: Value, dtype: DType, layout: Layout) -> Value:
 def form_shape(shape: Shape, layout: Layout) -> Shape:
     if layout == Layout.LINEAR:
         return shape
-    spatial_axes, channels_last, block = ARRANGEMENTS[layout]
-    axis = len(shape) - spatial_axes - 1
+    axis, block = len(shape) - layout.least_rank, layout.block
     before, blocks, after = shape[:axis], (shape[axis] + block - 1) // block, shape[axis + 1 :]
-    return (*before, *after, blocks * block) if channels_last else (*before, blocks, *after, block)
+    return (*before, blocks, *after, block) if layout.is_blocked else (*before, *after, blocks * block)
 
 
 def from_form(x: Value, dtype: DType, layout: Layout, shape: Shape) -> Value:
     """The inverse of `to_form`, for a tensor of that type and shape."""
     if layout != Layout.LINEAR:
-        spatial_axes, channels_last, block = ARRANGEMENTS[layout]
-        axis = len(shape) - spatial_axes - 1
-        if channels_last:
-            x = move_axis(x, -1, axis)
-        else:
+        axis, block = len(shape) - layout.least_rank, layout.block
+        if layout.is_blocked:
             x = reshape(move_axis(x, -1, axis + 1), (*shape[:axis], x.shape[axis] * block, *shape[axis + 1 :]))
+        else:
+            x = move_axis(x, -1, axis)
         x = sliced(x, axis, 0, shape[axis])
     return cast(x, dtype)

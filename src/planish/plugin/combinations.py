@@ -1,4 +1,4 @@
-"""The one form in which built-in kernels and plugins offer their choices."""
+"""The form in which plugins offer their types, layouts and tactics."""
 
 import itertools
 import numbers
@@ -12,7 +12,7 @@ import numpy as np
 
 from planish.errors import PluginError
 from planish.ir.types import BF16, BOOL, F16, F32, FLOATS, I8, I32, I64, U8, DType, TensorType
-from planish.ir.variants import Layout, Variant, least_rank
+from planish.ir.variants import Layout, Variant
 
 
 class DataType(StrEnum):
@@ -197,8 +197,8 @@ def variants_of(
 
 
 def _misfit(position: int, tensor: TensorType, dtype: DType, layout: Layout) -> str:
-    if tensor.rank < least_rank(layout):
-        return f"{layout} needs {least_rank(layout)} axes or more, but position {position} is {tensor}"
+    if tensor.rank < layout.least_rank:
+        return f"{layout} needs {layout.least_rank} axes or more, but position {position} is {tensor}"
     if dtype != tensor.dtype and not (dtype in FLOATS and tensor.dtype in FLOATS):
         reason = "no device converts to it" if dtype == FP8 and tensor.dtype in FLOATS else "only floats are converted"
         return f"position {position} is {tensor.dtype.name} and not {dtype.name}, and {reason}"

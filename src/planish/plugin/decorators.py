@@ -38,6 +38,16 @@ def _registered(plugin_id: str) -> Registered:
     return plugin
 
 
+def _adding(kind: str, plugin_id: str, key: str, *parameters: Any) -> Decorator[Function]:
+    """Give a registered plugin a further function. `parameters` say what that takes, as for `Reader.hook`."""
+
+    def enter(reader: Reader) -> None:
+        plugin = _registered(plugin_id)
+        plugin.add(key, reader.hook(plugin.schema, *parameters))
+
+    return _decorator(kind, plugin_id, enter)
+
+
 def register(plugin_id: str) -> Decorator[Function]:
     """Declare a plugin by a function from TensorDescs and annotated attributes to the TensorDescs of its outputs.
 
@@ -60,12 +70,7 @@ def impl(plugin_id: str) -> Decorator[Function]:
 
     Any of the attributes, `stream` and `tactic` may be left out.
     """
-
-    def enter(reader: Reader) -> None:
-        plugin = _registered(plugin_id)
-        plugin.add("impl", reader.hook(plugin.schema, Tensor, ("stream", "tactic")))
-
-    return _decorator("impl", plugin_id, enter)
+    return _adding("impl", plugin_id, "impl", Tensor, ("stream", "tactic"))
 
 
 def aot_impl(plugin_id: str, *, device: str = "cpu") -> Decorator[Function]:
@@ -76,20 +81,10 @@ def aot_impl(plugin_id: str, *, device: str = "cpu") -> Decorator[Function]:
     """
     if device not in ("cpu", "cuda"):
         raise SignatureError(f"@aot_impl has no kernel language for device={device!r}.", "It has 'cpu' and 'cuda'.")
-
-    def enter(reader: Reader) -> None:
-        plugin = _registered(plugin_id)
-        tensor, first = (KernelTensor, Kernel) if device == "cpu" else (TensorDesc, None)
-        plugin.add(device, reader.hook(plugin.schema, tensor, ("tactic",), first))
-
-    return _decorator("aot_impl", plugin_id, enter)
+    tensor, first = (KernelTensor, Kernel) if device == "cpu" else (TensorDesc, None)
+    return _adding("aot_impl", plugin_id, device, tensor, ("tactic",), first)
 
 
 def autotune(plugin_id: str) -> Decorator[Function]:
     """Offer types, layouts and tactics: `(inputs..., attributes..., outputs)` gives a list of AutoTuneCombination."""
-
-    def enter(reader: Reader) -> None:
-        plugin = _registered(plugin_id)
-        plugin.add("autotune", reader.hook(plugin.schema, TensorDesc, ()))
-
-    return _decorator("autotune", plugin_id, enter)
+    return _adding("autotune", plugin_id, "autotune", TensorDesc, ())

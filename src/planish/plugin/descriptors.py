@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, overload
 
 import numpy as np
@@ -182,9 +182,6 @@ class ShapeExprs(Sequence[ShapeExpr]):
 
     def __len__(self) -> int:
         return len(self._sizes)
-
-    def __iter__(self) -> Iterator[ShapeExpr]:
-        return iter(self._sizes)
 
     def __eq__(self, other: object) -> bool:
         return tuple(self) == tuple(other) if isinstance(other, Sequence) else NotImplemented

@@ -164,11 +164,7 @@ def _remainder(a: Val, b: Val) -> Val:
 
 
 _ON_SIZES = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": dims.minimum, "max": dims.maximum}
-_OWN: dict[str, Callable[[Val, Val], Val]] = {
-    "floordiv": _floor_divide,
-    "mod": _remainder,
-    "ne": Val.differs,
-}
+_OWN: dict[str, Callable[[Val, Val], Val]] = {"floordiv": _floor_divide, "mod": _remainder, "ne": Val.differs}
 
 
 def binary(trace: Trace, name: str, a: Any, b: Any, takes: str = "iuf") -> Any:

@@ -6,13 +6,14 @@ import ctypes
 import math
 import operator
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from planish.errors import PluginError
 from planish.ir.types import BF16, Array, DType
-from planish.ir.variants import ARRANGEMENTS, Layout
+from planish.ir.variants import Layout
 from planish.plugin.combinations import FP8
 
 # DLPack's codes for the types that NumPy does not export.
@@ -29,48 +30,35 @@ def logical_order(rank: int, layout: Layout) -> list[int] | None:
     """The axis in memory of each of a tensor's own. None if its channels are cut into blocks."""
     order = list(range(rank))
     if layout != Layout.LINEAR:
-        if not ARRANGEMENTS[layout].channels_last:
-            return None
-        order.insert(rank - ARRANGEMENTS[layout].spatial_axes - 1, order.pop())
-    return order
+        order.insert(rank - layout.least_rank, order.pop())
+    return None if layout.is_blocked else order
 
 
+@dataclass(frozen=True, eq=False)
 class Tensor:
     """The engine's own memory, for the length of one call. `np.asarray` and DLPack see it without a copy.
 
     They see the axes of `shape`, unless the format cuts the channels into blocks: then [..., block, H, W, channel].
     """
 
-    def __init__(self, data: Any, shape: tuple[int, ...], dtype: DType, format: Layout, varies: bool = False) -> None:
-        """`data` is a NumPy array or a torch tensor, with the axes that are to be seen."""
-        self._data, self._shape, self._dtype, self._format, self._varies = data, shape, dtype, format, varies
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """In the model's order of axes. A size that depends on data is at its upper bound."""
-        return self._shape
-
-    @property
-    def dtype(self) -> DType:
-        return self._dtype
-
-    @property
-    def format(self) -> str:
-        """The layout's name."""
-        return self._format
+    _data: Any  # a NumPy array or a torch tensor, with the axes that are to be seen
+    shape: tuple[int, ...]  # in the model's order of axes; a size that depends on data is at its upper bound
+    dtype: DType
+    format: str  # the layout's name
+    _varies: bool = False
 
     @property
     def ndim(self) -> int:
-        return len(self._shape)
+        return len(self.shape)
 
     def numel(self) -> int:
-        return math.prod(self._shape)
+        return math.prod(self.shape)
 
     @property
     def strides(self) -> tuple[int, ...]:
         """In elements, for the axes that `np.asarray` sees."""
         if isinstance(self._data, np.ndarray):
-            return tuple(stride // self._dtype.itemsize for stride in self._data.strides)
+            return tuple(stride // self.dtype.itemsize for stride in self._data.strides)
         return tuple(self._data.stride())
 
     @property
@@ -79,19 +67,19 @@ class Tensor:
 
     def aliased(self, shape: Iterable[int] | None = None) -> Tensor:
         """The same memory in another shape. Of an output whose size depends on data, the part that has that shape."""
-        sizes = self._shape if shape is None else tuple(map(operator.index, shape))
-        fits = len(sizes) == self.ndim and all(0 <= size <= most for size, most in zip(sizes, self._shape))
-        if sizes == self._shape:
+        sizes = self.shape if shape is None else tuple(map(operator.index, shape))
+        fits = len(sizes) == self.ndim and all(0 <= size <= most for size, most in zip(sizes, self.shape))
+        if sizes == self.shape:
             data = self._data
         elif self._varies and fits and self._data.ndim == self.ndim:
             data = _corner(self._data, sizes)
-        elif self._format == Layout.LINEAR and min(sizes, default=0) >= 0 and math.prod(sizes) <= self.numel():
-            if self._varies and self.strides != tuple(math.prod(self._shape[i + 1 :]) for i in range(self.ndim)):
+        elif self.format == Layout.LINEAR and min(sizes, default=0) >= 0 and math.prod(sizes) <= self.numel():
+            if self._varies and self.strides != tuple(math.prod(self.shape[i + 1 :]) for i in range(self.ndim)):
                 raise PluginError("a part of a tensor has gaps, so it cannot be reshaped.")
             data = self._data.reshape(-1)[: math.prod(sizes)].reshape(sizes)
         else:
             raise PluginError(f"{self} cannot be seen in the shape {sizes}.")
-        return Tensor(data, sizes, self._dtype, self._format, self._varies)
+        return replace(self, _data=data, shape=sizes)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if not isinstance(self._data, np.ndarray) and self._data.is_cuda:
@@ -99,12 +87,12 @@ class Tensor:
         return np.array(self._data if isinstance(self._data, np.ndarray) else self._data.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        if not isinstance(self._data, np.ndarray) or self._dtype not in _TYPE_CODES:
+        if not isinstance(self._data, np.ndarray) or self.dtype not in _TYPE_CODES:
             return self._data.__dlpack__(**options)
-        capsule = self._data.view(f"u{self._dtype.itemsize}").__dlpack__(**options)
+        capsule = self._data.view(f"u{self.dtype.itemsize}").__dlpack__(**options)
         name = _capsule_name(capsule)
         code = ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSETS[name])
-        code.value = _TYPE_CODES[self._dtype]
+        code.value = _TYPE_CODES[self.dtype]
         return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -118,7 +106,7 @@ class Tensor:
         return interface
 
     def __repr__(self) -> str:
-        return f"<Tensor {self._dtype.name}{list(self._shape)} {self._format}>"
+        return f"<Tensor {self.dtype.name}{list(self.shape)} {self.format}>"
 
 
 def _corner(data: Any, sizes: tuple[int, ...]) -> Any:
