@@ -27,8 +27,8 @@ _MOST_SIZES = 1 << 16
 class GraphBuilder(Builder):
     """The builder that folds constants and shape computations as nodes arrive: `with GraphBuilder() as graph:`."""
 
-    def __init__(self) -> None:
-        super().__init__(Graph())
+    def __init__(self, graph: Graph | None = None) -> None:
+        super().__init__(graph or Graph())
         # Conditions that bounds cannot show, but without which no run gets this far: checks, and sizes of tensors.
         self._facts: set[Dim] = set()
         self._read: dict[tuple[Value, int, int], tuple[Symbol, ...]] = {}

@@ -21,10 +21,8 @@ def with_ragged_ports(graph: Graph, mask: str) -> tuple[Graph, str]:
     if graph.interface.initial_state or graph.interface.signature.writes:
         raise UnsupportedError(f"ragged={mask!r} cannot be used with a model that changes its buffers or its inputs.")
     unpadded = remove_padding(graph, mask)
-    into = GraphBuilder()
-    into.graph = graph = unpadded.graph.copy()
-    flags = graph.inputs[graph.input_names.index(mask)]
-    with into:
+    with GraphBuilder(unpadded.graph.copy()) as graph:
+        flags = graph.inputs[graph.input_names.index(mask)]
         outputs = list(unpadded.token_outputs) if unpadded.packed else _zero_the_padding(graph, flags)
         ports = graph.interface
         graph.interface = replace(

@@ -38,9 +38,8 @@ class Baseline:
         users = graph.users()
         # An output cannot come from inside a region.
         watched = [node for node in layers if node.output in users and weights_of(node) is not None]
-        into = GraphBuilder()
-        into.graph, probes = graph.copy(), [f"#probe {i}" for i in range(len(watched))]
-        with into as extended:
+        probes = [f"#probe {i}" for i in range(len(watched))]
+        with GraphBuilder(graph.copy()) as extended:
             for name, node in zip(probes, watched):
                 extended.add_output(name, _statistics(node))
         with suppress(PluginError):  # one that offers only lower types is its own baseline

@@ -31,7 +31,7 @@ class Unpadded:
     token_outputs: dict[str, Value]  # for each output that does, its values at the kept positions
     # Flags of the mask's shape. Besides the real positions they have the first of an empty row, those that the model
     # picks, and whole rows where results depend on their padding.
-    kept: Value | None
+    kept: Value | None = None
     ignores_padding: bool = False  # a row gives what it would give alone, unless some of its padding is kept
 
 
@@ -47,14 +47,12 @@ def _unpadded(graph: Graph, mask: str) -> Unpadded:
     flags = _mask_input(graph, mask)
     token_inputs = [name for name, x in zip(graph.input_names, graph.inputs) if x.shape[:2] == flags.shape]
     if not _may_be_mask(flags):
-        return Unpadded(
-            graph, [f"A mask of the shape {flags.shape} leaves nothing to pack."], False, token_inputs, {}, None
-        )
+        return Unpadded(graph, [f"A mask of the shape {flags.shape} leaves nothing to pack."], False, token_inputs, {})
     plan = PaddingPlan(graph, flags)
     notes = [f"{reason[0].upper()}{reason[1:]}, so what it depends on stays padded." for reason in plan.notes]
     if not plan.saves_work:
         notes += [] if notes and len(token_inputs) > 1 else _other_causes(graph, mask, flags, bool(notes))
-        return Unpadded(graph, notes, False, token_inputs, {}, None)
+        return Unpadded(graph, notes, False, token_inputs, {})
     new = Rewriting(graph, plan)
     ignores_padding = not notes and not notices_padding(graph, plan)
     return Unpadded(new.graph, notes, True, token_inputs, new.token_outputs, new.packing.kept, ignores_padding)

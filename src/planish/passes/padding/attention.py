@@ -1,7 +1,8 @@
 """The proof that attention gives padded keys no weight, and the rows for which it does not hold."""
 
 import math
-from dataclasses import dataclass
+from contextlib import suppress
+from enum import Flag, auto
 
 from planish.ir.axes import ending_at
 from planish.ir.graph import Node, Value
@@ -16,20 +17,13 @@ LEAST_GAP = 9e3
 PADDED = Range(0, 0)
 
 
-@dataclass(frozen=True)
-class WholeRows:
+class WholeRows(Flag):
     """The rows that keep their padding, since a query that sees no real key spreads its weight over padded ones."""
 
-    with_odd_values: bool = False  # the mask holds something besides 0 and 1
-    when_empty: bool = False  # a position is read in a row without real tokens
-    when_padding_is_read: bool = False
-
-    def __or__(self, other: "WholeRows") -> "WholeRows":
-        return WholeRows(
-            self.with_odd_values or other.with_odd_values,
-            self.when_empty or other.when_empty,
-            self.when_padding_is_read or other.when_padding_is_read,
-        )
+    NONE = 0
+    WITH_ODD_VALUES = auto()  # the mask holds something besides 0 and 1
+    WHEN_EMPTY = auto()  # a position is read in a row without real tokens
+    WHEN_PADDING_IS_READ = auto()
 
 
 def attention_axes(node: Node, axes: Axes, mask: Value) -> list[Axes]:
@@ -53,25 +47,21 @@ def whole_rows(op: Attention, masks: tuple[tuple[Value, Axes], ...], mask: Value
         fill = Range(op.fill, op.fill)
         return hull([bias, fill] if keep.point is None else [bias if keep.point else fill])
 
-    def prove(real: list[Range], with_odd_values: bool) -> WholeRows:
+    def prove(*real: Range) -> WholeRows:
         any_query = hull([PADDED, *real])
         ceiling = offsets(any_query, PADDED).high
         if ceiling == -math.inf:
-            return WholeRows(with_odd_values)
+            return WholeRows.NONE
         if all(offsets(any_query, key).low - ceiling >= LEAST_GAP for key in real):
-            return WholeRows(with_odd_values, when_empty=True)
+            return WholeRows.WHEN_EMPTY
         if all(offsets(query, None).low - ceiling >= LEAST_GAP for query in real):
-            return WholeRows(with_odd_values, when_padding_is_read=True)
+            return WholeRows.WHEN_PADDING_IS_READ
         if ceiling > -LEAST_GAP:
             raise Blocked("is attention whose masks do not provably shut out the padded keys")
         raise Blocked("is attention that may mask every real key of a query, which would then attend to padded ones")
 
     limits = anything(mask.dtype)
     if mask.dtype in INTEGERS:
-        try:
-            return prove(
-                [Range(1, limits.high), *([Range(limits.low, -1)] if limits.low else [])], with_odd_values=False
-            )
-        except Blocked:
-            pass
-    return prove([Range(1, 1)], with_odd_values=limits != Range(0, 1))
+        with suppress(Blocked):
+            return prove(Range(1, limits.high), *([Range(limits.low, -1)] if limits.low else []))
+    return prove(Range(1, 1)) | (WholeRows.NONE if limits == Range(0, 1) else WholeRows.WITH_ODD_VALUES)

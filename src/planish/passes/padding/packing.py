@@ -84,11 +84,12 @@ def _kept(mask: Value, real: Value, read: Sequence[Value], whole: WholeRows) -> 
     # The states of a row, of which the last one that any of its positions calls for counts.
     empty, only_padding_is_read, ordinary, needed_whole = (constant(rank, I64) for rank in range(4))
     kept, padded = real, empty
+    when_read = needed_whole if WholeRows.WHEN_PADDING_IS_READ in whole else only_padding_is_read
     for flags in read:
         kept |= flags
-        if whole.when_padding_is_read or whole.when_empty:
-            padded = where(flags, needed_whole if whole.when_padding_is_read else only_padding_is_read, padded)
-    unpadded = where(apply("eq", mask, 1), ordinary, needed_whole) if whole.with_odd_values else ordinary
+        if whole & (WholeRows.WHEN_PADDING_IS_READ | WholeRows.WHEN_EMPTY):
+            padded = where(flags, when_read, padded)
+    unpadded = where(apply("eq", mask, 1), ordinary, needed_whole) if WholeRows.WITH_ODD_VALUES in whole else ordinary
     row = reduce("max", where(real, unpadded, padded), [1])
     leading = where(apply("eq", row, ordinary), 0, where(apply("eq", row, empty), 1, mask.shape[1]))
     return kept | (iota(mask.shape[1]) < leading)

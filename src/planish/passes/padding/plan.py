@@ -41,7 +41,7 @@ class PaddingPlan:
         self.padded: set[Node] = set()
         self.readers: dict[Node, Reader] = {}
         self.early: set[Node] = set()  # what decides which positions are kept
-        self.whole_rows = WholeRows()
+        self.whole_rows = WholeRows.NONE
         self.notes: dict[str, None] = {}
 
         self._wanted_packed: dict[Value, dict[Axes, None]] = {}
