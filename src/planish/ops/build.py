@@ -137,6 +137,10 @@ def broadcast(x: Value, shape: Iterable[Dim]) -> Value:
     return Broadcast(tuple(shape))(x)
 
 
+def full(shape: Iterable[Dim], number: float, dtype: DType) -> Value:
+    return broadcast(constant(number, dtype), shape)
+
+
 def sliced(x: Value, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Value:
     return Slice(axis_of(axis, x.rank), start, size, step)(x)
 

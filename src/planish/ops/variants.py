@@ -4,8 +4,8 @@ from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Value
 from planish.ir.types import DType
 from planish.ir.variants import Layout, Variant
-from planish.ops.build import broadcast, cast, concat, move_axis, reshape, sliced
-from planish.ops.folding import Opaque, constant
+from planish.ops.build import cast, concat, full, move_axis, reshape, sliced
+from planish.ops.folding import Opaque
 
 
 class Configurable(Opaque):
@@ -36,7 +36,7 @@ def to_form(x: Value, dtype: DType, layout: Layout) -> Value:
     before, channels, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     blocks = (channels + block - 1) // block
     if (missing := blocks * block - channels) != 0:
-        x = concat([x, broadcast(constant(0, dtype), (*before, missing, *after))], axis)
+        x = concat([x, full((*before, missing, *after), 0, dtype)], axis)
     if not layout.is_blocked:
         return move_axis(x, axis, -1)
     return move_axis(reshape(x, (*before, blocks, block, *after)), axis + 1, -1)

@@ -5,22 +5,8 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, FLOATS, I64
 from planish.ops import ArgSort, Scan, Scatter
-from planish.ops.build import (
-    apply,
-    axis_of,
-    broadcast,
-    cast,
-    concat,
-    dims_of,
-    gather,
-    iota,
-    reduce,
-    reshape,
-    sliced,
-    where,
-)
+from planish.ops.build import apply, axis_of, cast, concat, dims_of, full, gather, iota, reduce, reshape, sliced, where
 from planish.ops.checks import expect, require
-from planish.ops.folding import constant
 from planish.ops.reductions import Combiner
 
 
@@ -38,7 +24,7 @@ def true_positions(flags: Value) -> Value:
     (length,), counts = flags.shape, cast(flags, I64)
     (found,) = dims_of(reduce("add", counts, [0]), low=0)
     slots = where(flags, Scan("add", 0)(counts) - 1, found)
-    return sliced(Scatter(0)(broadcast(constant(0, I64), [found + 1]), iota(length), slots), 0, 0, found)
+    return sliced(Scatter(0)(full([found + 1], 0, I64), iota(length), slots), 0, 0, found)
 
 
 def non_zero(x: Value) -> Value:

@@ -10,7 +10,7 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Operand, Value
 from planish.ir.types import I64
 from planish.ops import Scatter, WindowAxis
-from planish.ops.build import apply, broadcast, gather, iota, known, reduce, reshape, sliced, where
+from planish.ops.build import apply, full, gather, iota, known, reduce, reshape, sliced, where
 from planish.ops.checks import expect, require, require_equal
 from planish.ops.folding import constant
 
@@ -76,7 +76,7 @@ def col2im(
         iota(taps[i], 2 * count - 1 - i) * axis.dilation + iota(blocks[i], count - 1 - i) * axis.stride
         for i, axis in enumerate(axes)
     ]
-    zeros = broadcast(constant(0, x.dtype), (*outer, *padded))
+    zeros = full((*outer, *padded), 0, x.dtype)
     image = Scatter(2, "add")(zeros, reshape(x, (*outer, *taps, *blocks)), *coordinates)
     for index, (axis, length) in enumerate(zip(axes, lengths), 2):
         image = sliced(image, index, axis.before, length)

@@ -4,13 +4,14 @@ A converter takes the positional arguments of the operator's schema, defaults in
 ones that it lists. Two further keywords are not the schema's: `result` receives the element type of the first result,
 which settles every question of promotion, and `site` the call's `Site`.
 
-Its results are cast to the types that PyTorch gives them, so it may leave them wider. It may leave out trailing ones.
-If those are needed, or it raises UnsupportedError, the operator runs in PyTorch.
+Its results are cast to the types that PyTorch gives them, so it may leave them wider. It may give spare ones, and leave
+out trailing ones. If those are needed, or it raises UnsupportedError, the operator runs in PyTorch.
 """
 
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from planish.errors import UnsupportedError
@@ -56,13 +57,16 @@ class Converter:
 CONVERTERS: dict[str, Converter] = {}
 
 
-def aten(names: str) -> Callable[[Function], Function]:
-    """Serve operators, as in "relu add.Tensor". A name without an overload stands for the default one."""
+def aten(names: str, *settings: Any) -> Callable[[Function], Function]:
+    """Serve operators, as in "relu add.Tensor", with a function that takes `settings` before their arguments.
+
+    A name without an overload stands for the default one.
+    """
 
     def register(function: Function) -> Function:
         for name in names.split():
             assert f"aten::{name}" not in CONVERTERS, f"{name} has two converters"
-            CONVERTERS[f"aten::{name}"] = Converter(function)
+            CONVERTERS[f"aten::{name}"] = Converter(partial(function, *settings))
         return function
 
     return register

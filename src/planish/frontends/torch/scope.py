@@ -135,7 +135,7 @@ class Scope:
         if name.startswith(NEEDS_STRIDES):  # a host step sees other strides than the model did
             raise UnsupportedError(reason)
         if target.namespace != "aten" and (results := through_plugin(schema, arguments)) is not None:
-            return _as_traced(results if isinstance(traced, list | tuple) else results[0], traced, node)
+            return _as_traced(results, traced, node)
         self.fallbacks.setdefault(name, reason)
         given = {*list(arguments)[: len(args)], *kwargs}
         arguments = {key: item for key, item in arguments.items() if key in given}
@@ -172,6 +172,7 @@ def _as_traced(ours: Any, traced: Any, node: Any) -> Any:
         ):
             raise UnsupportedError("one of its further results is used")
         return [_as_traced(*pair, node) for pair in zip(ours, traced)]
+    ours = ours[0] if isinstance(ours, list | tuple) else ours
     if not isinstance(traced, torch.Tensor):
         return ours
     if traced.dim() == 0:  # converters treat a tensor without axes as a vector of one

@@ -10,7 +10,7 @@ from planish.errors import UnsupportedError
 from planish.frontends.torch.scalars import Scalar, as_tensor
 from planish.interface.torch_tensors import array_of_tensor
 from planish.ir.graph import Value
-from planish.ir.types import DTYPES, F32, F64, FLOATS, HALVES, I64, INTEGERS, NARROW_INTEGERS, Array, DType
+from planish.ir.types import DTYPES, F64, FLOATS, I64, INTEGERS, NARROW_INTEGERS, Array, DType
 from planish.ops.build import cast
 from planish.ops.folding import constant
 
@@ -51,11 +51,6 @@ def converted(x: Value | Scalar, dtype: DType) -> Value:
         return constant(np.array(float(x), F64).astype(dtype))
     x = x if isinstance(x, Value) else as_tensor(x)
     return cast(cast(x, I64) if x.dtype in FLOATS and dtype in INTEGERS and dtype.itemsize < 4 else x, dtype)
-
-
-def working(dtype: DType) -> DType:
-    """The type in which PyTorch computes a result of this type."""
-    return F32 if dtype in HALVES else dtype
 
 
 def promoted(*operands: Value | Scalar) -> DType:

@@ -13,7 +13,7 @@ from planish.ir.graph import Value, builder
 from planish.ir.tensors import inverse
 from planish.ir.types import BOOL, I64
 from planish.ops import Bind, Scan, Scatter
-from planish.ops.build import apply, broadcast, cast, concat, gather, iota, reduce, reshape, sliced, transpose, where
+from planish.ops.build import apply, cast, concat, full, gather, iota, reduce, reshape, sliced, transpose, where
 from planish.ops.folding import constant
 from planish.passes.padding.attention import WholeRows
 from planish.passes.padding.axes import Axes, Part, Role, remaining_shape, roles
@@ -38,7 +38,7 @@ class TokenPacking:
         self.slots = reshape(slots, mask.shape)  # where a position is in a packed value, if it is kept
 
         # A dropped position has the slot of the next kept one, which is greater; or a spare one at the end.
-        blank = broadcast(constant(0, I64), [self.count + 1])
+        blank = full([self.count + 1], 0, I64)
         origins = sliced(Scatter(0, "max")(blank, iota(positions), slots), 0, 0, self.count)
         self.rows = origins / length
         self.tokens = origins - self.rows * length

@@ -9,7 +9,7 @@ import numpy as np
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.types import BF16, F32, HALVES, I16, I32, I64, U8, Array
 from planish.ops import BlockMatMul, Contraction, Conv, MatMul
-from planish.ops.build import broadcast, cast, concat, replace_nodes
+from planish.ops.build import cast, concat, full, replace_nodes
 from planish.ops.folding import array_of, constant
 from planish.ops.products import FastProducts
 from planish.passes.quantization.horizontal_fusion import fuse_quantized_horizontally
@@ -130,7 +130,7 @@ def _in_blocks(stored: QuantizedWeights) -> _Multiply | None:
         if x.dtype == I32:
             return None
         x = cast(x, F32)
-        x = concat([x, broadcast(constant(0, F32), (*x.shape[:-1], missing))], -1) if missing else x
+        x = concat([x, full((*x.shape[:-1], missing), 0, F32)], -1) if missing else x
         return BlockMatMul(bits, block)(x, constant(codes), constant(scales), constant(zeros))
 
     return multiply

@@ -17,10 +17,10 @@ from planish.ir.types import F32, FLOATS, I64
 from planish.ops import ArgSort
 from planish.ops.build import (
     apply,
-    broadcast,
     cast,
     concat,
     dims_of,
+    full,
     gather,
     iota,
     move_axis,
@@ -67,7 +67,7 @@ def non_max_suppression(
         rows = where(iota(3) < 2, sizes([image, label, 0]), reshape(kept, (*kept.shape, 1)))
         return [concat([selected, rows], 0)]
 
-    return for_each(batch * classes, [broadcast(constant(0, I64), (0, 3))], select)[0]
+    return for_each(batch * classes, [full((0, 3), 0, I64)], select)[0]
 
 
 def _survivors(corners: Value, ranking: Value, most: Dim, threshold: Value) -> Value:

@@ -12,7 +12,7 @@ from planish.ir import dims
 from planish.ir.graph import Value, builder
 from planish.ir.types import F32, I32, I64, STRING
 from planish.ops import Scatter, strings
-from planish.ops.build import apply, broadcast, cast, concat, gather, reduce, reshape, sliced
+from planish.ops.build import apply, cast, concat, full, gather, reduce, reshape, sliced
 from planish.ops.checks import expect, require
 from planish.ops.folding import constant
 from planish.ops.host import DecodeImage, Determinant
@@ -88,7 +88,7 @@ def tf_idf_vectorizer(
     counts = apply("min", counts, 1) if mode == "IDF" else counts
     if weights and mode != "TF":
         counts = counts * constant([weights[number] for number in wanted], F32)
-    zeros = broadcast(constant(0, F32), (*x.shape[:-1], max(ngram_indexes) + 1))
+    zeros = full((*x.shape[:-1], max(ngram_indexes) + 1), 0, F32)
     return Scatter(x.rank - 1, "add")(zeros, counts, constant([ngram_indexes[number] for number in wanted], I64))
 
 

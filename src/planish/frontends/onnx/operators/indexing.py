@@ -18,7 +18,7 @@ from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F64, FLOATS, I64, INTEGERS, NUMBERS, U64
 from planish.ops import Scatter
-from planish.ops.build import apply, axis_of, broadcast, cast, gather, iota, known_dims, reshape, sliced, where
+from planish.ops.build import apply, axis_of, cast, full, gather, iota, known_dims, reshape, sliced, where
 from planish.ops.checks import expect, expect_dtype, require_equal
 from planish.ops.folding import constant
 from planish.ops.reductions import Combiner
@@ -66,7 +66,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
     if coordinates := _coordinates(indices):
         return _scatter(x, updates, coordinates, reduction)
     # An index without coordinates stands for the whole tensor.
-    zeros = broadcast(constant(0, I64), indices.shape[:-1])
+    zeros = full(indices.shape[:-1], 0, I64)
     return reshape(_scatter(reshape(x, (1, *x.shape)), updates, [zeros], reduction), x.shape)
 
 
@@ -77,7 +77,7 @@ def _scatter(x: Value, updates: Value, indices: list[Value], reduction: str) -> 
     dtype = expect_dtype(NUMBERS, x.type, updates.type)
     wide = F64 if dtype in FLOATS else U64 if dtype == U64 else I64  # so that the sum does not overflow
     sums = Scatter(0, "add")(cast(x, wide), cast(updates, wide), *indices)
-    counts = Scatter(0, "add")(broadcast(constant(1, wide), x.shape), constant(1, wide), *indices)
+    counts = Scatter(0, "add")(full(x.shape, 1, wide), constant(1, wide), *indices)
     return cast((sums if dtype in FLOATS else sums - modulo(sums, counts)) / counts, dtype)
 
 

@@ -18,9 +18,8 @@ from planish.frontends.shared.convolution import conv
 from planish.frontends.shared.statistics import mean
 from planish.ir.graph import Value
 from planish.ir.types import F32, I32
-from planish.ops.build import apply, axis_of, broadcast, cast, move_axis, reduce, sliced
+from planish.ops.build import apply, axis_of, cast, full, move_axis, reduce, sliced
 from planish.ops.checks import expect, require_broadcastable
-from planish.ops.folding import constant
 
 _ACTIVATIONS = "Clip Elu HardSigmoid HardSwish LeakyRelu Relu Selu Sigmoid Softplus Softsign Tanh ThresholdedRelu"
 
@@ -136,7 +135,7 @@ def skip_simplified_layer_normalization(
 ) -> tuple[Value, ...]:
     total = _plus(x, skip, bias)
     y, inverse_root = simplified_layer_normalization(total, gamma, epsilon=epsilon)
-    return y, broadcast(constant(0, F32), inverse_root.shape), inverse_root, total
+    return y, full(inverse_root.shape, 0, F32), inverse_root, total
 
 
 @onnx_op("EmbedLayerNormalization", domain=MICROSOFT)
@@ -163,7 +162,7 @@ def embed_layer_normalization(
     segments = None if segment_ids is None or segment_embedding is None else rows_of(segment_embedding, segment_ids)
     total = _plus(rows_of(word_embedding, input_ids), places, segments)
     if mask is None:
-        lengths = broadcast(constant(0, I32), [batch])
+        lengths = full([batch], 0, I32)
     else:
         lengths = reduce("add", cast(apply("eq", mask, 1), I32), [1], keep_axes=False)
     return *layer_normalization(total, gamma, beta, epsilon=epsilon, outputs=1), lengths, total

@@ -25,19 +25,7 @@ from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import F32, I8, I32, U8
 from planish.ops import Pool
-from planish.ops.build import (
-    apply,
-    axis_of,
-    broadcast,
-    cast,
-    concat,
-    gather,
-    move_axis,
-    reshape,
-    sliced,
-    transpose,
-    where,
-)
+from planish.ops.build import apply, axis_of, cast, concat, full, gather, move_axis, reshape, sliced, transpose, where
 from planish.ops.checks import expect, expect_dtype, require_broadcastable
 from planish.ops.folding import constant
 
@@ -237,7 +225,7 @@ def mat_mul_n_bits(
     expect_rank("the input", a, 1)
     count = -(-K // block_size)
     if zero_points is None:
-        zeros = broadcast(constant(2 ** (bits - 1), U8), (N, count))
+        zeros = full((N, count), 2 ** (bits - 1), U8)
     else:
         zeros = _unpacked(zero_points, N, count, bits) if zero_points.dtype == U8 else zero_points
     codes = _unpacked(b, N, count * block_size, bits)

@@ -11,7 +11,7 @@ from planish.frontends.shared.windows import WindowSpec, place_pool_window, wind
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ops import Pool, Scatter, WindowAxis
-from planish.ops.build import apply, broadcast, cast, known, reduce, reshape
+from planish.ops.build import apply, cast, full, known, reduce, reshape
 from planish.ops.checks import expect
 from planish.ops.folding import constant
 
@@ -103,5 +103,5 @@ def max_unpool(
     expect(x.rank == len(axes) + 2, f"a window over {len(axes)} axes does not fit {x.type}")
     lengths = [(length - 1) * a.stride + a.span - a.before - a.after for a, length in zip(axes, x.shape[2:])]
     shape = [*x.shape[:2], *lengths] if output_shape is None else size_list("output_shape", output_shape)
-    zeros = broadcast(constant(0, x.dtype), [dims.product(shape)])
+    zeros = full([dims.product(shape)], 0, x.dtype)
     return reshape(Scatter(0, wraps=False)(zeros, x, indices), shape)

@@ -12,7 +12,7 @@ from planish.ir.dims import Shape
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F64, I32, I64, DType
 from planish.ops import Scan
-from planish.ops.build import apply, broadcast, cast, known_dims, reduce, reshape, where
+from planish.ops.build import apply, cast, full, known_dims, reduce, reshape, where
 from planish.ops.checks import expect, require
 from planish.ops.folding import constant
 
@@ -76,12 +76,12 @@ def multinomial(x: Value, *, dtype: int = TensorProto.INT32, sample_size: int = 
 
 @onnx_op("Dropout", since=7)
 def dropout_7(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
-    return x, broadcast(constant(1, x.dtype), x.shape)
+    return x, full(x.shape, 1, x.dtype)
 
 
 @onnx_op("Dropout", since=10)
 def dropout_10(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
-    return x, broadcast(constant(True, BOOL), x.shape)
+    return x, full(x.shape, True, BOOL)
 
 
 @onnx_op("Dropout", since=12)

@@ -15,10 +15,10 @@ from planish.ir.graph import Value
 from planish.ir.types import I64, INTEGERS
 from planish.ops.build import (
     apply,
-    broadcast,
     cast,
     concat,
     dims_of,
+    full,
     iota,
     matmul,
     move_axis,
@@ -29,7 +29,6 @@ from planish.ops.build import (
     where,
 )
 from planish.ops.checks import expect, expect_dtype, require
-from planish.ops.folding import constant
 from planish.ops.regions import for_each
 
 Activation: TypeAlias = Callable[[Value], Value]
@@ -122,7 +121,7 @@ def _recur(
     w, r = shaped("W", w, ways, gates * hidden, width), shaped("R", r, ways, gates * hidden, hidden)
     b = None if b is None else widen(shaped("B", b, ways, 2 * gates * hidden))
     state_shape = (batch, ways, hidden) if layout else (ways, batch, hidden)
-    zeros = broadcast(constant(0, x.dtype), state_shape)
+    zeros = full(state_shape, 0, x.dtype)
     starts = [zeros if given is None else widen(shaped("an initial state", given, *state_shape)) for given in initial]
     lengths = None if lengths is None else _checked_lengths(lengths, batch, steps)
 

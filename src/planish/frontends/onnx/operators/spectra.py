@@ -12,15 +12,7 @@ from onnx import TensorProto
 from planish.frontends.onnx.operators.common import fixed_axis
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import (
-    expect_floats,
-    expect_rank,
-    integer,
-    one_size,
-    pick,
-    scalar,
-    widen,
-)
+from planish.frontends.shared.basics import expect_floats, expect_rank, integer, one_size, pick, scalar, widen
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
@@ -29,10 +21,10 @@ from planish.ops.build import (
     apply,
     as_value,
     axis_of,
-    broadcast,
     cast,
     concat,
     dims_of,
+    full,
     gather,
     iota,
     matmul,
@@ -151,7 +143,7 @@ def _resized(x: Value, length: Dim) -> Value:
     """Cut the last axis, or fill it up with zeros."""
     kept = sliced(x, -1, 0, dims.minimum(x.shape[-1], length))
     missing = dims.maximum(length - x.shape[-1], 0)
-    whole = concat([kept, broadcast(constant(0, x.dtype), (*x.shape[:-1], missing))], -1) if missing != 0 else kept
+    whole = concat([kept, full((*x.shape[:-1], missing), 0, x.dtype)], -1) if missing != 0 else kept
     return reshape(whole, (*x.shape[:-1], length))
 
 

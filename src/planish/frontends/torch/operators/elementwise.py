@@ -15,9 +15,9 @@ from planish.frontends.shared.basics import checked_divisor, clip, gelu, is_nan,
 from planish.frontends.torch.operators.common import Operand
 from planish.frontends.torch.registry import Function, Site, aten
 from planish.frontends.torch.scalars import Scalar
-from planish.frontends.torch.tensors import converted, promoted, working
+from planish.frontends.torch.tensors import converted, promoted
 from planish.ir.graph import Value
-from planish.ir.types import BOOL, F64, FLOATS, U8, DType
+from planish.ir.types import BOOL, F64, FLOATS, U8, DType, working_dtype
 from planish.ops import Bitcast
 from planish.ops.build import apply, broadcast, cast, where
 from planish.ops.folding import constant
@@ -25,13 +25,13 @@ from planish.ops.folding import constant
 
 def _operand(x: Operand, dtype: DType) -> Value:
     """Rounds a tensor or a number to the result's type, and gives it in the type to compute in."""
-    return converted(converted(x, dtype), U8 if dtype == BOOL else working(dtype))
+    return converted(converted(x, dtype), U8 if dtype == BOOL else working_dtype(dtype))
 
 
 def _factor(x: Operand, dtype: DType) -> Value:
     """Like `_operand`, but a number, with or without a tensor around it, is not rounded to half precision."""
     is_number = not isinstance(x, Value) or not x.rank
-    return _operand(x, working(dtype) if is_number else dtype)
+    return _operand(x, working_dtype(dtype) if is_number else dtype)
 
 
 def arithmetic(names: str, prepare: Callable[[Operand, DType], Value] = _operand) -> Callable[[Function], Function]:
@@ -72,7 +72,7 @@ for _name, _function in {
     "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar": "shl",
     "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar": "shr",
 }.items():
-    aten(_name)(functools.partial(_binary, _function))
+    aten(_name, _function)(_binary)
 
 
 def _is_one(number: Scalar) -> bool:
@@ -83,6 +83,8 @@ def scaled(x: Value, factor: Scalar) -> Value:
     return x if _is_one(factor) else x * converted(factor, x.dtype)
 
 
+@aten("add.Tensor add.Scalar", "add")
+@aten("sub.Tensor sub.Scalar", "sub")
 def _combined(
     function: str, a: Operand, b: Operand, factor: Scalar = 1, *, alpha: Scalar = 1, result: DType, site: Site
 ) -> Value:
@@ -92,10 +94,6 @@ def _combined(
     for number in (factor, alpha):
         second = second if _is_one(number) else second * term(number, result)
     return apply(function, first, second)
-
-
-aten("add.Tensor add.Scalar")(functools.partial(_combined, "add"))
-aten("sub.Tensor sub.Scalar")(functools.partial(_combined, "sub"))
 
 
 @aten("div.Tensor_mode div.Scalar_mode floor_divide floor_divide.Scalar")
@@ -255,7 +253,7 @@ for _name, _relation in {
     "ne": lambda a, b: ~apply("eq", a, b),
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
 }.items():
-    aten(f"{_name}.Tensor {_name}.Scalar")(functools.partial(compare, _relation))
+    aten(f"{_name}.Tensor {_name}.Scalar", _relation)(compare)
 
 
 @aten("where.self")

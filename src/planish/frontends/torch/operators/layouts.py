@@ -111,10 +111,6 @@ def _offset_of(node: Any, site: Site) -> Dim:
     if node.target not in (torch.ops.aten.select.int, torch.ops.aten.slice.Tensor):
         return site.size_of(node.meta["val"].storage_offset())
     x, axis, start = site.look_up((*node.args, 0, 0)[:3])
-    selects = node.target is torch.ops.aten.select.int
-    first = (
-        position_in(start, x.shape[axis])
-        if selects
-        else dims.minimum(extent(x.shape[axis], start, None, 1)[0], x.shape[axis])
-    )
+    length, selects = x.shape[axis], node.target is torch.ops.aten.select.int
+    first = position_in(start, length) if selects else dims.minimum(extent(length, start, None, 1)[0], length)
     return _offset_of(node.args[0], site) + first * site.size_of(node.args[0].meta["val"].stride(axis))

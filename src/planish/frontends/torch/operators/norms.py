@@ -8,10 +8,11 @@ from planish.frontends.shared.basics import widen
 from planish.frontends.shared.statistics import moments, normalized_groups, per_channel
 from planish.frontends.torch.operators.common import Dims, filled
 from planish.frontends.torch.registry import aten
-from planish.frontends.torch.tensors import converted, working
+from planish.frontends.torch.tensors import converted
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
+from planish.ir.types import working_dtype
 from planish.ops import Normalize
 from planish.ops.build import apply, cast, reshape
 from planish.ops.checks import require, require_equal
@@ -46,7 +47,7 @@ def layer_norm(x: Value, shape: Dims, gain: Value | None, bias: Value | None, ep
 
 @aten("rms_norm")
 def rms_norm(x: Value, shape: Dims, gain: Value | None, epsilon: float | None) -> Value:
-    epsilon = float(ml_dtypes.finfo(working(x.dtype)).eps) if epsilon is None else epsilon
+    epsilon = float(ml_dtypes.finfo(working_dtype(x.dtype)).eps) if epsilon is None else epsilon
     return _affine(Normalize(_first_axis(x, shape), epsilon, centres=False)(widen(x)), gain, None)
 
 
@@ -63,7 +64,7 @@ def _standardized(
     x: Value, gain: Value | None, bias: Value | None, centre: Value, variance: Value, epsilon: float
 ) -> Value:
     """With the statistics worked into one gain and one bias, which fold into the weights of a product."""
-    dtype = working(x.dtype)
+    dtype = working_dtype(x.dtype)
     gain = converted(1 if gain is None else gain, dtype) / apply("sqrt", cast(variance, dtype) + epsilon)
     bias = converted(0 if bias is None else bias, dtype) - cast(centre, dtype) * gain
     return _affine(widen(x), *_channels(x, gain, bias))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -78,17 +77,17 @@ def running(combiner: Combiner, x: Value, axis: int) -> tuple[Value, Value]:
     return best, Scan("max", axis)(where(matches(x, best), positions(x, axis), 0))
 
 
-aten("sum sum.dim_IntList")(functools.partial(total, "add"))
-aten("prod prod.dim_int")(functools.partial(total, "mul"))
-aten("cumsum")(functools.partial(scan, "add"))
-aten("cumprod")(functools.partial(scan, "mul"))
-aten("any any.dim any.dims")(functools.partial(logical, "max"))
-aten("all all.dim all.dims")(functools.partial(logical, "min"))
+aten("sum sum.dim_IntList", "add")(total)
+aten("prod prod.dim_int", "mul")(total)
+aten("cumsum", "add")(scan)
+aten("cumprod", "mul")(scan)
+aten("any any.dim any.dims", "max")(logical)
+aten("all all.dim all.dims", "min")(logical)
 for _combiner in ("min", "max"):
-    aten(f"a{_combiner} {_combiner}")(functools.partial(extreme, _combiner))
-    aten(f"arg{_combiner}")(functools.partial(position, _combiner))
-    aten(f"{_combiner}.dim")(functools.partial(with_position, _combiner))
-    aten(f"cum{_combiner}")(functools.partial(running, _combiner))
+    aten(f"a{_combiner} {_combiner}", _combiner)(extreme)
+    aten(f"arg{_combiner}", _combiner)(position)
+    aten(f"{_combiner}.dim", _combiner)(with_position)
+    aten(f"cum{_combiner}", _combiner)(running)
 
 
 @aten("mean mean.dim")
@@ -96,7 +95,7 @@ def mean_(x: Value, axes: Axes = None, keep: bool = False, *, result: DType) -> 
     return _kept(mean(cast(x, result), axes_in(x, axes)), axes_in(x, axes), keep)
 
 
-@aten("var_mean.correction")
+@aten("var.correction var_mean.correction")
 def var_mean(x: Value, axes: Axes, *, correction: Scalar | None, keepdim: bool) -> tuple[Value, Value]:
     """Works in a wider type, as eager does: the squares may overflow where the variance or its root does not."""
     x, axes = cast(x, F32 if x.dtype == F16 else F64), axes_in(x, axes)
@@ -108,20 +107,10 @@ def var_mean(x: Value, axes: Axes, *, correction: Scalar | None, keepdim: bool) 
     return _kept(reduce("add", deviation * deviation, axes) / freedom, axes, keepdim), _kept(centre, axes, keepdim)
 
 
-@aten("var.correction")
-def var(x: Value, axes: Axes, *, correction: Scalar | None, keepdim: bool) -> Value:
-    return var_mean(x, axes, correction=correction, keepdim=keepdim)[0]
-
-
-@aten("std_mean.correction")
+@aten("std.correction std_mean.correction")
 def std_mean(x: Value, axes: Axes, *, correction: Scalar | None, keepdim: bool) -> tuple[Value, Value]:
     variance, centre = var_mean(x, axes, correction=correction, keepdim=keepdim)
     return apply("sqrt", variance), centre
-
-
-@aten("std.correction")
-def std(x: Value, axes: Axes, *, correction: Scalar | None, keepdim: bool) -> Value:
-    return std_mean(x, axes, correction=correction, keepdim=keepdim)[0]
 
 
 @aten("logsumexp")
@@ -257,14 +246,12 @@ def nanmedian(x: Value, axis: int, keep: bool) -> list[Value]:
     return [_kept(gather_elements(y, middle, axis=axis), [axis], keep) for y in sort(x, axis)]
 
 
+@aten("median", median)
+@aten("nanmedian", nanmedian)
 def _of_all(along_axis: Callable[[Value, int, bool], list[Value]], x: Value) -> Value:
     if x.type.size == 0:
         raise UnsupportedError("it has no elements")
     return along_axis(reshape(x, [x.type.size]), 0, False)[0]
-
-
-aten("median")(functools.partial(_of_all, median))
-aten("nanmedian")(functools.partial(_of_all, nanmedian))
 
 
 @aten("mode")

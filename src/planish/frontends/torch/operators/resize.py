@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from planish.errors import UnsupportedError
@@ -11,13 +10,13 @@ from planish.frontends.shared.resampling import AxisResize, Resampler
 from planish.frontends.shared.sampling import grid_sample
 from planish.frontends.torch.operators.common import Dims
 from planish.frontends.torch.operators.layouts import dense_order
-from planish.frontends.torch.registry import Site, aten
+from planish.frontends.torch.registry import Function, Site, aten
 from planish.frontends.torch.scalars import Scalar, compute
-from planish.frontends.torch.tensors import converted, working
+from planish.frontends.torch.tensors import converted
 from planish.ir import dims
 from planish.ir.dims import Dim, Polynomial
 from planish.ir.graph import Value
-from planish.ir.types import F32, F64, FLOATS, DType
+from planish.ir.types import F32, F64, FLOATS, DType, working_dtype
 from planish.ops.build import known, where
 from planish.ops.checks import require
 from planish.ops.folding import constant
@@ -27,6 +26,11 @@ Factors = Sequence[Scalar | None]
 
 # Up to this height plus width of the result, PyTorch picks nearest pixels with another kernel.
 _SMALL_PICTURE = 128
+
+
+def _upsampling(names: str, *settings: Any) -> Callable[[Function], Function]:
+    """Serve both overloads of some operators."""
+    return aten(" ".join(f"{name} {name}.vec" for name in names.split()), *settings)
 
 
 def _outputs(x: Value, given: Dims | None, scales: Sequence[Any]) -> tuple[Dims, Factors]:
@@ -65,6 +69,8 @@ def _has_channels_last(site: Site) -> bool:
     return traced.dim() > 3 and [axis for axis in dense_order(traced) or () if axis in long] == long
 
 
+@_upsampling("upsample_nearest1d upsample_nearest2d upsample_nearest3d", False)
+@_upsampling("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", True)
 def nearest(exact: bool, x: Value, given: Dims | None, *scales: Any, site: Site) -> Value:
     outputs, factors = _outputs(x, given, scales)
     # For small pictures and for channels last, eager takes a kernel that ignores the factor if a size stays or doubles.
@@ -80,6 +86,10 @@ def nearest(exact: bool, x: Value, given: Dims | None, *scales: Any, site: Site)
     return Resampler("nearest", "tf_half_pixel_for_nn" if exact else "asymmetric", "floor")(x, resizes)
 
 
+@_upsampling("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", "linear", False)
+@_upsampling("upsample_bicubic2d", "cubic", False)
+@_upsampling("_upsample_bilinear2d_aa", "linear", True)
+@_upsampling("_upsample_bicubic2d_aa", "cubic", True)
 def filtered(
     mode: str, antialias: bool, x: Value, given: Dims | None, align_corners: bool, *scales: Any, site: Site
 ) -> Value:
@@ -88,7 +98,7 @@ def filtered(
     outputs, factors = _outputs(x, given, scales)
     if antialias and site.node.meta["val"].is_cpu and (x.shape[1] == 1 or not _has_channels_last(site)):
         _require_no_single_column(x, *outputs)
-    resizes, dtype = [], working(x.dtype)
+    resizes, dtype = [], working_dtype(x.dtype)
     for axis, (length, size, factor) in enumerate(zip(x.shape[2:], outputs, factors), 2):
         if align_corners:
             step = _chosen(1 - size, 0, _step(length - 1, dims.maximum(size - 1, 1), None, dtype))
@@ -107,18 +117,6 @@ def _require_no_single_column(x: Value, height: Dim, width: Dim) -> None:
     if known(dims.negation(usual)):
         raise UnsupportedError("it antialiases to a width of 1")
     require(usual, "antialiasing to the size {} needs a fixed size, since it must run in PyTorch", (height, width))
-
-
-def _serve(names: str, function: Any, *settings: Any) -> None:
-    aten(" ".join(f"{name} {name}.vec" for name in names.split()))(functools.partial(function, *settings))
-
-
-_serve("upsample_nearest1d upsample_nearest2d upsample_nearest3d", nearest, False)
-_serve("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", nearest, True)
-_serve("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", filtered, "linear", False)
-_serve("upsample_bicubic2d", filtered, "cubic", False)
-_serve("_upsample_bilinear2d_aa", filtered, "linear", True)
-_serve("_upsample_bicubic2d_aa", filtered, "cubic", True)
 
 
 @aten("grid_sampler_2d grid_sampler_3d")

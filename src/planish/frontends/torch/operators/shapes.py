@@ -75,11 +75,8 @@ def diagonal_indices(x: Value, offset: Dim, first: int, second: int) -> tuple[li
     first, second = axis_of(first, x.rank), axis_of(second, x.rank)
     row, column = dims.maximum(-offset, 0), dims.maximum(offset, 0)
     steps = iota(settled(dims.maximum(dims.minimum(x.shape[first] - row, x.shape[second] - column), 0)))
-    return (
-        [*(axis for axis in range(x.rank) if axis not in (first, second)), first, second],
-        steps + row,
-        steps + column,
-    )
+    others = [axis for axis in range(x.rank) if axis not in (first, second)]
+    return [*others, first, second], steps + row, steps + column
 
 
 @aten("diagonal")

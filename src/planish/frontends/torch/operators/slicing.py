@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 from planish.frontends.shared.basics import from_front, pick, position_in, positions
 from planish.frontends.shared.cutting import pad_from_within, pad_with, split_into
 from planish.frontends.torch.operators.common import Dims, shape_with
@@ -106,6 +104,8 @@ def constant_pad(x: Value, pads: Dims, fill: Scalar) -> Value:
     return x
 
 
+@aten("reflection_pad1d reflection_pad2d reflection_pad3d", "reflect")
+@aten("replication_pad1d replication_pad2d replication_pad3d", "edge")
 def _extended(mode: str, x: Value, pads: Dims) -> Value:
     """A negative pad cuts the result, so the other end may still repeat what it removes."""
     for axis, before, after in _pads(x, pads):
@@ -116,7 +116,5 @@ def _extended(mode: str, x: Value, pads: Dims) -> Value:
     return x
 
 
-aten("reflection_pad1d reflection_pad2d reflection_pad3d")(functools.partial(_extended, "reflect"))
-aten("replication_pad1d replication_pad2d replication_pad3d")(functools.partial(_extended, "edge"))
 aten("tril")(lambda x, offset: where(positions(x, -1) - positions(x, -2) <= offset, x, 0))
 aten("triu")(lambda x, offset: where(positions(x, -1) - positions(x, -2) >= offset, x, 0))

@@ -13,11 +13,11 @@ from planish.frontends.torch import scalars
 from planish.frontends.torch.operators.common import Dims, Operand, filled, require_shares
 from planish.frontends.torch.registry import Site, aten
 from planish.frontends.torch.scalars import Real, Scalar, compute
-from planish.frontends.torch.tensors import Complex, converted, working
+from planish.frontends.torch.tensors import Complex, converted
 from planish.ir import dims
 from planish.ir.dims import Dim, Polynomial
 from planish.ir.graph import Value
-from planish.ir.types import BOOL, F64, FLOATS, I64, DType
+from planish.ir.types import BOOL, F64, FLOATS, I64, DType, working_dtype
 from planish.ops import ArgSort
 from planish.ops.build import cast, iota
 from planish.ops.checks import escaped, require
@@ -130,4 +130,6 @@ def dropout(x: Value, chance: Scalar, train: bool | None) -> tuple[Value, Value]
         return x, filled(x.shape, True, BOOL)
     chance = _number(chance)
     kept = uniform(x.shape, x.dtype, None) >= chance
-    return cast(x, working(x.dtype)) * cast(kept, working(x.dtype)) * (0 if chance == 1 else 1 / (1 - chance)), kept
+    return cast(x, working_dtype(x.dtype)) * cast(kept, working_dtype(x.dtype)) * (
+        0 if chance == 1 else 1 / (1 - chance)
+    ), kept

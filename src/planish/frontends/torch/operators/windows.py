@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -75,7 +74,7 @@ def spatial(names: str) -> Callable[[Callable[..., Any]], None]:
         for count in (1, 2, 3):
             for name in names.replace("*", str(count)).split():
                 if hasattr(torch.ops.aten, name):
-                    aten(name)(functools.partial(convert, count))
+                    aten(name, count)(convert)
 
     return register
 
