@@ -3,8 +3,6 @@
 AOTAutograd removes a graph's side effects, so an engine sees a pure function.
 """
 
-from __future__ import annotations
-
 import threading
 import warnings
 from collections import Counter

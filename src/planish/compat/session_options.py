@@ -1,7 +1,5 @@
 """The options of a session. Each one that changes results is honoured or refused, and the rest only steer speed."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field

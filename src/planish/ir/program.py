@@ -4,8 +4,6 @@ It is the same for every device, and an engine file stores it. It holds no graph
 number, under which a back end keeps its code.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias

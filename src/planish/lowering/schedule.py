@@ -1,7 +1,5 @@
 """Turn each node into instructions, keeping its value as an expression until something needs it in memory."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

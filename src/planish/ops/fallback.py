@@ -1,7 +1,5 @@
 """An operator of PyTorch as a host step. Only running it imports torch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

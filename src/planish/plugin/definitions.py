@@ -1,7 +1,5 @@
 """A registered plugin: what stands between the user's functions and the graph."""
 
-from __future__ import annotations
-
 import inspect
 import reprlib
 import sys

@@ -1,7 +1,5 @@
 """Checking the functions of a plugin when they are registered, and calling them."""
 
-from __future__ import annotations
-
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence

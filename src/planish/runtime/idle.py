@@ -1,7 +1,5 @@
 """Contexts between runs. Their memory serves the next run, and goes back to the system once runs stop needing it."""
 
-from __future__ import annotations
-
 import _thread
 import os
 import time

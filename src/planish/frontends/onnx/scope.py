@@ -1,7 +1,5 @@
 """Converting nodes in order, while keeping track of what each name stands for."""
 
-from __future__ import annotations
-
 import graphlib
 import inspect
 from collections import ChainMap

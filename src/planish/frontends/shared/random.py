@@ -1,7 +1,5 @@
 """Random numbers. Each element is a hash of its index and a drawn key, so they fuse and run in any order."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

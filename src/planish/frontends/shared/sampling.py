@@ -1,7 +1,5 @@
 """Reading images between their pixels, at positions that tensors give."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator

@@ -1,7 +1,5 @@
 """The numbers that a program computes beside its tensors, and the formulas over them that guards are written in."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import math

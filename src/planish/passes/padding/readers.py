@@ -1,7 +1,5 @@
 """Nodes whose padded result can be had exactly from packed values: pooling, picking positions, and masking."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias

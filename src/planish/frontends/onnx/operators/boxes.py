@@ -1,7 +1,5 @@
 """What detectors do with boxes. Each box brings its own amount of work, so these are loops."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 

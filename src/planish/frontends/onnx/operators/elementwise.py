@@ -1,7 +1,5 @@
 """Arithmetic, logic, comparisons and casts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial

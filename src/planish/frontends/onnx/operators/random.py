@@ -1,7 +1,5 @@
 """Random operators."""
 
-from __future__ import annotations
-
 from onnx import TensorProto
 
 from planish.frontends.onnx.reading import dtype_of

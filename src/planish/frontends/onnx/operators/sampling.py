@@ -1,7 +1,5 @@
 """GridSample and DeformConv, which read images between their pixels."""
 
-from __future__ import annotations
-
 from planish.frontends.onnx.operators.common import shaped
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, along, expect_choice, pick, widen

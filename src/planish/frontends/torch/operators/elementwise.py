@@ -1,7 +1,5 @@
 """Arithmetic, logic, comparisons and activations."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -3,8 +3,6 @@
 A negative index counts from the end only in subscripts, `take`, `put` and `index_fill`. Elsewhere eager refuses it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from planish.errors import UnsupportedError

@@ -1,7 +1,5 @@
 """Operators that look at how PyTorch lays a tensor out in memory. They follow the layout that it had when traced."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

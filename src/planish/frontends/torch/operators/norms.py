@@ -1,7 +1,5 @@
 """Normalisations. Their gains and biases are ordinary arithmetic."""
 
-from __future__ import annotations
-
 import ml_dtypes
 
 from planish.frontends.shared.basics import widen

@@ -1,7 +1,5 @@
 """Matrix products, alone and as attention."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

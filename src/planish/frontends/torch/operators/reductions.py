@@ -1,7 +1,5 @@
 """Reductions, scans, rankings and softmax."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias

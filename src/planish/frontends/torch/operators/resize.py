@@ -1,7 +1,5 @@
 """Upsampling and grid sampling. Positions are computed as PyTorch computes them, since a rounding picks a pixel."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Operators that cut axes, write to a part of one, or lengthen them."""
 
-from __future__ import annotations
-
 from planish.frontends.shared.basics import from_front, pick, position_in, positions
 from planish.frontends.shared.cutting import pad_from_within, pad_with, split_into
 from planish.frontends.torch.operators.common import Dims, shape_with

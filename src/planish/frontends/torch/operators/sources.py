@@ -1,7 +1,5 @@
 """Tensors made from sizes and numbers, numbers read from tensors, copies, and assertions."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 
