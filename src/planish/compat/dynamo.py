@@ -41,7 +41,7 @@ def backend(module: Any, examples: Sequence[Any], options: Mapping[str, Any] | N
         raise PlanishError(f"torch.compile cannot pass the option {unknown[0]!r}.", f"The options are: {_OPTIONS}.")
     if not isinstance(options["freezing"], bool):
         raise PlanishError(f"freezing must be True or False, not {options['freezing']!r}.")
-    if _needs_gradients(module, examples):
+    if _needs_gradients(module):
         _warn_about_gradients()
         forward: Callable[..., Any] = module.forward
         return forward
@@ -63,7 +63,7 @@ def backend(module: Any, examples: Sequence[Any], options: Mapping[str, Any] | N
     return compiled
 
 
-def _needs_gradients(module: Any, examples: Sequence[Any]) -> bool:
+def _needs_gradients(module: Any) -> bool:
     traced = [node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder"]
     return any(getattr(x, "grad_fn", None) is not None for x in torch.utils._pytree.tree_leaves(traced))
 

@@ -7,10 +7,11 @@ A `Dim` is a Python int where it is fixed and a `Polynomial` otherwise, and arit
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Literal, TypeAlias
 
 from planish.ir.caching import cached_property
@@ -194,16 +195,18 @@ def broadcast_sides(size: Dim, formulas: Mapping[Dim, Dim] | None = None) -> lis
     return sides
 
 
+def shape_with(shape: Shape, axis: int, *sizes: Dim) -> Shape:
+    """The shape with these sizes in place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
 def complexity(dim: Dim) -> int:
     """The length of a formula, for choosing between two spellings of one size."""
     return 0 if isinstance(dim, int) else len(str(dim))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return reduce(operator.mul, dims, 1)
 
 
 def total(dims: Iterable[Dim]) -> Dim:

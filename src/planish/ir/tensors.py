@@ -191,10 +191,10 @@ class Tensor:
 
     def slice(self, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Tensor:
         def move(old: Position) -> Position:
-            strides = _with(old.strides, axis, old.strides[axis] * step)
+            strides = dims.shape_with(old.strides, axis, old.strides[axis] * step)
             return Position(strides, old.offset + start * old.strides[axis], old.lookups)
 
-        return Tensor(_with(self.shape, axis, size), records.replace(self.expr, Position, move))
+        return Tensor(dims.shape_with(self.shape, axis, size), records.replace(self.expr, Position, move))
 
     def reshape(self, shape: Shape) -> Tensor | None:
         """Give the same elements another shape, or None where strides cannot express it."""
@@ -204,7 +204,7 @@ class Tensor:
     def split(self, axis: int, parts: int) -> Tensor:
         """One axis as two: the part, and the place within it."""
         size = self.shape[axis] // parts
-        shape = (*self.shape[:axis], parts, size, *self.shape[axis + 1 :])
+        shape = dims.shape_with(self.shape, axis, parts, size)
         return self._restrided(shape, lambda old: [*old[:axis], old[axis] * size, *old[axis:]])
 
     def gather(self, axis: int, indices: Sequence[Tensor], shape: Shape, faults: Sequence[IndexFault | None]) -> Tensor:
@@ -247,10 +247,6 @@ def coalesce(tensors: Sequence[Tensor], *groups: Sequence[int]) -> tuple[list[Te
         counts.append(len(runs) or 1)
     shape = tuple(dims.product(old_shape[axis] for axis in run) for run in merged)
     return [x._restrided(shape, lambda old: [old[run[-1]] if run else 0 for run in merged]) for x in tensors], counts
-
-
-def _with(items: Shape, axis: int, item: Dim) -> Shape:
-    return (*items[:axis], item, *items[axis + 1 :])
 
 
 def _reshaped_strides(old_shape: Shape, old_strides: Shape, shape: Shape) -> Shape | None:

@@ -102,7 +102,7 @@ class Slice(View):
         require(self.size, message, *details, self.step, length)
         for margin in (self.start, last, length - 1 - self.start, length - 1 - last):
             require(dims.either(margin, -self.size), message, *details, self.step, length)
-        return x.with_shape(*x.shape[: self.axis], self.size, *x.shape[self.axis + 1 :])
+        return x.with_shape(*dims.shape_with(x.shape, self.axis, self.size))
 
     def reference(self, x: Array) -> Any:
         start, size, step = fixed((self.start, self.size, self.step))

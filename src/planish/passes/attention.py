@@ -221,5 +221,5 @@ def _without_repeated_heads(x: Value) -> Value | None:
     source = expanded.operands[0]
     if splits or not isinstance(repeats, int) or not repeats or aligned(source.shape, expanded.rank)[axis] != 1:
         return None
-    once = broadcast(source, (*expanded.shape[:axis], 1, *expanded.shape[axis + 1 :]))
+    once = broadcast(source, dims.shape_with(expanded.shape, axis, 1))
     return Arrangement(once, (batch, tokens, heads[:-1], width)).build()

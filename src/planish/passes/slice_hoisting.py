@@ -43,7 +43,7 @@ def hoist_slices(graph: Graph) -> Graph:
         assert x.node
         operands = [own if axis is None else picked(own, pick.along(axis)) for own, axis in zip(x.operands, axes)]
         size = pick.op.size if isinstance(pick.op, ops.Slice) else pick.indices[0].shape[0]
-        shape = (*x.shape[: pick.op.axis], size, *x.shape[pick.op.axis + 1 :])
+        shape = dims.shape_with(x.shape, pick.op.axis, size)
         with builder().standing_for(*x.node.sources):
             op = replace(x.op, shape=shape) if isinstance(x.op, ops.Reshape | ops.Broadcast) else x.node.op
             return op(*operands)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from planish.ir.dims import Symbol
-from planish.ir.types import Array, DType, TensorType
+from planish.ir.types import Array, DType
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,6 @@ class Runner(Protocol):
     """Runs one executable. Any number of threads may use it at once."""
 
     seed: Callable[[], int]  # of each run that draws random numbers
-
-    @property
-    def inputs(self) -> Sequence[tuple[str, TensorType]]: ...
 
     @property
     def weights(self) -> Sequence[Any]:

@@ -166,7 +166,7 @@ def _cropped(op: Any, x: TensorType, *others: TensorType) -> _Sketch | None:
 
 
 def _resized(x: TensorType, axis: int, size: Dim) -> TensorType:
-    return x.with_shape(*x.shape[:axis], size, *x.shape[axis + 1 :])
+    return x.with_shape(*dims.shape_with(x.shape, axis, size))
 
 
 def conversion_of(type: TensorType, made: Form, wanted: Form) -> Graph:

@@ -11,6 +11,7 @@ from planish.cli.arrays import files_of, read_feed
 from planish.cli.building import Building, expect_built, open_to_examine
 from planish.cli.commands.arguments import Inputs, Json, Model
 from planish.cli.destinations import Destination
+from planish.cli.inspecting.describing import describe
 from planish.cli.inspecting.report import Description, Report, Survey
 from planish.cli.inspecting.summary import record, say_report
 from planish.cli.models import files_behind, is_engine, is_pytorch, local_path
@@ -72,7 +73,6 @@ def _report(model: str, building: Building, input: list[str] | None, html: Desti
 
 
 def _engine(path: Path, building: Building, options: Mapping[str, Any], feed: Feed | None, timed: bool) -> Description:
-    from planish.cli.inspecting.describing import describe
 
     target = options.get("target")
     allowed = ["threads", "device", "shapes", "dims", "samples", *(["target"] if isinstance(target, str) else [])]
@@ -87,7 +87,6 @@ def _engine(path: Path, building: Building, options: Mapping[str, Any], feed: Fe
 def _model(
     path: Path, building: Building, options: Mapping[str, Any], feed: Feed | None, timed: bool
 ) -> Description | Survey:
-    from planish.cli.inspecting.describing import describe
     from planish.cli.inspecting.survey import survey
 
     try:

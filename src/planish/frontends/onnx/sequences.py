@@ -94,14 +94,14 @@ class Cut:
         return ((*shape[: self.axis], *([even] if self.keeps_axis else []), *shape[self.axis + 1 :]),)
 
     def at(self, position: Dim) -> Value:
-        shape, whole = self.source.shape, self.source.shape[self.axis]
+        whole = self.source.shape[self.axis]
         if isinstance(self.parts, tuple):
             start, size = (dims_of(sliced(vector, 0, position, 1), low=0)[0] for vector in self.parts)
         else:
             start = position * self.parts
             size = self.parts if whole % self.parts == 0 else settled(dims.minimum(self.parts, whole - start))
         piece = sliced(self.source, self.axis, start, size)
-        return piece if self.keeps_axis else reshape(piece, (*shape[: self.axis], *shape[self.axis + 1 :]))
+        return piece if self.keeps_axis else reshape(piece, dims.shape_with(piece.shape, self.axis))
 
     def flat(self) -> Flat:
         def append(position: Dim, elements: Value, table: Value) -> list[Value]:

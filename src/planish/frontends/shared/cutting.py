@@ -23,7 +23,7 @@ def pad_with(fill: Value, x: Value, axis: int, before: Dim, after: Dim) -> Value
     length = x.shape[axis]
 
     def filler(size: Dim) -> Value:
-        return broadcast(fill, (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+        return broadcast(fill, dims.shape_with(x.shape, axis, size))
 
     if known(before) and known(after):
         return concat([*([filler(before)] if before != 0 else []), x, *([filler(after)] if after != 0 else [])], axis)

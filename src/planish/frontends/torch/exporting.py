@@ -1,7 +1,6 @@
 """From a module and its samples to a program."""
 
 import inspect
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from planish.errors import InputError, ModelError
+from planish.errors import InputError, ModelError, warn
 from planish.frontends.input_shapes import ShapesOption, Size, chosen_shapes
 from planish.frontends.torch.checking import Copy, Sharing, Trial, checked, copy_to_trace, is_faithful, runs
 from planish.frontends.torch.program import Names, Program, as_constant, program_of, shape_env_of
@@ -19,6 +18,7 @@ from planish.frontends.torch.tracing import memory_errors, tracing
 from planish.frontends.torch.trees import leaves_by_path, tree_of
 from planish.frontends.torch.wrapping import Flat
 from planish.interface.arguments import Arguments, arguments_in, given_inputs
+from planish.interface.feeds import within
 from planish.interface.torch_tensors import tensor_of_array
 from planish.ir.pytree import Container, Leaf, Path, PyTree, Signature
 
@@ -61,10 +61,8 @@ def _traced(
     signature, leaves = _signature(module, calls, dynamic)
     feeds = []
     for number, call in enumerate(calls):
-        try:
+        with within(f"samples[{number}]"):
             feeds.append(given_inputs(signature, *call))
-        except InputError as error:
-            raise InputError(f"in samples[{number}], {error.message}", error.hint) from None
     names = [leaf.name for leaf in leaves if isinstance(leaf, Leaf)]
     if missing := [(number, name) for number, feed in enumerate(feeds) for name in names if name not in feed]:
         raise InputError("in samples[{}], input {!r} is missing.".format(*missing[0]))
@@ -99,8 +97,7 @@ def _traced(
 def _warn_if_training(module: Any) -> None:
     kinds = torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.dropout._DropoutNd
     if any(part.training and isinstance(part, kinds) and getattr(part, "p", 1) for part in module.modules()):
-        message = "the module is in training mode, so its dropout and batch norm are too. Call module.eval() first."
-        warnings.warn(message, stacklevel=6)
+        warn("the module is in training mode, so its dropout and batch norm are too. Call module.eval() first.")
 
 
 def _signature(module: Any, calls: Sequence[Arguments], dynamic: Collection[Path]) -> tuple[Signature, list[PyTree]]:

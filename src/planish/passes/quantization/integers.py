@@ -67,7 +67,7 @@ def _padded(op: Conv, x: Value, filler: Value) -> tuple[Conv, Value]:
     window = []
     for axis, slide in enumerate(op.window, 2):
         before, after = dims.maximum(slide.before, 0), dims.maximum(slide.last_tap + 1 - x.shape[axis], 0)
-        first, last = (broadcast(filler, (*x.shape[:axis], size, *x.shape[axis + 1 :])) for size in (before, after))
+        first, last = (broadcast(filler, dims.shape_with(x.shape, axis, size)) for size in (before, after))
         x = concat([*([first] if before != 0 else []), x, *([last] if after != 0 else [])], axis)
         window.append(replace(slide, before=slide.before - before))
     return replace(op, window=tuple(window)), x

@@ -149,9 +149,8 @@ def _is_random(op: Any) -> bool:
 def _targets(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The tensors whose elements an operator may write to."""
     given = (args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(op))
-    if "batch_norm" in op.__name__ and not dict(zip((x.name for x in op._schema.arguments), args)).get(
-        "training", True
-    ):
+    named = dict(zip((x.name for x in op._schema.arguments), args)) if "batch_norm" in op.__name__ else {}
+    if not named.get("training", True):
         return []
     return [x for x in _leaves(list(given)) if isinstance(x, torch.Tensor)]
 

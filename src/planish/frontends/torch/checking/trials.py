@@ -149,12 +149,8 @@ class Trial:
             yield from (self.varied(inputs, scale) for scale in (None, 1e-3, 1e3))
         if not all(x.is_floating_point() for x in tensors):
             yield [_counted(x, number) for number, x in enumerate(inputs)]
-        for number in [
-            0,
-            *numbers,
-            *(x + 1 for x in numbers),
-            *((math.inf, -math.inf, math.nan) if has_floats else ()),
-        ]:
+        not_finite = (math.inf, -math.inf, math.nan) if has_floats else ()
+        for number in [0, *numbers, *(x + 1 for x in numbers), *not_finite]:
             yield [_with_number(x, number) for x in self.varied(inputs)]
 
     def varied(self, inputs: Inputs, scale: float | None = 2, integers: bool = False) -> Inputs:

@@ -50,11 +50,6 @@ def bit_length(size: Dim) -> Dim:
     return dims_of(reduce("add", cast((converted(1, I64) << iota(most)) <= size, I64), [0]), 0, most)[0]
 
 
-def shape_with(x: Value, axis: int, *sizes: Dim) -> tuple[Dim, ...]:
-    """The shape with these sizes in place of one axis."""
-    return (*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
-
-
 def untransposed(x: Value, order: Sequence[int]) -> Value:
     """Undoes `transpose` with this order."""
     return transpose(x, map(order.index, range(x.rank)))

@@ -2,7 +2,7 @@
 
 from planish.frontends.shared.basics import from_front, pick, position_in, positions
 from planish.frontends.shared.cutting import pad_from_within, pad_with, split_into
-from planish.frontends.torch.operators.common import Dims, shape_with
+from planish.frontends.torch.operators.common import Dims
 from planish.frontends.torch.registry import Site, aten
 from planish.frontends.torch.scalars import Scalar
 from planish.frontends.torch.tensors import converted
@@ -50,7 +50,7 @@ def _with_part(x: Value, axis: int, first: Dim, part: Value) -> Value:
 def slice_scatter(x: Value, source: Value, axis: int, start: Dim | None, end: Dim | None, step: Dim) -> Value:
     axis = axis_of(axis, x.rank)
     first, size = extent(x.shape[axis], start, end, step)
-    source = broadcast(cast(source, x.dtype), shape_with(x, axis, size))
+    source = broadcast(cast(source, x.dtype), dims.shape_with(x.shape, axis, size))
     if step == 1:
         return _with_part(x, axis, settled(dims.minimum(first, x.shape[axis])), source)
     return Scatter(axis)(x, source, iota(size) * step + first)
@@ -59,7 +59,7 @@ def slice_scatter(x: Value, source: Value, axis: int, start: Dim | None, end: Di
 @aten("select_scatter")
 def select_scatter(x: Value, source: Value, axis: int, index: Dim) -> Value:
     axis = axis_of(axis, x.rank)
-    part = reshape(broadcast(source, shape_with(x, axis)), shape_with(x, axis, 1))
+    part = reshape(broadcast(source, dims.shape_with(x.shape, axis)), dims.shape_with(x.shape, axis, 1))
     return _with_part(x, axis, position_in(index, x.shape[axis]), part)
 
 

@@ -12,7 +12,7 @@ from planish.frontends.shared.picking import matches
 from planish.frontends.shared.pooling import col2im, peak_indices, taps_within
 from planish.frontends.shared.statistics import mean
 from planish.frontends.shared.windows import WindowSpec, place_window, window_specs
-from planish.frontends.torch.operators.common import Dims, fixed, shape_with
+from planish.frontends.torch.operators.common import Dims, fixed
 from planish.frontends.torch.registry import aten
 from planish.ir import dims
 from planish.ir.dims import Dim
@@ -126,7 +126,7 @@ def adaptive_average_pool(x: Value, given: Dims) -> Value:
         if size == length:
             continue
         if (share := dims.exact_quotient(length, size)) is not None:
-            y = without_axes(mean(reshape(y, shape_with(y, axis, size, share)), [axis + 1]), [axis + 1])
+            y = without_axes(mean(reshape(y, dims.shape_with(y.shape, axis, size, share)), [axis + 1]), [axis + 1])
         else:
             at, inside = _bins(length, size, x.rank - 1 - axis)
             taps = where(inside, gather(y, axis, reshape(at, at.shape[:2]), clamps=True), 0)
