@@ -41,7 +41,7 @@ def candidates_of(node, target=HOST, sizes=None):
 
 
 def program_of(graph):
-    return lower(graph, CpuDevice(HOST, 1).backend, {}, lambda node: candidates_of(node)[0]).program
+    return lower(graph, CpuDevice(HOST, 1).backend.generic, {}, lambda node: candidates_of(node)[0]).program
 
 
 def trial_of(graph, node, candidate, target=HOST, threads=3):

@@ -61,7 +61,7 @@ def generate(build: Build) -> Executable:
         # A tactic may have been timed at fixed sizes, and not be proved to serve all others.
         return next((each for each in candidates if each.variant(node) == variants[node]), by_rule)
 
-    lowered = lower(graph, backend, build.usual_sizes, choose)
+    lowered = lower(graph, backend.generic, build.usual_sizes, choose)
     if dumping():
         dump("program.txt", format_program(lowered))
     program = lowered.program  # and nothing else of it, which would keep the graph alive

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from planish.ir.dims import Symbol
     from planish.ir.graph import Node
     from planish.ir.schedule import Lowered
-    from planish.lowering.candidates import Candidate
+    from planish.lowering.candidates import Candidate, GenericKernels
     from planish.ops.products import FastProducts
     from planish.runtime.executable import Code, Executable
     from planish.runtime.runner import Runner
@@ -44,16 +44,10 @@ class Device(Protocol):
 
 
 class Backend(Protocol):
-    """Generates a target's code. It is also what lowering knows as `Kernels`."""
+    """Generates a target's code."""
 
     @property
-    def where(self) -> str: ...
-
-    @property
-    def loop(self) -> Hashable: ...
-
-    @property
-    def ordered_loop(self) -> Hashable: ...
+    def generic(self) -> GenericKernels: ...
 
     @property
     def products(self) -> FastProducts: ...

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 from planish.ir.graph import Node
 from planish.ir.types import DType
@@ -68,20 +68,13 @@ class Candidate:
         return Variant(types, self.layouts or (Layout.LINEAR,) * len(types), self.tactic)
 
 
-class Kernels(Protocol):
-    """What lowering asks of a back end."""
+@dataclass(frozen=True)
+class GenericKernels:
+    """What lowering needs of a back end beside its candidates."""
 
-    @property
-    def where(self) -> str:
-        """What its steps tell users of where they run."""
-
-    @property
-    def loop(self) -> Hashable:
-        """The kernel that only evaluates its result, in any order."""
-
-    @property
-    def ordered_loop(self) -> Hashable:
-        """The same in row-major order, for a store that may meet an element twice."""
+    where: str  # what its steps tell users of where they run
+    loop: Hashable  # the kernel that only evaluates its result, in any order
+    ordered_loop: Hashable  # the same in row-major order, for a store that may meet an element twice
 
 
 # Gives the kernel for an operator that no expression can say.

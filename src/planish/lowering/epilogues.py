@@ -7,11 +7,11 @@ from planish.ir import dims, records
 from planish.ir.program import Allocate, Block, Instruction, buffers_of, walk, with_blocks
 from planish.ir.schedule import Schedule, Work
 from planish.ir.tensors import Buffer, Load, Store, Tensor, inverse
-from planish.lowering.candidates import Kernels
+from planish.lowering.candidates import GenericKernels
 from planish.lowering.fusion import is_unwieldy
 
 
-def fuse_epilogues(schedule: Schedule, backend: Kernels) -> None:
+def fuse_epilogues(schedule: Schedule, generic: GenericKernels) -> None:
     mentions = Counter(buffer for instruction in walk(schedule.body) for buffer in buffers_of(instruction))
     mentions.update(schedule.outputs)
 
@@ -24,7 +24,7 @@ def fuse_epilogues(schedule: Schedule, backend: Kernels) -> None:
             match instruction:
                 case Allocate(buffer, keeps=False):
                     allocations[buffer] = instruction
-                case Work(backend.loop):
+                case Work(generic.loop):
                     read = buffers_of(instruction)
                     for buffer in [buffer for buffer in reversed(producers) if buffer in read]:
                         if fused := _fused(producers[buffer], instruction):

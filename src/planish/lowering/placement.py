@@ -14,7 +14,7 @@ from planish.ir.schedule import Schedule, Work
 from planish.ir.tensors import Apply, Buffer, Expr, Literal, Store, Tensor, dense_strides, inverse
 from planish.ir.types import DType
 from planish.ir.weights import Packing, Weight
-from planish.lowering.candidates import AsDense, AsExpression, AsView, Kernels, Need
+from planish.lowering.candidates import AsDense, AsExpression, AsView, GenericKernels, Need
 from planish.lowering.layouts import channels_last, channels_last_values
 from planish.ops import Cast, Concat, Constant
 
@@ -35,11 +35,11 @@ class Placement:
         self,
         graph: Graph,
         destinations: Sequence[Destination],
-        backend: Kernels,
+        generic: GenericKernels,
         schedule: Schedule,
         outer: Placement | None,
     ) -> None:
-        self.backend, self.schedule = backend, schedule
+        self.generic, self.schedule = generic, schedule
         self.block: list[Instruction] = []
         self.tensors: dict[Value, Tensor] = dict(outer.tensors) if outer else {}
         self.bound: set[Symbol] = {*graph.input_symbols, *(outer.bound if outer else ())}
@@ -143,7 +143,7 @@ class Placement:
         tensor = self.tensor(value)
         if tensor != place:
             all_sources = (*self._sources.get(value, ()), *sources)
-            self.launch(self.backend.loop, (), place, converted(tensor.expr, place.dtype), all_sources)
+            self.launch(self.generic.loop, (), place, converted(tensor.expr, place.dtype), all_sources)
 
     def launch(
         self,

@@ -12,7 +12,7 @@ from planish.ir.program import Block, Branch, NextSeed, ReadSizes, Repeat, Requi
 from planish.ir.schedule import Schedule, Work
 from planish.ir.tensors import Accumulator, Apply, Buffer, Expr, IndexFault, Literal, Position, Tensor, dense_strides
 from planish.ir.types import BOOL, I64, DType
-from planish.lowering.candidates import AsView, Choose, Kernels, OpaqueCall
+from planish.lowering.candidates import AsView, Choose, GenericKernels, OpaqueCall
 from planish.lowering.fusion import fused_values, is_unwieldy
 from planish.lowering.placement import Destination, Placement, converted
 from planish.ops.control import sizes_taken
@@ -22,18 +22,18 @@ _FREE = (ops.Iota, ops.ShapeTensor, ops.View)
 _COMPOSING = (*_FREE, ops.Pointwise, ops.Gather)
 
 
-def schedule_graph(graph: Graph, backend: Kernels, choose: Choose) -> Schedule:
+def schedule_graph(graph: Graph, generic: GenericKernels, choose: Choose) -> Schedule:
     schedule = Schedule([Buffer(x.dtype) for x in graph.inputs], [Buffer(y.dtype) for y in graph.outputs], {}, ())
     destinations = list(map(Destination, graph.outputs, schedule.outputs))
-    schedule.body = _Scheduler(graph, backend, choose, schedule).lower(graph, schedule.inputs, destinations, None)
+    schedule.body = _Scheduler(graph, generic, choose, schedule).lower(graph, schedule.inputs, destinations, None)
     return schedule
 
 
 class _Scheduler:
     """Emits the instructions of a graph, and of the graphs of its branches and loops."""
 
-    def __init__(self, graph: Graph, backend: Kernels, choose: Choose, schedule: Schedule) -> None:
-        self.backend, self.choose, self.schedule = backend, choose, schedule
+    def __init__(self, graph: Graph, generic: GenericKernels, choose: Choose, schedule: Schedule) -> None:
+        self.generic, self.choose, self.schedule = generic, choose, schedule
         self.input_names = dict(zip(graph.inputs, graph.input_names))
         self.read_from: dict[Symbol, Value] = {}
         self.from_inputs = set(graph.inputs)
@@ -43,7 +43,7 @@ class _Scheduler:
     def lower(
         self, graph: Graph, inputs: Sequence[Buffer], destinations: Sequence[Destination], outer: Placement | None
     ) -> Block:
-        here, fused = Placement(graph, destinations, self.backend, self.schedule, outer), fused_values(graph)
+        here, fused = Placement(graph, destinations, self.generic, self.schedule, outer), fused_values(graph)
         users = graph.users()
         here.tensors.update((x, Tensor.dense(buffer, x.shape)) for x, buffer in zip(graph.inputs, inputs))
         checks = self.emit_checks(here, [node for node in graph.nodes if isinstance(node.op, ops.Check)])
@@ -191,7 +191,7 @@ class _Scheduler:
         value = here.tensor(updates).broadcast(shape).expr
         if scatter.combine:
             value = Apply(ops.Elementwise(scatter.combine), x.dtype, (target.expr, value))
-        here.launch(self.backend.ordered_loop, (), target, value, here.sources_for(node.output))
+        here.launch(self.generic.ordered_loop, (), target, value, here.sources_for(node.output))
 
     def emit_branch(self, here: Placement, node: Node, branch: ops.If) -> None:
         condition = here.operand(node.inputs[0], AsView(BOOL))

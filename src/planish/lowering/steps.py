@@ -7,14 +7,14 @@ from planish.ir.program import Block, CallHost, Cost, Launch, Program, RunStep, 
 from planish.ir.schedule import Lowered, Schedule, Work
 from planish.ir.tensors import Buffer, Load, Store, Tensor
 from planish.ir.types import DType
-from planish.lowering.candidates import Kernels
+from planish.lowering.candidates import GenericKernels
 from planish.ops.host import HostOp
 from planish.ops.plugins import PluginCall
 from planish.ops.products import Contraction
 from planish.ops.variants import Configured
 
 
-def number_steps(graph: Graph, schedule: Schedule, backend: Kernels) -> Lowered:
+def number_steps(graph: Graph, schedule: Schedule, generic: GenericKernels) -> Lowered:
     """Put each buffer in its slot, and take the work out of the instructions, which keep only its number."""
     work: list[Work] = []
 
@@ -32,7 +32,7 @@ def number_steps(graph: Graph, schedule: Schedule, backend: Kernels) -> Lowered:
         slots=max(schedule.slots.values(), default=-1) + 1,
         ports=len(graph.inputs) + len(graph.outputs),
         body=body,
-        steps=tuple(_step(step, backend) for step in work),
+        steps=tuple(_step(step, generic) for step in work),
         costs=tuple(_cost(step, weight_slots) for step in work),
     )
     return Lowered(program, tuple(work), tuple(schedule.weights))
@@ -47,10 +47,10 @@ def _instruction(number: int, work: Work) -> RunStep:
     return CallHost(number, reads, results, work.node.op, work.operands, isinstance(work.node.op, PluginCall))
 
 
-def _step(work: Work, backend: Kernels) -> Step:
+def _step(work: Work, generic: GenericKernels) -> Step:
     """Describe a step. Unless its kernel has a `name`, it is called after its operator's name in engine files."""
     op, result = work.node and work.node.op, work.results[0]
-    where = backend.where if work.kernel else "host"
+    where = generic.where if work.kernel else "host"
     if isinstance(op, Configured):
         variant, first = op.variant, len(work.operands)
         return Step(op.label, where, work.sources, variant.types[first], variant.layouts[first].value, variant.tactic)

@@ -19,7 +19,7 @@ from planish.backends.cpu.targets import TARGETS, Target, find_target
 from planish.ir.dims import Symbol
 from planish.ir.graph import Node
 from planish.ir.schedule import Lowered
-from planish.lowering.candidates import Candidate
+from planish.lowering.candidates import Candidate, GenericKernels
 from planish.ops.products import FastProducts
 from planish.system.processor import Processor, this_processor
 
@@ -28,9 +28,7 @@ from planish.system.processor import Processor, this_processor
 class CpuBackend:
     target: Target
 
-    where = "native"
-    loop = Loop()
-    ordered_loop = OrderedLoop()
+    generic = GenericKernels("native", Loop(), OrderedLoop())
     has_exact_tactics = True
 
     @property

@@ -15,7 +15,7 @@ from planish.ir.dumps import dump, dumping
 from planish.ir.graph import Node
 from planish.ir.schedule import Lowered, Work
 from planish.ir.types import HALVES, I8
-from planish.lowering.candidates import Candidate
+from planish.lowering.candidates import Candidate, GenericKernels
 from planish.ops.products import FastProducts
 
 # A quick build tries so many tactics beside the rule's own. Each costs a compilation.
@@ -25,9 +25,7 @@ _PROMISING = 2
 class CudaBackend:
     """Writes the same text for every GPU, which Triton compiles where the engine is loaded."""
 
-    where = "gpu"
-    loop = Loop()
-    ordered_loop = OrderedLoop()
+    generic = GenericKernels("gpu", Loop(), OrderedLoop())
     products = FastProducts(halves=HALVES, byte_rows=I8)
     has_exact_tactics = False
 
