@@ -122,8 +122,8 @@ def _dense(port: Port, row: Any) -> Array:
     def nested(item: Any) -> Any:
         if item is None:
             raise InputError(f"column {port.name!r} has a null.", "Filter such rows out, or fill them.")
-        is_nest = isinstance(item, list | tuple) or (isinstance(item, np.ndarray) and item.dtype == object)
-        return [nested(part) for part in item] if is_nest and np.iterable(item) else item
+        is_container = isinstance(item, list | tuple) or (isinstance(item, np.ndarray) and item.dtype == object)
+        return [nested(part) for part in item] if is_container and np.iterable(item) else item
 
     is_written = is_plain(row) and not isinstance(row, float)
     what, row = f"column {port.name!r}", nested(row)

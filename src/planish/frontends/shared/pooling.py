@@ -41,15 +41,15 @@ def peak_indices(
     return first + (iota(x.shape[0], count + 1) * x.shape[1] + iota(x.shape[1], count)) * area
 
 
-def taps_within(slide: WindowAxis, low: Dim, high: Dim, trailing_axes: int) -> Operand:
+def taps_within(axis: WindowAxis, low: Dim, high: Dim, trailing_axes: int) -> Operand:
     """How many taps of each window read a position from `low` up to, but without, `high`."""
-    if known(-slide.before - low) and known(high - 1 - slide.last_tap):
-        return slide.taps
-    starts = iota(slide.outputs, trailing_axes) * slide.stride - slide.before
+    if known(-axis.before - low) and known(high - 1 - axis.last_tap):
+        return axis.taps
+    starts = iota(axis.outputs, trailing_axes) * axis.stride - axis.before
 
     def taps_below(limit: Dim) -> Value:
         reach = apply("max", limit - starts, 0)
-        return apply("min", reach if slide.dilation == 1 else (reach + slide.dilation - 1) / slide.dilation, slide.taps)
+        return apply("min", reach if axis.dilation == 1 else (reach + axis.dilation - 1) / axis.dilation, axis.taps)
 
     return taps_below(high) - taps_below(low)
 

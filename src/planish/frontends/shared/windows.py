@@ -38,7 +38,7 @@ class WindowSpec:
             return self.before, self.after
         return self.share(dims.maximum((dims.ceildiv(length, self.stride) - 1) * self.stride + self.span - length, 0))
 
-    def slide(self, length: Dim, ceil_mode: int = 0) -> WindowAxis:
+    def placed(self, length: Dim, ceil_mode: int = 0) -> WindowAxis:
         before, after = self.pads(length)
         last_start = length + before + after - self.span
         if self.pads_itself:
@@ -77,8 +77,8 @@ def window_specs(
 def place_window(axes: Sequence[WindowSpec], shape: Shape, ceil_mode: int = 0) -> tuple[WindowAxis, ...]:
     """Lay a window over a shape, and require at least one output on each axis."""
     window = _laid_over(axes, shape, ceil_mode)
-    for slide in window:
-        _require_room(slide.outputs - 1, axes, shape)
+    for placed in window:
+        _require_room(placed.outputs - 1, axes, shape)
     return window
 
 
@@ -91,25 +91,25 @@ def place_pool_window(
     and deployed models count on that. One that is longer still gives none, and from two strides on is refused.
     """
     window = []
-    for axis, slide, length in zip(axes, _laid_over(axes, shape, ceil_mode), shape[2:]):
-        outputs = slide.outputs
+    for axis, placed, length in zip(axes, _laid_over(axes, shape, ceil_mode), shape[2:]):
+        outputs = placed.outputs
         if not (ceil_mode or axis.pads_itself or axis.stride == 1 or known(outputs - 1)):
-            rounded_up = axis.slide(length + axis.stride - 1).outputs
-            if known(rounded_up - 1) or dims.provably(axis.slide(axis.stride).outputs - 1):
+            rounded_up = axis.placed(length + axis.stride - 1).outputs
+            if known(rounded_up - 1) or dims.provably(axis.placed(axis.stride).outputs - 1):
                 outputs = _at_least_one_output(axis, length)
             else:
                 outputs = dims.maximum(outputs, dims.minimum(rounded_up, 1))
             if not overhangs:
-                _require_room(dims.maximum(slide.outputs - 1, -outputs), axes, shape)
+                _require_room(dims.maximum(placed.outputs - 1, -outputs), axes, shape)
         _require_room(length - 1, axes, shape)
         _require_room(outputs, axes, shape)
-        window.append(replace(slide, outputs=outputs))
+        window.append(replace(placed, outputs=outputs))
     return tuple(window)
 
 
 def _laid_over(axes: Sequence[WindowSpec], shape: Shape, ceil_mode: int) -> tuple[WindowAxis, ...]:
     expect(len(shape) == len(axes) + 2, f"a window over {len(axes)} axes does not fit the shape {shape}")
-    return tuple(axis.slide(length, ceil_mode) for axis, length in zip(axes, shape[2:]))
+    return tuple(axis.placed(length, ceil_mode) for axis, length in zip(axes, shape[2:]))
 
 
 def _require_room(margin: Dim, axes: Sequence[WindowSpec], shape: Shape) -> None:
@@ -119,6 +119,6 @@ def _require_room(margin: Dim, axes: Sequence[WindowSpec], shape: Shape) -> None
 def _at_least_one_output(axis: WindowSpec, length: Dim) -> Dim:
     """Count the outputs, but at least 1. A chain of pools gets one maximum, and not one inside another."""
     match dims.as_atom(length):
-        case dims.Call("max", 1, inner) if dims.provably(1 - axis.slide(1).outputs):
+        case dims.Call("max", 1, inner) if dims.provably(1 - axis.placed(1).outputs):
             length = inner
-    return dims.maximum(axis.slide(length).outputs, 1)
+    return dims.maximum(axis.placed(length).outputs, 1)

@@ -1,4 +1,4 @@
-"""PyTorch's pytrees as the plain records of a calling convention."""
+"""PyTorch's pytrees as the plain records of an interface."""
 
 from collections import namedtuple
 from collections.abc import Callable, Mapping

@@ -65,11 +65,11 @@ def integer_product(op: Contraction, codes: Value, zero: Value, weights: ByteWei
 def _padded(op: Conv, x: Value, filler: Value) -> tuple[Conv, Value]:
     """Spell out a window's border, since a kernel pads with the code 0. The producer of x writes straight into it."""
     window = []
-    for axis, slide in enumerate(op.window, 2):
-        before, after = dims.maximum(slide.before, 0), dims.maximum(slide.last_tap + 1 - x.shape[axis], 0)
+    for axis, placed in enumerate(op.window, 2):
+        before, after = dims.maximum(placed.before, 0), dims.maximum(placed.last_tap + 1 - x.shape[axis], 0)
         first, last = (broadcast(filler, dims.shape_with(x.shape, axis, size)) for size in (before, after))
         x = concat([*([first] if before != 0 else []), x, *([last] if after != 0 else [])], axis)
-        window.append(replace(slide, before=slide.before - before))
+        window.append(replace(placed, before=placed.before - before))
     return replace(op, window=tuple(window)), x
 
 

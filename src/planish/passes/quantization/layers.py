@@ -165,7 +165,7 @@ def _in_shorts(op: Contraction, weights: Array) -> _Multiply:
         wide = cast(x, F64)  # where the square of every float32 is in range
         squares, spoilt = _greatest(op, reduce("add", wide * wide, [op.channel_axis]))
         if isinstance(op, Conv):  # no window is longer than one that has a picture's longest pixel at every tap
-            squares = squares * math.prod(slide.taps for slide in op.window)
+            squares = squares * math.prod(placed.taps for placed in op.window)
         step = apply("max", cast(apply("sqrt", squares) / _ROW_LENGTH, F32), _LEAST_STEP)
         sums = op.summing_in(I32)(_rounded(x * (1 / step), I16), constant(codes))
         return cast(sums, F32) * per_output(op, scales) * (step + spoilt)

@@ -80,7 +80,7 @@ class GpuContext(Reusable):
         grown = {slot: size for slot, size in needs.items() if size > self._capacities.get(slot, -1)}
         if not grown:
             return
-        # Evaluator that creep up, as in a decoder, should not cost an arena each.
+        # Sizes that creep up, as in a decoder, should not cost an arena each.
         roomy = {slot: max(size, self._capacities.get(slot, 0) * 5 // 4) for slot, size in grown.items()}
         capacities = {slot: size + -size % SPACING for slot, size in (self._capacities | roomy).items()}
         self.captures.clear()

@@ -51,17 +51,17 @@ def average_pool(x: Value, *, count_include_pad: int = 0, **attributes: Any) -> 
     axes, window = _window(x, overhangs=not count_include_pad, **attributes)
     sums = Pool("add", window)(widen(x))
     divisor = constant(1, sums.dtype)
-    for index, (axis, slide, length) in enumerate(zip(axes, window, x.shape[2:])):
+    for index, (axis, placed, length) in enumerate(zip(axes, window, x.shape[2:])):
         before, after = axis.pads(length) if count_include_pad else (0, 0)
         counts_overhang = count_include_pad and attributes.get("ceil_mode")
-        if counts_overhang and slide.dilation > 1 and not known(length + after - 1 - slide.last_tap):
+        if counts_overhang and placed.dilation > 1 and not known(length + after - 1 - placed.last_tap):
             # ONNX's tests count such taps and onnxruntime does not. For plain windows, PyTorch settles what is meant.
             raise UnsupportedError(
                 "the divisor is ambiguous where a dilated window hangs over its padding with ceil_mode=1 and "
                 "count_include_pad=1",
                 hint="Use explicit pads with ceil_mode=0 to count those taps, or count_include_pad=0 not to.",
             )
-        count = taps_within(slide, -before, length + after, len(axes) - 1 - index)
+        count = taps_within(placed, -before, length + after, len(axes) - 1 - index)
         divisor = divisor * (cast(count, sums.dtype) if isinstance(count, Value) else count)
     return cast(sums / divisor, x.dtype)
 

@@ -43,7 +43,7 @@ def deform_conv(
     kernel = kernel_shape or [size for size in weights.shape[2:] if isinstance(size, int)]
     window = place_window(window_specs(kernel, strides, dilations, pads), x.shape)
     (batch, channels), filters, count = x.shape[:2], weights.shape[0], len(window)
-    outputs, taps = [slide.outputs for slide in window], dims.product(kernel)
+    outputs, taps = [placed.outputs for placed in window], dims.product(kernel)
     require(-(filters % group) - channels % offset_group, "{} filters or {} channels do not divide", filters, channels)
     weights = shaped("the weights", weights, filters, channels // group, *kernel)
     offset = shaped("the offsets", offset, batch, offset_group * taps * count, *outputs)
@@ -51,9 +51,9 @@ def deform_conv(
     images, places = batch * offset_group, (batch * offset_group, 1, *kernel, *outputs)
     shifts = reshape(widen(offset), (images, taps, count, *outputs))
     axes = []
-    for axis, (slide, length) in enumerate(zip(window, x.shape[2:])):
-        start = iota(slide.outputs, count - 1 - axis) * slide.stride - slide.before
-        regular = start + iota(slide.taps, 2 * count - 1 - axis) * slide.dilation
+    for axis, (placed, length) in enumerate(zip(window, x.shape[2:])):
+        start = iota(placed.outputs, count - 1 - axis) * placed.stride - placed.before
+        regular = start + iota(placed.taps, 2 * count - 1 - axis) * placed.dilation
         at = reshape(pick(shifts, 2, axis), places) + cast(regular, shifts.dtype)
         axes.append(padded_taps(at, length, "linear", "zeros"))
     columns = sampled(reshape(widen(x), (images, channels // offset_group, *x.shape[2:])), axes)

@@ -31,7 +31,7 @@ def with_orders(trial: Trial, signature: Signature) -> Signature:
     keywords = [name for name in usual[1] if name not in formal]
     for path, held, items in containers(trial.flat.by_name(usual)):
         if path and isinstance(held, dict) and matters(path, list(items)):
-            signature = _with_nest(signature, path, is_ordered=True)
+            signature = _with_container(signature, path, is_ordered=True)
     return replace(signature, ordered=tuple(keywords)) if matters((), keywords) else signature
 
 
@@ -60,11 +60,11 @@ def with_spare_keys(trial: Trial, signature: Signature) -> Signature:
     trial.first_outcome(trial.varied(trial.small), used.append)
     if not _minds(trial, carry_over):
         for path in dict.fromkeys(path[:-1] for path in added):
-            signature = _with_nest(signature, path, spare=tuple(each[-1] for each in added if each[:-1] == path))
+            signature = _with_container(signature, path, spare=tuple(each[-1] for each in added if each[:-1] == path))
     return signature
 
 
-def _with_nest(signature: Signature, path: Path, **fields: Any) -> Signature:
+def _with_container(signature: Signature, path: Path, **fields: Any) -> Signature:
     def changed(tree: PyTree, rest: Path) -> PyTree:
         if not isinstance(tree, Container) or not rest:
             return replace(tree, **fields) if isinstance(tree, Container) else tree

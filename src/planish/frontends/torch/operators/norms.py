@@ -38,9 +38,9 @@ def _inverse_deviation(variance: Value, epsilon: float) -> Value:
 @aten("native_layer_norm")
 def layer_norm(x: Value, shape: Dims, gain: Value | None, bias: Value | None, epsilon: float) -> tuple[Value, ...]:
     axis = _first_axis(x, shape)
-    centre, variance = moments(x, range(axis, x.rank))
-    centre = filled(centre.shape, 0, x.dtype) if 0 in shape else centre
-    return _affine(Normalize(axis, epsilon)(widen(x)), gain, bias), centre, _inverse_deviation(variance, epsilon)
+    center, variance = moments(x, range(axis, x.rank))
+    center = filled(center.shape, 0, x.dtype) if 0 in shape else center
+    return _affine(Normalize(axis, epsilon)(widen(x)), gain, bias), center, _inverse_deviation(variance, epsilon)
 
 
 @aten("rms_norm")
@@ -54,31 +54,31 @@ def group_norm(
     x: Value, gain: Value | None, bias: Value | None, batch: Dim, _: Dim, __: Dim, groups: int, epsilon: float
 ) -> tuple[Value, ...]:
     y = normalized_groups(widen(x), groups, epsilon)
-    centre, variance = (reshape(m, (x.shape[0], groups)) for m in moments(reshape(x, y.shape), range(2, y.rank)))
-    return _affine(reshape(y, x.shape), *_channels(x, gain, bias)), centre, _inverse_deviation(variance, epsilon)
+    center, variance = (reshape(m, (x.shape[0], groups)) for m in moments(reshape(x, y.shape), range(2, y.rank)))
+    return _affine(reshape(y, x.shape), *_channels(x, gain, bias)), center, _inverse_deviation(variance, epsilon)
 
 
 def _standardized(
-    x: Value, gain: Value | None, bias: Value | None, centre: Value, variance: Value, epsilon: float
+    x: Value, gain: Value | None, bias: Value | None, center: Value, variance: Value, epsilon: float
 ) -> Value:
     """With the statistics worked into one gain and one bias, which fold into the weights of a product."""
     dtype = working_dtype(x.dtype)
     gain = converted(1 if gain is None else gain, dtype) / apply("sqrt", cast(variance, dtype) + epsilon)
-    bias = converted(0 if bias is None else bias, dtype) - cast(centre, dtype) * gain
+    bias = converted(0 if bias is None else bias, dtype) - cast(center, dtype) * gain
     return _affine(widen(x), *_channels(x, gain, bias))
 
 
 @aten("_native_batch_norm_legit_no_training")
 def batch_norm(
-    x: Value, gain: Value | None, bias: Value | None, centre: Value, variance: Value, _: float, epsilon: float
+    x: Value, gain: Value | None, bias: Value | None, center: Value, variance: Value, _: float, epsilon: float
 ) -> tuple[Value, ...]:
-    return _standardized(x, gain, bias, centre, variance, epsilon), *[filled([0], 0, x.dtype)] * 2
+    return _standardized(x, gain, bias, center, variance, epsilon), *[filled([0], 0, x.dtype)] * 2
 
 
 def _observed(x: Value) -> tuple[Value, Value, Dim]:
     """Each channel's mean and variance, and of how many elements they are."""
-    centre, variance = (reshape(m, [x.shape[1]]) for m in moments(x, [0, *range(2, x.rank)]))
-    return centre, variance, dims.product([x.shape[0], *x.shape[2:]])
+    center, variance = (reshape(m, [x.shape[1]]) for m in moments(x, [0, *range(2, x.rank)]))
+    return center, variance, dims.product([x.shape[0], *x.shape[2:]])
 
 
 @aten("_native_batch_norm_legit.no_stats")
@@ -86,21 +86,21 @@ def batch_norm_without_history(
     x: Value, gain: Value | None, bias: Value | None, _: bool, __: float, epsilon: float
 ) -> tuple[Value, ...]:
     """Instance norm arrives as this, on a batch of one."""
-    centre, variance, _count = _observed(x)
+    center, variance, _count = _observed(x)
     inverse = _inverse_deviation(variance, epsilon)
     if x.shape[0] == 1 and x.rank > 2:
         y = Normalize(2, epsilon)(widen(x))
     else:
-        y = (widen(x) - per_channel("the mean", centre, x)) * per_channel("the variance", inverse, x)
-    return _affine(y, *_channels(x, gain, bias)), centre, inverse
+        y = (widen(x) - per_channel("the mean", center, x)) * per_channel("the variance", inverse, x)
+    return _affine(y, *_channels(x, gain, bias)), center, inverse
 
 
 @aten("_batch_norm_with_update_functional")
 def batch_norm_with_update(
-    x: Value, gain: Value | None, bias: Value | None, centres: Value, variances: Value, momentum: float, epsilon: float
+    x: Value, gain: Value | None, bias: Value | None, centers: Value, variances: Value, momentum: float, epsilon: float
 ) -> tuple[Value, ...]:
     """Its fourth result is a scratch space, which is empty on a CPU."""
-    results = batch_norm_with_history(x, gain, bias, centres, variances, True, momentum, epsilon)
+    results = batch_norm_with_history(x, gain, bias, centers, variances, True, momentum, epsilon)
     return *results[:3], filled([0], 0, x.dtype), *results[3:]
 
 
@@ -109,18 +109,18 @@ def batch_norm_with_history(
     x: Value,
     gain: Value | None,
     bias: Value | None,
-    centres: Value,
+    centers: Value,
     variances: Value,
     training: bool,
     momentum: float,
     epsilon: float,
 ) -> tuple[Value, ...]:
     if not training:
-        return *batch_norm(x, gain, bias, centres, variances, momentum, epsilon), centres, variances
-    centre, variance, count = _observed(x)
+        return *batch_norm(x, gain, bias, centers, variances, momentum, epsilon), centers, variances
+    center, variance, count = _observed(x)
     require(count - 2, "batch norm needs more than one value for each channel when training, not {}", x.shape)
-    observed = centre, variance * count / (count - 1)
+    observed = center, variance * count / (count - 1)
     history = [
-        cast(old, new.dtype) * (1 - momentum) + new * momentum for old, new in zip((centres, variances), observed)
+        cast(old, new.dtype) * (1 - momentum) + new * momentum for old, new in zip((centers, variances), observed)
     ]
     return *batch_norm_without_history(x, gain, bias, training, momentum, epsilon), *history

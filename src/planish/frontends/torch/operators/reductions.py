@@ -97,18 +97,18 @@ def mean_(x: Value, axes: Axes = None, keep: bool = False, *, result: DType) -> 
 def var_mean(x: Value, axes: Axes, *, correction: Scalar | None, keepdim: bool) -> tuple[Value, Value]:
     """Works in a wider type, as eager does: the squares may overflow where the variance or its root does not."""
     x, axes = cast(x, F32 if x.dtype == F16 else F64), axes_in(x, axes)
-    centre, count = mean(x, axes), dims.product(x.shape[axis] for axis in axes)
-    deviation = x - centre
-    freedom = converted(count, centre.dtype)
+    center, count = mean(x, axes), dims.product(x.shape[axis] for axis in axes)
+    deviation = x - center
+    freedom = converted(count, center.dtype)
     if correction != 0:
-        freedom = apply("max", freedom - converted(1 if correction is None else correction, centre.dtype), 0)
-    return _kept(reduce("add", deviation * deviation, axes) / freedom, axes, keepdim), _kept(centre, axes, keepdim)
+        freedom = apply("max", freedom - converted(1 if correction is None else correction, center.dtype), 0)
+    return _kept(reduce("add", deviation * deviation, axes) / freedom, axes, keepdim), _kept(center, axes, keepdim)
 
 
 @aten("std.correction std_mean.correction")
 def std_mean(x: Value, axes: Axes, *, correction: Scalar | None, keepdim: bool) -> tuple[Value, Value]:
-    variance, centre = var_mean(x, axes, correction=correction, keepdim=keepdim)
-    return apply("sqrt", variance), centre
+    variance, center = var_mean(x, axes, correction=correction, keepdim=keepdim)
+    return apply("sqrt", variance), center
 
 
 @aten("logsumexp")
@@ -118,7 +118,7 @@ def logsumexp(x: Value, axes: Axes, keep: bool) -> Value:
 
 @aten("logcumsumexp")
 def running_logsumexp(x: Value, axis: int) -> Value:
-    """Each round doubles the stretch that an element stands for. One shift for all would underflow the early ones."""
+    """Each round doubles the span that an element stands for. One shift for all would underflow the early ones."""
     x = widen(lifted(x))
     axis = axis_of(axis, x.rank)
 

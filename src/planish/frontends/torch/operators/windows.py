@@ -83,7 +83,7 @@ def _window(
     settings = [fixed("the window", given, x.rank - 2) for given in (taps, strides or taps, dilations, pads)]
     axes = window_specs(settings[0], settings[1], settings[2], settings[3] * 2)
     window = place_window(axes, x.shape, ceil_mode)
-    _require_outputs(x, [slide.outputs for slide in window])
+    _require_outputs(x, [placed.outputs for placed in window])
     return axes, window
 
 
@@ -102,9 +102,9 @@ def average_pool(
         raise UnsupportedError("it averages integers")
     axes, window = _window(x, taps, strides, pads, [1], ceil_mode)
     sums, count = Pool("add", window)(widen(x)), constant(1, I64)
-    for index, (axis, slide, length) in enumerate(zip(axes, window, x.shape[2:])):
+    for index, (axis, placed, length) in enumerate(zip(axes, window, x.shape[2:])):
         pad = axis.before * counts_pads
-        count = count * taps_within(slide, -pad, length + pad, len(axes) - 1 - index)
+        count = count * taps_within(placed, -pad, length + pad, len(axes) - 1 - index)
     return sums / (divisor or cast(count, sums.dtype))
 
 
