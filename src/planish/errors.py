@@ -1,10 +1,16 @@
-"""Every failure that a user can cause, and warnings."""
+"""Every failure that a user can cause, warnings, and the log of progress."""
 
+import logging
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 from planish.notes import notes
+
+# The long stages announce themselves at the level INFO. The command shows that as its progress.
+log = logging.getLogger("planish")
 
 
 def warn(message: str) -> None:
@@ -26,6 +32,15 @@ class PlanishError(Exception):
 
     def __str__(self) -> str:
         return f"{self.message}\n  {self.hint}" if self.hint else self.message
+
+
+@contextmanager
+def prefixing(place: str, kind: type[PlanishError] = PlanishError) -> Iterator[None]:
+    """Put a text that says where in front of the message of an error that arises inside."""
+    try:
+        yield
+    except kind as error:
+        raise type(error)(place + error.message, error.hint) from error.__cause__
 
 
 class ModelError(PlanishError):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from planish.ir.graph import Node
     from planish.ir.schedule import Lowered
     from planish.ir.types import Array
-    from planish.lowering.candidates import Candidate
+    from planish.lowering.candidates import Candidate, GenericKernels
     from planish.ops.products import FastProducts
     from planish.runtime.executable import Code, Executable
     from planish.runtime.runner import Runner
@@ -47,16 +47,10 @@ class Device(Protocol):
 
 
 class Backend(Protocol):
-    """Generates a target's code. It is also what lowering knows as `Kernels`."""
+    """Generates a target's code."""
 
     @property
-    def where(self) -> str: ...
-
-    @property
-    def loop(self) -> Hashable: ...
-
-    @property
-    def ordered_loop(self) -> Hashable: ...
+    def generic(self) -> GenericKernels: ...
 
     @property
     def products(self) -> FastProducts: ...

@@ -3,8 +3,6 @@
 AOTAutograd removes a graph's side effects, so an engine sees a pure function.
 """
 
-from __future__ import annotations
-
 import threading
 import warnings
 from collections import Counter
@@ -21,7 +19,7 @@ from torch.fx.node import map_arg
 from planish.compat.dynamo_weights import Compared, Constants, Frozen, is_worth_comparing
 from planish.compiler import compile
 from planish.engine import Engine
-from planish.errors import PlanishError, UnsupportedError
+from planish.errors import PlanishError, UnsupportedError, warn
 from planish.frontends.torch import import_torch
 from planish.frontends.torch.decompositions import decompositions, keeping_whole
 from planish.frontends.torch.memory import read_by_offset
@@ -43,7 +41,7 @@ def backend(module: Any, examples: Sequence[Any], options: Mapping[str, Any] | N
         raise PlanishError(f"torch.compile cannot pass the option {unknown[0]!r}.", f"The options are: {_OPTIONS}.")
     if not isinstance(options["freezing"], bool):
         raise PlanishError(f"freezing must be True or False, not {options['freezing']!r}.")
-    if _needs_gradients(module, examples):
+    if _needs_gradients(module):
         _warn_about_gradients()
         forward: Callable[..., Any] = module.forward
         return forward
@@ -65,17 +63,14 @@ def backend(module: Any, examples: Sequence[Any], options: Mapping[str, Any] | N
     return compiled
 
 
-def _needs_gradients(module: Any, examples: Sequence[Any]) -> bool:
+def _needs_gradients(module: Any) -> bool:
     traced = [node.meta.get("example_value") for node in module.graph.nodes if node.op != "placeholder"]
     return any(getattr(x, "grad_fn", None) is not None for x in torch.utils._pytree.tree_leaves(traced))
 
 
 @cache
 def _warn_about_gradients() -> None:
-    warnings.warn(
-        "planish only infers, so work that needs gradients is left to PyTorch. Use torch.no_grad() to compile it.",
-        stacklevel=1,
-    )
+    warn("planish only infers, so work that needs gradients is left to PyTorch. Use torch.no_grad() to compile it.")
 
 
 class _Built(NamedTuple):
@@ -168,7 +163,7 @@ class _Piece:
 def _leave_to_pytorch(reason: str, options: Mapping[str, Any]) -> None:
     if not options.get("fallback", True):
         raise UnsupportedError(f"a piece of the model would have to run in PyTorch: {reason}.")
-    warnings.warn(f"a piece of the model is left to PyTorch: {reason}", stacklevel=1)
+    warn(f"a piece of the model is left to PyTorch: {reason}")
 
 
 def _split_off_aliasing(module: Any) -> Callable[[Sequence[Any], Sequence[Any]], list[Any]]:

@@ -1,9 +1,6 @@
 """The options of a session. Each one that changes results is honoured or refused, and the rest only steer speed."""
 
-from __future__ import annotations
-
 import enum
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from planish.errors import PlanishError, UnsupportedError
+from planish.errors import PlanishError, UnsupportedError, warn
 from planish.frontends.sources import Edits, Source
 from planish.ir.types import Array
 
@@ -111,7 +108,7 @@ def with_options(options: SessionOptions, source: Source) -> Source:
             raise UnsupportedError(f"the session's entry {key!r} must be {served!r}, not {value!r}.")
     for name, instead in [("optimized_model_filepath", "engine.save"), ("enable_profiling", "engine.profile")]:
         if getattr(options, name):
-            warnings.warn(f"planish writes no file for the option {name}. See {instead}.", stacklevel=3)
+            warn(f"planish writes no file for the option {name}. See {instead}.")
     if folder := options._entries.get(_DATA_FOLDER):
         source.data.folder = Path(folder).absolute()
     for location, contents in options._files.items():

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, cast
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from planish.errors import InputError, PlanishError
+from planish.errors import InputError, PlanishError, prefixing
 from planish.interface.lists import expect_even, is_plain, plain_array
 from planish.interface.text import port_text
 from planish.ir import dims
@@ -15,12 +15,13 @@ from planish.ir.dims import Symbol
 from planish.ir.interface import Port
 from planish.ir.types import BOOL, INTEGERS, STRING, Array, DType, TensorType
 
+Feed: TypeAlias = Mapping[str, Any]
 Inputs = Sequence[tuple[str, TensorType]]
 # Checks what was given for an input of some name and type. A GPU's lets the GPU's own tensors through.
 Accept = Callable[[str, DType, Any], Array]
 
 
-def check_names(ports: Sequence[Port], feed: Mapping[str, Any], also: Collection[str] = ()) -> None:
+def check_names(ports: Sequence[Port], feed: Feed, also: Collection[str] = ()) -> None:
     """Refuse a feed that lacks a port which is not optional, or has a name that is neither a port's nor in `also`."""
     if not isinstance(feed, Mapping):
         raise InputError(f"a feed is a dict from input names to arrays, not a {type(feed).__name__}.", _listed(ports))
@@ -36,13 +37,9 @@ def _listed(ports: Sequence[Port]) -> str:
     return f"The inputs are: {', '.join(listed) or 'none'}."
 
 
-@contextmanager
-def within(place: str) -> Iterator[None]:
+def within(place: str) -> AbstractContextManager[None]:
     """Say in which part of the data a refusal arises, as in "row 3 of the batch"."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"in {place}, {error.message}", error.hint) from None
+    return prefixing(f"in {place}, ", InputError)
 
 
 @contextmanager

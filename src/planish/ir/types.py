@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -34,10 +33,11 @@ NARROW_INTEGERS: tuple[DType, ...] = tuple(np.dtype(getattr(ml_dtypes, n)) for n
 STRING = np.dtype(object)
 
 DTYPES: tuple[DType, ...] = (*ORDERED, *NARROW_FLOATS, *NARROW_INTEGERS, STRING)
+# For the types that Arrow and NumPy's files lack, one that holds all of their values.
+WIDER = {BF16: F32, **dict.fromkeys(NARROW_FLOATS, F32), **dict.fromkeys(NARROW_INTEGERS, I8)}
 
 
 @records.stored
-@dataclass(frozen=True)
 class TensorType:
     dtype: DType
     shape: Shape

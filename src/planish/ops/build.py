@@ -9,6 +9,7 @@ from planish.errors import UnsupportedError
 from planish.ir import dims
 from planish.ir.dims import SIZE_LIMIT, Dim, Polynomial, Symbol
 from planish.ir.graph import Builder, Graph, Node, Op, Operand, Value, builder
+from planish.ir.rewrite import Visitor, rebuild
 from planish.ir.types import BOOL, F32, I64, DType
 from planish.ops.checks import Check, expect
 from planish.ops.elementwise import Cast, Elementwise
@@ -26,8 +27,8 @@ _MOST_SIZES = 1 << 16
 class GraphBuilder(Builder):
     """The builder that folds constants and shape computations as nodes arrive: `with GraphBuilder() as graph:`."""
 
-    def __init__(self) -> None:
-        super().__init__(Graph())
+    def __init__(self, graph: Graph | None = None) -> None:
+        super().__init__(graph or Graph())
         # Conditions that bounds cannot show, but without which no run gets this far: checks, and sizes of tensors.
         self._facts: set[Dim] = set()
         self._read: dict[tuple[Value, int, int], tuple[Symbol, ...]] = {}
@@ -71,6 +72,13 @@ class GraphBuilder(Builder):
 
     def arithmetic(self, function: str, *operands: Operand) -> Value:
         return apply(function, *operands)
+
+
+def replace_nodes(graph: Graph, nodes: Iterable[Node], build: Visitor) -> Graph:
+    """Rebuild a graph with what `build` makes of these nodes. Without any, give the graph itself."""
+    if not (chosen := set(nodes)):
+        return graph
+    return rebuild(graph, GraphBuilder(), lambda node, inputs: build(node, inputs) if node in chosen else None)
 
 
 def known(condition: Dim) -> bool:
@@ -127,6 +135,10 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 def broadcast(x: Value, shape: Iterable[Dim]) -> Value:
     return Broadcast(tuple(shape))(x)
+
+
+def full(shape: Iterable[Dim], number: float, dtype: DType) -> Value:
+    return broadcast(constant(number, dtype), shape)
 
 
 def sliced(x: Value, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Value:

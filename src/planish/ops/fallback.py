@@ -1,7 +1,5 @@
 """An operator of PyTorch as a host step. Only running it imports torch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +17,6 @@ NO_RESULTS = ((BOOL, (0,)),)
 
 
 @records.stored
-@dataclass(frozen=True)
 class TorchOperand:
     """Where one of the node's operands goes among the arguments. A complex one has a last axis for its two parts."""
 
@@ -28,7 +25,6 @@ class TorchOperand:
 
 
 @records.stored
-@dataclass(frozen=True)
 class TorchName:
     """One of torch's element types, layouts or memory formats, or "cpu"."""
 
@@ -53,10 +49,6 @@ class TorchOp(HostOp):
     @property
     def label(self) -> str:
         return self.name
-
-    @property
-    def binds(self) -> tuple[Symbol, ...]:
-        return tuple(size for _, shape in self.results for size in shape if isinstance(size, Symbol))
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return tuple(

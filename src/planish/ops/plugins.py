@@ -33,7 +33,6 @@ class PluginMismatch(PluginError, EngineFileError):
 
 
 @records.stored
-@dataclass(frozen=True, repr=False)
 class PluginArray:
     """An attribute's numbers. They are compared by their bits, so nodes with 0.0 and -0.0 are never merged."""
 
@@ -53,7 +52,6 @@ Attributes = tuple[tuple[str, Any], ...]
 
 
 @records.stored
-@dataclass(frozen=True)
 class PluginOutput:
     """A buffer that a plugin fills."""
 
@@ -64,7 +62,6 @@ class PluginOutput:
 
 
 @records.stored
-@dataclass(frozen=True)
 class PluginUse:
     """A plugin as one node applies it."""
 
@@ -141,10 +138,6 @@ class Plugin(Configurable):
     @property
     def label(self) -> str:  # type: ignore[override]
         return self.use.name
-
-    @property
-    def binds(self) -> tuple[Symbol, ...]:
-        return self.symbols
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return self.results

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import TypeAlias
 
 from planish.ir.graph import Graph, Node, Op, Value, builder
@@ -51,6 +52,11 @@ def rewrite(pattern: Callable[..., Pattern], *, exclusive: bool = False) -> Call
     return define
 
 
+def rules_of(*modules: ModuleType) -> list[Rule]:
+    """List the rules of some modules, in the order in which they are written and so are tried."""
+    return [item for module in modules for item in vars(module).values() if isinstance(item, Rule)]
+
+
 def apply_rules(graph: Graph, rules: Iterable[Rule]) -> Graph:
     """Rewrite a graph in one sweep. Rules see rewritten operands, and what they make meets the rules in turn."""
     driver = _Driver(graph, list(rules))
@@ -76,7 +82,7 @@ class _Driver(GraphBuilder):
         self.rules_by_root: dict[type[Op], list[Rule]] = {}
         self.reads: Counter[Value] = Counter()
         self.old_reads: Counter[Value] = Counter()
-        for graph in [old, *(region for node in old.walk() for region in node.regions)]:
+        for graph in [old, *old.regions()]:
             self.old_reads.update({value: len(users) for value, users in graph.users().items()})
 
     def visit(self, node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:

@@ -38,9 +38,8 @@ class Baseline:
         users = graph.users()
         # An output cannot come from inside a region.
         watched = [node for node in layers if node.output in users and weights_of(node) is not None]
-        into = GraphBuilder()
-        into.graph, probes = graph.copy(), [f"#probe {i}" for i in range(len(watched))]
-        with into as extended:
+        probes = [f"#probe {i}" for i in range(len(watched))]
+        with GraphBuilder(graph.copy()) as extended:
             for name, node in zip(probes, watched):
                 extended.add_output(name, _statistics(node))
         with suppress(PluginError):  # one that offers only lower types is its own baseline
@@ -129,7 +128,7 @@ def untested_layers(baseline: Baseline, mix: Mix) -> list[Node]:
     if not any(np.isfinite(y).any() if is_real(y) else y.size for y in outputs):
         return list(mix)
     untested = baseline.silent.intersection(mix)
-    regions = [region for node in baseline.build.graph.walk() for region in node.regions]
+    regions = baseline.build.graph.regions()
     if inner := {node: [mix[node]] for region in regions for node in region.nodes if node in mix}:
         # Rounding may happen to change nothing. Doubling does so only if no output depends on the layers.
         probe = PrecisionProbe(baseline.build, lambda node, mode, op, inputs: op(*inputs) * 2, inner)

@@ -57,7 +57,6 @@ class Packed:
 
 
 @records.stored
-@dataclass(frozen=True)
 class SavedGraph:
     """What a target's code is built from: the graph after the choice of precisions, and before tuning."""
 

@@ -1,6 +1,5 @@
 """Valid inputs for an engine when the user gives none."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,20 +8,16 @@ import numpy as np
 
 from planish import ops
 from planish.engine import Engine
-from planish.errors import InputError
+from planish.errors import InputError, log
 from planish.frontends.input_shapes import DimsOption, ShapesOption
 from planish.frontends.models import declared_shapes
-from planish.interface.feeds import as_array
+from planish.interface.feeds import Feed, as_array
 from planish.interface.text import refuse
 from planish.ir import dims as algebra
-from planish.ir import records
 from planish.ir.dims import Dim, Symbol, as_atom
 from planish.ir.graph import Graph, Value
 from planish.ir.interface import Interface, Port
 from planish.ir.types import BOOL, FLOATS, INTEGERS, Array, DType, TensorType
-from planish.verify.report import Feed
-
-_log = logging.getLogger("planish")
 
 _CHANNELS, _PICTURE_SIDE, _TEXT_LENGTH = 3, 224, 128
 # The shortest row of a mask has this share of the longest.
@@ -44,7 +39,7 @@ class InputMaker:
         """Make a feed, by what the engine's graph does with each input."""
         usual = dict(graph.interface.usual_sizes)
         # Fixing one input leaves the others free, but where the model has one name for two sizes, they must agree.
-        fixed, free = self.engine.options.shapes, records.symbols_in(tuple(x.type for x in graph.inputs))
+        fixed, free = self.engine.options.shapes, graph.input_symbols
         if fixed and free and self.model is not None:
             declared = declared_shapes(self.model)
             pairs = (pair for name, shape in fixed.items() for pair in zip(declared.get(name) or (), shape))
@@ -54,7 +49,7 @@ class InputMaker:
 
     def tried(self, given: Feed | None) -> Feed:
         """Try a feed, or one that is made, and give it in the very types that other runtimes insist on."""
-        _log.info("Trying the inputs")
+        log.info("Trying the inputs")
         feed = self.made(self.engine.graph) if given is None else given
         try:
             self.engine.runnable.run(feed)

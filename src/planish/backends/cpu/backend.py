@@ -21,7 +21,7 @@ from planish.cache.store import Cache
 from planish.ir.dims import Symbol
 from planish.ir.graph import Node
 from planish.ir.schedule import Lowered
-from planish.lowering.candidates import Candidate
+from planish.lowering.candidates import Candidate, GenericKernels
 from planish.ops.products import FastProducts
 from planish.system.processor import Processor, this_processor
 
@@ -30,9 +30,7 @@ from planish.system.processor import Processor, this_processor
 class CpuBackend:
     target: Target
 
-    where = "native"
-    loop = Loop()
-    ordered_loop = OrderedLoop()
+    generic = GenericKernels("native", Loop(), OrderedLoop())
     has_exact_tactics = True
 
     @property

@@ -1,6 +1,5 @@
 """`planish inspect`: what a model would become, and what an engine is."""
 
-import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -8,16 +7,18 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from planish.cli.arrays import Feed, files_of, read_feed
+from planish.cli.arrays import files_of, read_feed
 from planish.cli.building import Building, expect_built, open_to_examine
 from planish.cli.commands.arguments import Inputs, Json, Model
 from planish.cli.destinations import Destination
+from planish.cli.inspecting.describing import describe
 from planish.cli.inspecting.report import Description, Report, Survey
 from planish.cli.inspecting.summary import record, say_report
 from planish.cli.models import files_behind, is_engine, is_pytorch, local_path
-from planish.cli.terminal import log, progress, say, say_json
+from planish.cli.terminal import progress, say, say_json
 from planish.engine import Engine
-from planish.errors import InputError, PlanishError, PluginError, UnsupportedError
+from planish.errors import InputError, PlanishError, PluginError, UnsupportedError, log, warn
+from planish.interface.feeds import Feed
 from planish.options import without
 from planish.serialization.engine_file import EngineFile
 
@@ -72,7 +73,6 @@ def _report(model: str, building: Building, input: list[str] | None, html: Desti
 
 
 def _engine(path: Path, building: Building, options: Mapping[str, Any], feed: Feed | None, timed: bool) -> Description:
-    from planish.cli.inspecting.describing import describe
 
     target = options.get("target")
     allowed = ["threads", "device", "shapes", "dims", "samples", *(["target"] if isinstance(target, str) else [])]
@@ -87,7 +87,6 @@ def _engine(path: Path, building: Building, options: Mapping[str, Any], feed: Fe
 def _model(
     path: Path, building: Building, options: Mapping[str, Any], feed: Feed | None, timed: bool
 ) -> Description | Survey:
-    from planish.cli.inspecting.describing import describe
     from planish.cli.inspecting.survey import survey
 
     try:
@@ -111,7 +110,7 @@ def _time(description: Description, engine: Engine, path: Path, building: Buildi
     except InputError as error:
         if given is not None:
             raise
-        warnings.warn(f"the steps are not timed: {error}", stacklevel=1)
+        warn(f"the steps are not timed: {error}")
     else:
         log.info("Timing the steps")
         description.profile = engine.profile(feed)

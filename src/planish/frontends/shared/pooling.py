@@ -10,7 +10,7 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Operand, Value
 from planish.ir.types import I64
 from planish.ops import Scatter, WindowAxis
-from planish.ops.build import apply, broadcast, gather, iota, known, reduce, reshape, sliced, where
+from planish.ops.build import apply, full, gather, iota, known, reduce, reshape, sliced, where
 from planish.ops.checks import expect, require, require_equal
 from planish.ops.folding import constant
 
@@ -41,15 +41,15 @@ def peak_indices(
     return first + (iota(x.shape[0], count + 1) * x.shape[1] + iota(x.shape[1], count)) * area
 
 
-def taps_within(slide: WindowAxis, low: Dim, high: Dim, trailing_axes: int) -> Operand:
+def taps_within(axis: WindowAxis, low: Dim, high: Dim, trailing_axes: int) -> Operand:
     """How many taps of each window read a position from `low` up to, but without, `high`."""
-    if known(-slide.before - low) and known(high - 1 - slide.last_tap):
-        return slide.taps
-    starts = iota(slide.outputs, trailing_axes) * slide.stride - slide.before
+    if known(-axis.before - low) and known(high - 1 - axis.last_tap):
+        return axis.taps
+    starts = iota(axis.outputs, trailing_axes) * axis.stride - axis.before
 
     def taps_below(limit: Dim) -> Value:
         reach = apply("max", limit - starts, 0)
-        return apply("min", reach if slide.dilation == 1 else (reach + slide.dilation - 1) / slide.dilation, slide.taps)
+        return apply("min", reach if axis.dilation == 1 else (reach + axis.dilation - 1) / axis.dilation, axis.taps)
 
     return taps_below(high) - taps_below(low)
 
@@ -76,7 +76,7 @@ def col2im(
         iota(taps[i], 2 * count - 1 - i) * axis.dilation + iota(blocks[i], count - 1 - i) * axis.stride
         for i, axis in enumerate(axes)
     ]
-    zeros = broadcast(constant(0, x.dtype), (*outer, *padded))
+    zeros = full((*outer, *padded), 0, x.dtype)
     image = Scatter(2, "add")(zeros, reshape(x, (*outer, *taps, *blocks)), *coordinates)
     for index, (axis, length) in enumerate(zip(axes, lengths), 2):
         image = sliced(image, index, axis.before, length)

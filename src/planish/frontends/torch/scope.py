@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils._sympy.printers import PythonPrinter
 
-from planish.errors import ModelError, PlanishError, UnsupportedError
+from planish.errors import ModelError, UnsupportedError, prefixing
 from planish.frontends.torch import scalars
 from planish.frontends.torch.control import HIGHER_ORDER
 from planish.frontends.torch.fallback import in_pytorch, through_plugin
@@ -58,13 +58,9 @@ class Scope:
                 held = operator.attrgetter(node.target)(module)
                 inner.values[node] = Weight.of(node.target, held) if isinstance(held, torch.Tensor) else held
             elif node.op not in ("placeholder", "output"):
-                name = _name_of(node)
-                try:
-                    with builder().standing_for(name):
-                        inner._define(node, inner._convert(node))
-                except PlanishError as error:
-                    target = getattr(node.target, "__name__", node.target)
-                    raise type(error)(f"node {name!r} ({target}): {error.message}", error.hint) from None
+                name, target = _name_of(node), getattr(node.target, "__name__", node.target)
+                with prefixing(f"node {name!r} ({target}): "), builder().standing_for(name):
+                    inner._define(node, inner._convert(node))
         results = inner.look_up(module.graph.output_node().args[0])
         return list(results) if isinstance(results, list | tuple) else [results]
 
@@ -139,7 +135,7 @@ class Scope:
         if name.startswith(NEEDS_STRIDES):  # a host step sees other strides than the model did
             raise UnsupportedError(reason)
         if target.namespace != "aten" and (results := through_plugin(schema, arguments)) is not None:
-            return _as_traced(results if isinstance(traced, list | tuple) else results[0], traced, node)
+            return _as_traced(results, traced, node)
         self.fallbacks.setdefault(name, reason)
         given = {*list(arguments)[: len(args)], *kwargs}
         arguments = {key: item for key, item in arguments.items() if key in given}
@@ -176,6 +172,7 @@ def _as_traced(ours: Any, traced: Any, node: Any) -> Any:
         ):
             raise UnsupportedError("one of its further results is used")
         return [_as_traced(*pair, node) for pair in zip(ours, traced)]
+    ours = ours[0] if isinstance(ours, list | tuple) else ours
     if not isinstance(traced, torch.Tensor):
         return ours
     if traced.dim() == 0:  # converters treat a tensor without axes as a vector of one

@@ -41,13 +41,13 @@ class PaddingPlan:
         self.padded: set[Node] = set()
         self.readers: dict[Node, Reader] = {}
         self.early: set[Node] = set()  # what decides which positions are kept
-        self.whole_rows = WholeRows()
+        self.whole_rows = WholeRows.NONE
         self.notes: dict[str, None] = {}
 
         self._wanted_packed: dict[Value, dict[Axes, None]] = {}
         self._wanted_padded: dict[Value, Reasons] = {}
         self._prove = cache(whole_rows)  # the layers share their masks
-        self._input_symbols = records.symbols_in(tuple(x.type for x in graph.inputs))
+        self._input_symbols = graph.input_symbols
         self._from_inputs = _downstream(graph, set(graph.inputs), lambda node: False)
         self._from_layers = _downstream(graph, set(), self._is_layer)
 

@@ -1,7 +1,5 @@
 """What a program becomes on a CPU."""
 
-from dataclasses import dataclass
-
 from planish.backends.cpu.runtime.frame import FrameLayout
 from planish.backends.cpu.runtime.image import Image
 from planish.ir import records
@@ -9,7 +7,6 @@ from planish.ir.tensors import IndexFault
 
 
 @records.stored
-@dataclass(frozen=True)
 class CpuCode:
     """Machine code, with enough about their program that a run which meets no error or host step never reads it."""
 

@@ -1,7 +1,5 @@
 """Gathers and scatters, and what is made of them."""
 
-from typing import Literal
-
 from planish.errors import UnsupportedError
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import (
@@ -20,13 +18,14 @@ from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F64, FLOATS, I64, INTEGERS, NUMBERS, U64
 from planish.ops import Scatter
-from planish.ops.build import apply, axis_of, broadcast, cast, gather, iota, known_dims, reshape, sliced, where
+from planish.ops.build import apply, axis_of, cast, full, gather, iota, known_dims, reshape, sliced, where
 from planish.ops.checks import expect, expect_dtype, require_equal
 from planish.ops.folding import constant
+from planish.ops.reductions import Combiner
 
-_REDUCTIONS: dict[str, Literal["add", "mul", "min", "max"] | None] = {
-    "none": None, "add": "add", "mul": "mul", "min": "min", "max": "max",
-}  # fmt: skip
+_REDUCTIONS: dict[str, Combiner | None] = {"none": None, "add": "add", "mul": "mul", "min": "min", "max": "max"}
+onnx_op("GatherElements")(gather_elements)
+onnx_op("NonZero")(non_zero)
 
 
 @onnx_op("Gather")
@@ -35,9 +34,6 @@ def gather_(x: Value, indices: Value, *, axis: int = 0) -> Value:
     if indices.rank == 0 and indices.dtype in INTEGERS and (index := known_dims(indices)[0]) is not None:
         return pick(x, axis, position_in(index, x.shape[axis]))  # a view, which costs nothing
     return gather(x, axis, indices)
-
-
-onnx_op("GatherElements")(gather_elements)
 
 
 def _coordinates(indices: Value) -> list[Value]:
@@ -70,7 +66,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
     if coordinates := _coordinates(indices):
         return _scatter(x, updates, coordinates, reduction)
     # An index without coordinates stands for the whole tensor.
-    zeros = broadcast(constant(0, I64), indices.shape[:-1])
+    zeros = full(indices.shape[:-1], 0, I64)
     return reshape(_scatter(reshape(x, (1, *x.shape)), updates, [zeros], reduction), x.shape)
 
 
@@ -81,7 +77,7 @@ def _scatter(x: Value, updates: Value, indices: list[Value], reduction: str) -> 
     dtype = expect_dtype(NUMBERS, x.type, updates.type)
     wide = F64 if dtype in FLOATS else U64 if dtype == U64 else I64  # so that the sum does not overflow
     sums = Scatter(0, "add")(cast(x, wide), cast(updates, wide), *indices)
-    counts = Scatter(0, "add")(broadcast(constant(1, wide), x.shape), constant(1, wide), *indices)
+    counts = Scatter(0, "add")(full(x.shape, 1, wide), constant(1, wide), *indices)
     return cast((sums if dtype in FLOATS else sums - modulo(sums, counts)) / counts, dtype)
 
 
@@ -99,9 +95,6 @@ def tensor_scatter(
         at = apply("rem", at, cache.shape[axis])
     members = (iota(cache.shape[outer], axis - outer) for outer in range(axis))
     return Scatter(0, wraps=False)(cache, update, *members, at)
-
-
-onnx_op("NonZero")(non_zero)
 
 
 @onnx_op("Compress")

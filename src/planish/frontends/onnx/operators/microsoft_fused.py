@@ -8,20 +8,20 @@ from onnx import TensorProto
 from planish.errors import UnsupportedError
 from planish.frontends.onnx.operators import activations
 from planish.frontends.onnx.operators.common import MICROSOFT, rows_of
-from planish.frontends.onnx.operators.elementwise import clip_6
 from planish.frontends.onnx.operators.norms import layer_normalization, rms_normalization
 from planish.frontends.onnx.operators.products import gemm
 from planish.frontends.onnx.reading import dtype_of
-from planish.frontends.onnx.registry import attributes_of, onnx_op
+from planish.frontends.onnx.registry import CONVERTERS, attributes_of, onnx_op
 from planish.frontends.shared import basics
 from planish.frontends.shared.basics import expect_floats, mat_mul, widen
 from planish.frontends.shared.convolution import conv
 from planish.frontends.shared.statistics import mean
 from planish.ir.graph import Value
 from planish.ir.types import F32, I32
-from planish.ops.build import apply, axis_of, broadcast, cast, move_axis, reduce, sliced
+from planish.ops.build import apply, axis_of, cast, full, move_axis, reduce, sliced
 from planish.ops.checks import expect, require_broadcastable
-from planish.ops.folding import constant
+
+_ACTIVATIONS = "Clip Elu HardSigmoid HardSwish LeakyRelu Relu Selu Sigmoid Softplus Softsign Tanh ThresholdedRelu"
 
 
 def _plus(x: Value, *terms: Value | None) -> Value:
@@ -32,14 +32,8 @@ def _plus(x: Value, *terms: Value | None) -> Value:
     return x
 
 
-@onnx_op("Gelu", domain=MICROSOFT)
-def gelu(x: Value) -> Value:
-    return basics.gelu(x)
-
-
-@onnx_op("BiasGelu", domain=MICROSOFT)
-def bias_gelu(x: Value, bias: Value) -> Value:
-    return basics.gelu(_plus(x, bias))
+onnx_op("Gelu", domain=MICROSOFT)(lambda x: basics.gelu(x))
+onnx_op("BiasGelu", domain=MICROSOFT)(lambda x, bias: basics.gelu(_plus(x, bias)))
 
 
 @onnx_op("FastGelu", domain=MICROSOFT)
@@ -52,28 +46,13 @@ def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
     return activations.swish(x, alpha=alpha)
 
 
-# With the names of their parameters, in the order in which a fused node lists them.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
-    "": (activations.identity, ()),
-    "Clip": (clip_6, ("min", "max")),
-    "Elu": (activations.elu, ("alpha",)),
-    "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
-    "HardSwish": (activations.hard_swish, ()),
-    "LeakyRelu": (activations.leaky_relu, ("alpha",)),
-    "Relu": (activations.relu, ()),
-    "Selu": (activations.selu, ("alpha", "gamma")),
-    "Sigmoid": (lambda x: apply("sigmoid", x), ()),
-    "Softplus": (activations.softplus, ()),
-    "Softsign": (activations.softsign, ()),
-    "Tanh": (lambda x: apply("tanh", x), ()),
-    "ThresholdedRelu": (activations.thresholded_relu, ("alpha",)),
-}
-
-
-def _activation(name: str) -> tuple[Callable[..., Value], tuple[str, ...]]:
-    if name not in _ACTIVATIONS:
+def _activation(name: str) -> tuple[Callable[..., Value], list[str]]:
+    """Find an activation, with the names of its parameters in the order in which a fused node lists them."""
+    if name and name not in _ACTIVATIONS.split():
         raise UnsupportedError(f"the activation {name!r} is not supported")
-    return _ACTIVATIONS[name]
+    versions = CONVERTERS["", name or "Identity"]
+    oldest = versions[min(versions)]  # a later Clip has operands for its limits
+    return oldest.function, list(oldest.attributes)
 
 
 @onnx_op("FusedConv", domain=MICROSOFT)
@@ -156,7 +135,7 @@ def skip_simplified_layer_normalization(
 ) -> tuple[Value, ...]:
     total = _plus(x, skip, bias)
     y, inverse_root = simplified_layer_normalization(total, gamma, epsilon=epsilon)
-    return y, broadcast(constant(0, F32), inverse_root.shape), inverse_root, total
+    return y, full(inverse_root.shape, 0, F32), inverse_root, total
 
 
 @onnx_op("EmbedLayerNormalization", domain=MICROSOFT)
@@ -183,7 +162,7 @@ def embed_layer_normalization(
     segments = None if segment_ids is None or segment_embedding is None else rows_of(segment_embedding, segment_ids)
     total = _plus(rows_of(word_embedding, input_ids), places, segments)
     if mask is None:
-        lengths = broadcast(constant(0, I32), [batch])
+        lengths = full([batch], 0, I32)
     else:
         lengths = reduce("add", cast(apply("eq", mask, 1), I32), [1], keep_axes=False)
     return *layer_normalization(total, gamma, beta, epsilon=epsilon, outputs=1), lengths, total

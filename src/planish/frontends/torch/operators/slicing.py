@@ -1,12 +1,8 @@
 """Operators that cut axes, write to a part of one, or lengthen them."""
 
-from __future__ import annotations
-
-import functools
-
 from planish.frontends.shared.basics import from_front, pick, position_in, positions
 from planish.frontends.shared.cutting import pad_from_within, pad_with, split_into
-from planish.frontends.torch.operators.common import Dims, shape_with
+from planish.frontends.torch.operators.common import Dims
 from planish.frontends.torch.registry import Site, aten
 from planish.frontends.torch.scalars import Scalar
 from planish.frontends.torch.tensors import converted
@@ -54,7 +50,7 @@ def _with_part(x: Value, axis: int, first: Dim, part: Value) -> Value:
 def slice_scatter(x: Value, source: Value, axis: int, start: Dim | None, end: Dim | None, step: Dim) -> Value:
     axis = axis_of(axis, x.rank)
     first, size = extent(x.shape[axis], start, end, step)
-    source = broadcast(cast(source, x.dtype), shape_with(x, axis, size))
+    source = broadcast(cast(source, x.dtype), dims.shape_with(x.shape, axis, size))
     if step == 1:
         return _with_part(x, axis, settled(dims.minimum(first, x.shape[axis])), source)
     return Scatter(axis)(x, source, iota(size) * step + first)
@@ -63,7 +59,7 @@ def slice_scatter(x: Value, source: Value, axis: int, start: Dim | None, end: Di
 @aten("select_scatter")
 def select_scatter(x: Value, source: Value, axis: int, index: Dim) -> Value:
     axis = axis_of(axis, x.rank)
-    part = reshape(broadcast(source, shape_with(x, axis)), shape_with(x, axis, 1))
+    part = reshape(broadcast(source, dims.shape_with(x.shape, axis)), dims.shape_with(x.shape, axis, 1))
     return _with_part(x, axis, position_in(index, x.shape[axis]), part)
 
 
@@ -106,6 +102,8 @@ def constant_pad(x: Value, pads: Dims, fill: Scalar) -> Value:
     return x
 
 
+@aten("reflection_pad1d reflection_pad2d reflection_pad3d", "reflect")
+@aten("replication_pad1d replication_pad2d replication_pad3d", "edge")
 def _extended(mode: str, x: Value, pads: Dims) -> Value:
     """A negative pad cuts the result, so the other end may still repeat what it removes."""
     for axis, before, after in _pads(x, pads):
@@ -116,7 +114,5 @@ def _extended(mode: str, x: Value, pads: Dims) -> Value:
     return x
 
 
-aten("reflection_pad1d reflection_pad2d reflection_pad3d")(functools.partial(_extended, "reflect"))
-aten("replication_pad1d replication_pad2d replication_pad3d")(functools.partial(_extended, "edge"))
 aten("tril")(lambda x, offset: where(positions(x, -1) - positions(x, -2) <= offset, x, 0))
 aten("triu")(lambda x, offset: where(positions(x, -1) - positions(x, -2) >= offset, x, 0))

@@ -1,8 +1,5 @@
 """Convolutions and pools."""
 
-from __future__ import annotations
-
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +12,7 @@ from planish.frontends.shared.picking import matches
 from planish.frontends.shared.pooling import col2im, peak_indices, taps_within
 from planish.frontends.shared.statistics import mean
 from planish.frontends.shared.windows import WindowSpec, place_window, window_specs
-from planish.frontends.torch.operators.common import Dims, fixed, shape_with
+from planish.frontends.torch.operators.common import Dims, fixed
 from planish.frontends.torch.registry import aten
 from planish.ir import dims
 from planish.ir.dims import Dim
@@ -75,7 +72,7 @@ def spatial(names: str) -> Callable[[Callable[..., Any]], None]:
         for count in (1, 2, 3):
             for name in names.replace("*", str(count)).split():
                 if hasattr(torch.ops.aten, name):
-                    aten(name)(functools.partial(convert, count))
+                    aten(name, count)(convert)
 
     return register
 
@@ -86,7 +83,7 @@ def _window(
     settings = [fixed("the window", given, x.rank - 2) for given in (taps, strides or taps, dilations, pads)]
     axes = window_specs(settings[0], settings[1], settings[2], settings[3] * 2)
     window = place_window(axes, x.shape, ceil_mode)
-    _require_outputs(x, [slide.outputs for slide in window])
+    _require_outputs(x, [placed.outputs for placed in window])
     return axes, window
 
 
@@ -105,9 +102,9 @@ def average_pool(
         raise UnsupportedError("it averages integers")
     axes, window = _window(x, taps, strides, pads, [1], ceil_mode)
     sums, count = Pool("add", window)(widen(x)), constant(1, I64)
-    for index, (axis, slide, length) in enumerate(zip(axes, window, x.shape[2:])):
+    for index, (axis, placed, length) in enumerate(zip(axes, window, x.shape[2:])):
         pad = axis.before * counts_pads
-        count = count * taps_within(slide, -pad, length + pad, len(axes) - 1 - index)
+        count = count * taps_within(placed, -pad, length + pad, len(axes) - 1 - index)
     return sums / (divisor or cast(count, sums.dtype))
 
 
@@ -129,7 +126,7 @@ def adaptive_average_pool(x: Value, given: Dims) -> Value:
         if size == length:
             continue
         if (share := dims.exact_quotient(length, size)) is not None:
-            y = without_axes(mean(reshape(y, shape_with(y, axis, size, share)), [axis + 1]), [axis + 1])
+            y = without_axes(mean(reshape(y, dims.shape_with(y.shape, axis, size, share)), [axis + 1]), [axis + 1])
         else:
             at, inside = _bins(length, size, x.rank - 1 - axis)
             taps = where(inside, gather(y, axis, reshape(at, at.shape[:2]), clamps=True), 0)
