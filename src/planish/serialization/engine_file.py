@@ -8,7 +8,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from typing import IO, Any, TypeAlias
 
@@ -45,7 +45,6 @@ _PACKINGS = "packings.json"
 
 
 @records.stored
-@dataclass(frozen=True)
 class Packed:
     """A member that holds a weight as a kernel reads it."""
 

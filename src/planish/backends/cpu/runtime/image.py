@@ -13,7 +13,6 @@ from planish.ir import records
 
 
 @records.stored
-@dataclass(frozen=True)
 class Image:
     """Code that may lie at the start of any page."""
 
