@@ -21,10 +21,13 @@ from planish.cli.commands import app
 from planish.frontends.onnx.registry import CONVERTERS
 from planish.ir.records import STORED
 from planish.ops.plugins import PLUGINS
+from planish.pipeline import STAGES
+from planish.tuning import trials
 
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
 # tests/scale_out runs this one, on its cluster.
 ON_RAY = "docs/ray.md"
+TUTORIAL = "docs/extending.md"  # which has a test of its own
 # The one block of a page that has this text is only parsed.
 NEEDS_A_GPU = {"docs/gpu.md": "x.cuda()"}
 ON_THE_HUB = {("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"): "encoder.onnx"}
@@ -96,13 +99,24 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::UserWarning:page")
-@pytest.mark.parametrize("page", [page for page in PAGES if page != ON_RAY and any(blocks_of(page))])
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in (ON_RAY, TUTORIAL) and any(blocks_of(page))])
 def test_a_pages_snippets_run(page, folder):
     left_out = [block for block in blocks_of(page) if page in NEEDS_A_GPU and NEEDS_A_GPU[page] in block.text]
     assert len(left_out) == (page in NEEDS_A_GPU)
     for block in left_out:
         compile(block.text, page, "exec")
     run_page(page, _common() | FURTHER.get(page, dict)(), left_out.__contains__)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_tutorial_runs_and_its_operator_is_tuned(folder):
+    with mock.patch.object(trials, "race", lambda rivals, seconds: [2.0, 1.0]):
+        assert run_page(TUTORIAL, {})["tactics"] == [1, 1]
+
+
+def test_the_architecture_names_the_stages_in_their_order():
+    names = re.findall(r"`(\w+)`", (ROOT / "docs/architecture.md").read_text().partition("| stages |")[2])
+    assert names[: len(STAGES)] == list(STAGES)
 
 
 @pytest.mark.parametrize("page", PAGES)
