@@ -1,4 +1,4 @@
-"""Write the tables in docs/operators.md from the converters and the installed onnx: python tools/operator_table.py"""
+"""Write docs/operator-list.md from the converters and the installed onnx: python tools/operator_table.py"""
 
 import itertools
 import textwrap
@@ -12,7 +12,7 @@ from planish.frontends.onnx.library import Library, schema_of
 from planish.frontends.onnx.operators import host
 from planish.frontends.onnx.registry import CONVERTERS, Converter
 
-PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
+PAGE = Path(__file__).parent.parent / "docs" / "operator-list.md"
 MARK = "<!-- tools/operator_table.py writes everything below this line. -->\n"
 TORCH_MARK = "<!-- tools/operator_table.py writes this list. -->\n"
 OLDEST_OPSET = 7
