@@ -24,7 +24,7 @@ from planish.ops.plugins import PLUGINS
 from planish.pipeline import STAGES
 from planish.tuning import trials
 
-PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
 # tests/scale_out runs this one, on its cluster.
 ON_RAY = "docs/ray.md"
 TUTORIAL = "docs/extending.md"  # which has a test of its own
