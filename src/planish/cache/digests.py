@@ -89,7 +89,7 @@ def release() -> str:
     hasher = blake3()
     for folder, folders, files in os.walk(Path(__file__).parents[1]):
         folders[:] = sorted(set(folders) - {"__pycache__"})
-        for name in sorted(name for name in files if name.endswith(".py")):
+        for name in sorted(name for name in files if name.endswith((".py", ".pyc"))):  # some ship without source
             with open(os.path.join(folder, name), "rb", buffering=0) as file:
                 hasher.update(file.read())
     return hasher.hexdigest(8)

@@ -18,6 +18,8 @@ Shelf: TypeAlias = Literal["engines", "kernels", "notes"]
 SHELVES: tuple[Shelf, ...] = get_args(Shelf)
 TIMINGS = "timings.sqlite"
 
+# Whoever writes one of these means no folder of that name.
+_OFF, _ON = ("off", "0", "false", "no", "none"), ("on", "1", "true", "yes")
 _USUAL_BOUND = "20GB"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 # Each shelf's share of the bound.
@@ -39,14 +41,19 @@ class Entry(NamedTuple):
 
 def location() -> Path | None:
     """Find the cache's folder. None if it is turned off, or would be in a home folder and there is none."""
-    if (named := os.environ.get("PLANISH_CACHE")) and named.lower() in ("off", "0"):
+    if (named := _named()).lower() in _OFF:
         return None
     if not named:
         from platformdirs import user_cache_path
 
-    with suppress(RuntimeError):  # older releases of platformdirs leave a "~" in the path instead
+    with suppress(RuntimeError, OSError):  # older releases of platformdirs leave a "~" in the path instead
         return Path(named or user_cache_path("planish")).expanduser().absolute()
     return None
+
+
+def _named() -> str:
+    named = os.environ.get("PLANISH_CACHE", "")
+    return "" if named.lower() in _ON else named
 
 
 def trusted_folder() -> Path | None:
@@ -55,8 +62,9 @@ def trusted_folder() -> Path | None:
         return None
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        if not os.environ.get("PLANISH_CACHE") and not (folder / "kernels").exists():
-            folder.chmod(0o700)  # one that holds only timings has the permissions that the umask gave it
+        if not _named() and not any((folder / shelf).exists() for shelf in SHELVES):
+            with suppress(OSError):
+                folder.chmod(0o700)  # one that holds only timings has the permissions that the umask gave it
         open_to_others = [
             x for x in (folder, *map(folder.joinpath, SHELVES)) if x.exists() and not is_private(x.stat())
         ]
@@ -84,7 +92,11 @@ def entries(folder: Path, shelf: Shelf) -> Iterator[Entry]:
             with suppress(OSError):  # another process has deleted it
                 if _OURS.fullmatch(each.name):
                     status = each.stat(follow_symlinks=False)
-                    yield Entry(status.st_mtime, each.path, status.st_size + -status.st_size % _BLOCK_BYTES)
+                    yield Entry(status.st_mtime, each.path, on_disk(status.st_size))
+
+
+def on_disk(size: int) -> int:
+    return size + -size % _BLOCK_BYTES
 
 
 def spare_bytes(folder: Path) -> int:
@@ -93,22 +105,25 @@ def spare_bytes(folder: Path) -> int:
     return disk.free - min(disk.total // 10, _MARGIN_BYTES)
 
 
-def make_room(folder: Path, shelf: Shelf, size: int) -> bool:
-    """Delete what is outdated, and then what was used longest ago until so many more bytes fit. Tell if they do."""
+def make_room(folder: Path, shelf: Shelf, size: int) -> int:
+    """Delete what is outdated, and then what was used longest ago until so many more bytes fit, if they can.
+
+    Gives what the shelf may then take within the bound.
+    """
     kept = []
     for entry in sorted(entries(folder, shelf)):
         name, age = os.path.basename(entry.path), time.time() - entry.used
         is_outdated = age > _UNFINISHED_SECONDS if "." in name else age > _OTHER_RELEASE_SECONDS
         if not (is_outdated and ("." in name or not name.startswith(release())) and _evict(entry)):
             kept.append(entry)
-    held = sum(entry.size for entry in kept)
-    lacking = size - min(int(bound() * _SHARES[shelf]) - held, spare_bytes(folder))
-    if size and lacking > held:  # so nothing is deleted in vain
-        return False
-    for entry in kept:
-        if lacking > 0 and "." not in os.path.basename(entry.path) and _evict(entry):
-            lacking -= entry.size
-    return lacking <= 0
+    held, share = sum(entry.size for entry in kept), int(bound() * _SHARES[shelf])
+    most = min(share, held + spare_bytes(folder)) - size
+    if 0 <= most < held:  # or else nothing need be deleted, or it would be in vain
+        most -= share // 100 if held + size > share else 0  # so that a full shelf is not listed for each new entry
+        for entry in kept:
+            if held > most and "." not in os.path.basename(entry.path) and _evict(entry):
+                held -= entry.size
+    return share - held
 
 
 def _evict(entry: Entry) -> bool:

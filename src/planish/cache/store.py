@@ -13,8 +13,9 @@ from typing import IO
 import numpy as np
 
 from planish.cache.digests import digests_of, fingerprint, release
-from planish.cache.folder import Shelf, make_room, spare_bytes, trusted_folder
+from planish.cache.folder import Shelf, make_room, on_disk, spare_bytes, trusted_folder
 from planish.cache.members import Block, Member
+from planish.errors import PlanishError
 from planish.ir.types import U8, Array
 from planish.system import allocate
 from planish.system.atomic import replacing
@@ -25,7 +26,7 @@ MAPPED_BYTES = 1 << 22
 _TRAILER_BYTES = 16 + 40  # where the index starts, and the checksum, in hexadecimal digits
 # Whoever holds a lock touches it every second. One that has gone untouched for longer than this has been stopped.
 _PATIENCE_SECONDS = 10
-# Listing a shelf of small entries takes a while, so it is done after this many bytes or seconds.
+# Listing a shelf of small entries takes a while, so until it is full that is done after this many bytes or seconds.
 _TRIM_BYTES, _TRIM_SECONDS = 1 << 24, 60
 
 
@@ -35,6 +36,8 @@ class Cache:
 
     @staticmethod
     def find(is_wanted: bool = True) -> "Cache | None":
+        if is_wanted not in (True, False):
+            raise PlanishError(f"cache must be True or False, not {is_wanted!r}.", "PLANISH_CACHE names its folder.")
         return Cache(folder) if is_wanted and (folder := trusted_folder()) else None
 
     def read(self, shelf: Shelf, key: str) -> dict[str, Array] | None:
@@ -59,13 +62,14 @@ class Cache:
             write_at(file, block.places[name][0], contents)
             (digests[name],) = digests_of([contents], threads=1)
 
+        index = json.dumps(block.places)
         with suppress(OSError):
             (self.folder / shelf).mkdir(0o700, exist_ok=True)
-            if self._has_room(shelf, block.size):
+            if self._has_room(shelf, on_disk(block.size + len(index) + _TRAILER_BYTES)):
                 with replacing(self._path(shelf, key), mode=0o600, is_durable=False) as file:
                     block.copy(add)
                     checksum = _checksum(key, block.places, [digests[name] for name in members])
-                    tail = f"{json.dumps(block.places)}{block.size:016x}{checksum}"
+                    tail = f"{index}{block.size:016x}{checksum}"
                     write_at(file, block.size, np.frombuffer(tail.encode(), U8))
                     return _members(_contents(file), block.places)
         return None
@@ -96,17 +100,16 @@ class Cache:
         return self.folder / shelf / f"{release()}-{key}"
 
     def _has_room(self, shelf: Shelf, size: int) -> bool:
-        if size >= MAPPED_BYTES:
-            return make_room(self.folder, shelf, size)
-        written, since = _untrimmed.get(self.folder / shelf) or (_TRIM_BYTES, 0.0)
-        if is_due := written >= _TRIM_BYTES or time.monotonic() > since + _TRIM_SECONDS:
-            written, since = 0, time.monotonic()
-        _untrimmed[self.folder / shelf] = written + size, since
-        return make_room(self.folder, shelf, size) if is_due else spare_bytes(self.folder) > size
+        room, since = _room.get(self.folder / shelf, (0, 0.0))
+        if size > room or size >= MAPPED_BYTES or time.monotonic() > since + _TRIM_SECONDS:
+            room, since = min(make_room(self.folder, shelf, size), size + _TRIM_BYTES), time.monotonic()
+        fits = size <= min(room, spare_bytes(self.folder))
+        _room[self.folder / shelf] = room - size * fits, since
+        return fits
 
 
-# By shelf: the bytes that this process has written since it last made room there, and when that was.
-_untrimmed: dict[Path, tuple[int, float]] = {}
+# By shelf: the bytes that this process may write before it lists the shelf again, and when it last did.
+_room: dict[Path, tuple[int, float]] = {}
 
 
 def _contents(file: IO[bytes]) -> Array:
