@@ -15,6 +15,7 @@ from planish.errors import PluginError
 from planish.ir.types import BF16, Array, DType
 from planish.ir.variants import Layout
 from planish.plugin.combinations import FP8
+from planish.system.files import survive_writes
 
 # DLPack's codes for the types that NumPy does not export.
 _TYPE_CODES = {BF16: 4, FP8: 10}
@@ -120,4 +121,5 @@ def lend(data: Any, shape: tuple[int, ...], dtype: DType, layout: Layout, writab
     if isinstance(data, np.ndarray) and not writable:
         data = data.view()
         data.flags.writeable = False
+        survive_writes(data)  # PyTorch ignores the flag
     return Tensor(data, shape, dtype, layout, varies)

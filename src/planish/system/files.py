@@ -1,5 +1,6 @@
 """What Linux offers for files: ones without a name, mappings, locks, and who may write to them."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -13,6 +14,7 @@ from planish.ir.types import U8, Array
 from planish.system import address_of
 
 _DESCRIPTORS = Path("/proc/self/fd")
+_mprotect = ctypes.CDLL(None).mprotect
 
 
 def unnamed_file(folder: Path, mode: int) -> IO[bytes] | None:
@@ -75,7 +77,7 @@ class _Mapping(mmap.mmap):
 
 def mapped(file: IO[bytes]) -> Array:
     """Map a file that nobody will shorten, since reading beyond its end kills the process."""
-    pages = _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+    pages = _Mapping(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
     with suppress(OSError):  # a kernel without huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, U8)
@@ -83,12 +85,28 @@ def mapped(file: IO[bytes]) -> Array:
 
 def drop_pages(array: Array) -> None:
     """Stop holding an array in this process's memory, if it is part of a mapped file. It can still be read."""
+    if found := _pages_of(array):
+        mapping, start, size = found
+        with suppress(OSError):  # the process has locked its pages
+            mapping.madvise(mmap.MADV_DONTNEED, start, size)
+
+
+def survive_writes(array: Array) -> None:
+    """Let a write into an array that is part of a mapped file change a private copy, and not kill the process."""
+    if found := _pages_of(array):
+        mapping, start, size = found
+        first = ctypes.c_void_p(address_of(np.frombuffer(mapping, U8)) + start)
+        _mprotect(first, ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_WRITE)
+
+
+def _pages_of(array: Array) -> tuple[_Mapping, int, int] | None:
+    """Find the mapping that an array is part of, where in it the array's first page is, and the bytes from there."""
     owner: object = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, _Mapping) and array.size:
-        base = address_of(np.frombuffer(owner, U8))
-        start, stop = (address - base for address in np.lib.array_utils.byte_bounds(array))
-        start -= start % mmap.PAGESIZE
-        with suppress(OSError):  # the process has locked its pages
-            owner.madvise(mmap.MADV_DONTNEED, start, stop - start)
+    if not isinstance(owner, _Mapping) or not array.size:
+        return None
+    base = address_of(np.frombuffer(owner, U8))
+    start, stop = (address - base for address in np.lib.array_utils.byte_bounds(array))
+    start -= start % mmap.PAGESIZE
+    return owner, start, stop - start
