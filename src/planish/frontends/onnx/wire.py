@@ -4,7 +4,7 @@ Protobuf would copy each of them as it parses, and again whenever it is asked fo
 """
 
 import os
-from collections.abc import Iterator
+from collections import Counter
 from typing import Any
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
@@ -31,8 +31,10 @@ def _message(data: memoryview, start: int, stop: int, descriptor: Any) -> bytes:
     if descriptor is TensorProto.DESCRIPTOR:
         return _tensor(data, start, stop)
     parts: list[bytes | memoryview] = []
-    for number, head, first, last in _large_fields(data, start, stop):
-        if (field := descriptor.fields_by_number.get(number)) and field.message_type:
+    for number, head, first, last, is_alone in _large_fields(data, start, stop):
+        field = descriptor.fields_by_number.get(number)
+        # A field that is no list may still come in several pieces, and then protobuf has to merge them.
+        if field and field.message_type and (is_alone or field.default_value == []):
             inner = _message(data, first, last, field.message_type)
             parts += data[start:head], _encoded(number << 3 | _SIZED), _encoded(len(inner)), inner
             start = last
@@ -40,10 +42,11 @@ def _message(data: memoryview, start: int, stop: int, descriptor: Any) -> bytes:
 
 
 def _tensor(data: memoryview, start: int, stop: int) -> bytes:
-    for number, head, first, last in _large_fields(data, start, stop):
-        if number == TensorProto.RAW_DATA_FIELD_NUMBER:
+    for number, head, first, last, is_alone in _large_fields(data, start, stop):
+        if number == TensorProto.RAW_DATA_FIELD_NUMBER and is_alone:
             tensor = TensorProto.FromString(b"".join([data[start:head], data[last:stop]]))
-            if not (tensor.data_location or tensor.HasField("raw_data") or tensor.HasField("segment")):
+            if not (tensor.data_location or tensor.data_type == TensorProto.STRING or tensor.HasField("segment")):
+                tensor.ClearField("external_data")
                 tensor.data_location = TensorProto.EXTERNAL
                 for key, value in {"location": OWN_BYTES, "offset": first, "length": last - first}.items():
                     tensor.external_data.add(key=key, value=str(value))
@@ -51,8 +54,9 @@ def _tensor(data: memoryview, start: int, stop: int) -> bytes:
     return bytes(data[start:stop])
 
 
-def _large_fields(data: memoryview, at: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
-    """List each one's number, its start, and the start and the end of its contents."""
+def _large_fields(data: memoryview, at: int, stop: int) -> list[tuple[int, int, int, int, bool]]:
+    """List each one's number, its start, the start and the end of its contents, and whether no other has its number."""
+    large, counts = [], Counter[int]()
     while (head := at) < stop:
         tag, at = _decoded(data, at)
         if tag & 7 not in (_NUMBER, _SIZED):
@@ -61,10 +65,12 @@ def _large_fields(data: memoryview, at: int, stop: int) -> Iterator[tuple[int, i
         number, at = _decoded(data, at)
         if tag & 7 == _SIZED:
             at += number
-            if number >= _LARGE_BYTES and at <= stop:
-                yield tag >> 3, head, at - number, at
+            counts[tag >> 3] += 1
+            if number >= _LARGE_BYTES:
+                large.append((tag >> 3, head, at - number, at))
     if at > stop:
         raise IndexError
+    return [(*field, counts[field[0]] == 1) for field in large]
 
 
 def _decoded(data: memoryview, at: int) -> tuple[int, int]:
