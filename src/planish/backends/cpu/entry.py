@@ -33,7 +33,7 @@ from planish.ir.program import (
 )
 from planish.ir.schedule import Lowered
 from planish.ir.tensors import Buffer, IndexFault, Literal, Load, Tensor
-from planish.ir.types import BOOL, F64, FLOATS, I64, DType
+from planish.ir.types import BOOL, F64, FLOATS, I64, INTEGERS, DType
 from planish.ops.views import fixed
 from planish.system import COARSE_CLOCK
 
@@ -57,7 +57,7 @@ def _saturating_product(factors: Sequence[Int]) -> Int:
 
 def _may_be_learnt(literal: Literal) -> bool:
     """Whether a number may be a weight. In a kernel's text it would reach the cache, and fit only one model."""
-    if literal.dtype not in FLOATS:
+    if literal.dtype not in (*FLOATS, *INTEGERS):
         return False
     value = float(np.frombuffer(literal.bits, literal.dtype)[0])
     return math.isfinite(value) and not (math.frexp(value)[0] * 16).is_integer()

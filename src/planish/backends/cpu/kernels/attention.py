@@ -11,6 +11,7 @@ for each batch, head and range of queries:              shared between the threa
 """
 
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -38,7 +39,7 @@ from planish.backends.cpu.points import Point
 from planish.ir.dims import Dim
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
-from planish.ir.types import BOOL, F64, I64
+from planish.ir.types import BOOL, F64, I64, DType
 from planish.lowering.candidates import AsExpression, AsView, Candidate, Choice
 from planish.ops import Attention, PackedAttention
 from planish.ops.products import LONGEST_CHAIN
@@ -126,12 +127,21 @@ class _Task:
     tokens: Int
 
 
+def _scale(k: Kernel, scale: float, dtype: DType) -> Val | float:
+    """A scale that is not one over a root may be a weight, so it stays out of the text that the cache keeps."""
+    if 0.01 <= scale <= 1 and math.isclose(scale**-2, round(scale**-2), rel_tol=1e-6):
+        return scale
+    with k.body.in_prologue():
+        return k.table(struct.unpack("q", struct.pack("d", scale))).viewed_as(F64)[0].to(dtype)
+
+
 class _Head:
     def __init__(
         self, k: Kernel, kernel: AttentionKernel, result: Tensor, operands: Sequence[Tensor], most_tokens: Int
     ) -> None:
         tile = self.tile = kernel.tile
         self.k, self.op, self.result = k, kernel.op, result
+        self.scale = _scale(k, kernel.op.scale, tile.dtype)
         self.q, self.keys, self.values, *masks = operands
         batch, queries, heads, depth = self.q.shape
         self.bias, self.keep = (mask.broadcast((batch, heads, queries, self.keys.shape[1])) for mask in masks)
@@ -305,7 +315,7 @@ class _Head:
         peak = k.variable(-math.inf, self.tile.dtype, width)
         for lanes in k.vectors(keys, width):
             point, whole = Point(k, row, replace(lanes, start=self.task.start + lanes.start)), Lanes(lanes.start, width)
-            biased = fma(scores[whole], self.op.scale, point.read(self.bias))
+            biased = fma(scores[whole], self.scale, point.read(self.bias))
             scores[whole] = score = lanes.where(select(point.read(self.keep), biased, self.op.fill), -math.inf)
             peak.value = larger(peak.value, score)  # a NaN is passed over here, and met again in the sum
         return peak.value.fold(larger)
