@@ -95,10 +95,10 @@ def _with_data(key: str, data: ExternalData | None, locations: Sequence[str]) ->
     return None
 
 
-def remembered(cache: Cache | None, source: Source, make: Callable[[Source], T]) -> T:
-    """Give what a function finds in a model's own file, without calling it if it has seen that file before."""
-    if not cache or not (key := _key(lambda: (source.identity(), make.__qualname__))):
-        return make(source)
+def remembered(cache: Cache | None, source: Source, make: Callable[..., T], *details: object) -> T:
+    """Give what `make(source, *details)` finds in a model's own file, which is not None. It looks only once."""
+    if not cache or not (key := _key(lambda: (source.identity(), make.__module__, make.__qualname__, details))):
+        return make(source, *details)
 
     def find() -> T | None:
         return pickle.loads(note["pickle"].data) if (note := cache.read("notes", key)) else None
@@ -106,5 +106,5 @@ def remembered(cache: Cache | None, source: Source, make: Callable[[Source], T])
     if (found := find()) is None:
         with cache.turn(key):
             if (found := find()) is None:
-                cache.write("notes", key, {"pickle": Member.of(pickle.dumps(found := make(source)))})
+                cache.write("notes", key, {"pickle": Member.of(pickle.dumps(found := make(source, *details)))})
     return found

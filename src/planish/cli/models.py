@@ -2,22 +2,28 @@
 
 import posixpath
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
+from planish.cache.store import Cache
 from planish.cli.terminal import is_verbose
 from planish.errors import ModelError, PlanishError, log
 from planish.frontends import models
 from planish.frontends.models import DeclaredShapes
+from planish.frontends.sources import Source
+from planish.reuse import remembered
 from planish.serialization.engine_file import EngineFile
+
+T = TypeVar("T")
 
 # No protobuf message of ONNX begins as a zip does.
 _ZIP_MAGIC = b"PK\x03\x04"
 
 
-def local_path(model: str) -> Path:
-    return _download_model(model) if model.startswith("hf://") else Path(model)
+def local_path(model: str, cache: bool | None = None) -> Path:
+    return _download_model(model, cache) if model.startswith("hf://") else Path(model)
 
 
 def is_engine(path: Path) -> bool:
@@ -49,25 +55,35 @@ def declared_shapes(path: Path) -> DeclaredShapes:
     return {port.name: None if port.dims is None else port.shape for port in EngineFile.open(path).interface().inputs}
 
 
-def files_behind(model: Path, others: Iterable[Path]) -> Iterator[Path]:
+def files_behind(model: Path, others: Iterable[Path], cache: bool | None) -> Iterator[Path]:
     """List all that a command reads. The model is opened only if its data is asked for."""
     yield from (model, *others)
-    yield from (model.parent / name for name in _external_files(model))
+    yield from (model.parent / name for name in _external_files(model, cache))
 
 
-def _external_files(path: Path) -> list[str]:
+def found_in(model: Path, cache: bool | None, find: Callable[..., T], *details: object) -> T:
+    """Look into an ONNX model, unless the cache knows the answer. `cache` is the flag, which is None if not given."""
+    found = Cache.find(cache is not False)
+    return remembered(found, Source.of(model, found.folder if found else None), find, *details)
+
+
+def _external_files(path: Path, cache: bool | None) -> list[str]:
     """List a model's files of data, relative to its folder. Those outside it are left for the importer to refuse."""
     if not path.is_file() or is_engine(path) or zipfile.is_zipfile(path):
         return []
-    # Running an engine must not import onnx.
+    return found_in(path, cache, _locations)
+
+
+def _locations(source: Source) -> list[str]:
+    # Running an engine, from a file or from the cache, must not import onnx.
     from planish.frontends.onnx.messages import external_tensors, location_of
     from planish.frontends.onnx.reading import ModelFile
 
-    names = {posixpath.normpath(location_of(tensor)) for tensor in external_tensors(ModelFile(path).model)}
+    names = {posixpath.normpath(location_of(tensor)) for tensor in external_tensors(ModelFile(source).model)}
     return sorted(name for name in names if name.split("/")[0] not in ("", ".", ".."))
 
 
-def _download_model(address: str) -> Path:
+def _download_model(address: str, cache: bool | None) -> Path:
     try:
         from huggingface_hub import errors, parse_hf_uri
     except ImportError:
@@ -84,7 +100,7 @@ def _download_model(address: str) -> Path:
     path = _download(uri.id, uri.type, uri.revision, file)
     # The cache keeps a folder per commit. Asking for that commit puts the data beside its own model.
     commit = path.parents[len(file.parts) - 1].name
-    for name in _external_files(path):
+    for name in _external_files(path, cache):
         _download(uri.id, uri.type, commit, file.parent / name)
     return path
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from planish.cli.models import is_engine
+from planish.cli.models import found_in, is_engine, is_pytorch
 from planish.ir.interface import Port
 from planish.ir.types import FLOATS
 
@@ -18,10 +18,15 @@ def unused_mask(model: Path, options: Mapping[str, Any], inputs: Sequence[Port])
     may_have_one = any(len(x.shape) == 2 and (x.dtype not in FLOATS or len(inputs) > 1) for x in inputs)
     if not may_have_one or "ragged" in options or not model.is_file() or is_engine(model):
         return None
+    sizes = options.get("shapes"), options.get("dims")
+    return (_mask(model, *sizes) if is_pytorch(model) else found_in(model, options.get("cache"), _mask, *sizes)) or None
+
+
+def _mask(model: Any, shapes: Any, dims: Any) -> str:
     # Running an engine must not pay for these.
     from planish.frontends.models import import_model
     from planish.passes import optimize
     from planish.passes.padding import would_gain
 
     with warnings.catch_warnings(action="ignore"):  # the build has given them
-        return would_gain(optimize(import_model(model, None, options.get("shapes"), options.get("dims"), True)[0]))
+        return would_gain(optimize(import_model(model, None, shapes, dims, True)[0])) or ""

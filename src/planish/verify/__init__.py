@@ -22,6 +22,7 @@ def check(
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     dims: Mapping[str, tuple[int, int, int]] | None = None,
     timing_cache: str | os.PathLike[str] | None = None,
+    cache: bool = True,
 ) -> Report:
     """Run feeds on an engine and on an oracle, and compare the results. The engine's state is left as it is.
 
@@ -29,10 +30,10 @@ def check(
     feeds: by default one is made, whose sizes `shapes` and `dims` can set.
     against: "reference" (plain NumPy), "onnxruntime" or "torch".
     tolerance: the relative L2 error that each output may have. By default it suits the engine's precision.
-    timing_cache: as for `compile`, for the builds that look for a fault.
+    timing_cache, cache: as for `compile`, for the builds that look for a fault.
     """
     from planish.verify.comparison import Comparison  # the whole compiler, which the other commands can do without
 
-    comparison = Comparison(engine, model, against, tolerance, timing_cache)
+    comparison = Comparison(engine, model, against, tolerance, timing_cache, cache)
     outcomes = comparison.outcomes(feeds, InputMaker(engine, model, shapes or {}, dims or {}))
     return Report(against, comparison.standard.tolerance, outcomes, comparison)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from planish import ops
+from planish.cache.store import Cache
 from planish.codegen import Build
 from planish.engine import Engine
 from planish.errors import InputError, PlanishError, UnsupportedError, log, warn
@@ -48,12 +49,15 @@ _ROUNDS_LIKE = {"f32": F32, "f16": F16, "bf16": BF16, "int8": BF16, "auto": F16}
 class Comparison:
     """Compares feeds, and looks for the cause of a mismatch. The parameters are those of `check`."""
 
-    def __init__(self, engine: Engine, model: Any, against: str, tolerance: float | None, timing_cache: Any) -> None:
+    def __init__(
+        self, engine: Engine, model: Any, against: str, tolerance: float | None, timing_cache: Any, cache: bool
+    ) -> None:
         if not isinstance(engine, Engine):
             raise PlanishError(f"check takes an engine, not a {type(engine).__name__}.", "Use compile or load first.")
         if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < math.inf):
             raise PlanishError(f"tolerance must be a finite number that is not negative, not {tolerance!r}.")
         self._engine, self._model, self._against, self._timing_cache = engine, model, against, timing_cache
+        self._is_cached = cache
         self._is_onnx = model is not None and not is_pytorch(model)
         self._expect_fitting_model()
         self._graph, self._threads = engine.graph, thread_count(engine.threads)
@@ -181,7 +185,8 @@ class Comparison:
             options = without(options, "tolerance")
         is_cpu = engine.device.kind == "cpu"
         machine = {"target": engine.target, "threads": engine.threads} if is_cpu else {"device": engine.device.name}
-        return without(options, "shapes") | machine | {"timing_cache": self._timing_cache}
+        caches = {"timing_cache": self._timing_cache, "cache": None if self._is_cached else False}
+        return without(options, "shapes") | machine | caches
 
     def _search_graphs(self, outcome: Outcome) -> Divergence | None:
         """Try the engine's graph by the rules, then PyTorch's program through the passes, and then the tuner."""
@@ -199,7 +204,8 @@ class Comparison:
                 )
             )
         for graph, own, stage in attempts:
-            build = Build(graph, engine.device, own, dict(engine.interface.usual_sizes), [feed], self._timing_cache)
+            sizes, cache = dict(engine.interface.usual_sizes), Cache.find(self._is_cached)
+            build = Build(graph, engine.device, own, sizes, [feed], self._timing_cache, cache)
             if found := search_graph(build, stage, self.standard):
                 return found
         return None

@@ -54,9 +54,9 @@ def bench(
     """
     threads = thread_count(building.threads)
     with progress():
-        path = local_path(model)
+        path = local_path(model, building.cache)
         options = building.options(path)
-        rivals = find_rivals(against or (), [*map(local_path, rival_models or ()), path])
+        rivals = find_rivals(against or (), [*(local_path(x, building.cache) for x in rival_models or ()), path])
         given = read_feed(input, path) if input else options.get("samples", [None])[0]
         engine = open_to_examine(path, options, given)
         inputs, outputs = ([x for x in ports if not x.is_numeric_tensor] for ports in (engine.inputs, engine.outputs))

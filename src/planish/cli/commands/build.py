@@ -34,9 +34,9 @@ def build(
     destination = Destination(output)
     with destination.aside():
         with progress():
-            path = local_path(model)
+            path = local_path(model, building.cache)
             options = building.options(path)
-            destination.check(files_behind(path, files_of(building.samples)))
+            destination.check(files_behind(path, files_of(building.samples), building.cache))
             start = time.perf_counter()
             engine = open_engine(path, options)
             log.info("Saving the engine")

@@ -59,10 +59,10 @@ def inspect(
 
 def _report(model: str, building: Building, input: list[str] | None, html: Destination | None) -> Report:
     with progress():
-        path = local_path(model)
+        path = local_path(model, building.cache)
         options = building.options(path)
         if html:
-            html.check(files_behind(path, files_of(input, building.samples)), is_text=True)
+            html.check(files_behind(path, files_of(input, building.samples), building.cache), is_text=True)
         feed = read_feed(input, path) if input else options.get("samples", [None])[0]
         if is_engine(path):
             return Report(model, "engine", {}, _engine(path, building, options, feed, bool(html)))

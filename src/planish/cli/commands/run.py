@@ -38,9 +38,9 @@ def run(
     json = json or suffix == ".json"
     with destination.aside():
         with progress():
-            path = local_path(model)
+            path = local_path(model, building.cache)
             options, feed = building.options(path), read_feed(input, path)
-            destination.check(files_behind(path, files_of(input, building.samples)), is_text=json)
+            destination.check(files_behind(path, files_of(input, building.samples), building.cache), is_text=json)
             # An engine that is built for one feed's sizes would not be found in the cache for the next.
             needs_sample = building.plugin or options.keys() & {"precision", "tune"}
             engine = open_engine(path, options, feed if needs_sample else None)

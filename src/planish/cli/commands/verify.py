@@ -51,11 +51,11 @@ def verify(
     relative L2 error that each output may have: by default 1e-4, or 1e-2 with float16, or 5e-2 with bfloat16 or int8.
     """
     with progress():
-        path = local_path(model)
+        path = local_path(model, building.cache)
         options = building.options(path)
         if source and not is_engine(path):
             raise PlanishError(f"--model names the source of an engine, but {model!r} is a model itself.")
-        origin = local_path(source) if source else path
+        origin = local_path(source, building.cache) if source else path
         if building.tolerance is not None and not 0 <= building.tolerance < math.inf:
             raise PlanishError(f"--tolerance must be a finite number that is not negative, not {building.tolerance}.")
         if options.get("precision") != "auto":  # or else the build would refuse what is to be examined
@@ -67,14 +67,16 @@ def verify(
                 raise PlanishError("-o writes two files, a model and its inputs, so it needs a file's name.")
             if output.suffix.lower() in (".npz", ".json"):
                 raise PlanishError(f"{str(output)!r} is the name that its inputs would get.", "End it in .onnx.")
+            others = [path, *files_of(input, building.samples)]
             for file in output, output.with_suffix(".npz"), output.with_suffix(".json"):
-                Destination(str(file)).check(files_behind(origin, [path, *files_of(input, building.samples)]))
+                Destination(str(file)).check(files_behind(origin, others, building.cache))
         if against in ("onnxruntime", "torch"):
             find_rivals([against], [origin])
         feeds = [read_feed(input, path)] if input else options.get("samples", [])
         engine = open_to_examine(path, options, feeds[0] if feeds else None)
         given, (shapes, dims) = None if is_engine(origin) else origin, building.sizes()
         settings: dict[str, Any] = {"tolerance": building.tolerance, "timing_cache": building.timing_cache}
+        settings["cache"] = building.cache is not False
         report = check(engine, given, feeds, against=against, shapes=shapes, dims=dims, **settings)
     if not json:
         _say_outcomes(report, has_model=given is not None)
@@ -140,7 +142,7 @@ def _flags(options: Mapping[str, Any]) -> list[str]:
     ranges = [f"'{name}':{':'.join(map(str, sizes))}" for name, sizes in options.get("dims", {}).items()]
     return [
         word
-        for name, given in (without(options, "fallback") | {"dims": ranges}).items()
+        for name, given in (without(options, "fallback", "cache") | {"dims": ranges}).items()
         for value in (given if isinstance(given, list) else [] if given is None else [given])
         for word in (f"--{name.replace('_', '-')}", str(value))
     ]
