@@ -88,7 +88,9 @@ def compile(
     def recipe() -> object:
         # Unless the precision is lowered, samples only tell the usual sizes.
         seen = fingerprint(samples, elements=options.precision != "f32" or options.times_kernels)
-        timings = timing_cache and os.path.abspath(timing_cache)
+        # Timings choose the kernels. A build that makes their file, or adds to it, is not kept.
+        status = os.stat(os.path.expanduser(timing_cache)) if timing_cache and options.times_kernels else None
+        timings = status and (status.st_ino, status.st_size, status.st_mtime_ns)
         given = source.identity() if source else identity_of_path(model)
         return given, seen, options, timings, [_described(each, options) for each in devices]
 

@@ -4,7 +4,6 @@ import logging
 import math
 import sys
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ from functools import cache, partial
 
 from planish.cache.digests import release
 from planish.codegen import Build, Trial, Tuning
-from planish.errors import PlanishError
+from planish.errors import PlanishError, warn
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.types import Array
@@ -204,7 +203,7 @@ def _sound(contest: _Contest, verdicts: Sequence[Verdict], has_sample: bool) -> 
     where = f" at node {contest.nodes[0].sources[0]!r}" if contest.nodes[0].sources else ""
     for variant, verdict in zip(contest.variants, verdicts):
         if isinstance(verdict, str):
-            warnings.warn(f"{contest.label}{where}: {variant} is dropped, because {verdict}.{advice}", stacklevel=6)
+            warn(f"{contest.label}{where}: {variant} is dropped, because {verdict}.{advice}")
         else:
             sound[variant] = verdict * contest.problem.scale
     return sound
