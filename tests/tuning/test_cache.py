@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from planish.cache.store import Cache
 from planish.tuning import cache
 from planish.tuning.cache import TimingCache
 
@@ -21,7 +22,8 @@ def test_without_a_home_folder_nothing_is_written(named, monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
     monkeypatch.chdir(tmp_path)
-    timings = TimingCache(named, "here")
+    assert Cache.find() is None
+    timings = TimingCache(named, "here", folder=None)
     assert timings.get("a") is None and timings.put("a", [1.0]) == timings.get("a") == [1.0]
     assert not list(tmp_path.iterdir())
 
