@@ -18,6 +18,7 @@ from planish.ops.build import GraphBuilder
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.options import BuildOptions
+from planish.runtime.weights import packed_in_memory
 from planish.serialization.storing import Draft
 
 HOST = find_target(None)
@@ -36,6 +37,10 @@ def finished(build):
     building.add(pipeline.run(build, start="tune"), draft := Draft(build.options))
     target = build.device.target_name
     return compiler.start(draft.finish().packed_for(target).in_memory(), build.device, target)
+
+
+def runner_of(executable, threads):
+    return CpuDevice(HOST, threads).start(executable, packed_in_memory(executable.weights))
 
 
 def candidates_of(node, target=HOST, sizes=None):

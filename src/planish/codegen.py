@@ -7,6 +7,7 @@ from typing import Any
 
 from planish.backends.device import Device
 from planish.cache.store import Cache
+from planish.errors import UnsupportedError
 from planish.interface.runnable import Runnable
 from planish.ir.dims import Symbol
 from planish.ir.dumps import dump, dumping
@@ -58,7 +59,8 @@ def generate(build: Build) -> Executable:
 
     def choose(node: Node) -> Candidate:
         candidates = backend.candidates(node, build.usual_sizes)
-        by_rule = next(candidates)
+        if not (by_rule := next(candidates, None)):
+            raise UnsupportedError(f"{type(node.op).__name__} has no kernel for the device {build.device.kind!r}.")
         if node not in variants or variants[node] == by_rule.variant(node):
             return by_rule
         # A tactic may have been timed at fixed sizes, and not be proved to serve all others.

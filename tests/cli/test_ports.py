@@ -45,7 +45,7 @@ def test_inputs_may_be_text_or_left_out(inputs, body, feed, want):
 
 def test_an_array_is_not_taken_for_a_sequence():
     save("seq(float[4]) x", "y = SequenceLength(x)", x=X)
-    assert "the model takes a list of arrays" in fail(*RUN)
+    assert "NumPy's files cannot hold input 'x' (sequence of float32[4])" in fail(*RUN)
 
 
 def test_build_shows_the_kind_of_each_port():

@@ -60,6 +60,7 @@ def check_reproduction(report, nodes):
 @pytest.fixture
 def wrong_tanh(monkeypatch):
     right = elementwise._APPROXIMATED["tanh"]
+    monkeypatch.setenv("PLANISH_CACHE", "off")  # which may hold the right engine
     monkeypatch.setitem(elementwise._APPROXIMATED, "tanh", lambda x: right(x) * 1.05)
 
 

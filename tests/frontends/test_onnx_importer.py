@@ -182,7 +182,7 @@ def test_large_external_data_is_mapped_from_a_private_copy(tmp_path, monkeypatch
     owner = weights = array_of(import_onnx(save_with_external_weights(tmp_path / "model")).outputs[1])
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    assert isinstance(getattr(owner, "obj", owner), mmap.mmap if has_room else bytes)
+    assert isinstance(getattr(owner, "obj", owner), mmap.mmap) == has_room
     (tmp_path / "model" / "weights.bin").write_bytes(bytes(16))
     assert weights.tolist() == [1, 2, 3]
 

@@ -161,7 +161,7 @@ def test_the_size_of_a_tensor_is_known_not_to_be_negative():
               e = Expand(one, t) n = Shape <start = 2> (p) y = Slice(e, zero, n, minus)"""
     graph = import_onnx(parse("float[b, 3, n] x", body, constants=CONSTANTS))
     assert str(graph.outputs[0].shape) == "(b, 3, n - 4)"
-    assert sum(isinstance(node.op, Check) for node in graph.nodes) == 1
+    assert {node.sources for node in graph.nodes if isinstance(node.op, Check)} == {("MaxPool_0",)}
 
 
 def test_known_entries_survive_beside_those_from_data():

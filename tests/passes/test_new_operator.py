@@ -125,7 +125,9 @@ def test_it_is_cut_down_and_tuned(tmp_path):
     graph, sizes = graph_of(DecayingSum(0), tensor(64, "n")), {Symbol("n"): 1 << 20}
     problem = problem_of(only_sum(graph), sizes, 10**9)
     assert (problem.node.output.shape, problem.scale) == ((64, 1 << 15), 32)
-    build = Build(graph, CpuDevice(HOST, 1), BuildOptions(), usual_sizes=sizes, timing_cache=tmp_path / "timings")
+    build = Build(
+        graph, CpuDevice(HOST, 1), BuildOptions(tune="quick"), usual_sizes=sizes, timing_cache=tmp_path / "timings"
+    )
     with patch.object(trials, "race", lambda rivals, seconds: [2.0, 1.0]):
         engine = finished(build)
     assert [step.tactic for step in engine.steps if step.name != "loop"] == [1]

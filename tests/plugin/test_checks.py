@@ -41,3 +41,17 @@ def test_each_of_several_equal_nodes_is_checked(model_of, run):
     with pytest.warns(UserWarning, match="tactic 2 .* differs"):
         engine = planish.compile(model_of(nodes, {"x0": [4], "x1": [4]}, ["y0", "y1"]), samples=[feed])
     assert engine.run(feed)["y1"].tolist() == [10] * 4
+
+
+def test_a_tactic_that_goes_wrong_without_an_edit_is_dropped(build, run, tmp_path):
+    @trtp.impl("test::op")
+    def compute(x, outputs, tactic):
+        time.sleep(0.01 * (tactic == 1))
+        np.asarray(outputs[0])[...] = np.asarray(x) * (1 if tactic == 1 else float((tmp_path / "gain").read_text()))
+
+    options = {"tune": "default", "timing_cache": tmp_path / "timings"}
+    (tmp_path / "gain").write_text("1")
+    assert build([4], **options).steps[0].tactic == 2
+    (tmp_path / "gain").write_text("2")
+    with pytest.warns(UserWarning, match="tactic 2 .* differs"):
+        assert run(build([4], **options), np.ones(4, np.float32)).tolist() == [1] * 4

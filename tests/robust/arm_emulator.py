@@ -26,7 +26,6 @@ from planish.backends.cpu.machine_code import image_of
 from planish.backends.cpu.pool import emit_pool
 from planish.backends.cpu.runtime.driver import Driver
 from planish.backends.cpu.runtime.pool import ThreadPool
-from planish.runtime.weights import packed_in_memory
 
 ARENA, ARENA_BYTES, STACK_BYTES, PATIENCE_SECONDS = 0x20_0000_0000, 1 << 32, 1 << 20, 120
 
@@ -198,9 +197,9 @@ class Emulator:
 
 
 class EmulatedDriver(Driver):
-    def __init__(self, emulator, executable, threads):
+    def __init__(self, emulator, executable, weights, threads):
         with emulator.standing_in():
-            weights = list(map(emulator.copy_of, packed_in_memory(executable.weights)))
+            weights = list(map(emulator.copy_of, weights))
             super().__init__(executable, weights, emulator.pool, threads, None)
         self._emulator, self._entry = emulator, self._enter
         self._frame = system.address_of(emulator.allocate(8 * self.layout.size))
@@ -227,5 +226,5 @@ class EmulatedDevice(CpuDevice):
 
     runs_here = True
 
-    def start(self, executable):
-        return EmulatedDriver(self.emulator, executable, self.threads)
+    def start(self, executable, weights):
+        return EmulatedDriver(self.emulator, executable, weights, self.threads)

@@ -16,9 +16,9 @@ from engines import HOST
 from runtime.files import edit_manifest
 
 import planish
-from planish import system
 from planish.ir import records
 from planish.ir.program import Program
+from planish.system.files import unnamed_file
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_a_pickle_that_finds_no_memory_says_so(saved, monkeypatch):
         raise MemoryError
 
     pickled = pickle.dumps(planish.load(saved))
-    monkeypatch.setattr(system, "allocate", refuse)
+    monkeypatch.setattr("planish.cache.members.allocate", refuse)
     with pytest.raises(planish.PlanishError, match="not enough memory"):
         pickle.loads(pickled)
 
@@ -175,7 +175,7 @@ def test_an_engine_outlives_its_file(saved, make_feed, assert_right):
 def test_a_full_disk_leaves_the_old_file_whole(saved, unnamed_files, monkeypatch):
     engine, whole, limits = planish.load(saved), saved.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     if not unnamed_files:
-        monkeypatch.setattr("planish.system.unnamed_file", lambda folder: None)
+        monkeypatch.setattr("planish.system.atomic.unnamed_file", lambda folder, mode: None)
     saved.chmod(0o600)
     for room in (0, len(whole) // 2, len(whole) - 1):
         with pytest.raises(planish.EngineFileError, match="cannot write"):
@@ -202,7 +202,7 @@ def test_a_kill_leaves_the_old_file_whole(saved):
     old.write_text("kept")
     assert subprocess.run([sys.executable, "-c", script, saved, old]).returncode == -signal.SIGXFSZ
     assert old.read_text() == "kept"
-    if unnamed := system.unnamed_file(saved.parent):
+    if unnamed := unnamed_file(saved.parent, 0o600):
         unnamed.close()
         assert set(saved.parent.iterdir()) == {saved, old}
 

@@ -9,12 +9,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from engines import HOST, build, engine_of, feed_of, graph_of, random, tensor, weights
+from engines import HOST, build, engine_of, feed_of, graph_of, random, runner_of, tensor, weights
 from runtime.processes import in_a_fork, interrupted, meanwhile
 
 import planish
 from planish.backends.cpu import entry
-from planish.backends.cpu.device import CpuDevice
 from planish.backends.cpu.language import kernels
 from planish.backends.cpu.runtime.frame import Status
 from planish.backends.cpu.runtime.interruption import Cancellation
@@ -107,7 +106,7 @@ class Restless:
 
     def start(self, threads):
         """With the list of the statuses that it will return."""
-        runner, statuses = CpuDevice(HOST, threads).start(self.executable), []
+        runner, statuses = runner_of(self.executable, threads), []
         runner._entry = lambda frame, enter=runner._entry: statuses.append(status := enter(frame)) or status
         return runner, statuses
 

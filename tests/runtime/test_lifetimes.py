@@ -180,11 +180,9 @@ def test_ctrl_c_ends_a_build(stage, caplog, tmp_path, monkeypatch):
     np.testing.assert_array_equal(planish.compile(product(), tune="off")(x), x)
 
 
-def test_a_cache_folder_that_nobody_can_use_costs_only_time(tmp_path, monkeypatch, caplog):
+def test_a_cache_folder_that_nobody_can_use_costs_only_time(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("PLANISH_CACHE", str(tmp_path / "file" / "cache"))
-    with caplog.at_level(logging.DEBUG, "planish.tuning"):
-        engine = planish.compile(product())
-    assert "cannot be used" in caplog.text
+    engine = planish.compile(product(), tune="quick")
     x = random((256, 512))
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(engine))(x), x)

@@ -46,7 +46,11 @@ def test_each_gets_its_own_code_and_all_share_the_weights(model, tmp_path, make_
         assert (among.code, among.program(), among.accuracy) == (alone.code, alone.program(), alone.accuracy)
         for ours, theirs in zip(among.weights, alone.weights, strict=True):
             np.testing.assert_array_equal(ours.payload.array, theirs.payload.array, strict=True)
-    large = [data for name, data in members(tmp_path / "all").items() if "weights" in name and len(data) > 1024]
+    large = [
+        data
+        for name, data in members(tmp_path / "all").items()
+        if name.startswith(("weights/", "packed/")) and len(data) > 1024
+    ]
     assert len(large) == len(set(large)) == 2
 
 

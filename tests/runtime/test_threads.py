@@ -2,11 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from engines import HOST, build, feed_of, graph_of, tensor, weights
+from engines import HOST, build, feed_of, graph_of, runner_of, tensor, weights
 
 import planish
 from planish import system
-from planish.backends.cpu.device import CpuDevice
 from planish.ir.types import F32
 from planish.ops import Attention, Conv, Normalize, Scan, Softmax, WindowAxis
 from planish.ops.build import iota, matmul, reduce, transpose
@@ -32,7 +31,7 @@ def test_results_do_not_depend_on_the_thread_count():
     graph = graph_of(function, tensor("m", 1500), tensor(1, 16, "m", 23), tensor(1, "m", 2, 16))
     engine = build(graph, threads=1)
     executable = engine.file.executable(HOST.name)
-    runners = [CpuDevice(HOST, threads).start(executable) for threads in (3, 64)]
+    runners = [runner_of(executable, threads) for threads in (3, 64)]
     for rows in (1, 5, 301):
         feed = feed_of(graph, {"m": rows})
         for runner in runners:

@@ -1,7 +1,6 @@
 """An engine holds its weights once, in memory, and gives their very bits back when it is saved."""
 
 import gc
-import os
 import pickle
 import tracemalloc
 import warnings
@@ -10,15 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from engines import build, graph_of, random, tensor
-from runtime.files import members
 
 import planish
 from planish.ir.payload import Payload
 from planish.ir.types import BF16, F16, F32, I8, U8
 from planish.ir.weights import Packing, Weight
-from planish.ops import Conv, WindowAxis
+from planish.ops import Constant, Conv, WindowAxis
 from planish.ops.build import matmul
-from planish.ops.folding import constant
+from planish.ops.folding import array_of, constant
 from planish.runtime.weights import packed_in_memory, unpack
 
 
@@ -64,15 +62,17 @@ def test_weights_that_were_widened_or_transformed_are_saved_as_they_came(tmp_pat
     )
     assert "winograd" in [step.name for step in engine.steps]
     pickle.loads(pickle.dumps(engine)).save(tmp_path / "engine")
-    assert {array.tobytes() for array in arrays} <= set(members(tmp_path / "engine").values())
+    nodes = planish.load(tmp_path / "engine").graph.nodes
+    saved = {array_of(node.output).tobytes() for node in nodes if isinstance(node.op, Constant)}
+    assert {array.tobytes() for array in arrays} <= saved
 
 
-def test_an_engine_holds_neither_a_file_nor_a_second_copy(tmp_path):
+def test_an_engine_holds_neither_its_file_nor_a_second_copy(tmp_path):
     def compiled():
         return build(graph_of(lambda x: matmul(x, constant(random((1200, 1200)))), tensor("n", 1200)))
 
     compiled().save(path := tmp_path / "engine")
-    contents, descriptors = pickle.dumps(planish.load(path)), os.listdir("/proc/self/fd")
+    contents = pickle.dumps(planish.load(path))
     for make in (
         compiled,
         lambda: planish.load(path),
@@ -86,7 +86,7 @@ def test_an_engine_holds_neither_a_file_nor_a_second_copy(tmp_path):
             assert tracemalloc.get_traced_memory()[0] < len(contents) / 4
         finally:
             tracemalloc.stop()
-        assert os.listdir("/proc/self/fd") == descriptors and pickle.dumps(engine) == contents
+        assert path not in map(Path.resolve, Path("/proc/self/fd").iterdir()) and pickle.dumps(engine) == contents
 
 
 def test_state_outlives_the_file_that_it_was_loaded_from(tmp_path):

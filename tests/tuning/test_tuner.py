@@ -58,7 +58,7 @@ def two_layers():
 
 
 def tactics(bench, path, graph=None, scope="here", feeds=()):
-    build = Build(graph or two_layers(), CpuDevice(HOST, 1), usual_sizes=ROWS, feeds=feeds)
+    build = Build(graph or two_layers(), CpuDevice(HOST, 1), BuildOptions(tune="quick"), ROWS, feeds=feeds)
     with patch.object(trials, "Trial", bench.start):
         return [variant.tactic for variant in Tuner(build, TimingCache(path, scope)).choose().variants.values()]
 

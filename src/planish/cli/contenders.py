@@ -20,7 +20,7 @@ RIVALS = ("onnxruntime", "openvino", "torch")
 
 def start_planish(engine: Path, threads: int, plugins: Sequence[str] = (), device: str | None = None) -> Runner:
     import_plugins(plugins)
-    return load(engine, threads, device).run
+    return load(engine, threads, device, cache=False).run  # the file lasts only for this benchmark
 
 
 def start_openvino(

@@ -1,4 +1,4 @@
-"""All that is particular to Linux: cores, memory, code and native threads."""
+"""What is particular to Linux: cores, memory, code and native threads."""
 
 import ctypes
 import mmap

@@ -21,9 +21,9 @@ _FAILED = 1e6
 
 
 def judge(
-    build: Build, problem: Problem, variants: Sequence[Variant], cases: Sequence[list[Array]], seconds: float
+    build: Build, problem: Problem, variants: Sequence[Variant], cases: Sequence[list[Array]], seconds: float | None
 ) -> list[Verdict]:
-    """Each variant is checked on all cases, and timed on the first."""
+    """Check each variant on all cases, and time it on the first, unless it is given no seconds."""
     graph, is_plugin = problem.graph, isinstance(problem.node.op, Configurable)
     is_exact = build.device.backend.has_exact_tactics and not is_plugin
     truth = None  # where there is no reference, the first variant that runs sets it
@@ -52,7 +52,7 @@ def judge(
         else:
             sound[variant] = trial
     rivals = [partial(_seconds, trial, cases[0]) for trial in sound.values()]
-    times = race(rivals, seconds) if len(rivals) > 1 else [0.0] * len(rivals)
+    times = race(rivals, seconds) if len(rivals) > 1 and seconds is not None else [0.0] * len(rivals)
     for variant, time in zip(sound, times):
         verdicts[variant] = time if time < _FAILED else "it failed when it was run again"
     return [verdicts[variant] for variant in variants]

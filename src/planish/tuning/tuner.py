@@ -155,18 +155,23 @@ class Tuner:
         for number, (subject, contest) in enumerate(contests.items()):
             if judged is not None and number not in judged:
                 continue
-            if (known := self._cache.get(subject)) is not None:
-                verdicts[number] = known
-            elif contest.is_plugin or time.perf_counter() < deadline:
-                self._report(f"Tuning {number + 1} of {len(contests)}: {contest.label}")
-                with suppress(MemoryError):  # the engine itself may never see such sizes
-                    verdicts[number] = self._cache.put(subject, self._judge(contest, real_values))
+            with suppress(MemoryError):  # the engine itself may never see such sizes
+                if contest.is_plugin:  # it may read a file or a library that has changed, so every build checks it
+                    subject += f" without {[isinstance(x, str) for x in self._judge(contest, real_values, None)]}"
+                if (known := self._cache.get(subject)) is not None:
+                    verdicts[number] = known
+                elif contest.is_plugin or time.perf_counter() < deadline:
+                    self._report(f"Tuning {number + 1} of {len(contests)}: {contest.label}")
+                    found = self._judge(contest, real_values, self._effort.seconds_per_variant)
+                    verdicts[number] = self._cache.put(subject, found)
         self._report("")
         if contests:
             self._cache.put(plan, list(verdicts))
         return verdicts
 
-    def _judge(self, contest: _Contest, real_values: Callable[[], Mapping[Value, Array]]) -> list[Verdict]:
+    def _judge(
+        self, contest: _Contest, real_values: Callable[[], Mapping[Value, Array]], seconds: float | None
+    ) -> list[Verdict]:
         problem = contest.problem
 
         def case(node: Node) -> list[Array]:
@@ -178,7 +183,7 @@ class Tuner:
             ]
 
         cases = list(map(case, contest.nodes if contest.is_plugin else contest.nodes[:1]))
-        return judge(self._build, problem, contest.variants, cases, self._effort.seconds_per_variant)
+        return judge(self._build, problem, contest.variants, cases, seconds)
 
     def _conversion_seconds(self, sizes: Mapping[Symbol, int], value: Value, made: Form, wanted: Form) -> float:
         type, scale = sized(value, sizes), 1.0
