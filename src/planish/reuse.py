@@ -5,8 +5,8 @@ import json
 import os
 import pickle
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TypeVar
 
 from planish.cache.digests import NoFingerprint, fingerprint, installed
@@ -26,6 +26,7 @@ _TOOLS = "llvmlite", "ml_dtypes", "numpy", "onnx", "torch"
 _WATCHING = "PLANISH_DUMP", "PLANISH_VERIFY", "PLANISH_STOP_AFTER"
 # Weights of so many bytes are worth a garbage collection.
 _LARGE_BYTES = 1 << 25
+_OBJECTS_PER_COLLECTION = 100_000
 _WARNINGS = "warnings.json"
 
 
@@ -45,7 +46,7 @@ def built_once(
     with cache.turn(key) if cache and key else nullcontext():
         if cache and key and (found := _find(cache, key, data)):
             return found
-        with taking_notes() as notes:
+        with taking_notes() as notes, _collecting_seldom():
             file = build()
         # A file may have been replaced meanwhile.
         is_kept = cache and key and notes.is_reusable and key == _key(recipe)
@@ -55,6 +56,19 @@ def built_once(
         gc.collect()
         trim_heap()
     return file
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A build makes many objects that live long. At its usual pace, the collector would add a tenth to the time."""
+    if not 0 < (usual := gc.get_threshold()[0]) < _OBJECTS_PER_COLLECTION:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(usual)
 
 
 def _key(recipe: Callable[[], object]) -> str | None:

@@ -13,7 +13,7 @@ from engines import (
 )
 
 from planish.backends.cpu.kernels.dot_instructions import Dot
-from planish.backends.cpu.kernels.gemm import BLOCKINGS
+from planish.backends.cpu.kernels.gemm import blockings_for
 from planish.backends.cpu.targets import TARGETS
 from planish.ir.types import F32, I8, I32, U8
 from planish.ops import Attention, Conv, MatMul, WindowAxis
@@ -32,7 +32,7 @@ def test_every_plan_of_a_matmul_gives_the_same_bits():
         offered |= {variant.tactic for variant in outputs}
         first, *others = (np.concatenate(results) for results in outputs.values())
         assert all(np.array_equal(first, other) for other in others)
-    assert offered == set(BLOCKINGS)
+    assert offered == set(range(11))
 
 
 @pytest.mark.parametrize(
@@ -40,16 +40,18 @@ def test_every_plan_of_a_matmul_gives_the_same_bits():
     [
         ("x86-64-v4", 0, 768, 768, 8, 48),
         ("x86-64-v4", 0, 768, 256, 8, 32),  # 48 would leave too much of the last tile empty
-        ("x86-64-v4", 0, 3072, 768, 8, 32),  # a panel would fill half of the cache
-        ("x86-64-v4", 3, 3072, 768, 8, 48),  # but a part of it does not
+        ("x86-64-v4", 10, 3072, 768, 8, 32),  # a panel would fill half of the cache
+        ("x86-64-v4", 0, 3072, 768, 8, 48),  # but a part of it does not
         ("x86-64-v4", 0, 768, 16, 8, 16),
         ("x86-64-v4", 9, 768, 768, 6, 64),
-        ("x86-64-v4-bf16", 0, 3072, 768, 6, 64),
+        ("x86-64-v4-bf16", 0, 3072, 768, 8, 48),
+        ("x86-64-v4-bf16", 0, 768, 256, 6, 64),
         ("x86-64-v3", 0, 3072, 768, 6, 16),
     ],
 )
-def test_a_slow_cache_gets_narrow_tiles(target, tactic, depth, columns, rows, width):
-    tile = BLOCKINGS[tactic].tile(TARGETS[target], Dot.plain(F32), depth, columns, prepacked=True)
+def test_a_tile_suits_its_cache_and_its_columns(target, tactic, depth, columns, rows, width):
+    blocking = blockings_for(TARGETS[target], Dot.plain(F32), depth, 1, columns, prepacked=True)[tactic]
+    tile = blocking.tile(TARGETS[target], Dot.plain(F32), depth, columns, prepacked=True)
     assert (tile.rows, tile.width) == (rows, width)
 
 
@@ -57,7 +59,7 @@ def test_bytes_with_their_depth_in_parts():
     def function(x):
         return MatMul(I32)(x, weights(3300, 40, dtype=I8))
 
-    assert check_variants(function, tensor(20, 3300, dtype=U8), wanted=lambda v: BLOCKINGS[v.tactic].depth_bytes)
+    assert check_variants(function, tensor(20, 3300, dtype=U8), wanted=lambda v: v.tactic in (0, 3, 6, 7, 8))
 
 
 @pytest.mark.parametrize("channels", [8, 20])

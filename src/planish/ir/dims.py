@@ -20,6 +20,8 @@ from planish.ir.caching import cached_property
 SIZE_LIMIT = 2**48
 # Each factor such as n + 1 doubles the terms of a product.
 _MOST_TERMS = 512
+# A model's tensors have few different shapes.
+_REMEMBERED_PRODUCTS = 256
 
 Bounds: TypeAlias = tuple[float, float]
 Function: TypeAlias = Literal["floordiv", "min", "max", "broadcast"]
@@ -94,10 +96,7 @@ class Polynomial:
             return self if other == 1 else Polynomial(tuple((m, a * other) for m, a in self.terms)) if other else 0
         if not is_dim(other):
             return NotImplemented
-        result = _collect((tuple(sorted(m + n, key=str)), a * b) for m, a in self.terms for n, b in terms(other))
-        if len(terms(result)) > _MOST_TERMS:
-            raise TooManyTerms(f"the formula of a size has more than {_MOST_TERMS} terms")
-        return result
+        return _times(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -203,6 +202,14 @@ def shape_with(shape: Shape, axis: int, *sizes: Dim) -> Shape:
 def complexity(dim: Dim) -> int:
     """The length of a formula, for choosing between two spellings of one size."""
     return 0 if isinstance(dim, int) else len(str(dim))
+
+
+@lru_cache(_REMEMBERED_PRODUCTS)
+def _times(left: Dim, right: Dim) -> Dim:
+    result = _collect((tuple(sorted(m + n, key=str)), a * b) for m, a in terms(left) for n, b in terms(right))
+    if len(terms(result)) > _MOST_TERMS:
+        raise TooManyTerms(f"the formula of a size has more than {_MOST_TERMS} terms")
+    return result
 
 
 def product(dims: Iterable[Dim]) -> Dim:

@@ -55,6 +55,15 @@ class Op:
         """The symbols that get their values here: the bare ones among the attributes, as opposed to dimensions."""
         return tuple(records.find(self, Symbol))
 
+    @cached_property
+    def symbols_read(self) -> frozenset[Symbol]:
+        return records.symbols_in(self)
+
+    @cached_property
+    def regions(self) -> list[Graph]:
+        """The graphs among the attributes. They may read any value or symbol that precedes their node."""
+        return list(records.find(self, Graph))
+
     @property
     def arithmetic(self) -> Arithmetic:
         return "opaque"
@@ -153,10 +162,9 @@ class Node:
         (only,) = self.outputs
         return only
 
-    @cached_property
+    @property
     def regions(self) -> list[Graph]:
-        """The graphs among the attributes. They may read any value or symbol that precedes this node."""
-        return list(records.find(self.op, Graph))
+        return self.op.regions
 
     @cached_property
     def axis_map(self) -> AxisMap | None:

@@ -1,6 +1,7 @@
 """Walking through nested frozen dataclasses and tuples, which is what attributes, types and programs are made of."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, TypeVar, dataclass_transform
@@ -52,12 +53,14 @@ def find(record: object, kind: type[T]) -> Iterator[T]:
     seen: set[int] = set()
     pending = [record]
     while pending:
-        item = pending.pop()
+        if (parts := _PARTS[type(item := pending.pop())]) is None and not isinstance(item, kind):
+            continue
         if id(item) not in seen:
             seen.add(id(item))
             if isinstance(item, kind):
                 yield item
-            pending.extend(reversed(_parts(item)))
+            if parts:
+                pending += parts(item)[::-1]
 
 
 def replace(record: Record, kind: type[T], change: Callable[[T], object]) -> Record:
@@ -65,14 +68,14 @@ def replace(record: Record, kind: type[T], change: Callable[[T], object]) -> Rec
     done: dict[int, Any] = {}
 
     def visit(item: Any) -> Any:
-        if id(item) not in done:
-            old = _parts(item)
-            new = list(map(visit, old))
-            result = item
-            if any(a is not b for a, b in zip(old, new)):
-                result = tuple(new) if isinstance(item, tuple) else type(item)(*new)
-            done[id(item)] = change(result) if isinstance(result, kind) else result
-        return done[id(item)]
+        if (parts := _PARTS[type(item)]) is None and not isinstance(item, kind):
+            return item
+        if (key := id(item)) not in done:
+            old = parts(item) if parts else ()
+            if any(map(operator.is_not, old, new := tuple(map(visit, old)))):
+                item = new if isinstance(item, tuple) else type(item)(*new)
+            done[key] = change(item) if isinstance(item, kind) else item
+        return done[key]
 
     copy: Record = visit(record)
     return copy
@@ -82,9 +85,15 @@ def symbols_in(record: object) -> frozenset[Symbol]:
     return frozenset().union(*(dim.symbols for dim in find(record, Polynomial)))
 
 
-def _parts(item: object) -> tuple[Any, ...]:
-    if isinstance(item, tuple):
-        return item
-    kind: type = type(item)
-    names = _field_names(kind)
-    return tuple([getattr(item, name) for name in names]) if names else ()
+class _Parts(dict[type, Callable[[Any], tuple[Any, ...]] | None]):
+    """By class, a function that lists an object's parts. A build spends much of its time here."""
+
+    def __missing__(self, kind: type) -> Callable[[Any], tuple[Any, ...]] | None:
+        if len(names := _field_names(kind)) == 1:
+            self[kind] = lambda item: (getattr(item, names[0]),)
+        else:
+            self[kind] = operator.attrgetter(*names) if names else tuple if issubclass(kind, tuple) else None
+        return self[kind]
+
+
+_PARTS = _Parts()

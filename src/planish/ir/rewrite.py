@@ -31,7 +31,8 @@ def rebuild(
             with into.standing_for(*node.sources):
                 results = visit(node, inputs)
                 if results is None:
-                    results = into.add(records.replace(resized(node.op), Graph, copy_region), inputs)
+                    op = resized(node.op)
+                    results = into.add(records.replace(op, Graph, copy_region) if node.regions else op, inputs)
             renamed.update(zip(node.outputs, results, strict=True))
         new.outputs = [renamed[value] for value in old.outputs]
         new.interface = _retyped(old.interface, new)
@@ -71,7 +72,7 @@ def _sweep(graph: Graph, values: set[Value], symbols: set[Symbol]) -> None:
         if node.op.has_effect or not values.isdisjoint(node.outputs) or not symbols.isdisjoint(node.op.binds):
             kept.append(node)
             values.update(node.inputs)
-            symbols.update(records.symbols_in(node.op))
+            symbols.update(node.op.symbols_read)
             for region in node.regions:
                 _sweep(region, values, symbols)
     graph.nodes = kept[::-1]

@@ -51,8 +51,10 @@ def expect(holds: bool, message: str) -> None:
 
 def expect_dtype(allowed: tuple[DType, ...], *operands: TensorType) -> DType:
     found = list(dict.fromkeys(operand.dtype for operand in operands))
-    expect(len(found) == 1, f"the operands must have one element type, but have {' and '.join(map(str, found))}")
-    expect(found[0] in allowed, f"the operation is not defined for {found[0]}")
+    if len(found) != 1:  # a type's name is slow to get
+        raise ModelError(f"the operands must have one element type, but have {' and '.join(map(str, found))}")
+    if found[0] not in allowed:
+        raise ModelError(f"the operation is not defined for {found[0]}")
     return found[0]
 
 

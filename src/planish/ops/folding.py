@@ -86,7 +86,7 @@ def _unchanged(node: Node) -> Value | None:
 def _fold_constants(node: Node) -> Value | None:
     arrays = [array for value in node.inputs if (array := array_of(value)) is not None]
     size = node.output.type.size
-    if len(arrays) < len(node.inputs) or not isinstance(size, int) or records.symbols_in(node.op):
+    if len(arrays) < len(node.inputs) or not isinstance(size, int) or node.op.symbols_read:
         return None
     if node.output.dtype == STRING:  # a constant is bytes
         return None

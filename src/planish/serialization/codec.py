@@ -38,11 +38,17 @@ class Encoder:
     def __init__(self, store: Callable[[Payload], str] = _no_arrays) -> None:
         self._store = store
         self._numbers: dict[Value, int] = {}
+        self._done: dict[int, tuple[Any, Any]] = {}  # by identity, with the item, so that no other takes its place
 
     def encode(self, item: Any) -> Any:
+        if item is None or isinstance(item, (int, str)):
+            return item
+        if id(item) not in self._done:
+            self._done[id(item)] = item, self._encode(item)
+        return self._done[id(item)][1]
+
+    def _encode(self, item: Any) -> Any:
         match item:
-            case None | bool() | int() | str():
-                return item
             case float():
                 return {"float": item.hex()}
             case tuple() | list():

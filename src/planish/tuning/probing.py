@@ -91,7 +91,7 @@ class Probe:
         part = drop_dead_nodes(replace(whole, nodes=[*working, *extra.nodes]).with_outputs(outputs))
         kept = set(part.nodes)
         bound = whole.input_symbols.union(*(node.op.binds for node in kept))
-        checks = {node for node in whole.nodes if isinstance(node.op, Check) and records.symbols_in(node.op) <= bound}
+        checks = {node for node in whole.nodes if isinstance(node.op, Check) and node.op.symbols_read <= bound}
         part.nodes = [node for node in [*whole.nodes, *extra.nodes] if node in kept or node in checks]
         work = sum(dims.evaluate(node.operations, self.sizes) for node in part.walk())
         simple = not any(isinstance(node.op, Configurable) or node.regions for node in part.nodes)

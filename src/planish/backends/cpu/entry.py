@@ -67,7 +67,7 @@ class Entry(Function):
     """The function `run`, which takes a frame and gives a `Status`."""
 
     def __init__(self, library: Library, lowered: Lowered) -> None:
-        super().__init__(library, "run", 1, exported=True, hot=False)
+        super().__init__(library, "run", 1, exported=True, effort="none")
         self.program, self.work = lowered.program, lowered.work
         self.layout = FrameLayout(self.program.symbols, self.program.slots)
         self.check_numbers = {check: number for number, check in enumerate(self.program.checks)}
@@ -90,7 +90,7 @@ class Entry(Function):
         """Multiply dimensions, by a function that every use of the same product shares."""
 
         def generate() -> Function:
-            f = Function(self.library, "size", 1)
+            f = Function(self.library, "size", 1, effort="none")
             frame, known = Pointer.at(f.parameters[0], I64), dict[Dim | Atom, Int]()
             sizes = [
                 emit_dim(size, lambda s: frame[self.layout.symbol(s)], known, _saturating_product) for size in factors
@@ -106,7 +106,7 @@ class Entry(Function):
         """Evaluate a condition. It also fails if a product saturates on the way, since two of those look equal."""
 
         def generate() -> Function:
-            f = Function(self.library, "check", 1)
+            f = Function(self.library, "check", 1, effort="none")
             frame, overflows = Pointer.at(f.parameters[0], I64), f.variable(False, BOOL)
 
             def product(factors: Sequence[Int]) -> Int:
@@ -225,6 +225,8 @@ class Entry(Function):
     ) -> Kernel:
         written = [result.load.buffer for result in results]
         k = Kernel(self.library, type(generator).__name__, arguments, written, self.layout.symbol, self.fault_number)
+        if getattr(generator, "kind", None) == "gemm":  # whose time goes into the microkernel
+            k.body.effort = "light"
         # No kernel need think about having nothing to write.
         with k.when(k.value(k.dim(sum((dims.product(result.shape) for result in results), 0))).equals(0)):
             k.finish(0)

@@ -5,10 +5,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import string_at
+from typing import TypeAlias
 
 import llvmlite.binding as llvm
 
 from planish.backends.cpu.language import Library
+from planish.backends.cpu.language.assembly import Effort
 from planish.backends.cpu.linker import link
 from planish.backends.cpu.runtime.image import Image
 from planish.backends.cpu.targets import Target
@@ -17,6 +19,8 @@ from planish.cache.members import Member
 from planish.cache.store import Cache
 from planish.ir.dumps import dump, dumping
 from planish.system.threads import in_parallel
+
+_Source: TypeAlias = tuple[str, Effort]
 
 # Each thread takes some 10 MB, and few models have more large functions than this.
 _MOST_THREADS = 16
@@ -44,47 +48,51 @@ def image_of(library: Library, name: str, cache: Cache | None = None) -> Image:
     target, module = library.target, library.module
     bits = target.vector_bytes * 8
     attributes = f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" "tune-cpu"="generic"'
-    texts = {body.name: body.text(attributes) for body in module.bodies}
+    sources = {body.name: (body.text(attributes), body.effort) for body in module.bodies}
     cache = None if dumping() else cache
-    keys = {text: fingerprint(text, target.processor, installed("llvmlite")) for text in texts.values() if cache}
+    keys = {each: fingerprint(*each, target.processor, installed("llvmlite")) for each in sources.values() if cache}
     found = {
-        text: entry["code"].tobytes() for text, key in keys.items() if cache and (entry := cache.read("kernels", key))
+        each: entry["code"].tobytes() for each, key in keys.items() if cache and (entry := cache.read("kernels", key))
     }
-    compilers, listings = threading.local(), dict[str, list[str]]()
+    own, listings = threading.local(), dict[_Source, list[str]]()
 
-    def compiled(text: str) -> bytes:
-        compilers.machine = getattr(compilers, "machine", None) or _machine(target)
-        return _object_code(text, compilers.machine, listings.setdefault(text, []) if dumping() else None)
+    def compiled(source: _Source) -> bytes:
+        text, effort = source
+        if effort not in (machines := vars(own)):
+            machines[effort] = _machine(target, effort)
+        return _object_code(text, effort, machines[effort], listings.setdefault(source, []) if dumping() else None)
 
-    missing = sorted({*texts.values()} - found.keys(), key=len, reverse=True)
-    for text, code in zip(missing, in_parallel(compiled, missing, _MOST_THREADS)):
-        found[text] = code
+    missing = sorted({*sources.values()} - found.keys(), key=lambda each: (each[1] == "none", -len(each[0])))
+    for source, code in zip(missing, in_parallel(compiled, missing, _MOST_THREADS)):
+        found[source] = code
         if cache:
-            cache.write("kernels", keys[text], {"code": Member.of(code)})
+            cache.write("kernels", keys[source], {"code": Member.of(code)})
     for number, suffix in enumerate(("ll", "s")) if dumping() else ():
-        dump(f"{name}.{suffix}", "\n".join(listings[text][number] for text in texts.values()))
+        dump(f"{name}.{suffix}", "\n".join(listings[each][number] for each in sources.values()))
     exports = [body.name for body in module.bodies if body.is_exported]
-    return link([found[text] for text in texts.values()], module.data(), exports)
+    return link([found[each] for each in sources.values()], module.data(), exports)
 
 
-def _machine(target: Target) -> llvm.TargetMachine:
+def _machine(target: Target, effort: Effort) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     return llvm.Target.from_triple(target.processor.triple).create_target_machine(
         cpu="x86-64" if target.processor.architecture == "x86_64" else "generic",
         features=",".join(f"+{feature}" for feature in target.processor.features),
+        opt=0 if effort == "none" else 1,
         reloc="pic",
         codemodel="small",
     )
 
 
-def _object_code(text: str, machine: llvm.TargetMachine, listings: list[str] | None) -> bytes:
+def _object_code(text: str, effort: Effort, machine: llvm.TargetMachine, listings: list[str] | None) -> bytes:
     # A context keeps every constant and type that it has met, and serves one thread at a time.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        _optimize(module, machine)
+        if effort != "none":
+            _optimize(module, effort, machine)
         if listings is not None:
             with module.clone() as copy:
                 listings += [str(module), machine.emit_assembly(copy)]
@@ -98,19 +106,28 @@ def _object_code(text: str, machine: llvm.TargetMachine, listings: list[str] | N
             llvm.ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
-def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+def _optimize(module: llvm.ModuleRef, effort: Effort, machine: llvm.TargetMachine) -> None:
     """Kernels come vectorised and unrolled, so LLVM only has to tidy up."""
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = options.loop_interleaving = False
     (function,) = (each for each in module.functions if not each.is_declaration)
     with llvm.create_pass_builder(machine, options) as builder:
-        passes = builder.getFunctionPassManager()
+        passes = builder.getFunctionPassManager() if effort == "full" else _light_passes()
         try:
             with _unlocked():
                 llvm.ffi.lib.LLVMPY_RunNewFunctionPassManager._cfn(passes, function, builder)
         finally:  # the order of its base classes hides this method in llvmlite 0.50, so `close` frees nothing
             llvm.NewPassManager._dispose(passes)
             passes.detach()
+
+
+def _light_passes() -> llvm.FunctionPassManager:
+    passes = llvm.create_new_function_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_new_gvn_pass()
+    return passes
 
 
 @contextmanager

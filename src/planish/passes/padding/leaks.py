@@ -1,7 +1,7 @@
 """Whether the cheap work that stays padded would notice padding that is added at the end of a row."""
 
 from planish import ops
-from planish.ir import dims, records
+from planish.ir import dims
 from planish.ir.graph import Graph, Node, Value
 from planish.ops.reductions import identity
 from planish.passes.padding.attention import LEAST_GAP, PADDED
@@ -20,7 +20,7 @@ def notices_padding(graph: Graph, plan: PaddingPlan) -> bool:
             return True
         if isinstance(pooling := plan.readers.get(node), Pooling) and not _is_neutral(node, pooling.fill):
             return True
-        if isinstance(node.op, ops.ShapeTensor) and not length.isdisjoint(records.symbols_in(node.op)):
+        if isinstance(node.op, ops.ShapeTensor) and not length.isdisjoint(node.op.symbols_read):
             counted.add(node.output)
         # An index into padded tokens needs their number only to find the row.
         addresses = isinstance(node.op, ops.Gather) and all(map(plan.tokens.are_in, (node.inputs[0], node.output)))

@@ -26,7 +26,7 @@ class Rewriting:
             self._padded.update(zip(old.inputs, self.graph.inputs))
             known = old.input_symbols
             for node in old.nodes:
-                if node in plan.early or (isinstance(node.op, ops.Check) and records.symbols_in(node.op) <= known):
+                if node in plan.early or (isinstance(node.op, ops.Check) and node.op.symbols_read <= known):
                     self._copy(node)
             self.packing = self._start(plan, _unused_symbol(old))
             for node in old.nodes:

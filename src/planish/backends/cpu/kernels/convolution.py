@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.few_outputs import choose_thin, is_thin
-from planish.backends.cpu.kernels.gemm import BLOCKINGS, Blocking, Gemm, GemmOperands, tactics_for
+from planish.backends.cpu.kernels.gemm import Blocking, Gemm, GemmOperands, blockings_for
 from planish.backends.cpu.kernels.matmul import dot_for
 from planish.backends.cpu.kernels.microkernel import Tile
 from planish.backends.cpu.kernels.panels import CopiedPanels, Panels
@@ -75,13 +75,13 @@ def _direct(op: Conv, node: Node, target: Target) -> Iterator[Candidate]:
     # An input of the graph may be read where it lies, or first be converted to channels last.
     in_place = [False] if x.node or dot.reads_words else [False, True]
     for stays in in_place[::-1] if dims.provably(_FEW_CHANNELS - x.shape[1]) else in_place:
-        for tactic in tactics_for(target, dot, depth, taps, columns, prepacked):
-            tile = BLOCKINGS[tactic].tile(target, dot, depth * taps, columns, prepacked)
+        for tactic, blocking in blockings_for(target, dot, depth, taps, columns, prepacked).items():
+            tile = blocking.tile(target, dot, depth * taps, columns, prepacked)
             need: Need = AsDense(dot.right, channels_last(weights.rank))
             if prepacked:
                 need = Packing(
                     dot.right, fixed((op.groups, columns, depth, taps)), (0, 3, 2, 1), tile.width, 1, dot.group
                 )
-            kernel = ConvKernel(tile, BLOCKINGS[tactic], prepacked, op, depth)
+            kernel = ConvKernel(tile, blocking, prepacked, op, depth)
             choice = Choice(kernel, (AsView(dot.left, None if stays else 1), need), dot.sums)
             yield Candidate(choice, tactic, (Layout.LINEAR, *layouts[1:]) if stays else layouts)

@@ -54,6 +54,10 @@ _RESIDENT_RESULTS, _RESIDENT_STRIPS = 512, (2, 8)
 _COPYING_STRIPS = 32
 # Short and tall blocks differ from the usual ones by this factor. The most strips bound the table of addresses.
 _HEIGHT_FACTOR, _MOST_STRIPS = 3, 96
+# A panel that would fill over a quarter of the second-level cache pushes the next one out, so its depth is cut up.
+_PART_BYTES = 1536
+# So few strips wait for the weights. Parts that fit the first-level cache then let fetching and computing overlap.
+_FEW_STRIPS, _SMALL_PART_BYTES = 5, 512
 # At most one column in so many may be left empty by a tile's width.
 _WASTE = 32
 # What a tile costs beside its multiply-adds, in steps of depth and in rows. It only decides how finely work is shared.
@@ -68,29 +72,34 @@ class Blocking:
     # Short blocks of rows make threads share out the rows, and tall ones the columns.
     blocks: Literal["short", "usual", "tall"] = "usual"
     depth_bytes: int = 0  # of a row, in each part of the depth; 0 for one part
+    adapts: bool = False  # whether a run with few rows takes small parts instead
 
     def tile(self, target: Target, dot: Dot, depth: Dim, columns: Dim, prepacked: bool) -> Tile:
         """Choose the tile, for a `depth` that counts all taps.
 
-        A slow cache gets three or two vectors in the place of four, so that each line of a panel serves more rows.
+        Three vectors in the place of four let each line of a panel serve more rows. A slow cache may get only two.
         """
         tile = Tile.for_target(target, dot, columns, self.vectors)
-        is_open = target.slow_l2 and prepacked and not self.vectors and tile.vectors == target.tile_vectors
+        is_open = target.vector_bytes == CACHE_LINE and prepacked and not self.vectors and tile.vectors == 4
         if not (is_open and isinstance(depth, int) and isinstance(columns, int)):
             return tile
-        tile = Tile.for_target(target, dot, columns, 3)
-        panel_bytes = (self.depth_bytes // dot.left.itemsize or depth) * tile.width * dot.right.itemsize
-        suits = _fills(tile, columns) and panel_bytes <= target.l2_bytes // 4
-        return tile if suits else Tile.for_target(target, dot, columns, 2)
+        narrow = Tile.for_target(target, dot, columns, 3)
+        if not target.slow_l2:
+            return narrow if _fills(narrow, columns) else tile
+        suits = _fills(narrow, columns) and _fits(target, narrow, self.depth_bytes // dot.left.itemsize or depth)
+        return narrow if suits else Tile.for_target(target, dot, columns, 2)
+
+
+def _fits(target: Target, tile: Tile, depth: int) -> bool:
+    return depth * tile.width * tile.dot.right.itemsize <= target.l2_bytes // 4
 
 
 def _fills(tile: Tile, columns: int) -> bool:
     return -columns % tile.width <= columns // _WASTE
 
 
-# By tactic.
-BLOCKINGS = {
-    0: Blocking(),
+# The rivals of the rule's choice, by tactic.
+_BLOCKINGS = {
     1: Blocking(blocks="tall"),
     2: Blocking(blocks="short"),
     3: Blocking(blocks="tall", depth_bytes=1536),
@@ -100,27 +109,32 @@ BLOCKINGS = {
     7: Blocking(blocks="tall", depth_bytes=3072),
     8: Blocking(blocks="tall", depth_bytes=512),
     9: Blocking(vectors=4),
+    10: Blocking(),
 }
 
 
-def tactics_for(target: Target, dot: Dot, depth: Dim, taps: int, columns: Dim, prepacked: bool) -> list[int]:
-    """The tactics that suit a product: the rule's, and those that differ from it."""
+def blockings_for(
+    target: Target, dot: Dot, depth: Dim, taps: int, columns: Dim, prepacked: bool, adapts: bool = False
+) -> dict[int, Blocking]:
+    """List the blockings that suit a product, by tactic. The first is the rule's, which `adapts` if that may pay."""
+    if not (prepacked and isinstance(depth, int) and isinstance(columns, int)):
+        return {0: Blocking(), 1: _BLOCKINGS[1], 2: _BLOCKINGS[2]}
+    # A part resumes the chain of the one before it, and a deep sum has other chains.
+    splits = taps == 1 and depth % dot.group == 0 and not (dot.sums == F32 and is_deep(depth))
+    most_part_bytes = depth * dot.left.itemsize // 2 if splits else 0
 
     def suits(blocking: Blocking) -> bool:
-        if not (prepacked and isinstance(depth, int) and isinstance(columns, int)):
-            return blocking == Blocking(blocks=blocking.blocks)
         tile, usual = (
-            x.tile(target, dot, depth * taps, columns, prepacked) for x in (blocking, replace(blocking, vectors=0))
+            x.tile(target, dot, depth * taps, columns, True) for x in (blocking, replace(blocking, vectors=0))
         )
-        if blocking.vectors and (
-            tile == usual or blocking.vectors > target.tile_vectors + 1 or not _fills(tile, columns)
-        ):
-            return False
-        has_parts = taps == 1 and depth % dot.group == 0 and depth * dot.left.itemsize >= 2 * blocking.depth_bytes
-        # A part resumes the chain of the one before it, and a deep sum has other chains.
-        return not blocking.depth_bytes or (has_parts and not (dot.sums == F32 and is_deep(depth)))
+        is_new = tile != usual and blocking.vectors <= target.tile_vectors + 1 and _fills(tile, columns)
+        return (is_new or not blocking.vectors) and blocking.depth_bytes <= most_part_bytes
 
-    return [tactic for tactic, blocking in BLOCKINGS.items() if suits(blocking)]
+    rule = Blocking(blocks="tall", depth_bytes=_PART_BYTES)
+    if not suits(rule) or _fits(target, rule.tile(target, dot, depth, columns, True), depth):
+        rule = Blocking()
+    rule = replace(rule, adapts=adapts and most_part_bytes >= _SMALL_PART_BYTES)
+    return {0: rule} | {tactic: x for tactic, x in _BLOCKINGS.items() if x != rule and suits(x)}
 
 
 @dataclass(frozen=True)
@@ -160,7 +174,11 @@ class Gemm:
         self.pads = [not _stays_inside(*pair) for pair in zip(operands.window, left.shape[self.first_spatial :])]
         groups = [*([axis] for axis in range(split)), range(split, result.rank - 1), [result.rank - 1]]
         (self.result,), _ = coalesce([result], *groups)
-        self.part = blocking.depth_bytes // tile.dot.left.itemsize  # of the depth
+        self.has_parts = bool(blocking.depth_bytes) or blocking.adapts
+        self.part: Int = blocking.depth_bytes // tile.dot.left.itemsize or self.depth
+        if blocking.adapts:
+            is_few = times(self.row_shape) <= _FEW_STRIPS * tile.rows
+            self.part = select(is_few, _SMALL_PART_BYTES // tile.dot.left.itemsize, self.part)
         assert isinstance(self.depth, int) or tile.dot.group == 1, "a tail must be known"
         self.panel_count = ceil_div(self.columns, tile.width)
         # If all panels fit in the second-level cache, it is the rows that arrive from far away, and else the panels.
@@ -178,7 +196,7 @@ class Gemm:
         self.corners = [k.scratch(I64, self.table_stride) for _ in range(len(self.pads) + 1)]
         self.zeros = k.scratch(tile.dot.left, self.depth * self.depth_stride + 1 if any(self.pads) else 0)
         self.operands.right.reserve()
-        kept_tiles = ceil_div(_KEPT_COLUMNS, tile.width) * strips_per_block if self.part else 1
+        kept_tiles = ceil_div(_KEPT_COLUMNS, tile.width) * strips_per_block if self.has_parts else 1
         self.sums = k.scratch(tile.dtype, kept_tiles * tile.rows * tile.width)
 
         tasks = [*self.batch, blocks.count, self.panel_count]
@@ -199,9 +217,7 @@ class Gemm:
         """The height of a block, whose rows and addresses should fill at most half of the second-level cache."""
         tile = self.tile
         # Neighbouring pixels share most of their taps, so a row brings in about two taps' worth of new channels.
-        row_bytes = (self.part or self.depth) * tile.dot.left.itemsize * smaller(
-            self.taps, 2
-        ) + self.taps * I64.itemsize
+        row_bytes = self.part * tile.dot.left.itemsize * smaller(self.taps, 2) + self.taps * I64.itemsize
         streaming = _within(self.k.target.l2_bytes // 2 // (row_bytes * tile.rows), *_STREAMING_STRIPS)
         resident = _within(_RESIDENT_RESULTS // larger(self.columns, 1), *_RESIDENT_STRIPS)
         usual: Int = select(self.resident, resident if self.operands.right.is_ready else _COPYING_STRIPS, streaming)
@@ -211,7 +227,7 @@ class Gemm:
     def passes(self, first: Int, last: Int) -> Iterator[tuple[Int, Int, Int]]:
         """Each panel, with the start of a part of the depth, and its number among those whose sums are kept."""
         k, count = self.k, ceil_div(_KEPT_COLUMNS, self.tile.width)
-        if not self.part:
+        if not self.has_parts:
             yield from ((panel, 0, 0) for panel in k.loop(last, first))
             return
         for group in k.loop(last, first, count):
@@ -226,7 +242,7 @@ class Gemm:
         weights, depth = right.panel(block.batch, panel) + depth_start * tile.width, self.depth
         size = self.taps * round_up(depth, tile.dot.group) * tile.width
         following = weights + size
-        if self.part:
+        if self.has_parts:
             depth, is_last = smaller(self.part, depth - depth_start), k.value(depth_start + self.part >= depth, BOOL)
             turns_back = k.value(
                 panel + 1 >= smaller(panel - kept + ceil_div(_KEPT_COLUMNS, tile.width), last_panel), BOOL
@@ -235,7 +251,7 @@ class Gemm:
             size = depth * tile.width
         for strip in k.loop(block.last_strip, block.first_strip):
             top, bottom, number = self.strips.start(strip), self.strips.start(strip + 1), strip - block.first_strip
-            sums = self.sums + ((kept * strip_count + number) * cells if self.part else 0)
+            sums = self.sums + ((kept * strip_count + number) * cells if self.has_parts else 0)
             if self.operands.left.strides[-1] == 1:
                 with k.when(k.value(self.resident, BOOL)):
                     self.prefetch_rows(
@@ -249,7 +265,7 @@ class Gemm:
                 taps=self.taps,
                 depth=depth,
                 depth_stride=self.depth_stride,
-                left_offset=depth_start * self.depth_stride if self.part else 0,
+                left_offset=depth_start * self.depth_stride if self.has_parts else 0,
                 resumes=depth_start,
                 panels=weights,
                 out=sums,
@@ -257,7 +273,7 @@ class Gemm:
                 upcoming=following + number * ceil_div(size, strip_count) if right.is_ready else None,
                 upcoming_share=strip_count,
             )
-            with k.when(is_last) if self.part else nullcontext():
+            with k.when(is_last) if self.has_parts else nullcontext():
                 self.finish_tile(sums, block, top, bottom, panel)
 
     def prefetch_rows(self, top: Int, bottom: Int, rows_ahead: Int, turn: Int, turns: Int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.dot_instructions import Dot
-from planish.backends.cpu.kernels.gemm import BLOCKINGS, Blocking, Gemm, GemmOperands, tactics_for
+from planish.backends.cpu.kernels.gemm import Blocking, Gemm, GemmOperands, blockings_for
 from planish.backends.cpu.kernels.microkernel import Tile
 from planish.backends.cpu.kernels.panels import CopiedPanels, DecodedPanels, Panels
 from planish.backends.cpu.kernels.registry import Setting, candidates_for
@@ -21,7 +21,7 @@ from planish.ops import BlockMatMul, Constant, MatMul
 from planish.ops.views import fixed
 
 # Those that a quick build tries.
-_PROMISING = (1, 3, 4, 9)
+_PROMISING = (1, 3, 4, 9, 10)
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,14 @@ def dot_for(node: Node, target: Target) -> Dot:
 def _matmul(op: MatMul, node: Node, setting: Setting) -> Iterator[Candidate]:
     (left, right), target, dot = node.inputs, setting.target, dot_for(node, setting.target)
     (depth, columns), prepacked = right.shape[-2:], isinstance(right.op, Constant)
-    for tactic in tactics_for(target, dot, depth, 1, columns, prepacked):
-        tile = BLOCKINGS[tactic].tile(target, dot, depth, columns, prepacked)
+    for tactic, blocking in blockings_for(target, dot, depth, 1, columns, prepacked, adapts=True).items():
+        tile = blocking.tile(target, dot, depth, columns, prepacked)
         need: Need = AsView(dot.right)
         if prepacked:
             need = Packing(
                 dot.right, fixed(right.shape), tuple(range(right.rank)), tile.width, right.rank - 2, dot.group
             )
-        kernel = MatMulKernel(tile, BLOCKINGS[tactic], prepacked, min(depth, left.shape[-1], key=dims.complexity))
+        kernel = MatMulKernel(tile, blocking, prepacked, min(depth, left.shape[-1], key=dims.complexity))
         choice = Choice(kernel, (AsView(dot.left, left.rank - 1), need), dot.sums)
         yield Candidate(choice, tactic, is_promising=tactic in _PROMISING)
 

@@ -212,7 +212,7 @@ class Tile:
         return self._bytes_per_round // self._prefetches
 
     def _routine(self, library: Library, known: Sequence[int | None], rest: int | None) -> Function:
-        f = Function(library, "tile", known.count(None))
+        f = Function(library, "tile", known.count(None), effort="light")
         given = iter(f.parameters)
         call = _Call(*(next(given) if x is None else x for x in known))
         table, ahead = Pointer.at(f.value(call.table), I64), f.variable(call.upcoming)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,10 @@ from planish.ir.caching import cached_property
 
 # Numbers that would keep two models from sharing a function's text lie here, and pass through no compiler.
 TABLES = "tables"
+
+# What LLVM does for a function. "none" suits code that runs once for each step, and "light" code whose inner loops are
+# already as they should be, or lie in another function. Each takes a fraction of the next one's time.
+Effort: TypeAlias = Literal["none", "light", "full"]
 
 
 class Module:
@@ -28,9 +33,9 @@ class Module:
 class Body:
     """One function's instructions. Variables are stack slots, which LLVM turns into registers and phi nodes."""
 
-    def __init__(self, module: Module, label: str, parameters: int, is_exported: bool, attributes: str) -> None:
+    def __init__(self, module: Module, label: str, parameters: int, is_exported: bool, effort: Effort) -> None:
         self.module, self.is_exported = module, is_exported
-        self._label, self._attributes = label, attributes
+        self._label, self.effort = label, effort
         self._parameters = ", ".join(f"i64 %p{i}" for i in range(parameters))
         self._declarations: dict[str, str] = {}
         self._prologue: list[str] = []
@@ -99,5 +104,5 @@ class Body:
 
     @cached_property
     def _definition(self) -> str:
-        head = f"({self._parameters}) {self._attributes} #0 {{"
+        head = f"({self._parameters}) noinline #0 {{"
         return "\n".join([head, "entry:", *self._prologue, *self._lines, "unreachable", "}"])

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
-from planish.backends.cpu.language.assembly import Body, Module
+from planish.backends.cpu.language.assembly import Body, Effort, Module
 from planish.backends.cpu.language.memory import Lanes, Pointer, Variable
 from planish.backends.cpu.language.values import Int, Number, Val, ceil_div, constant, smaller
 from planish.backends.cpu.targets import Target
@@ -48,11 +48,13 @@ class Marks:
 
 
 class Function:
-    """Takes and returns 64-bit integers, which may be addresses. Unless `hot`, it is compiled quickly, not well."""
+    """Takes and returns 64-bit integers, which may be addresses."""
 
-    def __init__(self, library: Library, name: str, parameters: int, exported: bool = False, hot: bool = True) -> None:
+    def __init__(
+        self, library: Library, name: str, parameters: int, exported: bool = False, effort: Effort = "full"
+    ) -> None:
         self.library, self.target = library, library.target
-        self.body = Body(library.module, name, parameters, exported, "noinline" if hot else "noinline optnone")
+        self.body = Body(library.module, name, parameters, exported, effort)
         self.parameters = [Val(self.body, f"%p{i}", I64) for i in range(parameters)]
 
     def value(self, number: Number, dtype: DType = I64, width: int = 1) -> Val:
