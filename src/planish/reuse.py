@@ -43,18 +43,19 @@ def built_once(
     key = _key(recipe) if cache else None
     if cache and key and (found := _find(cache, key, data)):
         return found
-    with cache.turn(key) if cache and key else nullcontext():
-        if cache and key and (found := _find(cache, key, data)):
-            return found
-        with taking_notes() as notes, _collecting_seldom():
-            file = build()
-        # A file may have been replaced meanwhile.
-        is_kept = cache and key and notes.is_reusable and key == _key(recipe)
-        stored = _store(cache, key, data, file, notes.warnings) if cache and key and is_kept else None
-    file = stored or file.in_memory()
-    if file.member_bytes >= _LARGE_BYTES:  # nodes and values refer to each other, so plain weights wait for this
-        gc.collect()
-        trim_heap()
+    with _collecting_seldom():
+        with cache.turn(key) if cache and key else nullcontext():
+            if cache and key and (found := _find(cache, key, data)):
+                return found
+            with taking_notes() as notes:
+                file = build()
+            # A file may have been replaced meanwhile.
+            is_kept = cache and key and notes.is_reusable and key == _key(recipe)
+            stored = _store(cache, key, data, file, notes.warnings) if cache and key and is_kept else None
+        file = stored or file.in_memory()
+        if file.member_bytes >= _LARGE_BYTES:  # nodes and values refer to each other, so plain weights wait for this
+            gc.collect()
+            trim_heap()
     return file
 
 

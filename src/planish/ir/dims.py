@@ -451,7 +451,8 @@ def both(a: Dim, b: Dim) -> Dim:
 
 def reduced(condition: Dim) -> Dim:
     """The same condition with no common factor. Among integers, 2n - 1 >= 0 says that n - 1 >= 0."""
-    return floordiv(condition, math.gcd(*(factor for monomial, factor in terms(condition) if monomial)) or 1)
+    common = math.gcd(*(factor for monomial, factor in terms(condition) if monomial))
+    return floordiv(condition, common) if common > 1 else condition
 
 
 def provably(condition: Dim) -> bool:

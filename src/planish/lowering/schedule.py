@@ -1,6 +1,9 @@
 """Turn each node into instructions, keeping its value as an expression until something needs it in memory."""
 
+import operator
+from collections import Counter
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -34,11 +37,13 @@ class _Scheduler:
 
     def __init__(self, graph: Graph, generic: GenericKernels, choose: Choose, schedule: Schedule) -> None:
         self.generic, self.choose, self.schedule = generic, choose, schedule
-        self.input_names = dict(zip(graph.inputs, graph.input_names))
+        self.input_names = graph.input_names
         self.read_from: dict[Symbol, Value] = {}
-        self.from_inputs = set(graph.inputs)
+        # By value, a bit for each input whose numbers end up in it. One that only chooses among others is not to blame.
+        self.behind = Counter({value: 1 << number for number, value in enumerate(graph.inputs)})
         for node in graph.walk():
-            self.from_inputs.update(() if self.from_inputs.isdisjoint(node.inputs) else node.outputs)
+            for value in node.outputs:
+                self.behind[value] = self.bits_behind(_chosen_from(value)) or self.bits_behind(node.inputs)
 
     def lower(
         self, graph: Graph, inputs: Sequence[Buffer], destinations: Sequence[Destination], outer: Placement | None
@@ -167,16 +172,13 @@ class _Scheduler:
         ]
         return table.gather(op.axis, [here.tensor(index) for index in indices], shape, faults)
 
+    def bits_behind(self, values: Sequence[Value]) -> int:
+        return reduce(operator.or_, (self.behind[value] for value in values), 0)
+
     def inputs_behind(self, *values: Value) -> tuple[str, ...]:
-        """Name the inputs whose numbers end up in the values. One that only chooses among others is not to blame."""
-        seen, pending = set(values), list(values)
-        while pending:
-            value = pending.pop()
-            chosen = _chosen_from(value)
-            new = set(value.operands if self.from_inputs.isdisjoint(chosen) else chosen) - seen
-            seen |= new
-            pending += new
-        return tuple(name for value, name in self.input_names.items() if value in seen)
+        """Name the inputs whose numbers end up in the values."""
+        bits = self.bits_behind(values)
+        return tuple(name for number, name in enumerate(self.input_names) if bits >> number & 1)
 
     def emit_scatter(self, here: Placement, node: Node, scatter: ops.Scatter) -> None:
         x, updates, *indices = node.inputs
