@@ -4,15 +4,13 @@ import hashlib
 import traceback
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partialmethod
 from unittest.mock import patch
 
-import llvmlite.binding as llvm
 import numpy as np
 from generated.bounds import FailedCheck, Undecided
 from generated.cases import Case, sizes_of
 
-from planish.backends.cpu import machine_code
+from planish.backends.cpu.language.assembly import Body
 from planish.codegen import Trial
 from planish.errors import InputError, ModelError
 from planish.ir.text import format_graph
@@ -41,8 +39,7 @@ def judge(recipe):
 
 @contextmanager
 def _hasty_llvm():
-    unoptimising = partialmethod(llvm.Target.create_target_machine, opt=0)
-    with patch.object(llvm.Target, "create_target_machine", unoptimising), patch.object(machine_code, "_optimize"):
+    with patch.object(Body, "effort", property(lambda body: "none", lambda body, effort: None), create=True):
         yield
 
 

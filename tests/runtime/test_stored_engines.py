@@ -44,9 +44,10 @@ def test_it_opens_and_gives_its_results(path):
         np.testing.assert_allclose(outputs[name], want, rtol=1e-5, atol=1e-5, strict=True, err_msg=name)
 
 
-def test_every_wire_name_and_field_that_a_release_wrote_is_still_known():
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_every_wire_name_and_field_that_a_release_wrote_is_still_known(number):
     """The stored engines hold only some of them."""
-    for name, listed in json.loads((STORED / "vocabulary.json").read_text()).items():
+    for name, listed in json.loads((STORED / f"format{number}" / "vocabulary.json").read_text()).items():
         fields = {field.name: field for field in dataclasses.fields(records.STORED[name])}
         assert set(listed.split()) <= set(fields), name
         assert all(

@@ -18,9 +18,11 @@ from planish.verify.rivals import start_onnxruntime, start_torch
 RIVALS = ("onnxruntime", "openvino", "torch")
 
 
-def start_planish(engine: Path, threads: int, plugins: Sequence[str] = (), device: str | None = None) -> Runner:
+def start_planish(
+    engine: Path, threads: int, plugins: Sequence[str] = (), device: str | None = None, cache: bool = True
+) -> Runner:
     import_plugins(plugins)
-    return load(engine, threads, device, cache=False).run  # the file lasts only for this benchmark
+    return load(engine, threads, device, cache=cache).run
 
 
 def start_openvino(

@@ -43,7 +43,7 @@ class Encoder:
     def encode(self, item: Any) -> Any:
         if item is None or isinstance(item, (int, str)):
             return item
-        if id(item) not in self._done:
+        if id(item) not in self._done or isinstance(item, Payload):  # which `store` may put in several places
             self._done[id(item)] = item, self._encode(item)
         return self._done[id(item)][1]
 

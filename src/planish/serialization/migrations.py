@@ -23,7 +23,7 @@ FORMAT = 2
 Json: TypeAlias = Any
 Members: TypeAlias = Mapping[str, Member]
 
-_decode, _encode = Decoder().decode, Encoder().encode
+_decode = Decoder().decode
 
 
 def migrated(manifest: Json, members: Members) -> tuple[Json, Members]:
@@ -66,8 +66,8 @@ def _interface(graph: Json) -> Interface:
     padding = (old.get("unpadding") or {"Unpadding": {}})["Unpadding"]
     if padding.get("at_once"):
         # Whether a run wants packed outputs was the first size of a last input that had no elements.
-        graph["inputs"][-1] = _encode(TensorType(I64, (1,)))
-        bind = {"op": {"Bind": {"symbols": _encode([WANTS_PACKED])}}, "inputs": [len(graph["inputs"]) - 1]}
+        graph["inputs"][-1] = Encoder().encode(TensorType(I64, (1,)))
+        bind = {"op": {"Bind": {"symbols": Encoder().encode([WANTS_PACKED])}}, "inputs": [len(graph["inputs"]) - 1]}
         graph["nodes"].insert(0, bind | {"results": [], "sources": []})
     types = list(_value_types(graph))
     inputs = _Tensors(graph.pop("input_names"), graph["inputs"])

@@ -153,17 +153,20 @@ class Tuner:
         judged: list[int] | None = self._cache.get(plan)
         verdicts: dict[int, list[Verdict]] = {}
         for number, (subject, contest) in enumerate(contests.items()):
-            if judged is not None and number not in judged:
+            if judged is not None and number not in judged and not contest.is_plugin:
                 continue
             with suppress(MemoryError):  # the engine itself may never see such sizes
-                if contest.is_plugin:  # it may read a file or a library that has changed, so every build checks it
-                    subject += f" without {[isinstance(x, str) for x in self._judge(contest, real_values, None)]}"
-                if (known := self._cache.get(subject)) is not None:
-                    verdicts[number] = known
-                elif contest.is_plugin or time.perf_counter() < deadline:
+                # A plugin may read a file or a library that has changed, so every build checks it.
+                checked = self._judge(contest, real_values, None) if contest.is_plugin else []
+                faults = {place: why for place, why in enumerate(checked) if isinstance(why, str)}
+                known = self._cache.get(subject := f"{subject} without {list(faults)}")
+                if known is None and (contest.is_plugin or time.perf_counter() < deadline):
                     self._report(f"Tuning {number + 1} of {len(contests)}: {contest.label}")
-                    found = self._judge(contest, real_values, self._effort.seconds_per_variant)
-                    verdicts[number] = self._cache.put(subject, found)
+                    known = self._cache.put(
+                        subject, self._judge(contest, real_values, self._effort.seconds_per_variant)
+                    )
+                if known is not None:
+                    verdicts[number] = [faults.get(place, verdict) for place, verdict in enumerate(known)]
         self._report("")
         if contests:
             self._cache.put(plan, list(verdicts))

@@ -225,8 +225,6 @@ class Entry(Function):
     ) -> Kernel:
         written = [result.load.buffer for result in results]
         k = Kernel(self.library, type(generator).__name__, arguments, written, self.layout.symbol, self.fault_number)
-        if getattr(generator, "kind", None) == "gemm":  # whose time goes into the microkernel
-            k.body.effort = "light"
         # No kernel need think about having nothing to write.
         with k.when(k.value(k.dim(sum((dims.product(result.shape) for result in results), 0))).equals(0)):
             k.finish(0)

@@ -67,7 +67,9 @@ def bench(
         with tempfile.TemporaryDirectory(prefix="planish-") as folder:
             engine.save(file := Path(folder, "engine"))  # for the process that is timed
             starters: dict[str, Callable[[], Runner]] = {
-                "planish": partial(start_planish, file, threads, building.plugin or (), building.device)
+                "planish": partial(
+                    start_planish, file, threads, building.plugin or (), building.device, building.cache is not False
+                )
             }
             starters |= {name: starter(name, theirs, threads, feed, signature) for name, theirs in rivals.items()}
             timings = race(starters, [feed], rounds, RIVALS)

@@ -187,6 +187,8 @@ class Gemm:
 
     def emit(self) -> None:
         k, tile = self.k, self.tile
+        if self.operands.right.is_ready:  # so the time goes into the microkernel
+            k.body.effort = "light"
         rows, strips_per_block = times(self.row_shape), self.strips_per_block()
         self.strips = strips = Strips.of(rows, tile.rows)
         blocks = Strips.of(strips.count, strips_per_block)

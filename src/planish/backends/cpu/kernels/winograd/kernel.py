@@ -62,6 +62,7 @@ class WinogradKernel:
     name, kind = "winograd", "gemm"
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
+        k.body.effort = "light"  # its transforms are unrolled, and its products are the microkernel's
         order = channels_last(result.rank)
         _Patches(k, self, result.transpose(order), operands[0].transpose(order), *operands[1:]).emit()
 
