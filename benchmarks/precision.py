@@ -6,14 +6,13 @@
 
 import argparse
 import math
-import tempfile
 from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from report import print_conditions, print_header, print_row
+from report import print_conditions, print_header, print_row, scratch
 from workloads import MASK, add_models_option, model_path, paragraphs, texts
 
 import planish
@@ -102,9 +101,9 @@ def main() -> None:
     print_conditions(options.threads, ["planish"])
     figures = ["ms", "speed-up", "error on samples", "unseen", "top 10", "packed weights, MB", "file, MB"]
     print_header(["model", "precision", "matmuls"], figures)
-    with reporting(), tempfile.TemporaryDirectory() as folder:
+    with reporting(), scratch(options.models) as folder:
         for name in names:
-            measure(name, options.models, Path(folder), options.threads, options.rounds)
+            measure(name, options.models, folder, options.threads, options.rounds)
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"by default all: {', '.join(NAMES)}")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--threads", type=int, default=thread_count(None))
-    parser.add_argument("--tune", default="quick")
+    parser.add_argument("--tune", default="default")
     parser.add_argument("--backends", action="store_true", help="compare the back ends of torch.compile")
     add_models_option(parser)
     options = parser.parse_args()

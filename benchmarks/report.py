@@ -1,8 +1,11 @@
-"""Markdown, ready for docs/performance.md."""
+"""The conditions of a measurement, and Markdown that is ready for docs/performance.md."""
 
+import os
 import platform
 import re
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,6 +13,15 @@ import llvmlite.binding as llvm
 
 from planish.backends.cpu import roofline as limits
 from planish.backends.cpu.targets import find_target
+
+
+@contextmanager
+def scratch(models: Path) -> Iterator[Path]:
+    """A folder on the models' disk, which also holds an empty cache for this process and those that it starts."""
+    models.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=models) as folder:
+        os.environ["PLANISH_CACHE"] = f"{folder}/cache"
+        yield Path(folder)
 
 
 def print_conditions(threads: int, packages: Iterable[str]) -> None:

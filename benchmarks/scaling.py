@@ -1,14 +1,13 @@
 """What a second thread gains, beside what it gains in the processor's peak, and what ten times the batch costs."""
 
 import argparse
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from memory import peak_megabytes, run_all
-from report import peak, print_conditions, print_header, print_row
+from report import peak, print_conditions, print_header, print_row, scratch
 from workloads import WORKLOADS, add_workload_options, chosen_workloads, model_path
 
 import planish
@@ -47,9 +46,9 @@ def main() -> None:
     print_conditions(2, ["planish"])
     print(f"A second thread multiplies the peak by {peak(2) / peak(1):.2f}.\n")
     print_header(["workload"], ["gain of a second thread", "time of ten times the batch", "its memory"])
-    with reporting(), tempfile.TemporaryDirectory() as folder:
+    with reporting(), scratch(options.models) as folder:
         for name in names:
-            measure(name, options.models, options.rounds, Path(folder, "engine"))
+            measure(name, options.models, options.rounds, folder / "engine")
 
 
 if __name__ == "__main__":

@@ -7,14 +7,13 @@
 import argparse
 import statistics
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 from chart import chart
-from report import peak, print_conditions, print_header, print_row
+from report import peak, print_conditions, print_header, print_row, scratch
 from workloads import WORKLOADS, add_workload_options, chosen_workloads, model_path
 
 import planish
@@ -89,10 +88,10 @@ def main() -> None:
     print(f"The float32 peak is {peak(options.threads) / 1e9:.0f} GFLOP/s.\n")
     figures = ["planish, ms", "onnxruntime, ms", "OpenVINO, ms", "speed-up", "of peak", "error"]
     print_header(["workload", "what it is"], figures)
-    with reporting(), tempfile.TemporaryDirectory() as folder:
+    with reporting(), scratch(options.models) as folder:
         speed_ups = {
             WORKLOADS[name].description: measure(
-                name, options.models, options.threads, options.rounds, options.precision, Path(folder, "engine")
+                name, options.models, options.threads, options.rounds, options.precision, folder / "engine"
             )
             for name in names
         }

@@ -1,12 +1,12 @@
-"""What tuning gains and costs: engines of each level take turns, and each is built with an empty timing cache."""
+"""What tuning gains and costs: engines of each level take turns, and each is built without a cache."""
 
 import argparse
-import tempfile
+import statistics
 import time
 from functools import partial
 from pathlib import Path
 
-from report import print_conditions, print_header, print_row
+from report import print_conditions, print_header, print_row, scratch
 from workloads import WORKLOADS, add_workload_options, chosen_workloads, model_path
 
 import planish
@@ -14,25 +14,27 @@ from planish.cli.contenders import start_planish
 from planish.cli.terminal import progress, reporting
 from planish.cli.timing import race
 
-LEVELS = ("off", "quick", "full")
+LEVELS = ("default", "quick", "full")
 
 
-def measure(name: str, models: Path, threads: int, rounds: int, folder: Path) -> None:
+def measure(name: str, models: Path, threads: int, rounds: int, folder: Path) -> list[float]:
+    """Prints the workload's row and gives its gains."""
     workload, seconds = WORKLOADS[name], {}
     feeds = workload.feeds()
-    options = {"samples": feeds, "ragged": workload.mask, "threads": threads, "timing_cache": folder / name}
+    options = {"samples": feeds, "ragged": workload.mask, "threads": threads, "cache": False}
     with progress():
         for level in LEVELS:
             start = time.perf_counter()
             engine = planish.compile(model_path(workload.model, models), tune=level, **options)
             seconds[level] = time.perf_counter() - start
             engine.save(folder / level)
-        off, *tuned = race(
+        default, *tuned = race(
             {level: partial(start_planish, folder / level, threads) for level in LEVELS}, feeds, rounds
         ).values()
-    assert max(timing.error_from(off) for timing in tuned) <= workload.tolerance
-    gains = [f"{off.ratio_to(timing):.2f}" for timing in tuned]
-    print_row(name, f"{off.seconds * 1e3:.2f}", *gains, *(f"{seconds[level]:.1f}" for level in LEVELS))
+    assert max(timing.error_from(default) for timing in tuned) <= workload.tolerance
+    gains, builds = list(map(default.ratio_to, tuned)), [f"{seconds[level]:.1f}" for level in LEVELS]
+    print_row(name, f"{default.seconds * 1e3:.2f}", *(f"{gain:.2f}" for gain in gains), *builds)
+    return gains
 
 
 def main() -> None:
@@ -41,10 +43,11 @@ def main() -> None:
     options = parser.parse_args()
     names = chosen_workloads(parser, options)
     print_conditions(options.threads, ["planish"])
-    print_header(["workload"], ["off, ms", "quick, gain", "full, gain", *(f"build {level}, s" for level in LEVELS)])
-    with reporting(), tempfile.TemporaryDirectory() as folder:
-        for name in names:
-            measure(name, options.models, options.threads, options.rounds, Path(folder))
+    print_header(["workload"], ["default, ms", "quick, gain", "full, gain", *(f"build {level}, s" for level in LEVELS)])
+    with reporting(), scratch(options.models) as folder:
+        gains = [measure(name, options.models, options.threads, options.rounds, folder) for name in names]
+    quick, full = map(statistics.geometric_mean, zip(*gains))
+    print(f"\nThe geometric means of the gains are {quick:.2f} and {full:.2f}.\n")
 
 
 if __name__ == "__main__":
