@@ -200,12 +200,19 @@ def test_when_it_is_off_no_door_writes_to_it(by_variable, folder, tmp_path, monk
     Path("engine").touch()
     succeed("build", model, "-o", "engine", "--tune", "quick", *flags)
     succeed("run", "engine", "-i", "x.npz", "-o", "y.npz", *flags)
+    succeed("inspect", "engine", *flags)
     assert_looks_up(planish.load("engine", rebuild=True, **keywords), w)
     assert planish.InferenceSession(model, **keywords).run(None, {"x": np.arange(2)})[0].tolist() == w[:2].tolist()
     assert not folder.exists() and sorted(os.listdir()) == ["engine", "model.onnx", "x.npz", "y.npz"]
 
 
-def test_nor_does_a_search_for_a_fault(folder):
+def test_bench_keeps_no_copy_of_the_engine_that_it_times(folder):
+    np.savez("x.npz", x=np.arange(2))
+    succeed("bench", save(lookup(weights(0, MANY)), "model.onnx"), "-i", "x.npz", "--rounds", "1")
+    assert len(list((folder / "engines").iterdir())) == 1
+
+
+def test_a_search_for_a_fault_heeds_no_cache(folder):
     save(model_of([make_node("Exp", ["x"], ["y"], "exp")], [("x", ("f4", [999]))], {}), "model.onnx")
     status, out, _ = command("verify", "model.onnx", "--tolerance", "0", "--no-cache", "-o", "part.onnx")
     assert status == 3 and "'exp'" in out and not folder.exists()

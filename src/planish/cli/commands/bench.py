@@ -65,12 +65,10 @@ def bench(
         log.info("Timing the steps" if profile else "Starting the runtimes")
         steps = engine.profile(feed) if profile else None
         with tempfile.TemporaryDirectory(prefix="planish-") as folder:
-            engine.save(file := Path(folder, "engine"))  # for the process that is timed
-            starters: dict[str, Callable[[], Runner]] = {
-                "planish": partial(
-                    start_planish, file, threads, building.plugin or (), building.device, building.cache is not False
-                )
-            }
+            # This is for the process that is timed. It may hold weights that the cache must not keep.
+            engine.save(file := Path(folder, "engine"))
+            ours = partial(start_planish, file, threads, building.plugin or (), building.device, cache=False)
+            starters: dict[str, Callable[[], Runner]] = {"planish": ours}
             starters |= {name: starter(name, theirs, threads, feed, signature) for name, theirs in rivals.items()}
             timings = race(starters, [feed], rounds, RIVALS)
     # The new value of an input that PyTorch changes in place is not among its results.

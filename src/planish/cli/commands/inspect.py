@@ -75,7 +75,15 @@ def _report(model: str, building: Building, input: list[str] | None, html: Desti
 def _engine(path: Path, building: Building, options: Mapping[str, Any], feed: Feed | None, timed: bool) -> Description:
 
     target = options.get("target")
-    allowed = ["threads", "device", "shapes", "dims", "samples", *(["target"] if isinstance(target, str) else [])]
+    allowed = [
+        "threads",
+        "device",
+        "cache",
+        "shapes",
+        "dims",
+        "samples",
+        *(["target"] if isinstance(target, str) else []),
+    ]
     expect_built(path, options, *allowed)
     description = describe(EngineFile.open(path), path.stat().st_size, building, target, feed)
     if timed and description.runs_here:
