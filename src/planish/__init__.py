@@ -18,34 +18,60 @@ from planish.interface.ragged import Ragged
 
 if TYPE_CHECKING:
     from planish import backend, plugin, ray, verify
-    from planish.compat.session import (
+    from planish.compat.names import (
         ExecutionMode,
+        ExecutionOrder,
         GraphOptimizationLevel,
         InferenceSession,
+        IOBinding,
+        ModelMetadata,
+        NodeArg,
+        OrtValue,
+        RunOptions,
         SessionOptions,
+        disable_telemetry_events,
+        enable_telemetry_events,
+        get_all_providers,
         get_available_providers,
+        get_device,
+        set_default_logger_severity,
+        set_default_logger_verbosity,
     )
+    from planish.compat.replacing import replace_onnxruntime
 
 __all__ = [
     "AccuracyError",
     "Engine",
     "EngineFileError",
     "ExecutionMode",
+    "ExecutionOrder",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InputError",
     "ModelError",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtValue",
     "PlanishError",
     "PluginError",
     "Ragged",
+    "RunOptions",
     "SessionOptions",
     "UnsupportedError",
     "backend",
     "compile",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
     "get_available_providers",
+    "get_device",
     "load",
     "plugin",
     "ray",
+    "replace_onnxruntime",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
     "verify",
 ]
 
@@ -59,5 +85,6 @@ def __getattr__(name: str) -> object:
     if name in ("backend", "plugin", "ray", "verify"):
         return importlib.import_module(f"planish.{name}")
     if name in __all__:
-        return getattr(importlib.import_module("planish.compat.session"), name)
+        home = "replacing" if name == "replace_onnxruntime" else "names"
+        return getattr(importlib.import_module(f"planish.compat.{home}"), name)
     raise AttributeError(f"module 'planish' has no attribute {name!r}")

@@ -96,6 +96,11 @@ class Engine:
         """The same code without the engine's state, for those who keep their own or want the initial one."""
         return self._runnable or self._refuse()
 
+    @property
+    def runner(self) -> Runner:
+        """What runs the tensors, for a door that cancels or times a run."""
+        return self._runner or self._refuse()
+
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """Give the outputs by name, in the model's order. They are new arrays, which the caller owns."""
         if not self._state:

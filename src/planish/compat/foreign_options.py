@@ -38,6 +38,8 @@ def read_session_options(foreign: Any, source: Source) -> SessionOptions:
     ours = SessionOptions(
         foreign.intra_op_num_threads,
         enable_profiling=foreign.enable_profiling,
+        profile_file_prefix=foreign.profile_file_prefix,
+        log_severity_level=foreign.log_severity_level,
         optimized_model_filepath=foreign.optimized_model_filepath,
     )
     for key in ENTRIES_THAT_COUNT:

@@ -2,63 +2,84 @@
 
 from __future__ import annotations
 
+import os
 import sys
-import warnings
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
+from planish.backends.cpu.runtime.driver import Driver
 from planish.cache.store import Cache
-from planish.compat.outline import ModelMetadata
-from planish.compat.session_options import ExecutionMode, GraphOptimizationLevel, SessionOptions, with_options
-from planish.compat.variants import Variants, own_source
-from planish.errors import InputError, PlanishError
+from planish.compat import settings
+from planish.compat.exceptions import InvalidProtobuf, MissingInput, NoModelType, NoSuchFile, translated
+from planish.compat.outline import ModelMetadata, outline_of
+from planish.compat.session_options import RunOptions, SessionOptions, changes_model, check_options, with_options
+from planish.compat.settings import get_available_providers
+from planish.compat.tracing import Trace
+from planish.compat.values import IOBinding, OrtValue, tensor_type, unwrapped
+from planish.compat.variants import Saved, Variants, own_source
+from planish.engine import Engine
+from planish.errors import InputError, ModelError, PlanishError, UnsupportedError, warn
 from planish.frontends.input_shapes import Declared, Size
+from planish.frontends.sources import Source, is_model_proto
+from planish.interface.feeds import as_array
+from planish.interface.runnable import Runnable
 from planish.ir.interface import Port
+from planish.ir.types import Array
+from planish.options import thread_count
+from planish.reuse import remembered
 
-__all__ = ["ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "SessionOptions", "get_available_providers"]
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
+Names: TypeAlias = Iterable[str] | None
+Feed: TypeAlias = Mapping[str, Any]
 
-# Where ONNX's name for an element type is not NumPy's without its underscore.
-_ELEMENTS = {
-    "float32": "float",
-    "float64": "double",
-    "object": "string",
-    "float8_e8m0fnu": "float8e8m0",
-    "float4_e2m1fn": "float4e2m1",
-    "float6_e2m3fn": "float6e2m3",
-    "float6_e3m2fn": "float6e3m2",
-}
+_OUR_KEYWORDS = ["cache", "ragged", "precision", "tune"]
+_THEIR_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
 
 @dataclass(frozen=True)
 class NodeArg:
     name: str
     type: str
-    shape: list[Size]
-
-
-def get_available_providers() -> list[str]:
-    return ["CPUExecutionProvider"]
+    shape: list[Size] = field(hash=False)
 
 
 def _is_foreign(options: object, kind: str) -> bool:
     return isinstance(options, getattr(sys.modules.get("onnxruntime"), kind, ()))
 
 
-def _warn_of_missing(providers: Providers | None) -> None:
-    listed = [providers] if isinstance(providers, str) else providers or ()
-    asked = [provider if isinstance(provider, str) else provider[0] for provider in listed]
-    if missing := [name for name in asked if name not in get_available_providers()]:
-        warnings.warn(f"planish does not have the providers {missing}, so the model runs on the CPU.", stacklevel=3)
+def _check_keywords(keywords: Iterable[str]) -> None:
+    """onnxruntime ignores any keyword, and programs rely on that. So only a slip in one of planish's is an error."""
+    for name in sorted(set(keywords) - _THEIR_KEYWORDS):
+        import difflib
+
+        if meant := difflib.get_close_matches(name, _OUR_KEYWORDS, 1, 0.75):
+            raise PlanishError(f"a session has no option {name!r}.", f"Did you mean {meant[0]!r}?")
+        warn(f"a session has no option {name!r}, so that is ignored.")
+
+
+@cache
+def _workers(process: int) -> Executor:
+    """Give the threads of `run_async`. A fork has none of its parent's."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(thread_count(None), "planish")
 
 
 class InferenceSession:
-    """Compiles an ONNX model, and runs it as onnxruntime's class of this name does.
+    """Compiles an ONNX model or loads a .planish file, and runs it as onnxruntime's class of this name does.
 
     A feed that the first engine cannot take costs one more build: one in which dimensions of one name differ, that
     replaces an initializer, or that has new ranks or axes where the model leaves these open.
+    `cache`, `ragged`, `precision` and `tune` are those of `compile`.
     """
 
     def __init__(
@@ -69,45 +90,196 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         *,
         cache: bool = True,
-        **ignored: Any,
+        ragged: str | None = None,
+        precision: str | None = None,
+        tune: str | None = None,
+        **keywords: Any,
     ) -> None:
-        _warn_of_missing(providers)
-        self._options = sess_options or SessionOptions()
-        if not isinstance(self._options, SessionOptions) and not _is_foreign(self._options, "SessionOptions"):
+        _check_keywords(keywords)
+        self._sess_options = options = sess_options or SessionOptions()
+        if not isinstance(options, SessionOptions) and not _is_foreign(options, "SessionOptions"):
             message = f"sess_options must be a SessionOptions, not {type(sess_options).__name__}."
             raise PlanishError(message, "Pass providers by name, as providers=[...].")
-        source, options = own_source(path_or_bytes, found := Cache.find(cache)), self._options
-        if not isinstance(options, SessionOptions):
-            from planish.compat.foreign_options import read_session_options
-
-            options = read_session_options(options, source)
-        self._variants = Variants(with_options(options, source), max(options.intra_op_num_threads, 0) or None, found)
+        self._warn_of_missing(providers)
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
+        try:
+            self._variants = self._open(path_or_bytes, settings.build_options(ragged, precision, tune), cache)
+        except PlanishError as error:
+            if trace:
+                trace.end.detach()
+            raise translated(error) from error.__cause__
         outline = self._variants.outline
         inputs = [_node_arg(name, type) for name, type in outline.inputs.items()]
         self._inputs = [arg for arg in inputs if arg.name not in outline.defaults]
         self._overridable = [arg for arg in inputs if arg.name in outline.defaults]
+        self._scalars = {name for name, type in outline.inputs.items() if type.is_tensor and type.shape == []}
         names = {size for arg in self._inputs for size in arg.shape}
         ports = {port.name: port for port in self._variants.plain.outputs} if self._variants.plain else {}
         self._outputs = [_output_arg(name, stated, ports.get(name), names) for name, stated in outline.outputs]
+        self._output_names = dict.fromkeys(arg.name for arg in self._outputs)
+        self._trace, self._trace_start_ns = trace, trace.start_ns if trace else 0
+        if trace:
+            trace.add_since(trace.start_ns, "session_initialization")
 
-    def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
-    ) -> list[Any]:
+    def _open(self, model: Any, own: dict[str, Any], cache: bool) -> Variants | Saved:
+        path, options = self._model_path, self._sess_options
+        threads = max(options.intra_op_num_threads, 0) or None
+        # An engine is a program. So only its name, never its contents, may make a session take a file for one.
+        if isinstance(path, str) and path.endswith(".planish"):
+            if own or not isinstance(options, SessionOptions) or changes_model(options):
+                hint = "Build it with what you need, and pass planish.SessionOptions that leave the model as it is."
+                raise UnsupportedError(f"{path!r} is built already, so no option can change it.", hint)
+            check_options(options)
+            return Saved(path, threads, cache)
+        try:
+            source = own_source(model, found := Cache.find(cache))
+        except ModelError as error:
+            if path is None and not isinstance(model, bytes | Source) and not is_model_proto(model):
+                raise translated(error, NoModelType) from None
+            raise translated(error, InvalidProtobuf if os.path.exists(path or "") else NoSuchFile) from None
+        if not isinstance(options, SessionOptions):
+            from planish.compat.foreign_options import read_session_options
+
+            options = read_session_options(options, source)
+        check_options(options)
+        source = with_options(options, source)
+        try:
+            outline = remembered(found, source, outline_of)
+        except ModelError as error:
+            raise translated(error, None if changes_model(options) else InvalidProtobuf) from None
+        shared = dict(settings.defaults)
+        mask = outline.inputs.get(shared.get("ragged", ""))
+        if not mask or not mask.is_tensor or len(mask.shape or ()) != 2:
+            shared.pop("ragged", None)
+        return Variants(source, threads, found, outline, shared | own, settings.is_quiet(options.log_severity_level))
+
+    def _warn_of_missing(self, providers: Providers | None) -> None:
+        listed = [providers] if isinstance(providers, str) else providers or ()
+        asked = [provider if isinstance(provider, str) else provider[0] for provider in listed]
+        missing = [name for name in asked if name not in get_available_providers()]
+        if missing and not settings.is_quiet(self._sess_options.log_severity_level):
+            warn(f"planish does not have the providers {missing}, so the model runs on the CPU.")
+
+    def run(self, output_names: Names, input_feed: Feed, run_options: Any = None) -> list[Any]:
         """Give the named outputs, or all of them. All are computed either way."""
-        known = [arg.name for arg in self._outputs]
-        if isinstance(output_names, str | Mapping) or not isinstance(output_names, Collection | None):
-            message = f"output_names must be a list of names or None, not {type(output_names).__name__}."
-            raise InputError(message, "Call it as session.run(None, feed) or session.run([name], feed).")
-        if unknown := [name for name in output_names or () if name not in known]:
-            raise InputError(f"there is no output {unknown[0]!r}.", f"The outputs are: {', '.join(map(repr, known))}.")
-        if getattr(run_options, "terminate", False):
+        try:
+            names = self._output_names if output_names is None else self._chosen(output_names)
+            feed = self._accepted(input_feed)
+            if run_options is not None:
+                self._check_run_options(run_options)
+            engine, feed = self._variants.choose(feed)
+            is_watched = self._trace or isinstance(run_options, RunOptions)
+            results = self._run_watched(engine, feed, run_options) if is_watched else engine.run(feed)
+        except PlanishError as error:
+            lacks = isinstance(error, InputError) and isinstance(input_feed, Mapping) and self._lacks_input(input_feed)
+            raise translated(error, MissingInput if lacks else None) from error.__cause__
+        return [results[name] for name in names]
+
+    def _lacks_input(self, feed: Feed) -> bool:
+        return any(arg.name not in feed and not arg.type.startswith("optional") for arg in self._inputs)
+
+    def _chosen(self, output_names: Iterable[str]) -> Iterable[str]:
+        known = self._output_names
+        if type(output_names) is not list:
+            if not isinstance(output_names, Iterable) or (isinstance(output_names, str | Mapping) and output_names):
+                message = f"output_names must be a list of names or None, not {type(output_names).__name__}."
+                raise InputError(message, "Call it as session.run(None, feed) or session.run([name], feed).")
+            output_names = list(output_names)
+        for name in output_names:
+            if not isinstance(name, str) or name not in known:
+                raise InputError(f"there is no output {name!r}.", f"The outputs are: {', '.join(map(repr, known))}.")
+        return output_names or known
+
+    def _accepted(self, feed: Feed) -> Feed:
+        """Bring what onnxruntime lets pass into the form that an engine takes."""
+        if not isinstance(feed, (dict, Mapping)):
+            raise InputError(f"a feed is a dict from input names to arrays, not a {type(feed).__name__}.")
+        accepted, types = dict(feed), self._variants.outline.inputs
+        for name, given in feed.items():
+            if type(given) is np.ndarray and name not in self._scalars:
+                continue
+            accepted[name] = given = unwrapped(given)
+            if not (declared := types.get(name)):
+                if given is None:
+                    del accepted[name]
+            elif declared.is_tensor and (isinstance(given, list) or name in self._scalars):
+                array = _converted(name, declared, given)
+                accepted[name] = array.reshape(()) if name in self._scalars and array.size == 1 else array
+        return accepted
+
+    def _check_run_options(self, options: Any) -> None:
+        if getattr(options, "terminate", False):
             raise PlanishError("the run was not begun, since its options say to terminate.")
-        if self._overridable and _is_foreign(run_options, "RunOptions"):
+        if self._overridable and not isinstance(options, RunOptions) and _is_foreign(options, "RunOptions"):
             from planish.compat.foreign_options import refuse_adapters
 
-            refuse_adapters(run_options)
-        results = self._variants.run(input_feed)
-        return [results[name] for name in output_names or known]
+            refuse_adapters(options)
+
+    def _run_watched(self, engine: Engine, feed: Feed, options: object) -> dict[str, Any]:
+        driver, trace = engine.runner, self._trace
+        assert isinstance(driver, Driver)
+        run = partial(driver.run, cancellation=options._cancellation if isinstance(options, RunOptions) else None)
+
+        def traced(arrays: list[Array]) -> list[Array]:
+            assert trace
+            start, outputs = time.time_ns(), run(arrays)
+            trace.add_since(start, "model_run")
+            trace.add_steps(start, engine.steps, driver.time_steps(arrays))
+            return outputs
+
+        return Runnable(engine.interface, traced if trace else run, driver.accept).run(feed)
+
+    def run_async(
+        self,
+        output_names: Names,
+        input_feed: Feed,
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Run on another thread, which then calls `callback(outputs, user_data, error)`. The error is a text."""
+        if self._lacks_input(feed := dict(input_feed)):
+            self.run(output_names, feed)  # which says what is missing
+        names = list(output_names) if isinstance(output_names, list) else output_names
+
+        def work() -> None:
+            try:
+                outputs, failure = self.run(names, feed, run_options), ""
+            except Exception as error:  # whatever it is, someone waits for the callback
+                outputs, failure = [], str(error) or repr(error)
+            try:
+                callback(outputs, user_data, failure)
+            except Exception as error:  # a future would keep it to itself
+                sys.excepthook(type(error), error, error.__traceback__)
+
+        _workers(os.getpid()).submit(work)
+
+    def run_with_ort_values(
+        self, output_names: Names, input_dict_ort_values: Feed, run_options: Any = None
+    ) -> list[OrtValue]:
+        return [OrtValue(result) for result in self.run(output_names, input_dict_ort_values, run_options)]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        iobinding._run(self, partial(self.run, run_options=run_options))
+
+    def end_profiling(self) -> str:
+        """Write the profile and give its file's name, which is empty unless the session was being profiled."""
+        trace, self._trace = self._trace, None
+        if trace:
+            trace.end()
+        return trace.name if trace else ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._trace_start_ns
+
+    def disable_fallback(self) -> None:
+        """There is one provider, and so none to fall back on."""
+
+    enable_fallback = disable_fallback
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self._inputs)
@@ -122,21 +294,32 @@ class InferenceSession:
         return get_available_providers()
 
     def set_providers(self, providers: Providers | None = None, provider_options: object = None) -> None:
-        _warn_of_missing(providers)
+        self._warn_of_missing(providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {name: {} for name in get_available_providers()}
 
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self._sess_options
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._variants.outline.metadata
 
 
+def _converted(name: str, declared: Declared, given: Any) -> Array:
+    """In a list, onnxruntime takes flags for numbers, numbers for flags, and floats for integers."""
+    try:
+        return as_array(name, declared.dtype, given)
+    except InputError:
+        with suppress(ValueError, TypeError, OverflowError):
+            kinds = {"b": "iuf", "i": "bf", "u": "bf", "f": "b"}.get(declared.dtype.kind, "")
+            if isinstance(given, list) and (array := np.array(given)).dtype.kind in kinds:
+                return np.array(array.tolist(), declared.dtype)
+        raise
+
+
 def _node_arg(name: str, type: Declared) -> NodeArg:
-    element = _ELEMENTS.get(type.dtype.name) or type.dtype.name.replace("_", "")
-    text = f"tensor({element})" if type.kind == "tensor" else f"seq(tensor({element}))"
+    text = tensor_type(type.dtype) if type.kind == "tensor" else f"seq({tensor_type(type.dtype)})"
     shape = type.shape if type.kind == "tensor" else None
     return NodeArg(name, f"optional({text})" if type.optional else text, list(shape or []))
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from planish.backends.cpu.runtime.interruption import Cancellation
+from planish.compat.exceptions import Misuse
 from planish.errors import PlanishError, UnsupportedError, warn
 from planish.frontends.sources import Edits, Source
 from planish.ir.types import Array
@@ -31,9 +33,51 @@ class ExecutionMode(enum.IntEnum):
     ORT_PARALLEL = 1
 
 
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@dataclass(slots=True, eq=False)
+class RunOptions:
+    """Stands for onnxruntime's class of this name. Only `terminate` has an effect."""
+
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    only_execute_path_to_fetches: bool = False
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _cancellation: Cancellation = field(default_factory=Cancellation, init=False, repr=False)
+
+    @property
+    def terminate(self) -> bool:
+        """Set it, from any thread, to end all runs that have these options."""
+        return bool(self._cancellation.flag)
+
+    @terminate.setter
+    def terminate(self, wanted: bool) -> None:
+        if wanted:
+            self._cancellation.cancel()
+        elif self.terminate:  # the runs under way keep the old flag, and still end
+            self._cancellation = Cancellation()
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key)
+
+
+def _entry(entries: dict[str, str], key: str) -> str:
+    if key not in entries:
+        raise Misuse(f"these options have no entry {key!r}.")
+    return entries[key]
+
+
 @dataclass(slots=True)
 class SessionOptions:
-    """Stands for onnxruntime's class of this name. Of the attributes, only `intra_op_num_threads` has an effect."""
+    """Stands for onnxruntime's class of this name. Most of the attributes only steer onnxruntime's speed."""
 
     intra_op_num_threads: int = 0  # 0 takes every usable core
     inter_op_num_threads: int = 0
@@ -45,7 +89,7 @@ class SessionOptions:
     log_verbosity_level: int = 0
     logid: str = ""
     enable_mem_reuse: bool = True
-    execution_order: int = 0
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     enable_profiling: bool = False
@@ -62,9 +106,7 @@ class SessionOptions:
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
-        if key not in self._entries:
-            raise PlanishError(f"these options have no entry {key!r}.")
-        return self._entries[key]
+        return _entry(self._entries, key)
 
     def add_initializer(self, name: str, value: Any) -> None:
         """Replace the initializer of this name, if the model has one, by a copy of an array or an OrtValue."""
@@ -101,14 +143,20 @@ class SessionOptions:
         raise UnsupportedError(f"cannot use the operators of {path!r}, which is for onnxruntime.", "Write a plugin.")
 
 
-def with_options(options: SessionOptions, source: Source) -> Source:
-    """Give the model that the options ask for."""
+def check_options(options: SessionOptions) -> None:
     for key, served in _FIXED_ENTRIES.items():
         if (value := options._entries.get(key) or served) != served:
             raise UnsupportedError(f"the session's entry {key!r} must be {served!r}, not {value!r}.")
-    for name, instead in [("optimized_model_filepath", "engine.save"), ("enable_profiling", "engine.profile")]:
-        if getattr(options, name):
-            warn(f"planish writes no file for the option {name}. See {instead}.")
+    if options.optimized_model_filepath:
+        warn("planish writes no file for the option optimized_model_filepath. See engine.save.")
+
+
+def changes_model(options: SessionOptions) -> bool:
+    return any((options._initializers, options._files, options._sizes_by_name, options._sizes_by_denotation))
+
+
+def with_options(options: SessionOptions, source: Source) -> Source:
+    """Give the model that the options ask for."""
     if folder := options._entries.get(_DATA_FOLDER):
         source.data.folder = Path(folder).absolute()
     for location, contents in options._files.items():

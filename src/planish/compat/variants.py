@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import sys
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,14 +15,16 @@ import numpy as np
 
 from planish import compiler
 from planish.cache.store import Cache
-from planish.compat.outline import outline_of
+from planish.compat.outline import ModelMetadata, Outline, outline_of
 from planish.engine import Engine
-from planish.errors import InputError, ModelError
+from planish.errors import InputError, ModelError, UnsupportedError, warn
+from planish.frontends.input_shapes import Declared
 from planish.frontends.sources import Source, is_model_proto
 from planish.interface.feeds import as_array
 from planish.reuse import remembered
 
-_MOST_ENGINES = 8
+_USUAL_ENGINES = 8
+_PATIENCE_SECONDS = 2
 
 
 class _Variant(NamedTuple):
@@ -35,11 +39,53 @@ def own_source(model: Any, cache: Cache | None) -> Source:
     return Source.of(copy.deepcopy(model) if is_model_proto(model) else model, cache.folder if cache else None)
 
 
+@contextmanager
+def _announced(label: str) -> Iterator[None]:
+    """Say on a terminal why a program pauses, if it does so for long."""
+    text = f"planish is compiling {label}."
+    timer = threading.Timer(_PATIENCE_SECONDS, lambda: print(text, file=sys.stderr, flush=True))
+    with suppress(AttributeError, ValueError, RuntimeError):  # there is no stream, it is closed, or no thread is left
+        if sys.stderr.isatty():
+            timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+class Saved:
+    """An engine from a file, in the place of a model's variants."""
+
+    def __init__(self, path: str, threads: int | None, cache: bool) -> None:
+        self.plain = engine = compiler.load(path, threads, "cpu", cache=cache)
+        if engine.interface.initial_state:
+            raise UnsupportedError(f"{path!r} keeps state between runs, which a session does not.", "Use planish.load.")
+        inputs = {port.name: Declared(port.kind, port.optional, port.dtype, list(port.shape)) for port in engine.inputs}
+        outputs = [
+            (port.name, Declared(port.kind, port.optional, port.dtype, list(port.shape))) for port in engine.outputs
+        ]
+        nothing = frozenset[str]()
+        self.outline = Outline(inputs, [*outputs], nothing, nothing, nothing, ModelMetadata("", "", "", "", "", 0, {}))
+
+    def choose(self, feed: Mapping[str, Any]) -> tuple[Engine, Mapping[str, Any]]:
+        return self.plain, feed
+
+
 class Variants:
     """The engines of one model. `plain` is the first, or None if a feed must be seen before any build."""
 
-    def __init__(self, source: Source, threads: int | None, cache: Cache | None) -> None:
-        self.outline = remembered(cache, source, outline_of)
+    def __init__(
+        self,
+        source: Source,
+        threads: int | None,
+        cache: Cache | None,
+        outline: Outline | None = None,
+        options: Mapping[str, Any] | None = None,
+        is_quiet: bool = True,
+    ) -> None:
+        self.outline = outline or remembered(cache, source, outline_of)
+        self._options, self._is_quiet = options or {}, is_quiet
+        self._room, self._dropped = _USUAL_ENGINES, set[int]()
         self._threads, self._is_cached = threads, cache is not None
         self._engines: dict[_Variant, Engine] = {}
         self._lock = threading.Lock()
@@ -70,6 +116,11 @@ class Variants:
             source.keep(self.outline.locations, copies=waits)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        engine, rest = self.choose(feed)
+        return engine.run(rest)
+
+    def choose(self, feed: Mapping[str, Any]) -> tuple[Engine, Mapping[str, Any]]:
+        """Give the engine for a feed, and what it takes of the feed."""
         if not isinstance(feed, Mapping):
             raise InputError(f"a feed is a dict from input names to arrays, not a {type(feed).__name__}.")
         rest, untied, ranks, pinned = dict(feed), set(self._always_untied), [], []
@@ -89,7 +140,7 @@ class Variants:
                 named = [(dim, size) for dim, size in zip(type_.shape, array.shape) if isinstance(dim, str)]
                 untied.update(dim for dim, size in named if sizes.setdefault(dim, size) != size)
         overridden = frozenset(self._defaults.intersection(feed))
-        return self._engine(_Variant(frozenset(untied), tuple(ranks), overridden, tuple(pinned))).run(rest)
+        return self._engine(_Variant(frozenset(untied), tuple(ranks), overridden, tuple(pinned))), rest
 
     def _engine(self, variant: _Variant) -> Engine:
         if engine := self._engines.get(variant):
@@ -98,10 +149,20 @@ class Variants:
             if variant not in self._engines:
                 assert self._source
                 engine = self._build(self._source, variant)
-                if len(self._engines) == _MOST_ENGINES:
-                    del self._engines[next(key for key, old in self._engines.items() if old is not self.plain)]
+                self._make_room(variant)
                 self._engines[variant] = engine
             return self._engines[variant]
+
+    def _make_room(self, variant: _Variant) -> None:
+        """A kind of feed that comes back gets a place of its own, or else a rotation would build at each call."""
+        if hash(variant) in self._dropped:
+            self._room += 1
+        elif len(self._engines) >= self._room:
+            if not self._dropped:
+                warn(f"this model has had over {self._room} kinds of feed, and each new rank or axis costs a build.")
+            oldest = next(key for key, old in self._engines.items() if old is not self.plain)
+            self._dropped.add(hash(oldest))
+            del self._engines[oldest]
 
     def _build(self, source: Source, variant: _Variant) -> Engine:
         pinned = {
@@ -118,4 +179,7 @@ class Variants:
             for name, type in self._tensors.items()
             if name not in constant
         }
-        return compiler.compile(source, shapes=shapes, threads=self._threads, cache=self._is_cached)
+        with nullcontext() if self._is_quiet else _announced(source.label):
+            return compiler.compile(
+                source, shapes=shapes, threads=self._threads, cache=self._is_cached, **self._options
+            )

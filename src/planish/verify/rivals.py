@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from planish.compat.replacing import real_onnxruntime
 from planish.errors import PlanishError
 from planish.interface.feeds import Feed
 
@@ -15,8 +16,7 @@ Run: TypeAlias = Callable[[Feed], Feed]
 
 
 def start_onnxruntime(model: str | os.PathLike[str] | bytes, threads: int, optimizes: bool = True) -> Run:
-    import onnxruntime
-
+    onnxruntime = real_onnxruntime()
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
