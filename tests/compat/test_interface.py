@@ -144,7 +144,7 @@ def test_a_session_takes_build_options_and_opens_engines(tmp_path):
     assert session._model_path == str(saved)
     for model, keywords, message in [
         (saved, {"precision": "f16"}, "built already"),
-        (path, {"precision": "int8"}, "needs samples"),
+        (path, {"precision": "auto"}, "needs samples"),
         (path, {"raged": "attention_mask"}, "Did you mean 'ragged'"),
         (path, {"ragged": "mask"}, "mask"),
     ]:

@@ -18,7 +18,7 @@ def build_options(ragged: str | None, precision: str | None, tune: str | None) -
     BuildOptions(**(given := {name: value for name, value in given.items() if value is not None}))
     if not isinstance(ragged, str | None):
         raise PlanishError(f"ragged must be the name of an input, not {ragged!r}.")
-    if precision in ("int8", "auto"):
+    if precision == "auto":
         hint = "Build an engine with samples, save it as a .planish file, and give the session that."
         raise UnsupportedError(f"precision={precision!r} needs samples, which a session does not have.", hint)
     return given

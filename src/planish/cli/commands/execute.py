@@ -12,10 +12,10 @@ from planish.errors import PlanishError
 
 
 def execute(
-    program: Annotated[list[str], Argument(metavar="PROGRAM [ARGUMENTS]...", help="A script, and its own arguments.")],
+    program: Annotated[list[str], Argument(metavar="PROGRAM", help="A script, and its own arguments.")],
     module: Annotated[bool, Option("-m", help="The program is a module's name, as for python -m.")] = False,
     ragged: Annotated[str | None, Option(metavar="INPUT", help="The padding mask, in models that have it.")] = None,
-    precision: Annotated[str | None, Option(metavar="f32|bf16|f16", help="The type of the products.")] = None,
+    precision: Annotated[str | None, Option(metavar="f32|bf16|f16|int8", help="The type of the products.")] = None,
     tune: Annotated[str | None, Option(metavar="off|default|quick|full", help="How much is timed.")] = None,
 ) -> None:
     """Run a Python program with planish in onnxruntime's place."""
