@@ -1,12 +1,16 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
-from passes.harness import B, T, assert_becomes, assert_stays, nodes_of, optimized, tensor, weights
+from passes.harness import B, T, assert_becomes, assert_stays, graph_of, nodes_of, optimized, tensor, weights
 
 from planish.ir import dims
-from planish.ops import Normalize
+from planish.ir.types import F64
+from planish.ops import Elementwise, Normalize, Reshape
 from planish.ops.build import apply, reduce
+from planish.ops.interpreter import interpret
+from planish.passes import optimize
 
 X = tensor(B, 5, 5)
 
@@ -83,3 +87,43 @@ def test_gelu_in_every_order(order, scaled):
 )
 def test_no_gelu(lookalike):
     assert_stays(lookalike, X)
+
+
+@pytest.mark.parametrize(
+    ("average", "type"),
+    [
+        (mean, tensor(B, 3, T)),
+        (lambda x: mean(x, (0, 2)), X),
+        (lambda x: reduce("add", x, [1], keep_axes=False) * 0.2, X),
+        (lambda x: 0.2 * reduce("add", x, [1]), X),
+    ],
+)
+def test_a_variance_from_moments_does_not_cancel(average, type):
+    def variance(x):
+        return average(x * x) - apply("pow", average(x), 2)
+
+    optimized(variance, type)
+    x = np.random.default_rng(0).normal(100, 0.01, (5, type.shape[1], 5)).astype(np.float32)
+    got = interpret(optimize(graph_of(variance, type)), {"x0": x})["y0"]
+    exact = interpret(graph_of(variance, tensor(*type.shape, dtype=F64)), {"x0": x.astype(float)})["y0"]
+    np.testing.assert_allclose(got, exact, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("second", "first"),
+    [
+        (lambda x: mean(x * x, count=7), lambda x: mean(x, count=7)),
+        (lambda x: mean(x * x), lambda x: reduce("add", x, [2]) * 0.3),
+        (lambda x: mean(x * x), lambda x: mean(apply("abs", x))),
+        (lambda x: mean(x * apply("abs", x)), mean),
+        (
+            lambda x: reduce("add", x * x, [1], keep_axes=False) / 5,
+            lambda x: reduce("add", x, [2], keep_axes=False) / 5,
+        ),
+    ],
+)
+def test_other_moments_are_no_variance(second, first):
+    (y,) = optimized(lambda x: second(x) - first(x) * first(x), X).outputs
+    while isinstance(y.op, Reshape):
+        (y,) = y.operands
+    assert y.op == Elementwise("sub")

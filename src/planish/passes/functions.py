@@ -1,15 +1,61 @@
-"""Layer norm, RMS norm and GELU, found in their spelled-out forms."""
+"""Variance, layer norm, RMS norm and GELU, found in their spelled-out forms."""
 
 import math
 
 from planish.ir import dims
+from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import F64
-from planish.ops import Cast, Normalize, Reduce
-from planish.ops.build import apply
+from planish.ir.types import F64, FLOATS
+from planish.ops import Cast, Elementwise, Normalize, Reduce, Reshape
+from planish.ops.build import apply, reshape
 from planish.ops.folding import elements_of
 from planish.passes.patterns import Hole, Number, Pattern, call, is_filled_with
 from planish.passes.rules import Declined, Outcome, rewrite
+
+
+@rewrite(lambda second, first: second - first * first)
+def variance_from_moments(second: Value, first: Value) -> Outcome:
+    """mean(x * x) - mean(x) ** 2 -> mean((x - mean(x)) ** 2)
+
+    Flax's norms have the former. Where x hardly varies, it leaves only the rounding of two sums, and a norm then
+    divides by that.
+    """
+    if first.dtype not in FLOATS or first.shape != second.shape:
+        return None
+    total, squares = _sum_behind_mean(first), _sum_behind_mean(second)
+    if total is None or squares is None or total.op != squares.op:
+        return None
+    (x,), (square,) = total.operands, squares.operands
+    if square.op != Elementwise("mul") or any(factor is not x for factor in square.operands):
+        return None
+    assert isinstance(total.op, Reduce)
+    deviation = x - reshape(first, total.shape)
+    return reshape(total.op(deviation * deviation) / _terms(total.op, x), first.shape)
+
+
+def _sum_behind_mean(mean: Value) -> Value | None:
+    """The sum of which this is the mean, in whatever shape."""
+    mean = _unshaped(mean)
+    if mean.op not in (Elementwise("div"), Elementwise("mul")):
+        return None
+    divides = mean.op == Elementwise("div")
+    for total, factor in [mean.operands] if divides else [mean.operands, mean.operands[::-1]]:
+        total = _unshaped(total)
+        if isinstance(total.op, Reduce) and total.op.combiner == "add" and factor.type.size == 1:
+            size = _terms(total.op, total.operands[0])
+            if divides:
+                return total if _is_size(factor, size) else None
+            if isinstance(size, int) and size and is_filled_with(factor, 1 / size, roundings=1):
+                return total
+    return None
+
+
+def _unshaped(x: Value) -> Value:
+    return _unshaped(x.operands[0]) if isinstance(x.op, Reshape) else x
+
+
+def _terms(total: Reduce, x: Value) -> Dim:
+    return dims.product(x.shape[axis] for axis in total.axes)
 
 
 def _over_rms(dividend: Pattern, x: Pattern, total: Hole, count: Pattern, epsilon: Pattern) -> Pattern:
@@ -62,13 +108,15 @@ def layer_norm_with_wide_variance(
 def _not_a_trailing_mean(x: Value, total: Reduce, count: Value) -> Declined | None:
     if total.combiner != "add" or not total.axes or total.axes != tuple(range(total.axes[0], x.rank)):
         return Declined(f"{total} is not a sum over the last axes")
-    size = dims.product(x.shape[total.axes[0] :])
+    size = _terms(total, x)
+    return None if _is_size(count, size) else Declined(f"the sum of {size} elements is divided by another number")
+
+
+def _is_size(count: Value, size: Dim) -> bool:
     if isinstance(size, int):
-        divides_by_size = is_filled_with(count, size)
-    else:
-        known = elements_of(count.operands[0]) if isinstance(count.op, Cast) else None
-        divides_by_size = known is not None and list(known.flat) == [size]
-    return None if divides_by_size else Declined(f"the sum of {size} elements is divided by another number")
+        return is_filled_with(count, size)
+    known = elements_of(count.operands[0]) if isinstance(count.op, Cast) else None
+    return known is not None and list(known.flat) == [size]
 
 
 def _gelu(x: Pattern) -> Pattern:
