@@ -57,3 +57,24 @@ def test_stft():
 def test_mel_weight_matrix():
     model = parse("int64 bands, int64 n, int64 rate, float a, float b", "y = MelWeightMatrix(bands, n, rate, a, b)")
     check(model, [80, 400, 16000, 0, 7900], [40, 33, 8000, 125, 3800])
+
+
+# As PyTorch's exporter spells atan2.
+PHASE = """
+    re = Gather <axis = -1> (z, first) im = Gather <axis = -1> (z, second)
+    slope = Div(im, re) angle = Atan(slope) up = Add(angle, pi) down = Sub(angle, pi)
+    above = Greater(im, zero) left = Less(re, zero) turned = Where(above, up, down) y = Where(left, turned, angle)"""
+
+
+@pytest.mark.parametrize("length", [20, 16, 15, 400])
+@pytest.mark.parametrize("node", ["STFT(x, n, , n)", "DFT <onesided = 1> (x)"])
+def test_a_negative_real_bin_has_the_phase_pi(node, length):
+    constants = f"int64 n = {{{length}}}, int64 first = {{0}}, int64 second = {{1}}, "
+    constants += "float zero = {0}, float pi = {3.14159265}"
+    model = parse(f"float[b, {length}, 1] x", f"z = {node} {PHASE}", "y, im", constants=constants)
+    feed = feed_for(model, (30, length, 1))
+    y, im = (result.reshape(30, -1) for result in run(model, feed)[0])
+    spectrum, real_bins = np.fft.rfft(feed["x"][..., 0].astype(float)), [0] if length % 2 else [0, -1]
+    np.testing.assert_allclose(y[:, real_bins], np.pi * (spectrum.real[:, real_bins] < 0), atol=1e-6)
+    assert np.all(abs(im[:, real_bins]) <= 1e-9 * abs(spectrum[:, real_bins]))
+    assert_close(im, spectrum.imag)

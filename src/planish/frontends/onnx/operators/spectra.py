@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
@@ -158,6 +159,19 @@ def _signal(x: Value) -> _Complex:
     return _Complex(real, where(holds(parts - 2), last, 0))
 
 
+def _with_phases_of_pi(y: _Complex, dtype: DType) -> _Complex:
+    """Mend the first and the middle bin of a real signal's spectrum. They are real, so a negative one has the phase pi.
+
+    Exporters spell atan2 with `imaginary > 0`, which turns an exact 0 into -pi, and rounding noise into either. So a
+    negative bin gets a positive imaginary part, far below the real one's rounding but not 0 in the result's type.
+    """
+    assert y.imaginary is not None
+    length, least = y.real.shape[-1], float(ml_dtypes.finfo(dtype).smallest_subnormal)
+    trace = apply("max", y.real * (-float(np.finfo(y.real.dtype).eps) / 256), least)
+    is_real = apply("eq", apply("rem", 2 * _counting(length), length), 0)
+    return _Complex(y.real, where(is_real, where(y.real >= 0, 0, trace), y.imaginary))
+
+
 def _first_half(x: _Complex) -> _Complex:
     return x.map(lambda part: sliced(part, -1, 0, part.shape[-1] // 2 + 1))
 
@@ -177,6 +191,7 @@ def dft_17(x: Value, dft_length: Value | None = None, *, axis: int = 1, inverse:
         copies = cast(twice <= length, I64) + cast((twice > 0) & (twice < length), I64)
         signal = signal.map(lambda part: where(copies > 0, part, 0) * cast(copies, part.dtype))
     y = _transform(signal.conjugate()).conjugate().map(lambda part: part / length) if inverse else _transform(signal)
+    y = _with_phases_of_pi(y, x.dtype) if signal.imaginary is None else y
     y = (_first_half(y) if onesided and not inverse else y).map(lambda part: cast(move_axis(part, -1, axis), x.dtype))
     return reshape(y.real, (*y.real.shape, 1)) if to_real else y.interleaved()
 
@@ -209,6 +224,7 @@ def stft(
     if window is not None:
         frames = frames.map(lambda part: part * reshape(widen(window), [length]))
     y = _transform(frames)
+    y = _with_phases_of_pi(y, x.dtype) if frames.imaginary is None else y
     return (_first_half(y) if onesided else y).map(lambda part: cast(part, x.dtype)).interleaved()
 
 
