@@ -1,6 +1,7 @@
 """The attention operators of onnxruntime's own domain. Where their schemas are silent, its CPU kernels decide."""
 
 import math
+from typing import Any
 
 import ml_dtypes
 
@@ -18,7 +19,8 @@ from planish.frontends.onnx.operators.attention import (
 )
 from planish.frontends.onnx.operators.common import MICROSOFT, rows_of
 from planish.frontends.onnx.operators.indexing import tensor_scatter
-from planish.frontends.onnx.registry import onnx_op
+from planish.frontends.onnx.operators.microsoft_quantized import mat_mul_integer_to_float
+from planish.frontends.onnx.registry import attributes_of, onnx_op
 from planish.frontends.shared.basics import Ints, one_size, pick, refuse_any, scalar, widen
 from planish.frontends.shared.cutting import pad_with
 from planish.ir import dims
@@ -81,15 +83,11 @@ def _masked(
     return Attending(q, k, v, scale or None, biases + penalties, conditions)
 
 
-@onnx_op("Attention", domain=MICROSOFT)
-def attention(
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    mask_index: Value | None = None,
-    past: Value | None = None,
-    attention_bias: Value | None = None,
-    past_sequence_length: Value | None = None,
+def _self_attention(
+    projected: Value,
+    mask_index: Value | None,
+    past: Value | None,
+    attention_bias: Value | None,
     *,
     num_heads: int,
     do_rotary: int = 0,
@@ -102,7 +100,6 @@ def attention(
     outputs: int,
 ) -> tuple[Value, ...]:
     _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    projected = matmul(x, weights) if bias is None else matmul(x, weights) + bias
     widths: list[Dim] = list(qkv_hidden_sizes) or [projected.shape[-1] // 3] * 3
     q, k, v = (split_heads(piece, num_heads) for piece in _pieces(projected, widths))
     if past is not None:
@@ -113,6 +110,42 @@ def attention(
     if outputs == 1:
         return (y,)
     return y, concat([reshape(half, (1, *half.shape)) for half in map(swap_heads, (k, v))], 0)
+
+
+@onnx_op("Attention", domain=MICROSOFT)
+@attributes_of(_self_attention)
+def attention(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask_index: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    past_sequence_length: Value | None = None,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    projected = matmul(x, weights) if bias is None else matmul(x, weights) + bias
+    return _self_attention(projected, mask_index, past, attention_bias, **attributes)
+
+
+@onnx_op("QAttention", domain=MICROSOFT)
+@attributes_of(_self_attention)
+def q_attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask_index: Value | None = None,
+    x_zero_point: Value | None = None,
+    weight_zero_point: Value | None = None,
+    past: Value | None = None,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    """Convert QAttention, of which only the projection is quantised."""
+    x_scale = scalar("the input's scale", x_scale)
+    projected = mat_mul_integer_to_float(x, weights, x_scale, weight_scale, x_zero_point, weight_zero_point, bias)
+    return _self_attention(projected, mask_index, past, None, **attributes)
 
 
 @onnx_op("MultiHeadAttention", domain=MICROSOFT)
@@ -188,16 +221,25 @@ def group_query_attention(
     kv_num_heads: int,
     causal: int = 1,
     do_rotary: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    k_norm_epsilon: float = 1e-6,  # these three count only with the norms' weights
+    q_norm_epsilon: float = 1e-6,
+    qk_norm_epsilon: float = 1e-6,
     local_window_size: int = -1,
     qk_output: int = 0,
     rotary_interleaved: int = 0,
     scale: float = 0.0,
+    sliding_window_cache: int = 0,
     smooth_softmax: int = 0,
     softcap: float = 0.0,
 ) -> tuple[Value, ...]:
     """Attend where each member of the batch has its own length of past, in a cache that may have room to spare."""
     _refuse(k_scale=k_scale, v_scale=v_scale, q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
-    _refuse(query_seqlens=query_seqlens, qk_output=qk_output)
+    _refuse(query_seqlens=query_seqlens, qk_output=qk_output, sliding_window_cache=sliding_window_cache)
+    _refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
+    _refuse(kv_cache_bit_width=kv_cache_bit_width)
     expect((key is None) == (value is None), "keys and values must be given together")
     expect((past_key is None) == (past_value is None), "past keys and past values must be given together")
     if key is None or value is None:

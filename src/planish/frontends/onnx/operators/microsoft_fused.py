@@ -92,6 +92,7 @@ def fused_gemm(
     return function(y, **{name: given[name] for name in names if given.get(name) is not None})
 
 
+@onnx_op("TransposeMatMul", domain=MICROSOFT)  # its first name
 @onnx_op("FusedMatMul", domain=MICROSOFT)
 def fused_mat_mul(
     a: Value,
@@ -153,16 +154,43 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,  # serves only shape inference
 ) -> tuple[Value, ...]:
+    tables = word_embedding, position_embedding, segment_embedding
+    words, places, segments = embeddings(input_ids, segment_ids, *tables, position_ids)
+    return normalized_embeddings(words, places, segments, gamma, beta, mask, epsilon)
+
+
+def embeddings(
+    input_ids: Value,
+    segment_ids: Value | None,
+    word_embedding: Value,
+    position_embedding: Value,
+    segment_embedding: Value | None,
+    position_ids: Value | None = None,
+) -> tuple[Value, Value, Value | None]:
+    """The tokens' rows of the three tables."""
     expect(input_ids.rank == 2, f"input_ids must be [batch, tokens], but is {input_ids.type}")
     expect((segment_ids is None) == (segment_embedding is None), "segment_ids and their table must be given together")
-    batch, tokens = input_ids.shape
+    tokens = input_ids.shape[1]
     places = (
         sliced(position_embedding, 0, 0, tokens) if position_ids is None else rows_of(position_embedding, position_ids)
     )
     segments = None if segment_ids is None or segment_embedding is None else rows_of(segment_embedding, segment_ids)
-    total = _plus(rows_of(word_embedding, input_ids), places, segments)
+    return rows_of(word_embedding, input_ids), places, segments
+
+
+def normalized_embeddings(
+    words: Value,
+    places: Value,
+    segments: Value | None,
+    gamma: Value,
+    beta: Value | None,
+    mask: Value | None,
+    epsilon: float,
+) -> tuple[Value, ...]:
+    """The norm of the sum, the rows' lengths, and the sum."""
+    total = _plus(words, places, segments)
     if mask is None:
-        lengths = full([batch], 0, I32)
+        lengths = full(words.shape[:1], 0, I32)
     else:
         lengths = reduce("add", cast(apply("eq", mask, 1), I32), [1], keep_axes=False)
     return *layer_normalization(total, gamma, beta, epsilon=epsilon, outputs=1), lengths, total

@@ -7,26 +7,44 @@ from typing import Any
 
 import numpy as np
 
-from planish.errors import UnsupportedError
+from planish.errors import ModelError, UnsupportedError
 from planish.frontends.onnx.operators.activations import leaky_relu
-from planish.frontends.onnx.operators.common import MICROSOFT
-from planish.frontends.onnx.operators.pooling import average_pool, global_average_pool
+from planish.frontends.onnx.operators.common import MICROSOFT, shaped
+from planish.frontends.onnx.operators.microsoft_fused import embeddings, normalized_embeddings
+from planish.frontends.onnx.operators.pooling import average_pool, global_average_pool, max_pool
 from planish.frontends.onnx.operators.quantization import (
+    centered,
     dequantize_linear,
     dynamic_quantize_linear,
     mat_mul_integer,
+    q_linear_conv,
     quantize_linear,
 )
 from planish.frontends.onnx.operators.reductions import over_later_axes, softmax
 from planish.frontends.onnx.registry import attributes_of, onnx_op
 from planish.frontends.shared.basics import Ints, expect_rank, mat_mul, scalar, widen
+from planish.frontends.shared.convolution import conv
 from planish.frontends.shared.windows import place_pool_window, window_specs
 from planish.ir import dims
+from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import F32, I8, I32, U8
+from planish.ir.types import F32, I8, I32, I64, INTEGERS, U8
 from planish.ops import Pool
-from planish.ops.build import apply, axis_of, cast, concat, full, gather, move_axis, reshape, sliced, transpose, where
-from planish.ops.checks import expect, expect_dtype, require_broadcastable
+from planish.ops.build import (
+    apply,
+    axis_of,
+    broadcast,
+    cast,
+    concat,
+    full,
+    gather,
+    move_axis,
+    reshape,
+    sliced,
+    transpose,
+    where,
+)
+from planish.ops.checks import expect, expect_dtype, require_broadcastable, require_equal
 from planish.ops.folding import constant
 
 
@@ -119,6 +137,65 @@ _register_unary("QLinearAveragePool", _average_pool)
 _register_unary("QLinearGlobalAveragePool", _global_average_pool)
 
 
+@onnx_op("NhwcMaxPool", domain=MICROSOFT)
+@attributes_of(max_pool)
+def nhwc_max_pool(x: Value, **attributes: Any) -> Value:
+    return _pooled(x, 1, lambda x: max_pool(x, **attributes)[0])
+
+
+@onnx_op("QLinearConv", domain=MICROSOFT)
+@attributes_of(conv)
+def q_linear_conv_in_any_layout(
+    x: Value,
+    x_scale: Value,
+    x_zero_point: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero_point: Value,
+    y_scale: Value,
+    y_zero_point: Value,
+    b: Value | None = None,
+    *,
+    channels_last: int = 0,
+    **attributes: Any,
+) -> Value:
+    others = x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point, b
+    return _pooled(x, channels_last, lambda x: q_linear_conv(x, *others, **attributes))
+
+
+@onnx_op("QEmbedLayerNormalization", domain=MICROSOFT)
+def q_embed_layer_normalization(
+    input_ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    positions: Value,
+    segments: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None,
+    word_scale: Value,
+    position_scale: Value,
+    segment_scale: Value | None,
+    gamma_scale: Value,
+    beta_scale: Value,
+    word_zero_point: Value,
+    position_zero_point: Value,
+    segment_zero_point: Value | None,
+    gamma_zero_point: Value,
+    beta_zero_point: Value,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Value, ...]:
+    words, positions, segments = embeddings(input_ids, segment_ids, words, positions, segments)
+    if segments is not None:
+        if segment_scale is None:
+            raise ModelError("the table of segments needs a scale")
+        segments = _real(segments, segment_scale, segment_zero_point)
+    rows = _real(words, word_scale, word_zero_point), _real(positions, position_scale, position_zero_point), segments
+    gain, bias = _real(gamma, gamma_scale, gamma_zero_point), _real(beta, beta_scale, beta_zero_point)
+    return normalized_embeddings(*rows, gain, bias, mask, epsilon)[:2]
+
+
 @onnx_op("QLinearConcat", domain=MICROSOFT)
 def q_linear_concat(y_scale: Value, y_zero_point: Value, *inputs: Value, axis: int) -> Value:
     expect(bool(inputs) and len(inputs) % 3 == 0, "each piece must come with a scale and a zero point")
@@ -196,12 +273,101 @@ def dynamic_quantize_mat_mul(
     return mat_mul_integer_to_float(a, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
 
 
-def _unpacked(x: Value, rows: int, count: int, bits: int) -> Value:
+def _unpacked(x: Value, rows: Dim, count: Dim, bits: int) -> Value:
     """[rows, count] codes out of bytes that are filled from their low end. Each row begins a byte."""
     expect_dtype((U8,), x.type)
     width = dims.ceildiv(count * bits, 8)
     codes = (reshape(x, (rows, width, 1)) >> constant(np.arange(0, 8, bits), U8)) & (2**bits - 1)
     return sliced(reshape(codes, (rows, width * 8 // bits)), 1, 0, count)
+
+
+def _check_bits(bits: int) -> None:
+    if bits not in (2, 4, 8):
+        raise UnsupportedError(f"weights of {bits} bits are not supported, only those of 2, 4 and 8")
+
+
+@onnx_op("GatherBlockQuantized", domain=MICROSOFT)
+def gather_block_quantized(
+    data: Value,
+    indices: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """Gather first, so that only the chosen codes are converted. A table of bytes is packed along its last axis."""
+    axis, blocked = axis_of(gather_axis, data.rank), axis_of(quantize_axis, data.rank)
+    expect_dtype(INTEGERS, indices.type)
+    expect(scales.rank == data.rank, f"the table {data.type} cannot have the scales {scales.type}")
+    expect(block_size >= 0, f"block_size must not be negative, but is {block_size}")
+    per_byte = 1
+    if data.dtype == U8:
+        _check_bits(bits)
+        expect(axis == 0 and 0 < blocked == data.rank - 1, "bytes must be gathered by rows, and have blocks along them")
+        per_byte = 8 // bits
+    length = data.shape[blocked] * per_byte
+    count = dims.ceildiv(length, block_size) if block_size else 1
+    require_equal(scales.shape[blocked], count, "there are {} scales for {} blocks")
+    shape = dims.shape_with(data.shape, blocked, count)
+    require_broadcastable(scales.shape, shape)
+
+    codes, blocks = gather(data, axis, indices), indices
+    if axis == blocked:
+        at = cast(indices, I64)
+        blocks = where(at < 0, at + length, at) / (block_size or length)
+    scales = gather(broadcast(scales, shape), axis, blocks)
+    zeros = None
+    if zero_points is not None:
+        stored = dims.shape_with(shape, blocked, dims.ceildiv(count, per_byte))
+        zeros = gather(shaped("zero_points", zero_points, *stored), axis, blocks)
+    if data.dtype == U8:
+        outer, rows = codes.shape[:-1], dims.product(codes.shape[:-1])
+        codes = reshape(_unpacked(codes, rows, length, bits), (*outer, length))
+        zeros = full((rows, count), 2 ** (bits - 1), U8) if zeros is None else _unpacked(zeros, rows, count, bits)
+        zeros = reshape(zeros, scales.shape)
+    if axis != blocked and block_size:  # else the parameters broadcast as they are
+        blocked += indices.rank - 1 if axis < blocked else 0
+        return dequantize_linear(codes, scales, zeros, axis=blocked, block_size=block_size)
+    return cast(cast(centered(codes, zeros), F32) * widen(scales), scales.dtype)
+
+
+# What the codes of bitsandbytes stand for: a small float whose greatest value is 1, or quantiles of the normal law.
+_FP4 = np.outer([1, -1], [0, 1 / 16, 8, 12, 4, 6, 2, 3]).ravel() / 12
+_NF4 = (
+    -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+)  # fmt: skip
+
+
+@onnx_op("MatMulBnb4", domain=MICROSOFT)
+def mat_mul_bnb4(
+    a: Value,
+    b: Value,
+    absmax: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Value:
+    """Convert MatMulBnb4. Its bytes are filled from their high end, and its blocks run on from row to row."""
+    if transB != 1:  # it is for training, and onnxruntime's CPU kernel misreads the weights
+        raise UnsupportedError(f"transB={transB} is not supported")
+    expect(quant_type in (0, 1), f"quant_type must be 0 or 1, but is {quant_type}")
+    expect(block_size > 0, f"block_size must be positive, but is {block_size}")
+    expect_dtype((U8,), b.type)
+    size, count = dims.ceildiv(N * K, 2), dims.ceildiv(N * K, block_size)
+    codes = (reshape(b, (size, 1)) >> constant([4, 0], U8)) & 15
+    levels = gather(constant(_NF4 if quant_type else _FP4, F32), 0, cast(codes, I32), clamps=True)
+    scales = broadcast(reshape(widen(absmax), (count, 1)), (count, block_size))
+    levels, scales = (sliced(reshape(x, [x.type.size]), 0, 0, N * K) for x in (levels, scales))
+    weights = reshape(cast(levels * scales, a.dtype), (N, K))
+    return mat_mul(a, transpose(weights, (1, 0)))
 
 
 @onnx_op("MatMulNBits", domain=MICROSOFT)
@@ -218,9 +384,11 @@ def mat_mul_n_bits(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,  # the least precision allowed, which the input's own always meets
+    weight_prepacked: int = 0,
 ) -> Value:
-    if bits not in (2, 4, 8):
-        raise UnsupportedError(f"weights of {bits} bits are not supported, only those of 2, 4 and 8")
+    if weight_prepacked:
+        raise UnsupportedError("prepacked weights are not supported")
+    _check_bits(bits)
     expect(block_size > 0, f"block_size must be positive, but is {block_size}")
     expect_rank("the input", a, 1)
     count = -(-K // block_size)

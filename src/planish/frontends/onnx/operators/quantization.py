@@ -33,7 +33,7 @@ def _quantized(steps: Value, zero: Value | None, dtype: DType, saturate: bool = 
     return convert(steps, dtype, saturate)
 
 
-def _centered(x: Value, zero: Value | None) -> Value:
+def centered(x: Value, zero: Value | None) -> Value:
     """Subtract the zero point, in int32 or float32."""
     expect_dtype(_QUANTIZED, x.type, *([] if zero is None else [zero.type]))
     dtype = F32 if x.dtype in NARROW_FLOATS else I32
@@ -117,7 +117,7 @@ def dequantize_linear(
     expect(dtype in FLOATS, f"cannot dequantise to {dtype}")
     blocks, scale, zero = _aligned(x, x_scale, x_zero_point, axis, block_size)
     working = F64 if dtype == F64 else F32
-    return reshape(cast(cast(_centered(blocks, zero), working) * convert(scale, working), dtype), x.shape)
+    return reshape(cast(cast(centered(blocks, zero), working) * convert(scale, working), dtype), x.shape)
 
 
 def _extreme(combiner: Combiner, x: Value) -> Value:
@@ -145,8 +145,8 @@ def _per_line(parameter: Value, factor: Value, axis: int) -> Value:
 
 @onnx_op("MatMulInteger")
 def mat_mul_integer(a: Value, b: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None) -> Value:
-    a = _centered(a, None if a_zero_point is None else _per_line(a_zero_point, a, -2))
-    b = _centered(b, None if b_zero_point is None else _per_line(b_zero_point, b, -1))
+    a = centered(a, None if a_zero_point is None else _per_line(a_zero_point, a, -2))
+    b = centered(b, None if b_zero_point is None else _per_line(b_zero_point, b, -1))
     return mat_mul(a, b) if a.dtype == b.dtype else mat_mul(cast(a, F32), cast(b, F32))
 
 
@@ -178,8 +178,8 @@ def conv_integer(
     x: Value, w: Value, x_zero_point: Value | None = None, w_zero_point: Value | None = None, **attributes: Any
 ) -> Value:
     """Convolve codes. Padding stands for the zero point, so that is subtracted first."""
-    x = _centered(x, None if x_zero_point is None else scalar("the input's zero point", x_zero_point))
-    w = _centered(w, None if w_zero_point is None else _per_axis(w_zero_point, w, 0))
+    x = centered(x, None if x_zero_point is None else scalar("the input's zero point", x_zero_point))
+    w = centered(w, None if w_zero_point is None else _per_axis(w_zero_point, w, 0))
     return conv(x, w, **attributes)
 
 

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from planish.frontends.onnx.operators import activations as functions
-from planish.frontends.onnx.operators.common import shaped
+from planish.frontends.onnx.operators.common import MICROSOFT, shaped
+from planish.frontends.onnx.operators.quantization import dynamic_quantize_linear, mat_mul_integer
 from planish.frontends.onnx.registry import attributes_of, onnx_op
 from planish.frontends.shared.basics import clip as clipped
 from planish.frontends.shared.basics import expect_choice, expect_floats, flip, pick, widen
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import I64, INTEGERS
+from planish.ir.types import F32, I8, I64, INTEGERS, U8
 from planish.ops.build import (
     apply,
     cast,
@@ -28,10 +29,12 @@ from planish.ops.build import (
     transpose,
     where,
 )
-from planish.ops.checks import expect, expect_dtype, require
+from planish.ops.checks import expect, expect_dtype, require, require_broadcastable
 from planish.ops.regions import for_each
 
 Activation: TypeAlias = Callable[[Value], Value]
+# The scales and the zero points of quantised weights: for each direction one, or one for each column.
+Coding: TypeAlias = tuple[Value, Value]
 
 # Each with the defaults of the alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
@@ -47,6 +50,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "scaledtanh": (lambda x, alpha, beta: apply("tanh", x * beta) * alpha, (1.0, 1.0)),
     "hardsigmoid": (functions.hard_sigmoid, (0.2, 0.5)),
 }
+_LSTM_ACTIVATIONS = ("sigmoid", "tanh", "tanh")
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class _Cell:
     recurrent_bias: Value | None
     activations: Sequence[Activation]
     clip: float | None
+    coding: Coding | None  # of the recurrence
 
     def gates(self, x: Value, first: int, count: int = 1) -> Value:
         return sliced(x, -1, first * self.hidden, count * self.hidden)
@@ -89,12 +94,24 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
     return list(map(bound, names))
 
 
+def _product(x: Value, weights: Value, coding: Coding | None, direction: int) -> Value:
+    """Multiply by one direction's weights. If they are quantised, all of x is quantised for them."""
+    if coding is None:
+        return matmul(x, weights)
+    weight_scale, weight_zero = (pick(parameter, 0, direction) for parameter in coding)
+    codes, scale, zero = dynamic_quantize_linear(x)
+    sums = mat_mul_integer(codes, weights, zero, weight_zero)
+    require_broadcastable(weight_scale.shape, sums.shape[-1:])
+    return cast(sums, F32) * (scale * weight_scale)
+
+
 def _recur(
     design: Design,
     gates: int,
     usual_activations: Sequence[str],
     operands: tuple[Value, Value, Value, Value | None, Value | None],
     initial: Sequence[Value | None],
+    codings: tuple[Coding, Coding] | tuple[None, None] = (None, None),
     *,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
@@ -106,7 +123,8 @@ def _recur(
 ) -> tuple[Value, ...]:
     x, w, r, b, lengths = operands
     expect_floats(x)
-    dtype = expect_dtype((x.dtype,), *(value.type for value in (x, w, r, b, *initial) if value is not None))
+    floats = (x, b, *initial) if codings[0] else (x, w, r, b, *initial)
+    dtype = expect_dtype((x.dtype,), *(value.type for value in floats if value is not None))
     expect_choice("direction", direction, ("forward", "reverse", "bidirectional"))
     expect(x.rank == r.rank == 3, f"X and R must have 3 axes, but are {x.type} and {r.type}")
     expect(layout in (0, 1) and (clip is None or clip > 0), "layout must be 0 or 1, and clip must be positive")
@@ -129,8 +147,11 @@ def _recur(
     for way, reverse in enumerate(backwards):
         biases = [None if b is None else sliced(pick(b, 0, way), 0, i * gates * hidden, gates * hidden) for i in (0, 1)]
         inward, recurrence = (widen(transpose(pick(weights, 0, way), (1, 0))) for weights in (w, r))
-        bias, step = design(_Cell(way, hidden, recurrence, biases[0], biases[1], chosen[way * each :], clip))
-        fed = matmul(x, inward) if bias is None else matmul(x, inward) + bias
+        bias, step = design(
+            _Cell(way, hidden, recurrence, biases[0], biases[1], chosen[way * each :], clip, codings[1])
+        )
+        fed = _product(x, inward, codings[0], way)
+        fed = fed if bias is None else fed + bias
         results.append(_sweep(step, fed, [pick(start, layout, way) for start in starts], lengths, reverse))
     y, *last = (concat([reshape(z, (*z.shape[:-2], 1, batch, hidden)) for z in both], -3) for both in zip(*results))
     return tuple(cast(move_axis(z, -2, 0) if layout else z, dtype) for z in (y, *last))
@@ -238,13 +259,45 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> tuple[Value, ...]:
-    """Convert an LSTM, whose gates are input, output, forget and candidate. The first three may peep at the cell."""
+    operands, initial = (x, w, r, b, sequence_lens), [initial_h, initial_c]
+    return _recur(_lstm(p, w.shape[0], input_forget), 4, _LSTM_ACTIVATIONS, operands, initial, **attributes)
+
+
+@onnx_op("DynamicQuantizeLSTM", domain=MICROSOFT)
+@attributes_of(_recur)
+def dynamic_quantize_lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None,
+    sequence_lens: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    p: Value | None,
+    w_scale: Value,
+    w_zero_point: Value,
+    r_scale: Value,
+    r_zero_point: Value,
+    *,
+    input_forget: int = 0,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    """Convert an LSTM with transposed 8-bit weights. The input is quantised once, and the hidden state at each step."""
+    expect_dtype((F32,), x.type, w_scale.type, r_scale.type)
+    expect_dtype((I8, U8), w.type, r.type)
+    operands, initial = (x, move_axis(w, 1, 2), move_axis(r, 1, 2), b, sequence_lens), [initial_h, initial_c]
+    codings = (w_scale, w_zero_point), (r_scale, r_zero_point)
+    return _recur(_lstm(p, w.shape[0], input_forget), 4, _LSTM_ACTIVATIONS, operands, initial, codings, **attributes)
+
+
+def _lstm(p: Value | None, ways: Dim, input_forget: int) -> Design:
+    """The gates are input, output, forget and candidate. The first three may peep at the cell."""
 
     def design(cell: _Cell) -> tuple[Value | None, Callable[..., list[Value]]]:
-        peepholes = None if p is None else widen(pick(shaped("P", p, w.shape[0], 3 * cell.hidden), 0, cell.direction))
+        peepholes = None if p is None else widen(pick(shaped("P", p, ways, 3 * cell.hidden), 0, cell.direction))
 
         def step(fed: Value, h: Value, memory: Value) -> list[Value]:
-            sums = matmul(h, cell.recurrence) + fed
+            sums = _product(h, cell.recurrence, cell.coding, cell.direction) + fed
 
             def gate(index: int, seen: Value) -> Value:
                 own = cell.gates(sums, index)
@@ -258,5 +311,4 @@ def lstm(
 
         return cell.bias, step
 
-    operands, initial = (x, w, r, b, sequence_lens), [initial_h, initial_c]
-    return _recur(design, 4, ["sigmoid", "tanh", "tanh"], operands, initial, **attributes)
+    return design

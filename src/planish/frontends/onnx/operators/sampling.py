@@ -1,6 +1,6 @@
 """GridSample and DeformConv, which read images between their pixels."""
 
-from planish.frontends.onnx.operators.common import shaped
+from planish.frontends.onnx.operators.common import MICROSOFT, shaped
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, along, expect_choice, pick, widen
 from planish.frontends.shared.sampling import grid_sample, padded_taps, sampled
@@ -12,6 +12,7 @@ from planish.ops.build import cast, iota, matmul, reshape
 from planish.ops.checks import expect, expect_dtype, require
 
 
+@onnx_op("GridSample", domain=MICROSOFT)
 @onnx_op("GridSample", since=16)
 def grid_sample_(
     x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
