@@ -138,3 +138,31 @@ def test_the_old_scan_has_a_batch_with_lengths():
     check(model, ([3, 1], (2, 2), (2, 3, 2)))
     with pytest.raises(planish.InputError, match=r"holds 4, outside 0\.\.3"):
         planish.compile(model).run(feed_for(model, [4], (1, 2), (1, 3, 2)))
+
+
+def test_the_shape_of_a_result_of_two_ranks_shapes_others():
+    body = f"""
+        {if_("z", "c", "t = Squeeze(x, axis)", "e = Identity(x)")}
+        like = Shape(z) zeros = ConstantOfShape(like) spread = Expand(level, like) again = Reshape(x, like)"""
+    inputs = "bool c, float[b, n, t] x, float[1] level"
+    model = parse(inputs, body, "zeros, spread, again", constants="int64[1] axis = {1}")
+    check(model, [True, (2, 1, 3), (1,)], [False, (2, 4, 3), (1,)])
+
+
+@pytest.mark.parametrize("pieces", ["x, z", "z, x"])
+def test_a_placeholder_for_nothing_need_not_fit_a_concat(pieces):
+    body = f"{if_('z', 'c', 't = Identity(more)', 'e = Identity(none)')} y = Concat <axis = 0> ({pieces})"
+    model = parse("bool c, float[n, 4] x, float[m, k] more", body, constants="float[0, 0] none = {}")
+    check(model, [True, (2, 4), (3, 4)], [False, (2, 4), (3, 4)], [True, (2, 4), (0, 7)])
+    with pytest.raises(planish.InputError, match="cannot concatenate"):
+        outputs_of(model, True, (2, 4), (2, 6))
+
+
+@pytest.mark.parametrize(("state", "result"), [("total", "next"), ("sum", "total")])
+def test_a_bodys_own_names_do_not_order_the_nodes_around_it(state, result):
+    body = f"""
+        total = Scan <num_scan_inputs = 1, body = b (float[3] {state}, float[3] row) => (float[3] {result}) {{
+            {result} = Add({state}, row) }}> (zeros, negated)
+        y = Abs(total) negated = Neg(x)"""
+    model = parse("float[t, 3] x", body, constants="float[3] zeros = {0, 0, 0}")
+    np.testing.assert_array_equal(outputs_of(model, [[1, 2, 3], [4, 5, -6]])[0], [5, 7, 3])

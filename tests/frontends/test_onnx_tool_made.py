@@ -121,6 +121,12 @@ def test_channels_last():
     check(model, [drawn(np.uint8, 2, 6, 5, 3)])
 
 
+@pytest.mark.parametrize("name", ["ScaledTanh", "ParametricSoftplus"])
+def test_experimental_activations_of_a_product(name):
+    node = f'FusedGemm <activation = "{name}", activation_alpha = 0.25, activation_beta = 1.5> (a, b)'
+    check(contrib("float[m, 4] a, float[4, 5] b", node), [(3, 4), (4, 5)])
+
+
 def test_first_names():
     check(contrib("float[m, k] a, float[n, k] b", "TransposeMatMul <transB = 1> (a, b)"), [(2, 3), (4, 3)])
     node = 'GridSample <align_corners = 1, padding_mode = "border"> (x, grid)'

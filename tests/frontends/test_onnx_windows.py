@@ -131,3 +131,24 @@ def test_max_unpool():
 def test_col2im():
     body = "y = Col2Im <strides = [2, 1], pads = [1, 0, 1, 0], dilations = [1, 2]> (x, image, block)"
     check(parse("float[n, c, l] x, int64[2] image, int64[2] block", body), [(2, 12, 9), [5, 5], [3, 2]])
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        "group = 2, strides = [2, 1], dilations = [1, 2], pads = [1, 0, 2, 1]",
+        'auto_pad = "SAME_LOWER", group = 2, strides = [1, 2]',
+    ],
+)
+def test_a_window_whose_size_comes_at_run_time(attributes):
+    model = parse("float[n, 4, h, v] x, float[6, 2, k, l] w, float[6] b", f"y = Conv <{attributes}> (x, w, b)")
+    check(model, *([(2, 4, 7, 8), (6, 2, *taps), (6,)] for taps in [(1, 1), (3, 2), (2, 5)]))
+
+
+def test_a_run_time_window_of_integers_must_fit():
+    model = parse("uint8[1, 2, t] x, uint8[3, 2, k] w", "y = ConvInteger(x, w)")
+    check(model, [(1, 2, 5), (3, 2, 5)], [(1, 2, 9), (3, 2, 2)], oracle="reference")
+    engine = planish.compile(model)
+    for taps in 0, 6:
+        with pytest.raises(planish.InputError, match="does not fit a window"):
+            engine.run({"x": np.ones((1, 2, 5), np.uint8), "w": np.ones((3, 2, taps), np.uint8)})

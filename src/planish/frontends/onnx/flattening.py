@@ -13,7 +13,8 @@ from planish.ir.dims import Dim
 from planish.ir.graph import Value
 from planish.ir.interface import Kind
 from planish.ir.types import DType
-from planish.ops.build import dims_of
+from planish.ops import If
+from planish.ops.build import dims_of, reshape
 from planish.ops.checks import expect, require
 from planish.ops.folding import constant
 from planish.ops.regions import branch, holds, known_so_far, repeat
@@ -164,6 +165,33 @@ def for_each_rank(tensor: Unranked, use: Callable[[Value], Sequence[Any]]) -> li
         return choose(holds(dims.equal(tensor.rank, len(patterns[index]))), this, lambda: from_on(index + 1))
 
     return from_on(0)
+
+
+def for_each_length(shape: Value, use: Callable[[Value], Value]) -> Value | Unranked:
+    """Build `use` once for each length that branches give a list of sizes, as they do an `Unranked` tensor's shape."""
+
+    def from_on(lengths: list[int]) -> list[Any]:
+        def this() -> list[Any]:
+            return [use(reshape(shape, lengths[:1]))]
+
+        if len(lengths) == 1:
+            return this()
+        return choose(holds(dims.equal(shape.shape[0], lengths[0])), this, lambda: from_on(lengths[1:]))
+
+    lengths = _lengths(shape) if shape.rank == 1 and not isinstance(shape.shape[0], int) else None
+    result: Value | Unranked = from_on(sorted(lengths))[0] if lengths else use(shape)
+    return result
+
+
+def _lengths(vector: Value) -> set[int] | None:
+    """The lengths that a vector may have, if branches choose among fixed ones."""
+    if isinstance(length := vector.shape[0], int):
+        return {length}
+    if vector.node is None or not isinstance(vector.op, If):
+        return None
+    place = vector.node.outputs.index(vector)
+    a, b = (_lengths(arm.outputs[place]) for arm in (vector.op.then, vector.op.otherwise))
+    return a | b if a and b else None
 
 
 def on_tensors(operands: Sequence[Any], use: Callable[[list[Any]], Sequence[Any]], results: int) -> Sequence[Any]:

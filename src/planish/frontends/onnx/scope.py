@@ -250,7 +250,12 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
 
 
 def reads(node: NodeProto) -> list[str]:
-    """List what a node reads, with the names that its subgraphs use, of which only some are from outside."""
-    inner = [name for graph in subgraphs(node) for each in graph.node for name in reads(each)]
-    inner += [output.name for graph in subgraphs(node) for output in graph.output]
-    return list(dict.fromkeys(filter(None, [*node.input, *inner])))
+    """List what a node reads, with the names that its subgraphs use before they define them."""
+    found = list(node.input)
+    for graph in subgraphs(node):
+        own = {*initializers_of(graph), *(value.name for value in graph.input)}
+        for each in graph.node:
+            found += [name for name in reads(each) if name not in own]
+            own.update(each.output)
+        found += [output.name for output in graph.output if output.name not in own]
+    return list(dict.fromkeys(filter(None, found)))

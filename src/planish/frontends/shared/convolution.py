@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from planish.errors import UnsupportedError
-from planish.frontends.shared.basics import Ints, along, expect_rank
+from planish.frontends.shared.basics import Ints, along, expect_rank, widen
+from planish.frontends.shared.cutting import pad_with
 from planish.frontends.shared.windows import WindowSpec, per_axis, place_window, window_specs
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import I64, DType
+from planish.ir.types import F64, FLOATS, I64, DType
 from planish.ops import Conv, WindowAxis
-from planish.ops.build import broadcast, concat, gather, reshape, sliced, transpose
+from planish.ops.build import broadcast, cast, concat, full, gather, reshape, sliced, transpose
 from planish.ops.checks import expect, require, require_equal
 from planish.ops.folding import constant
+from planish.ops.regions import for_each
 
 
 def with_kernel_shape(w: Value, kernel_shape: Ints | None) -> tuple[Value, Ints]:
@@ -50,9 +52,37 @@ def conv(
     strides: Ints | None = None,
     sums: DType | None = None,
 ) -> Value:
+    if not kernel_shape and not all(isinstance(size, int) for size in w.shape[2:]):
+        axes = window_specs([1] * (w.rank - 2), strides, dilations, pads, auto_pad)
+        return add_bias(_tap_by_tap(x, w, axes, group, sums), b)
     w, taps = with_kernel_shape(w, kernel_shape)
     window = place_window(window_specs(taps, strides, dilations, pads, auto_pad), x.shape)
     return add_bias(Conv(window, group, sums)(x, w), b)
+
+
+def _tap_by_tap(x: Value, w: Value, axes: Sequence[WindowSpec], group: int, sums: DType | None) -> Value:
+    """Convolve with a window whose size only a run can tell: a loop that adds up a convolution for each tap."""
+    expect(x.rank == w.rank and x.dtype == w.dtype, f"the input {x.type} does not fit the weights {w.type}")
+    padded, taps, outputs = widen(x), w.shape[2:], []
+    for index, (axis, length, count) in enumerate(zip(axes, x.shape[2:], taps), 2):
+        span = (count - 1) * axis.dilation + 1
+        padded = pad_with(constant(0, padded.dtype), padded, index, *axis.pads(length, span))
+        room = padded.shape[index] - span
+        require(dims.both(count - 1, room), "the shape {} does not fit a window of {} taps", x.shape, taps)
+        outputs.append(room // axis.stride + 1)
+    pointwise = Conv(tuple(WindowAxis(1, 1, 1, 0, size) for size in outputs), group, sums)
+    dtype = sums or x.dtype
+
+    def add_tap(tap: Dim, total: Value) -> list[Value]:
+        inputs, weights = padded, widen(w)
+        for index, (axis, size) in enumerate(zip(axes, outputs)):
+            at = tap // dims.product(taps[index + 1 :]) % taps[index]
+            inputs = sliced(inputs, index + 2, at * axis.dilation, size, axis.stride)
+            weights = sliced(weights, index + 2, at, 1)
+        return [total + cast(pointwise(inputs, weights), total.dtype)]
+
+    zeros = full((x.shape[0], w.shape[0], *outputs), 0, F64 if dtype in FLOATS else dtype)
+    return cast(for_each(dims.product(taps), [zeros], add_tap)[0], dtype)
 
 
 def conv_transpose(
@@ -112,13 +142,13 @@ def conv_transpose(
 
 def _crop(axis: WindowSpec, length: Dim, extra: int, wanted: Dim | None) -> tuple[Dim, Dim]:
     """Where the output begins within the unpadded result, and its size."""
-    full = (length - 1) * axis.stride + axis.span + extra
+    whole = (length - 1) * axis.stride + axis.span + extra
     if wanted is None and axis.pads_itself:
         wanted = length * axis.stride
     if wanted is not None:
-        return axis.share(dims.maximum(full - wanted, 0))[0], wanted
-    size = full - axis.before - axis.after
-    require(size - 1, "the pads {} and {} leave nothing of a result of {}", axis.before, axis.after, full)
+        return axis.share(dims.maximum(whole - wanted, 0))[0], wanted
+    size = whole - axis.before - axis.after
+    require(size - 1, "the pads {} and {} leave nothing of a result of {}", axis.before, axis.after, whole)
     return axis.before, size
 
 

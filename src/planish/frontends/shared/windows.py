@@ -33,10 +33,12 @@ class WindowSpec:
         half = padding // 2
         return (half, padding - half) if self.auto_pad == "SAME_UPPER" else (padding - half, half)
 
-    def pads(self, length: Dim) -> tuple[Dim, Dim]:
+    def pads(self, length: Dim, span: Dim | None = None) -> tuple[Dim, Dim]:
+        """The padding at both ends. `span` is that of a window whose size only a run can tell."""
         if not self.pads_itself:
             return self.before, self.after
-        return self.share(dims.maximum((dims.ceildiv(length, self.stride) - 1) * self.stride + self.span - length, 0))
+        span = self.span if span is None else span
+        return self.share(dims.maximum((dims.ceildiv(length, self.stride) - 1) * self.stride + span - length, 0))
 
     def placed(self, length: Dim, ceil_mode: int = 0) -> WindowAxis:
         before, after = self.pads(length)

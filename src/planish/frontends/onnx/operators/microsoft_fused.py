@@ -21,7 +21,10 @@ from planish.ir.types import F32, I32
 from planish.ops.build import apply, axis_of, cast, full, move_axis, reduce, sliced
 from planish.ops.checks import expect, require_broadcastable
 
-_ACTIVATIONS = "Clip Elu HardSigmoid HardSwish LeakyRelu Relu Selu Sigmoid Softplus Softsign Tanh ThresholdedRelu"
+_ACTIVATIONS = {
+    "Clip", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "ParametricSoftplus", "Relu", "ScaledTanh", "Selu",
+    "Sigmoid", "Softplus", "Softsign", "Tanh", "ThresholdedRelu",
+}  # fmt: skip
 
 
 def _plus(x: Value, *terms: Value | None) -> Value:
@@ -48,7 +51,7 @@ def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
 
 def _activation(name: str) -> tuple[Callable[..., Value], list[str]]:
     """Find an activation, with the names of its parameters in the order in which a fused node lists them."""
-    if name and name not in _ACTIVATIONS.split():
+    if name and name not in _ACTIVATIONS:
         raise UnsupportedError(f"the activation {name!r} is not supported")
     versions = CONVERTERS["", name or "Identity"]
     oldest = versions[min(versions)]  # a later Clip has operands for its limits

@@ -1,5 +1,6 @@
 """Operators that keep every element, and arrange or repeat them."""
 
+from planish.frontends.onnx.flattening import Item, for_each_length
 from planish.frontends.onnx.operators.common import distinct_axes, fixed_integers
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, expect_choice, size_list, without_axes
@@ -8,13 +9,18 @@ from planish.ir import dims
 from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Value
 from planish.ir.types import I64, INTEGERS
-from planish.ops.build import apply, broadcast, cast, concat, known_dims, reduce, reshape, transpose, where
+from planish.ops import If
+from planish.ops.build import apply, axis_of, broadcast, cast, concat, known_dims, reduce, reshape, transpose, where
 from planish.ops.checks import broadcast_shapes, expect, require
 from planish.ops.folding import sizes
 
 
 @onnx_op("Reshape", since=5)
-def reshape_(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+def reshape_(x: Value, shape: Value, *, allowzero: int = 0) -> Item:
+    return for_each_length(shape, lambda shape: _reshaped(x, shape, allowzero))
+
+
+def _reshaped(x: Value, shape: Value, allowzero: int) -> Value:
     expect(shape.dtype in INTEGERS and shape.rank == 1, f"the shape must be a list of integers, but is {shape.type}")
     listed = known_dims(shape)
     target = [
@@ -94,12 +100,30 @@ def transpose_(x: Value, *, perm: Ints | None = None) -> Value:
 
 @onnx_op("Concat")
 def concat_(first: Value, *rest: Value, axis: int) -> Value:
-    return concat([first, *rest], axis)
+    """Convert Concat. As in onnxruntime, the other sizes of a placeholder for nothing need not fit."""
+    pieces, axis = [first, *rest], axis_of(axis, first.rank)
+    model = next((x for x in pieces if not _may_be_placeholder(x, axis)), None)
+
+    def fitted(x: Value) -> Value:
+        if model is None or x.rank != model.rank or not _may_be_placeholder(x, axis):
+            return x
+        shape = dims.shape_with(model.shape, axis, x.shape[axis])
+        for size, wanted in zip(x.shape, shape):
+            fits = dims.either(-x.shape[axis], dims.equal(size, wanted))
+            require(fits, "cannot concatenate {} and {} along axis {}", model.shape, x.shape, axis)
+        return reshape(x, shape)
+
+    return concat([fitted(x) for x in pieces], axis)
+
+
+def _may_be_placeholder(x: Value, axis: int) -> bool:
+    """Whether an If's branches differ in a piece's other sizes. Otherwise they must fit, which passes build on."""
+    return isinstance(x.op, If) and not dims.symbols(*dims.shape_with(x.shape, axis)).isdisjoint(x.op.symbols)
 
 
 @onnx_op("Expand")
-def expand(x: Value, shape: Value) -> Value:
-    return broadcast(x, broadcast_shapes(x.shape, tuple(size_list("the shape", shape))))
+def expand(x: Value, shape: Value) -> Item:
+    return for_each_length(shape, lambda to: broadcast(x, broadcast_shapes(x.shape, tuple(size_list("the shape", to)))))
 
 
 onnx_op("Tile", since=6)(tile)

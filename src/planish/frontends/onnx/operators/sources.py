@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from planish.errors import UnsupportedError
+from planish.frontends.onnx.flattening import Item, for_each_length
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, integer, positions, scalar, size_list, widen
@@ -53,9 +54,9 @@ def size(x: Value) -> Value:
 
 
 @onnx_op("ConstantOfShape")
-def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
+def constant_of_shape(shape: Value, *, value: Array | None = None) -> Item:
     fill = constant(0, F32) if value is None else scalar("value", constant(value))
-    return broadcast(fill, size_list("the shape", shape))
+    return for_each_length(shape, lambda shape: broadcast(fill, size_list("the shape", shape)))
 
 
 @onnx_op("EyeLike")
