@@ -16,6 +16,7 @@ from planish.runtime.executable import Executable
 from planish.serialization.codec import STATE, Encoder, encode_interface
 from planish.serialization.engine_file import EngineFile, Places, SavedGraph, code_members, document_of
 from planish.serialization.migrations import FORMAT
+from planish.system.files import drop_pages
 
 _WEIGHT_NAME = re.compile(rb'"(weights/[0-9]+)"')
 
@@ -87,6 +88,7 @@ class Draft:
             alike = self._alike.setdefault(
                 (array.dtype, array.shape, array.flat[:: array.size // 64 + 1].tobytes()), []
             )
+            drop_pages(array)  # each of those few elements has brought in a huge page
             twins = (name for name in alike if seeks_twins and np.array_equal(self._members[name].read(), raw(array)))
             if (name := next(twins, None)) is None:
                 name = next(name for name in self._names if name not in self._members)
