@@ -11,7 +11,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from planish.backends.cpu import roofline as limits
+from planish.backends.cpu.backend import roofline
 from planish.backends.cpu.targets import find_target
 
 
@@ -32,7 +32,7 @@ def print_conditions(threads: int, packages: Iterable[str]) -> None:
 
 def peak(threads: int) -> float:
     """Float32 operations a second."""
-    return limits().operations_per_second(threads)
+    return roofline().operations_per_second(threads)
 
 
 def print_header(words: list[str], figures: list[str]) -> None:
