@@ -16,8 +16,9 @@ from report import print_conditions, print_header, print_row, scratch
 from workloads import MASK, add_models_option, model_path, paragraphs, texts
 
 import planish
+from planish.cli.contenders import start_planish
 from planish.cli.terminal import progress, reporting
-from planish.cli.timing import Runner, race, relative_error
+from planish.cli.timing import race, relative_error
 from planish.options import thread_count
 from planish.serialization.engine_file import EngineFile
 
@@ -34,10 +35,6 @@ MODELS = {"minilm": ("MiniLM-L6", 8, 2, 4), "bert": ("BERT-base", 1, 4, 16)}
 TOKENS, NEIGHBOURS = 128, 10
 # A text runs on into the paragraphs that begin the next ones, so this many lie between the samples and the unseen.
 GAP = 16
-
-
-def start(file: Path, threads: int) -> Runner:
-    return planish.load(file, threads=threads).run
 
 
 def neighbours(engine: planish.Engine) -> list[set[int]]:
@@ -78,7 +75,9 @@ def measure(name: str, models: Path, folder: Path, threads: int, rounds: int) ->
                 f"{np.mean(shared):.1%}" if shared else "",
                 *(f"{size / 1e6:.0f}" for size in (packed_bytes(files[mode]), files[mode].stat().st_size)),
             )
-        timings = race({mode: partial(start, file, threads) for mode, file in files.items()}, samples[:2], rounds)
+        timings = race(
+            {mode: partial(start_planish, file, threads) for mode, file in files.items()}, samples[:2], rounds
+        )
     for mode, timing in timings.items():
         layers, *figures = cells[mode]
         speed = f"{timing.seconds * 1e3:.1f}", f"{timings['f32'].ratio_to(timing):.2f}"

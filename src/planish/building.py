@@ -1,6 +1,5 @@
 """Taking a model, or the graphs of an engine file, through the pipeline and into a draft of an engine file."""
 
-import logging
 import os
 import statistics
 from collections.abc import Mapping, Sequence
@@ -11,6 +10,7 @@ from planish import pipeline
 from planish.backends.device import Device
 from planish.cache.store import Cache
 from planish.codegen import Build
+from planish.errors import log
 from planish.frontends.models import import_model, is_pytorch
 from planish.interface.feeds import bind_sizes, within
 from planish.interface.flattening import flatten
@@ -23,8 +23,6 @@ from planish.passes.plugins import restrict_plugins
 from planish.serialization.engine_file import EngineFile, SavedGraph
 from planish.serialization.storing import Draft
 
-_log = logging.getLogger("planish")
-
 
 def build_model(
     model: Any,
@@ -35,7 +33,7 @@ def build_model(
     cache: Cache | None,
 ) -> EngineFile:
     """Make a file with code for each device, as it would get it alone."""
-    _log.info("Reading the model")
+    log.info("Reading the model")
     graph, feeds = import_model(model, samples, options.shapes, options.dims, options.fallback)
     sizes, draft = _usual_sizes(graph, feeds, options), Draft(options)
     imported = Build(graph, devices[0], options, sizes, feeds, timing_cache, cache, rounds_halves=is_pytorch(model))

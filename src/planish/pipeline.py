@@ -4,14 +4,13 @@ Three environment variables serve whoever looks for a fault. PLANISH_DUMP names 
 PLANISH_VERIFY checks the graph after each. PLANISH_STOP_AFTER names the last stage to run before code is generated.
 """
 
-import logging
 import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
 
 from planish.codegen import Build, generate
-from planish.errors import PlanishError, warn
+from planish.errors import PlanishError, log, warn
 from planish.ir.dumps import dump, dumping
 from planish.ir.graph import Graph
 from planish.ir.text import format_graph
@@ -28,23 +27,20 @@ from planish.tuning.tuner import tune
 
 Stage: TypeAlias = Callable[[Build], Build]
 
-# The long stages announce themselves at the level INFO. The command shows that as its progress.
-_log = logging.getLogger("planish")
-
 
 def _on_graph(run: Callable[[Graph], Graph]) -> Stage:
     return lambda build: build.of(run(build.graph))
 
 
 def _restrict_plugins(build: Build) -> Build:
-    _log.info("Optimising the graph")
+    log.info("Optimising the graph")
     return build.of(restrict_plugins(build.graph, build.options.precision, build.device.kind))
 
 
 def _remove_padding(build: Build) -> Build:
     if build.options.ragged is None:
         return build
-    _log.info("Removing the padding")
+    log.info("Removing the padding")
     graph, shortfall = with_ragged_ports(build.graph, build.options.ragged)
     if shortfall:
         warn(shortfall)
@@ -64,7 +60,7 @@ def _tune(build: Build) -> Build:
 
 
 def _generate(build: Build) -> Build:
-    _log.info("Generating code")
+    log.info("Generating code")
     executable = generate(build)
     # This graph is the one that is saved. A rebuild has no samples, and must not take what failed on them.
     graph = with_vetted_variants(build.graph, build.tuning.vetted if build.tuning else {})

@@ -11,7 +11,7 @@ from functools import cache, partial
 
 from planish.cache.digests import release
 from planish.codegen import Build, Trial, Tuning
-from planish.errors import PlanishError, warn
+from planish.errors import PlanishError, log, warn
 from planish.ir.dims import Symbol
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.types import Array
@@ -24,8 +24,6 @@ from planish.tuning.probing import Probe
 from planish.tuning.problems import Problem, conversion_of, made_up, problem_of, sized, text_of
 from planish.tuning.timer import race
 from planish.tuning.trials import Verdict, judge
-
-_log = logging.getLogger("planish")
 
 # A conversion of more elements is timed on a part.
 _MOST_CONVERTED = 1 << 23
@@ -199,8 +197,8 @@ class Tuner:
     def _report(self, progress: str) -> None:
         """An empty line ends the report. Whoever listens to the log shows it; else a long wait must not be mute."""
         if progress:
-            _log.info(progress)
-        if self._level == "full" and not _log.isEnabledFor(logging.INFO) and (progress or self._has_reported):
+            log.info(progress)
+        if self._level == "full" and not log.isEnabledFor(logging.INFO) and (progress or self._has_reported):
             print(f"\r{progress:60}", end="" if progress else "\r", file=sys.stderr, flush=True)
         self._has_reported = bool(progress)
 
