@@ -23,6 +23,8 @@ class Packing:
     interleave: int = 1
     # Before the transposition, each of the last axes is multiplied by one of these matrices, as Winograd's method asks.
     transforms: tuple[tuple[tuple[float, ...], ...], ...] = ()
+    # After it, each depth and each column is multiplied by a float32 from one of these two. They lose no bit.
+    factors: tuple[bytes, ...] = ()
 
     @property
     def packed_shape(self) -> tuple[int, ...]:

@@ -32,7 +32,7 @@ def fuse_epilogues(schedule: Schedule, generic: GenericKernels) -> None:
                             absorbed |= {id(producers.pop(buffer)), id(allocations[buffer])}
                             instruction = fused
                             break
-            if isinstance(instruction, Work) and instruction.node and isinstance(instruction.results[0].expr, Store):
+            if isinstance(instruction, Work) and _has_epilogue(instruction, generic):
                 written = instruction.results[0].load.buffer
                 if mentions[written] == 3 and written in allocations:  # allocated, written here, and read once
                     producers[written] = instruction
@@ -40,6 +40,11 @@ def fuse_epilogues(schedule: Schedule, generic: GenericKernels) -> None:
         return tuple(instruction for instruction in result if id(instruction) not in absorbed)
 
     schedule.body = fuse_block(schedule.body)
+
+
+def _has_epilogue(work: Work, generic: GenericKernels) -> bool:
+    """A loop counts too. The copy that a reshape takes is one, and its reader may well want another layout."""
+    return (work.node is not None or work.kernel == generic.loop) and isinstance(work.results[0].expr, Store)
 
 
 def fuse_conversions(schedule: Schedule, generic: GenericKernels) -> None:

@@ -3,7 +3,7 @@
 from planish.ir import dims
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.tensors import inverse
-from planish.ops import Gather, Transpose, Windowed
+from planish.ops import Gather, Reshape, Transpose, Windowed
 from planish.ops.variants import Configured
 
 # With fewer channels than this, a resize fills its vectors better along a row of pixels.
@@ -30,8 +30,16 @@ def channels_last_values(graph: Graph) -> set[Value]:
         elif isinstance(node.op, Configured):
             wanted.update(x.operands[0] for x in node.inputs if x.op == Transpose(channels_last(x.rank)))
         elif not wanted.isdisjoint(node.outputs):
-            wanted.update(same_axes(node))
+            wanted.update(node.inputs if keeps_channels(node) else same_axes(node))
     return made | wanted
+
+
+def keeps_channels(node: Node) -> bool:
+    """Whether it is a reshape that only merges pixels, as where a transposed convolution interleaves its phases."""
+    if not isinstance(node.op, Reshape):
+        return False
+    (x,), y = node.inputs, node.output
+    return x.rank > y.rank > 2 and x.shape[:2] == y.shape[:2]
 
 
 def _comes_from_plugin(node: Node) -> bool:

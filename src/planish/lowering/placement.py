@@ -15,7 +15,7 @@ from planish.ir.tensors import Apply, Buffer, Expr, Literal, Store, Tensor, dens
 from planish.ir.types import DType
 from planish.ir.weights import Packing, Weight
 from planish.lowering.candidates import AsDense, AsExpression, AsView, GenericKernels, Need
-from planish.lowering.layouts import channels_last, channels_last_values
+from planish.lowering.layouts import channels_last, channels_last_values, keeps_channels
 from planish.ops import Cast, Concat, Constant
 
 
@@ -93,6 +93,13 @@ class Placement:
 
     def row_major(self, value: Value) -> Tensor:
         return self.operand(value, AsDense(value.dtype, tuple(range(value.rank))))
+
+    def to_reshape(self, reshape: Node) -> Tensor:
+        """Give a reshape's operand in a layout for which strides can express it."""
+        (x,) = reshape.inputs
+        if keeps_channels(reshape) and reshape.output in self._channels_last:
+            return self.operand(x, AsDense(x.dtype, channels_last(x.rank)))
+        return self.row_major(x)
 
     def home(self, value: Value) -> Tensor:
         """Find the memory for a value: in its output, in its part of a concat, or else in a buffer of its own."""

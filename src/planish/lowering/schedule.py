@@ -116,7 +116,7 @@ class _Scheduler:
             case ops.Slice(axis, start, size, step):
                 return here.tensor(node.inputs[0]).slice(axis, start, size, step)
             case ops.Reshape(shape):
-                return here.tensor(node.inputs[0]).reshape(shape) or here.row_major(node.inputs[0]).reshape(shape)
+                return here.tensor(node.inputs[0]).reshape(shape) or here.to_reshape(node).reshape(shape)
             case ops.Gather() as gather:
                 x, *indices = node.inputs
                 table = here.tensor(x) if here.tensor(x).positions else here.operand(x, AsView(x.dtype))

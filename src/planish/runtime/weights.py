@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from planish.cache.members import Block, Member
-from planish.ir.types import U8, Array
+from planish.ir.types import F32, U8, Array
 from planish.ir.weights import Packing, Weight
 from planish.system.files import drop_pages
 
@@ -22,6 +22,8 @@ def packed(weight: Weight) -> Array:
     place = np.zeros(packing.packed_bytes, U8)
     for plain, part in _parts(packing, source, place):
         part[...] = plain
+    for factors in _factors(packing):
+        np.ndarray(packing.packed_shape, packing.dtype, place)[...] *= factors
     drop_pages(array)
     return place
 
@@ -35,9 +37,22 @@ def unpack(packing: Packing, place: Array) -> Array:
     """Give the weight in the packing's own shape and type. Transforms cannot be undone."""
     assert not packing.transforms
     weight = np.empty(packing.shape, packing.dtype)
+    for factors in reversed(list(_factors(packing))):
+        place = np.ndarray(packing.packed_shape, packing.dtype, place) / factors
     for plain, part in _parts(packing, weight, place):
         plain[...] = part
     return weight
+
+
+def _factors(packing: Packing) -> Iterator[Array]:
+    """The depths' and the columns', shaped to broadcast over the panels."""
+    if packing.factors:
+        (panels, *depth, width), (depths, columns) = (
+            packing.packed_shape,
+            (np.frombuffer(x, F32) for x in packing.factors),
+        )
+        yield depths.reshape(*depth, 1)
+        yield np.pad(columns, (0, -len(columns) % width), constant_values=1).reshape(panels, *[1] * len(depth), width)
 
 
 def _parts(packing: Packing, weight: Array, place: Array) -> Iterator[tuple[Array, Array]]:

@@ -24,7 +24,7 @@ X86_FEATURES = {
     (7, 0, ECX, _ZMM): {"avx512vnni": 11},
     (7, 1, EAX, _YMM): {"avxvnni": 4},
     (7, 1, EAX, _ZMM): {"avx512bf16": 5},
-    (EXTENDED + 1, 0, ECX, 0): {"lzcnt": 5},
+    (EXTENDED + 1, 0, ECX, 0): {"lzcnt": 5, "sse4a": 6},
 }
 
 

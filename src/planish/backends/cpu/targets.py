@@ -49,6 +49,7 @@ class Target:
     l2_bytes: int  # the least that processors of this kind commonly have per core
     dots: tuple[str, ...] = ()  # that its schedules count on: "vnni", "bf16"; "sdot", "i8mm", "bfmmla"
     slow_l2: bool = False  # whether that cache feeds a tile's panel more slowly than the tile uses it up
+    has_adders: bool = False  # whether it can add as many vectors as it multiplies, at the same time
     system: str = SYSTEM
 
     @property
@@ -80,11 +81,21 @@ def _with(base: Target, suffix: str, **features: str) -> Target:
     return replace(base, name=f"{base.name}-{suffix}", processor=processor, dots=tuple(features))
 
 
+_WIDE_BF16 = _with(_WIDE, "bf16", vnni="avx512vnni", bf16="avx512bf16")
+# It uses neither feature. But only AMD has the first, and before Zen 5 it lacked the second.
+_ZEN5 = replace(
+    _WIDE_BF16,
+    name="x86-64-v4-zen5",
+    processor=Processor("x86_64", (*_WIDE_BF16.processor.features, "sse4a", "avxvnni")),
+    has_adders=True,
+)
+
 # Best first. Each is for this system, or else for Linux, which runs on them all.
 TARGETS = {
     target.name: target if (SYSTEM, target.processor.architecture) in CONVENTIONS else replace(target, system="linux")
     for target in [
-        _with(_WIDE, "bf16", vnni="avx512vnni", bf16="avx512bf16"),
+        _ZEN5,
+        _WIDE_BF16,
         _with(_EARLY_WIDE, "vnni", vnni="avx512vnni"),
         _EARLY_WIDE,
         _with(_AVX2, "vnni", vnni="avxvnni"),

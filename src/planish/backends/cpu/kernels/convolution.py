@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.few_outputs import choose_thin, is_thin
-from planish.backends.cpu.kernels.gemm import Blocking, Gemm, GemmOperands, blockings_for
+from planish.backends.cpu.kernels.gemm import Blocking, Gemm, blockings_for
 from planish.backends.cpu.kernels.matmul import dot_for
 from planish.backends.cpu.kernels.microkernel import Tile
+from planish.backends.cpu.kernels.paired.candidates import paired
 from planish.backends.cpu.kernels.panels import CopiedPanels, Panels
 from planish.backends.cpu.kernels.registry import Setting, candidates_for
+from planish.backends.cpu.kernels.rows import Rows
 from planish.backends.cpu.kernels.window import choose_depthwise, image_layouts
 from planish.backends.cpu.kernels.winograd import methods_by_cost, winograd
 from planish.backends.cpu.language import Kernel
@@ -49,7 +51,7 @@ class ConvKernel:
             position = Position((depth * (weights.shape[0] // groups), 1, depth), weights.load.position.offset)
             weights = Tensor((groups, depth, weights.shape[0] // groups), Load(weights.load.buffer, position))
         panels = (Panels if self.prepacked else CopiedPanels)(k, self.tile, weights)
-        Gemm(k, self.tile, self.blocking, GemmOperands(by_group(result), by_group(x), panels, 1, self.op.window)).emit()
+        Gemm(k, self.blocking, by_group(result), Rows(k, self.tile, by_group(x), self.op.window), panels, 1).emit()
 
 
 def _is_depthwise(op: Conv, node: Node) -> bool:
@@ -72,6 +74,7 @@ def _direct(op: Conv, node: Node, target: Target) -> Iterator[Candidate]:
     (x, weights), dot, layouts = node.inputs, dot_for(node, target), image_layouts(node)
     (outputs, depth), taps = weights.shape[:2], dims.evaluate(dims.product(weights.shape[2:]), {})
     columns, prepacked = outputs // op.groups, isinstance(weights.op, Constant)
+    yield from paired(node, target)
     # An input of the graph may be read where it lies, or first be converted to channels last.
     in_place = [False] if x.node or dot.reads_words else [False, True]
     for stays in in_place[::-1] if dims.provably(_FEW_CHANNELS - x.shape[1]) else in_place:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.chains import is_deep
 from planish.backends.cpu.kernels.window import Sweep, WindowKernel
-from planish.backends.cpu.language import Int, Kernel, Pointer, Val
+from planish.backends.cpu.language import Int, Kernel, Lanes, Val
 from planish.backends.cpu.targets import Target
 from planish.ir import dims
 from planish.ir.graph import Node
@@ -31,13 +31,13 @@ class ThinKernel(WindowKernel):
 
 
 class _SummingSweep(Sweep):
-    def compute(self, out: Pointer, line: Int, batch: Int, corner: list[Int], count: int, inside: bool) -> None:
-        for output in self.k.loop(self.k.dim(self.result.shape[-1])):
-            totals = self.fresh_totals(count)
-            for lanes in self.k.vectors(self.channels, self.width):
-                self.combine(totals, batch, corner, lanes, inside, output)
-            for offset, total in enumerate(totals):
-                out[offset * line + output] = total.value.fold(Val.__add__)
+    def compute(self, batch: Int, corner: list[Int], lanes: Lanes, inside: bool) -> None:
+        for output in self.k.loop(self.width if lanes.count is None else lanes.count):
+            totals = self.fresh_totals()
+            for channels in self.k.vectors(self.channels, self.width):
+                self.combine(totals, batch, corner, channels, inside, lanes.start + output)
+            for pixel, total in enumerate(totals):
+                self.totals[pixel * self.width + output] = total.value.fold(Val.__add__)
 
 
 def is_thin(op: Conv, node: Node, target: Target) -> bool:

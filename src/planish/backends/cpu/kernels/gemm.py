@@ -1,25 +1,23 @@
-"""Blocked, indirect GEMM: the loops around the microkernel, for matmul and for direct convolution.
+"""Blocked GEMM: the loops around the microkernel, for matmul and for direct convolution.
 
-A convolution's rows are pixels. Each has several taps, which are found through a table of addresses, as in XNNPACK, so
-there is no im2col. The left operand is never packed.
-
-    for each batch, block of rows and panel of columns:     shared between the threads
-        fill the block's table of addresses                 once for all of its panels
-        for each part of the depth:                         usually one
-            for each strip of rows in the block:
-                microkernel: tile = strip @ panel, over all taps
-                epilogue on the tile                        after the last part
+for each batch, block of rows and panel of columns:     shared between the threads
+    load the block                                      once for all of its panels
+    for each part of the depth:                         usually one
+        for each strip of rows in the block:
+            microkernel: tile = strip @ panel, over all taps
+            epilogue on the tile                        after the last part
 """
 
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from planish.backends.cpu.kernels.chains import is_deep
 from planish.backends.cpu.kernels.dot_instructions import Dot
 from planish.backends.cpu.kernels.microkernel import Strips, Tile
 from planish.backends.cpu.kernels.panels import Panels
+from planish.backends.cpu.kernels.rows import Block, Rows
 from planish.backends.cpu.language import (
     Int,
     Kernel,
@@ -27,7 +25,6 @@ from planish.backends.cpu.language import (
     Pointer,
     ceil_div,
     clamp,
-    dot,
     larger,
     round_up,
     select,
@@ -36,11 +33,9 @@ from planish.backends.cpu.language import (
 )
 from planish.backends.cpu.points import Point, prefetch
 from planish.backends.cpu.targets import Target
-from planish.ir import dims
 from planish.ir.dims import Dim
-from planish.ir.tensors import Tensor, coalesce, dense_strides
-from planish.ir.types import BOOL, F32, I64, U8
-from planish.ops import WindowAxis
+from planish.ir.tensors import Tensor, coalesce
+from planish.ir.types import BOOL, F32, U8
 from planish.system import CACHE_LINE
 
 # With the depth in parts, so many columns' sums are kept from one part to the next.
@@ -139,42 +134,17 @@ def blockings_for(
     return {0: rule} | {tactic: x for tactic, x in _BLOCKINGS.items() if x != rule and suits(x)}
 
 
-@dataclass(frozen=True)
-class GemmOperands:
-    """result[*batch, *rows, column] = the sum over taps and depth of left * right.
-
-    `left` is [*batch, *rows, depth]. Under a window, its last row axes are the input's own and not the result's.
-    """
-
-    result: Tensor
-    left: Tensor
-    right: Panels
-    batch_axes: int
-    window: tuple[WindowAxis, ...] = ()
-
-
-class _Block(NamedTuple):
-    batch: list[Int]
-    first_strip: Int
-    last_strip: Int
-    first_row: Int
-    rows: Int
-
-
 class Gemm:
-    """Writes the loops. A thread's task is one panel times one block of rows."""
+    """Writes the loops for result[*batch, *rows, column]. A thread's task is one panel times one block of rows."""
 
-    def __init__(self, k: Kernel, tile: Tile, blocking: Blocking, operands: GemmOperands) -> None:
-        self.k, self.tile, self.blocking, self.operands = k, tile, blocking, operands
-        result, left, split = operands.result, operands.left, operands.batch_axes
-        self.batch = k.dims(result.shape[:split])
-        self.row_shape = k.dims(result.shape[split:-1])
-        self.columns, self.depth = k.dims([result.shape[-1], left.shape[-1]])
-        self.depth_stride = 1 if left.shape[-1] == 1 else k.dim(left.strides[-1])
-        self.taps = times([slide.taps for slide in operands.window])
-        self.first_spatial = left.rank - 1 - len(operands.window)
-        self.pads = [not _stays_inside(*pair) for pair in zip(operands.window, left.shape[self.first_spatial :])]
-        groups = [*([axis] for axis in range(split)), range(split, result.rank - 1), [result.rank - 1]]
+    def __init__(
+        self, k: Kernel, blocking: Blocking, result: Tensor, left: Rows, right: Panels, batch_axes: int = 0
+    ) -> None:
+        self.k, self.blocking, self.left, self.right = k, blocking, left, right
+        tile = self.tile = right.tile
+        self.batch, self.row_shape = k.dims(result.shape[:batch_axes]), k.dims(result.shape[batch_axes:-1])
+        self.columns, self.taps, self.depth = k.dim(result.shape[-1]), left.taps, left.depth
+        groups = [*([axis] for axis in range(batch_axes)), range(batch_axes, result.rank - 1), [result.rank - 1]]
         (self.result,), _ = coalesce([result], *groups)
         self.has_parts = bool(blocking.depth_bytes) or blocking.adapts
         self.part: Int = blocking.depth_bytes // tile.dot.left.itemsize or self.depth
@@ -190,42 +160,37 @@ class Gemm:
 
     def emit(self) -> None:
         k, tile = self.k, self.tile
-        if self.operands.right.is_ready:  # so the time goes into the microkernel
+        if self.right.is_ready:  # so the time goes into the microkernel
             k.body.effort = "light"
-        rows, strips_per_block = times(self.row_shape), self.strips_per_block()
-        self.strips = strips = Strips.of(rows, tile.rows)
+        rows, strips_per_block = times(self.row_shape), self.left.block_strips(self.strips_per_block())
+        strips = Strips.of(rows, tile.rows)
         blocks = Strips.of(strips.count, strips_per_block)
 
-        self.table_stride = round_up(strips_per_block * tile.rows, k.target.lanes(I64))
-        self.table = k.scratch(I64, self.taps * self.table_stride)
-        self.corners = [k.scratch(I64, self.table_stride) for _ in range(len(self.pads) + 1)]
-        self.zeros = k.scratch(tile.dot.left, self.depth * self.depth_stride + 1 if any(self.pads) else 0)
-        self.operands.right.reserve()
+        loaded = k.memo()
+        self.left.reserve(strips_per_block)
+        self.right.reserve()
         kept_tiles = ceil_div(_KEPT_COLUMNS, tile.width) * strips_per_block if self.has_parts else 1
         self.sums = k.scratch(tile.dtype, kept_tiles * tile.rows * tile.width)
 
         tasks = [*self.batch, blocks.count, self.panel_count]
         cycles = (self.taps * self.depth + _EPILOGUE_STEPS) * (rows // blocks.count + _PANEL_ROWS) * tile.vectors // 2
         for start, stop in k.parallel(times(tasks), cycles):
-            if any(self.pads):
-                for d in k.loop(self.depth):
-                    self.zeros[d * self.depth_stride] = 0
             for (*batch, number), first_panel, last_panel in k.runs(tasks, start, stop):
                 first_strip, last_strip = blocks.start(number), blocks.start(number + 1)
                 first_row, last_row = strips.start(first_strip), strips.start(last_strip)
-                self.fill_table(batch, first_row, last_row)
-                block = _Block(batch, first_strip, last_strip, first_row, last_row - first_row)
+                block = Block(batch, strips, first_strip, last_strip, first_row, last_row - first_row)
+                self.is_cold = loaded.is_empty
+                for _ in loaded.changes_to([*batch, number], tasks[:-1]):
+                    self.left.load(block, self.row_shape)
                 for panel, depth_start, kept in self.passes(first_panel, last_panel):
                     self.emit_pass(block, panel, depth_start, kept, last_panel)
 
     def strips_per_block(self) -> Int:
-        """The height of a block, whose rows and addresses should fill at most half of the second-level cache."""
-        tile = self.tile
-        # Neighbouring pixels share most of their taps, so a row brings in about two taps' worth of new channels.
-        row_bytes = self.part * tile.dot.left.itemsize * smaller(self.taps, 2) + self.taps * I64.itemsize
-        streaming = clamp(self.k.target.l2_bytes // 2 // (row_bytes * tile.rows), *_STREAMING_STRIPS)
+        """The height of a block, whose rows should fill at most half of the second-level cache."""
+        strip_bytes = self.left.row_bytes(self.part) * self.tile.rows
+        streaming = clamp(self.k.target.l2_bytes // 2 // strip_bytes, *_STREAMING_STRIPS)
         resident = clamp(_RESIDENT_RESULTS // larger(self.columns, 1), *_RESIDENT_STRIPS)
-        usual: Int = select(self.resident, resident if self.operands.right.is_ready else _COPYING_STRIPS, streaming)
+        usual: Int = select(self.resident, resident if self.right.is_ready else _COPYING_STRIPS, streaming)
         short, tall = ceil_div(usual, _HEIGHT_FACTOR), smaller(usual * _HEIGHT_FACTOR, _MOST_STRIPS)
         return {"short": short, "usual": usual, "tall": tall}[self.blocking.blocks]
 
@@ -240,11 +205,12 @@ class Gemm:
                 for panel in k.loop(smaller(group + count, last), group):
                     yield panel, depth_start, panel - group
 
-    def emit_pass(self, block: _Block, panel: Int, depth_start: Int, kept: Int, last_panel: Int) -> None:
+    def emit_pass(self, block: Block, panel: Int, depth_start: Int, kept: Int, last_panel: Int) -> None:
         """One panel, or one part of its depth, over all strips of a block."""
-        k, tile, right = self.k, self.tile, self.operands.right
+        k, tile, right = self.k, self.tile, self.right
         strip_count, cells = block.last_strip - block.first_strip, tile.rows * tile.width
-        weights, depth = right.panel(block.batch, panel) + depth_start * tile.width, self.depth
+        whole = right.panel(block.batch, panel)
+        weights, depth = whole + depth_start * tile.width, self.depth
         size = self.taps * round_up(depth, tile.dot.group) * tile.width
         following = weights + size
         if self.has_parts:
@@ -256,93 +222,59 @@ class Gemm:
             size = depth * tile.width
         if self.blocking.adapts:  # one strip reads the weights as a single stream, at the pace of memory
             streamed = (weights.viewed_as(U8) + _STREAM_AHEAD_BYTES).address
-            following = Pointer.at(select(k.value(self.strips.count) > 1, following.address, streamed), following.dtype)
+            following = Pointer.at(
+                select(k.value(block.strips.count) > 1, following.address, streamed), following.dtype
+            )
         for strip in k.loop(block.last_strip, block.first_strip):
-            top, bottom, number = self.strips.start(strip), self.strips.start(strip + 1), strip - block.first_strip
+            top, bottom, number = block.start(strip), block.start(strip + 1), strip - block.first_strip
             sums = self.sums + ((kept * strip_count + number) * cells if self.has_parts else 0)
-            if self.operands.left.strides[-1] == 1:
-                with k.when(k.value(self.resident, BOOL)):
-                    self.prefetch_rows(
-                        top - block.first_row, bottom - block.first_row, block.rows, panel, self.panel_count
-                    )
+            upcoming, share = following + number * ceil_div(size, strip_count), strip_count
+            if (
+                self.resident is True and right.is_ready and self.left.is_dense
+            ):  # once the panels are in, the tile fetches the next rows
+                part = panel * (bottom - top) * self.depth // self.panel_count
+                next_rows = self.left.at(0, top) + (block.rows * self.depth + part)
+                upcoming = Pointer.at(select(self.is_cold, upcoming.address, next_rows.address), upcoming.dtype)
+                share = select(
+                    self.is_cold,
+                    share,
+                    larger(self.columns * tile.dot.right.itemsize // (tile.rows * self.left.itemsize), 1),
+                )
+            else:
+                for _ in k.provided(self.resident):
+                    self.left.prefetch(block, strip, panel, self.panel_count)
             tile.multiply(
                 k,
                 rows=bottom - top,
-                table=self.table + (top - block.first_row),
-                table_stride=self.table_stride,
-                taps=self.taps,
                 depth=depth,
-                depth_stride=self.depth_stride,
-                left_offset=depth_start * self.depth_stride if self.has_parts else 0,
                 resumes=depth_start,
                 panels=weights,
                 out=sums,
                 out_stride=tile.width,
-                upcoming=following + number * ceil_div(size, strip_count) if right.is_ready else None,
-                upcoming_share=strip_count,
+                upcoming=upcoming if right.is_ready else None,
+                upcoming_share=share,
+                **self.left.strip(block, strip, depth_start),
             )
             with k.when(is_last) if self.has_parts else nullcontext():
+                self.left.mend(sums, top, bottom, whole)
                 self.finish_tile(sums, block, top, bottom, panel)
 
-    def prefetch_rows(self, top: Int, bottom: Int, rows_ahead: Int, turn: Int, turns: Int) -> None:
-        """One share of what the same rows of a later block will read. `top` and `bottom` count within the block."""
-        k, window, per_line = self.k, self.operands.window, CACHE_LINE // self.tile.dot.left.itemsize
-        ahead = rows_ahead * k.dim(self.operands.left.strides[-2]) * (window[-1].stride if window else 1)
-        # The other taps see what earlier rows have brought in.
-        leading = [min(slide.stride, slide.taps) for slide in window]
-        for back in k.grid(leading):
-            tap = self.taps - 1 - dot(back, k.dims(dense_strides(tuple(slide.taps for slide in window))))
-            for d in k.loop(self.depth, turn * per_line, turns * per_line):
-                for row in k.loop(bottom, top):
-                    (Pointer.at(self.table[tap * self.table_stride + row], self.tile.dot.left) + (ahead + d)).prefetch()
-
-    def fill_table(self, batch: list[Int], first_row: Int, last_row: Int) -> None:
-        k, left, window, size = self.k, self.operands.left, self.operands.window, self.tile.dot.left.itemsize
-        strides, split = k.dims(left.strides[:-1]), self.first_spatial
-        addresses, *corners = self.corners if window else [self.table]
-        place = k.variable(0)
-        for row in k.walk(self.row_shape, first_row, last_row):
-            index = [*batch, *row]
-            index[split:] = [i * s.stride - k.dim(s.before) for i, s in zip(index[split:], window)]
-            addresses[place.value] = (k.start_of(left) + dot(index, strides)).address
-            for corner, i, pads in zip(corners, index[split:], self.pads):
-                if pads:
-                    corner[place.value] = i
-            place.value = place.value + 1
-        if not window:
-            return
-        line, width = k.variable(0), k.target.lanes(I64)
-        for tap in k.grid([slide.taps for slide in window]):
-            shifts = [t * slide.dilation for t, slide in zip(tap, window)]
-            for i in k.loop(last_row - first_row, step=width):
-                lanes = Lanes(i, width)
-                address = addresses[lanes] + dot(shifts, strides[split:]) * size
-                for corner, shift, extent, pads in zip(corners, shifts, k.dims(left.shape[split:]), self.pads):
-                    if pads:
-                        at = corner[lanes] + shift
-                        address = select((at >= 0) & (at < extent), address, self.zeros.address)
-                (self.table + line.value)[lanes] = address
-            line.value = line.value + self.table_stride
-
-    def finish_tile(self, sums: Pointer, block: _Block, top: Int, bottom: Int, panel: Int) -> None:
+    def finish_tile(self, sums: Pointer, block: Block, top: Int, bottom: Int, panel: Int) -> None:
         """The epilogue runs on the tile while it is in the first-level cache, with all registers to itself.
 
         It prefetches its own memory for the next pass, and in a tall block also for the next tile.
         """
         k, tile, batch = self.k, self.tile, block.batch
         down, right = select(self.resident, block.rows, 0), select(self.resident, 0, tile.width)
-        line = k.variable((sums + -panel * tile.width).address)
-        for *outer, row in k.walk(k.dims(self.result.shape[len(batch) : -1]), top, bottom):
+        line = k.variable(top)
+        shape = k.dims(self.result.shape[len(batch) : -1])
+        for *outer, row in k.walk(shape, block.first_row + top, block.first_row + bottom):
             for lanes in k.vectors_between(panel, panel + 1, tile.width, self.columns):
-                core = Pointer.at(line.value, tile.dtype)[Lanes(lanes.start, lanes.width)]
+                core = self.left.product(sums[Lanes((line.value - top) * tile.width, tile.width)], line.value, lanes)
                 Point(k, [*batch, *outer, row], lanes).write(self.result, core)
             for offset in range(0, tile.width, CACHE_LINE // tile.dtype.itemsize):
                 column = panel * tile.width + offset
                 prefetch(k, self.result, [*batch, *outer, row + down, column + right])
                 if self.resident is False:
                     prefetch(k, self.result, [*batch, *outer, row + tile.rows, column], near=True)
-            line.value = line.value + tile.width * tile.dtype.itemsize
-
-
-def _stays_inside(slide: WindowAxis, size: dims.Dim) -> bool:
-    return slide.before == 0 and dims.provably(size - 1 - slide.last_tap)
+            line.value = line.value + 1

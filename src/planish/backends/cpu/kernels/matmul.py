@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.dot_instructions import Dot
 from planish.backends.cpu.kernels.few_rows import FewRows
-from planish.backends.cpu.kernels.gemm import Blocking, Gemm, GemmOperands, blockings_for
+from planish.backends.cpu.kernels.gemm import Blocking, Gemm, blockings_for
 from planish.backends.cpu.kernels.integer_blocks import integer_blocks
 from planish.backends.cpu.kernels.microkernel import Tile
+from planish.backends.cpu.kernels.paired.candidates import paired
 from planish.backends.cpu.kernels.panels import CopiedPanels, DecodedPanels, Panels
 from planish.backends.cpu.kernels.registry import Setting, candidates_for
+from planish.backends.cpu.kernels.rows import Rows
 from planish.backends.cpu.language import Kernel, times
 from planish.backends.cpu.targets import Target
 from planish.ir import dims
@@ -37,21 +39,17 @@ class MatMulKernel:
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
         left, right = operands
-        *outer, rows, _ = result.shape
+        *outer, height, _ = result.shape
         matrix_axes = 3 if self.prepacked else 2
-        left = left.slice(left.rank - 1, 0, self.depth).broadcast((*outer, rows, self.depth))
+        left = left.slice(left.rank - 1, 0, self.depth).broadcast((*outer, height, self.depth))
         right = right.broadcast((*outer, *right.shape[-matrix_axes:]))
         # Along an axis on which the right operand stays the same, the left one only has more rows.
         batch = [axis for axis in range(len(outer)) if right.strides[axis] != 0]
         order = [*batch, *(axis for axis in range(result.rank) if axis not in batch)]
         right = right.transpose([*batch, *range(len(outer), right.rank)])
         panels = (Panels if self.prepacked else CopiedPanels)(k, self.tile, right)
-        Gemm(
-            k,
-            self.tile,
-            self.blocking,
-            GemmOperands(result.transpose(order), left.transpose(order), panels, len(batch)),
-        ).emit()
+        rows = Rows(k, self.tile, left.transpose(order))
+        Gemm(k, self.blocking, result.transpose(order), rows, panels, len(batch)).emit()
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class BlockMatMulKernel:
                 few.emit(k, result, *operands)
             else:  # each block of rows decodes the weights again
                 panels = DecodedPanels(k, self.tile, codes, self.op, scales, zeros)
-                Gemm(k, self.tile, Blocking(blocks="tall"), GemmOperands(result, left, panels, 0)).emit()
+                Gemm(k, Blocking(blocks="tall"), result, Rows(k, self.tile, left), panels).emit()
 
 
 def dot_for(node: Node, target: Target) -> Dot:
@@ -86,6 +84,7 @@ def dot_for(node: Node, target: Target) -> Dot:
 def _matmul(op: MatMul, node: Node, setting: Setting) -> Iterator[Candidate]:
     (left, right), target, dot = node.inputs, setting.target, dot_for(node, setting.target)
     (depth, columns), prepacked = right.shape[-2:], isinstance(right.op, Constant)
+    yield from paired(node, target)
     for tactic, blocking in blockings_for(target, dot, depth, 1, columns, prepacked, adapts=True).items():
         tile = blocking.tile(target, dot, depth, columns, prepacked)
         need: Need = AsView(dot.right)

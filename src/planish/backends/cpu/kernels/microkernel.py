@@ -113,14 +113,14 @@ class Tile:
         """
         most_step = self._most_lines * CACHE_LINE
         step = 0 if upcoming is None else smaller(ceil_div(self._bytes_per_prefetch, upcoming_share), most_step)
-        call = _Call(
+        call = Call(
             rows, table.address, 0, panels.address, out.address, out_stride, taps, table_stride,
             depth_stride, left_offset, resumes, *repeats, 0 if upcoming is None else upcoming.address, step,
         )  # fmt: skip
         for deep in k.either(self.dtype == F32 and not isinstance(resumes, Val) and is_deep(taps * depth)):
             (self._many_chains if deep else self._one_chain)(k, call, depth)
 
-    def _many_chains(self, k: Kernel, call: _Call, depth: Int) -> None:
+    def _many_chains(self, k: Kernel, call: Call, depth: Int) -> None:
         """A chain is a part of one tap's depth, or else as many whole taps as fit."""
         cells, right_bytes = self.rows * self.width, self.dot.right.itemsize
         sums, carry = (
@@ -151,10 +151,10 @@ class Tile:
             for row in k.loop(call.rows):
                 carry.deliver(out + row * call.out_stride, row * self.width, self.width)
 
-    def _one_chain(self, k: Kernel, call: _Call, depth: Int) -> None:
+    def _one_chain(self, k: Kernel, call: Call, depth: Int) -> None:
         call = call._replace(steps=depth // self.dot.group)
         # What is known to be trivial is built into the routine, and so is a depth too short for a loop.
-        limits = _Call(*[1] * len(call))._replace(steps=2 * _UNROLL - 1)
+        limits = Call(*[1] * len(call))._replace(steps=2 * _UNROLL - 1)
         known = tuple(x if isinstance(x, int) and 0 <= x <= limit else None for x, limit in zip(call, limits))
         # So is what is left after the unrolled rounds, in elements.
         rest = depth % (_UNROLL * self.dot.group) if isinstance(depth, int) else None
@@ -220,7 +220,7 @@ class Tile:
     def _routine(self, library: Library, known: Sequence[int | None], rest: int | None) -> Function:
         f = Function(library, "tile", known.count(None), effort="light")
         given = iter(f.parameters)
-        call = _Call(*(next(given) if x is None else x for x in known))
+        call = Call(*(next(given) if x is None else x for x in known))
         table, ahead = Pointer.at(f.value(call.table), I64), f.variable(call.upcoming)
         for rows in f.cases(f.value(call.rows), range(self.rows, 0, -1) if isinstance(call.rows, Val) else [call.rows]):
             for turn in f.loop(call.times):
@@ -250,7 +250,7 @@ class Tile:
     def _sweep(
         self,
         f: Function,
-        call: _Call,
+        call: Call,
         sums: list[list[Variable]],
         left: list[Pointer],
         right: Variable,
@@ -332,7 +332,7 @@ class Tile:
                 panel[Lanes(d * self.width, self.width)] = row
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     """The arguments of a tile's routine."""
 
     rows: Int

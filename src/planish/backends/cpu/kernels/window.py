@@ -1,16 +1,18 @@
 """Pooling and depthwise convolution, by the direct method, in vectors of channels.
 
-for each group of neighbouring pixels:                  shared between the threads
-    for each vector of channels:
-        for each tap: combine it into each pixel's accumulator
-    epilogue on each pixel
+for each band of rows and group of neighbouring pixels:     shared between the threads
+    for each vector of channels, and each row:
+        for each input under the windows: combine it into the accumulators of the pixels that see it
+        epilogue on each pixel
 """
 
+import itertools
 from dataclasses import dataclass
 
 from planish.backends.cpu.elementwise import apply
 from planish.backends.cpu.kernels.chains import is_deep
 from planish.backends.cpu.kernels.registry import Setting, candidates_for, working_dtype
+from planish.backends.cpu.kernels.sliding import SlidingKernel, can_slide, is_within
 from planish.backends.cpu.language import (
     Int,
     Kernel,
@@ -26,8 +28,7 @@ from planish.backends.cpu.language import (
     smaller,
     times,
 )
-from planish.backends.cpu.points import Point
-from planish.ir.dims import Dim
+from planish.backends.cpu.points import Point, prefetch
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
 from planish.ir.types import F32, F64
@@ -37,8 +38,10 @@ from planish.lowering.layouts import channels_last
 from planish.ops import Conv, Pool, WindowAxis
 from planish.ops.reductions import Combiner, identity
 
-# Neighbouring pixels that share each weight, and whose sums hide each other's latency.
-_PIXELS = 4
+# At most so many neighbouring pixels share their inputs and weights, and their sums hide each other's latency.
+_PIXELS = 8
+# The rows of a band meet the same inputs again, while those are in the first-level cache.
+_BAND = 4
 # A row of up to this many taps is unrolled.
 _UNROLLED_TAPS = 7
 # The epilogue costs about as much as this many taps.
@@ -68,70 +71,70 @@ class Sweep:
         self.pixels, self.channels = k.dims(result.shape[:-1]), k.dim(x.shape[-1])
         is_long = self.combiner == "add" and x.dtype == F32 and is_deep(times([slide.taps for slide in self.window]))
         self.sums = F64 if is_long else x.dtype
-        self.width = k.target.lanes(F32) * (2 if x.shape[-1] % (2 * k.target.lanes(F32)) == 0 else 1)
+        self.width, row = k.target.lanes(F32), self.pixels[-1]
+        self.count = -(-row // -(-row // _PIXELS)) if isinstance(row, int) else _PIXELS
 
     def emit(self) -> None:
-        k, slide, dtype = self.k, self.window[-1], self.x.dtype
-        count = min(self.pixels[-1], _PIXELS) if isinstance(self.pixels[-1], int) else _PIXELS
+        k, dtype, count = self.k, self.x.dtype, self.count
         line = round_up(self.channels, self.width)
-        totals, self.padding = k.scratch(dtype, count * line), k.scratch(dtype, line)
-        groups = [*self.pixels[:-1], ceil_div(self.pixels[-1], count)]
-        reach = (count - 1) * slide.stride + (slide.taps - 1) * slide.dilation
-        cycles = (
-            (times([s.taps for s in self.window]) + _EPILOGUE_TAPS)
-            * count
-            * ceil_div(self.channels, k.target.lanes(F32))
-        )
+        self.totals, self.padding = k.scratch(dtype, count * self.width), k.scratch(dtype, line)
+        band = _BAND if len(self.window) > 1 else 1
+        groups = [*self.pixels[:-2], ceil_div(self.pixels[-2], band), ceil_div(self.pixels[-1], count)]
+        cycles = (times([s.taps for s in self.window]) + _EPILOGUE_TAPS) * band * count * line // self.width // 2
         for start, stop in k.parallel(times(groups), cycles):
             for at in k.loop(line, step=self.width):
                 self.padding[Lanes(at, self.width)] = identity(self.combiner, dtype)
-            for batch, *place in k.walk(groups, start, stop):
-                place[-1] *= count
-                corner = [i * s.stride - k.dim(s.before) for i, s in zip(place, self.window)]
-                first = k.value(corner[-1])
-                for inside in k.either((first >= 0) & (first + reach < k.dim(self.x.shape[-2]))):
-                    self.compute(totals, line, batch, corner, count, inside)
-                for pixel in k.loop(smaller(self.pixels[-1] - place[-1], count)):
-                    for lanes in k.vectors(k.dim(self.result.shape[-1]), self.width):
-                        core = totals[Lanes(pixel * line + lanes.start, self.width)]
-                        Point(k, [batch, *place[:-1], place[-1] + pixel], lanes).write(self.result, core)
+            for *outer, down, across in k.walk(groups, start, stop):
+                for lanes in k.vectors(k.dim(self.result.shape[-1]), self.width):
+                    for row in k.loop(smaller(self.pixels[-2] - down * band, band) if band > 1 else 1):
+                        self.emit_group([*outer, down * band + row, across * count], lanes)
 
-    def compute(self, out: Pointer, line: Int, batch: Int, corner: list[Int], count: int, inside: bool) -> None:
-        """The results of neighbouring pixels, a line apart."""
-        for lanes in self.k.vectors(self.channels, self.width):
-            totals = self.fresh_totals(count)
-            self.combine(totals, batch, corner, lanes, inside)
-            for offset, total in enumerate(totals):
-                out[Lanes(offset * line + lanes.start, self.width)] = total.value.to(out.dtype)
+    def emit_group(self, index: list[Int], lanes: Lanes) -> None:
+        """One vector of the pixels from `index` on."""
+        k, slide, (batch, *place) = self.k, self.window[-1], index
+        corner = [i * s.stride - k.dim(s.before) for i, s in zip(place, self.window)]
+        first, reach = k.value(corner[-1]), (self.count - 1) * slide.stride + (slide.taps - 1) * slide.dilation
+        for inside in k.either((first >= 0) & (first + reach < k.dim(self.x.shape[-2]))):
+            self.compute(batch, corner, lanes, inside)
+        for pixel in k.loop(smaller(self.pixels[-1] - place[-1], self.count)):
+            *outer, column = *index[:-1], index[-1] + pixel
+            Point(k, [*outer, column], lanes).write(self.result, self.totals[Lanes(pixel * self.width, self.width)])
+            prefetch(k, self.result, [*outer, column + self.count, lanes.start])
 
-    def fresh_totals(self, count: int) -> list[Variable]:
-        return [self.k.variable(identity(self.combiner, self.sums), self.sums, self.width) for _ in range(count)]
+    def compute(self, batch: Int, corner: list[Int], lanes: Lanes, inside: bool) -> None:
+        """A vector of the results of neighbouring pixels."""
+        totals = self.fresh_totals()
+        self.combine(totals, batch, corner, lanes, inside)
+        for pixel, total in enumerate(totals):
+            self.totals[Lanes(pixel * self.width, self.width)] = total.value.to(self.totals.dtype)
+
+    def fresh_totals(self) -> list[Variable]:
+        return [self.k.variable(identity(self.combiner, self.sums), self.sums, self.width) for _ in range(self.count)]
 
     def combine(
         self, totals: list[Variable], batch: Int, corner: list[Int], lanes: Lanes, inside: bool, output: Int = 0
     ) -> None:
         """The windows of neighbouring pixels. If they are `inside`, they meet no padding along the last axis."""
-        k, x, count = self.k, self.x, len(totals)
+        k, slide = self.k, self.window[-1]
 
-        def visit(tap: list[Int]) -> None:
-            axis = len(tap)
-            if axis == len(self.window):
-                return self.accumulate(totals, batch, corner, tap, lanes, inside, output)
-            slide = self.window[axis]
+        def visit(outer: list[Int]) -> None:
+            axis = len(outer)
             if axis < len(self.window) - 1:
-                taps = k.loop(*self.taps_inside(slide, corner[axis], corner[axis], x.shape[axis + 1]))
-            elif slide.taps > _UNROLLED_TAPS:
-                last_corner = corner[axis] + (count - 1) * slide.stride
-                taps = k.loop(*self.taps_inside(slide, corner[axis], last_corner, x.shape[axis + 1]))
+                for tap in k.loop(*self.taps_inside(axis, corner[axis], corner[axis])):
+                    visit([*outer, tap])
+            elif slide.taps <= _UNROLLED_TAPS:
+                self.accumulate(totals, batch, corner, [*outer, 0], slide.taps, lanes, inside, output)
             else:
-                taps = iter(range(slide.taps))
-            for t in taps:
-                visit([*tap, t])
+                for tap in k.loop(
+                    *self.taps_inside(axis, corner[axis], corner[axis] + (self.count - 1) * slide.stride)
+                ):
+                    self.accumulate(totals, batch, corner, [*outer, tap], 1, lanes, inside, output)
 
         visit([])
 
-    def taps_inside(self, slide: WindowAxis, first_corner: Int, last_corner: Int, extent: Dim) -> tuple[Int, Int]:
+    def taps_inside(self, axis: int, first_corner: Int, last_corner: Int) -> tuple[Int, Int]:
         """The stop and the start of the taps that are not padding for all of these windows."""
+        slide, extent = self.window[axis], self.x.shape[axis + 1]
         start = ceil_div(larger(-last_corner, 0), slide.dilation)
         return smaller(ceil_div(larger(self.k.dim(extent) - first_corner, 0), slide.dilation), slide.taps), start
 
@@ -141,23 +144,30 @@ class Sweep:
         batch: Int,
         corner: list[Int],
         tap: list[Int],
+        taps: int,
         lanes: Lanes,
         inside: bool,
         output: Int,
     ) -> None:
-        k, weights, slide = self.k, self.weights, self.window[-1]
-        *outer, _ = (c + t * s.dilation for c, t, s in zip(corner, tap, self.window))
-        *strides, step = k.dims(self.x.strides[:-1])
-        row = k.start_of(self.x) + dot([batch, *outer], strides)
-        weight = (k.start_of(weights) + dot([output, 0, *tap], k.dims(weights.strides)))[lanes] if weights else None
-        for offset, total in enumerate(totals):
-            column = k.value(corner[-1] + (tap[-1] * slide.dilation + offset * slide.stride))
+        """So many `taps` along the last axis, from `tap` on. Each input is read once."""
+        k, slide, (*strides, step) = self.k, self.window[-1], self.k.dims(self.x.strides[:-1])
+        *outer, first = (c + t * s.dilation for c, t, s in zip(corner, tap, self.window))
+        row = k.start_of(self.x) + (dot([batch, *outer], strides) + first * step)
+        weights = []
+        if self.weights:
+            steps = k.dims(self.weights.strides)
+            start = k.start_of(self.weights) + dot([output, 0, *tap], steps)
+            weights = [(start + t * steps[-1])[lanes].to(self.sums) for t in range(taps)]
+        uses = sorted((p * slide.stride + t * slide.dilation, p, t) for p in range(len(totals)) for t in range(taps))
+        for column, group in itertools.groupby(uses, key=lambda use: use[0]):
             pixel = row + column * step
             if not inside:
-                exists = (column >= 0) & (column < k.dim(self.x.shape[-2]))
+                exists = is_within(k, first + column, k.dim(self.x.shape[-2]))
                 pixel = Pointer.at(select(exists, pixel.address, self.padding.address), pixel.dtype)
-            seen, old = pixel[lanes].to(self.sums), total.value
-            total.value = apply(self.combiner, old, seen) if weight is None else fma(seen, weight.to(self.sums), old)
+            seen = pixel[lanes].to(self.sums)
+            for _, p, t in group:
+                old = totals[p].value
+                totals[p].value = fma(seen, weights[t], old) if weights else apply(self.combiner, old, seen)
 
 
 def image_layouts(node: Node) -> tuple[Layout, ...]:
@@ -168,7 +178,8 @@ def image_layouts(node: Node) -> tuple[Layout, ...]:
 
 def choose_depthwise(op: Conv, node: Node) -> Choice:
     dtype, rank = working_dtype(node.output.dtype), node.output.rank
-    return Choice(WindowKernel("add", op.window), (AsView(dtype, 1), AsDense(dtype, (*range(1, rank), 0))), dtype)
+    kernel = SlidingKernel(*op.window) if dtype == F32 and can_slide(op.window) else WindowKernel("add", op.window)
+    return Choice(kernel, (AsView(dtype, 1), AsDense(dtype, (*range(1, rank), 0))), dtype)
 
 
 @candidates_for(Pool)

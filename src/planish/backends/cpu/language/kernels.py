@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from planish.backends.cpu.language.functions import Function, Library, times
+from planish.backends.cpu.language.functions import Function, Library, dot, times
 from planish.backends.cpu.language.memory import Pointer
 from planish.backends.cpu.language.values import Int, Val, larger, round_up, select, smaller
 from planish.backends.cpu.runtime.frame import Status, Word
@@ -78,6 +78,25 @@ class Scalar:
     number: int
 
 
+@dataclass(frozen=True)
+class Memo:
+    """Which task a thread's scratch memory was last prepared for. The thread's next chunk often wants the same."""
+
+    f: Function
+    place: Pointer
+
+    @property
+    def is_empty(self) -> Val:
+        return self.place[0] < 0
+
+    def changes_to(self, index: Sequence[Int], shape: Sequence[Int]) -> Iterator[None]:
+        """`for _ in memo.changes_to(index, shape):` runs unless the scratch is ready for that element of a shape."""
+        number = dot(index, [times(shape[axis + 1 :]) for axis in range(len(shape))])
+        with self.f.when(self.place[0].differs(number)):
+            self.place[0] = number
+            yield
+
+
 class Kernel(Function):
     """Whatever comes before `parallel` runs again for every chunk, and may only compute sizes.
 
@@ -99,6 +118,7 @@ class Kernel(Function):
         self._symbol_word, self._fault_number = symbol_word, fault_number
         self._dims: dict[Dim | Atom, Int] = {}
         self._scratch_bytes: Int = 0
+        self._memos: list[Pointer] = []
         with self.body.in_prologue():
             self._frame = Pointer.at(frame, I64)
             self._scratch = Pointer.at(self._frame[Word.SCRATCH] + thread * self._frame[Word.SCRATCH_PER_THREAD], U8)
@@ -133,6 +153,11 @@ class Kernel(Function):
         self._scratch_bytes = self._scratch_bytes + round_up(count * dtype.itemsize, 64)
         return start
 
+    def memo(self) -> Memo:
+        """Each launch begins with nothing remembered. Ask before `parallel`."""
+        self._memos.append(self.scratch(I64, 1))
+        return Memo(self, self._memos[-1])
+
     def parallel(self, items: Int, cycles_per_item: Int) -> Iterator[tuple[Int, Int]]:
         """The start and stop of this call's share of the items. No result may depend on where the cuts fall."""
         frame, cycles = self._frame, self.value(items * cycles_per_item)
@@ -145,6 +170,9 @@ class Kernel(Function):
                     frame[Word.AMOUNT] = self._scratch_bytes
                     self.finish(-Status.NEEDS_SCRATCH)
                 frame[Word.SCRATCH_USED] = self._scratch_bytes
+            for memo in self._memos:  # this call is the first thread's
+                for thread in self.loop(smaller(self.threads, chunks)):
+                    (memo.viewed_as(U8) + thread * frame[Word.SCRATCH_PER_THREAD]).viewed_as(I64)[0] = -1
             with self.when((cycles >= _LEAST_CYCLES_PER_CHUNK) | (chunks > 1)):
                 blocks = (cycles > chunks * _LONG_CHUNK_CYCLES) & frame[Word.MAY_BLOCK].equals(0)
                 self.finish(select(blocks, -Status.LONG_CHUNKS, chunks))

@@ -10,6 +10,7 @@ import numpy as np
 
 from planish.backends.cpu.kernels.dot_instructions import Dot
 from planish.backends.cpu.kernels.microkernel import Tile
+from planish.backends.cpu.kernels.paired.candidates import may_pair
 from planish.backends.cpu.kernels.registry import Setting
 from planish.backends.cpu.kernels.window import image_layouts
 from planish.backends.cpu.kernels.winograd.guard import channel_scales
@@ -37,6 +38,8 @@ _WEIGHT_RANGE = 1e-10, 1e10
 _PER_WEIGHT, _PER_TRANSFORM = 1.6, 10
 # The method must take at most this share of the direct one's time, or it is not worth its memory and its rounding.
 _WORTHWHILE = 0.9
+# What is left of the direct method's time if its products are paired.
+_PAIRED = 0.8
 # The strips of patches in a block, by the hundreds of the tactic. Its last digit is the points.
 _STRIPS = {100: 4, 200: 2, 300: 8, 400: 16}
 
@@ -49,11 +52,12 @@ def methods_by_cost(op: Conv, node: Node, setting: Setting) -> list[int]:
     batch, _, *extents = (likely_size(size, setting.usual_sizes, batches) for size in node.output.shape)
     (outputs, channels, *taps), lanes = fixed(node.inputs[1].shape), setting.target.lanes(F32)
 
-    def cost(places: int, points: int, depth: int, transforming: int) -> float:
+    def cost(places: float, points: int, depth: int, transforming: int) -> float:
         arithmetic = batch * places * points * (depth * outputs + transforming * (depth + outputs)) / lanes
         return max(arithmetic, _PER_WEIGHT * points * depth * outputs)
 
-    costs = {0: _WORTHWHILE * cost(math.prod(extents), math.prod(taps), channels, 0)}
+    places = math.prod(extents) * (_PAIRED if may_pair(node, setting.target) else 1)
+    costs = {0: _WORTHWHILE * cost(places, math.prod(taps), channels, 0)}
     for points in allowed:
         transforms = _transforms(op.window, points)
         patches = math.prod(map(patches_along, extents, op.window, transforms))

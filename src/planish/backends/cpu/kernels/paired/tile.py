@@ -1,0 +1,73 @@
+"""The microkernel that pairs. Of each three steps of the depth, two are a pair and one is plain.
+
+Its left operand is a copy, [groups, rows, GROUP], so one address serves all rows.
+"""
+
+from dataclasses import dataclass
+
+from planish.backends.cpu.kernels.microkernel import Call, Tile
+from planish.backends.cpu.language import Function, Int, Lanes, Pointer, Val, Variable, fma
+from planish.ir.types import F32, U8
+from planish.system import CACHE_LINE
+
+# A group of the depth is so many triples and a last plain step. What is left after the whole groups is plain too.
+TRIPLES, GROUP = 5, 16
+
+
+@dataclass(frozen=True)
+class PairedTile(Tile):
+    @property
+    def _most_lines(self) -> int:
+        return -(-self._bytes_per_prefetch // CACHE_LINE)
+
+    @property
+    def _bytes_per_prefetch(self) -> int:
+        return -(-GROUP * self.width * F32.itemsize // TRIPLES)
+
+    def _sweep(
+        self,
+        f: Function,
+        call: Call,
+        sums: list[list[Variable]],
+        left: list[Pointer],
+        right: Variable,
+        ahead: Variable,
+        rest: int | None,
+    ) -> None:
+        def steps(x: Pointer, count: int) -> None:
+            panel = Pointer.at(right.value, F32)
+            *pair, plain = (
+                [panel[Lanes(d * self.width + v * self.lanes, self.lanes)] for v in range(self.vectors)]
+                for d in range(count)
+            )
+            for r, totals in enumerate(sums):
+                if pair:
+                    x0, x1 = (x[r * GROUP + d].spread(self.lanes) for d in range(2))
+                    for total, w0, w1 in zip(totals, *pair):
+                        total.value = fma(x0 + w1, x1 + w0, total.value)
+                    f.keep_order()
+                x2 = x[r * GROUP + count - 1].spread(self.lanes)
+                for total, w2 in zip(totals, plain):
+                    total.value = fma(x2, w2, total.value)
+                f.keep_order()
+            right.value = (panel + count * self.width).address
+
+        whole: Int = call.steps & -GROUP
+        for start in f.loop(whole, step=GROUP):
+            group = left[0] + start * self.rows
+            for d in f.loop(3 * TRIPLES, step=3):
+                self._prefetch(f, call, ahead)
+                steps(group + d, 3)
+            steps(group + 3 * TRIPLES, 1)
+        for d in f.loop(call.steps - whole):
+            steps(left[0] + (whole * self.rows + d), 1)
+
+    def _prefetch(self, f: Function, call: Call, ahead: Variable) -> None:
+        if not isinstance(step := call.upcoming_step, Val):
+            return
+        place = Pointer.at(ahead.value, U8)
+        ahead.value = ahead.value + step
+        place.prefetch()
+        with f.when(step > CACHE_LINE):
+            for at in f.loop(step, CACHE_LINE, CACHE_LINE):
+                (place + at).prefetch()
