@@ -135,6 +135,8 @@ def _readings(x: Value, steps: int) -> Iterator[_Scores]:
     elif _is_conversion(x):
         narrows = x.dtype.itemsize < x.operands[0].dtype.itemsize
         yield from (s for s in before(x.operands[0]) if not narrows or (s.path[0].dtype == F32 and not s.keeps))
+    elif isinstance(x.op, Broadcast) and x.operands[0].rank == x.rank:  # all that is left of a mask that hides nothing
+        yield from before(x.operands[0])
     elif scaling := _as_scaled(x):
         for s in (s for s in before(scaling[0]) if not s.biases + s.keeps):
             yield replace(s, cap=s.cap * scaling[1]) if s.cap else replace(s, scale=s.scale * scaling[1])
