@@ -29,8 +29,12 @@ ALL_SCHEDULES = [
     dataclasses.replace(target, name=HOST.name, processor=HOST.processor, system=HOST.system)
     for target in TARGETS.values()
 ]
-# Arm's dot products, and those of bytes, change a schedule only for narrow operands.
-SCHEDULES = {name: x for name, x in zip(TARGETS, ALL_SCHEDULES) if x.dots[:1] != ("sdot",) and x.dots != ("vnni",)}
+# Arm's dot products, and those of bytes, change a schedule only for narrow operands. So do tiles.
+SCHEDULES = {
+    name: x
+    for name, x in zip(TARGETS, ALL_SCHEDULES)
+    if x.dots[:1] != ("sdot",) and x.dots != ("vnni",) and not x.has_tiles
+}
 
 
 def build(graph, target=HOST, threads=2):

@@ -2,10 +2,10 @@
 
 import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar
 
 from planish.backends.choosing import device_for_stored, find_device, find_devices
 from planish.backends.device import Device
@@ -13,7 +13,7 @@ from planish.cache.digests import fingerprint, release
 from planish.cache.members import Member
 from planish.cache.store import MAPPED_BYTES, Cache
 from planish.engine import Engine
-from planish.errors import EngineFileError, PlanishError, UnsupportedError, warn
+from planish.errors import EngineFileError, PlanishError, TargetDropped, UnsupportedError, warn
 from planish.frontends.models import is_pytorch
 from planish.frontends.sources import Source, identity_of_path
 from planish.interface.calls import host_array
@@ -23,6 +23,9 @@ from planish.reuse import built_once
 from planish.serialization.engine_file import EngineFile
 from planish.serialization.storing import Draft
 from planish.system import SYSTEM
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 NO_MEMORY = "there is not enough memory to build or load this engine."
 
@@ -40,6 +43,21 @@ def within_limits() -> Iterator[None]:
         raise UnsupportedError(f"{error}.", hint="Fix some of the inputs' sizes in shapes=.") from None
 
 
+def falling_back(door: Callable[P, T]) -> Callable[P, T]:
+    """Let a function that chooses a target start over if that one is dropped, which shows only when its code starts."""
+
+    @wraps(door)
+    def patient(*arguments: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return door(*arguments, **keywords)
+        except TargetDropped as error:
+            warn(error.message)
+        return door(*arguments, **keywords)
+
+    return patient
+
+
+@falling_back
 def compile(
     model: Any,
     *,
@@ -144,6 +162,7 @@ def load(
         return open_file(file, threads, device, rebuild, cache)
 
 
+@falling_back
 def open_file(file: EngineFile, threads: int | None, device: str | None, rebuild: bool, caches: bool) -> Engine:
     """Make an engine of a saved file, with the options of `load`."""
     machine, usable = device_for_stored(file.targets, device, thread_count(threads))

@@ -51,6 +51,10 @@ class UnsupportedError(PlanishError):
     """The model or option is valid, but planish cannot compile it."""
 
 
+class TargetDropped(UnsupportedError):
+    """This machine turns out not to run a target's code. The process will not choose that target again."""
+
+
 class InputError(PlanishError):
     """A feed does not fit the engine."""
 

@@ -16,12 +16,14 @@ def test_every_feature_of_a_target_is_asked_for():
 @on_x86
 def test_llvm_finds_the_same_features():
     found = llvm.get_host_cpu_features()
-    assert set(processor.this_processor().features) == {name for name in ASKED if found[name]}
+    assert set(processor._x86_features()) == {name for name in ASKED if found[name]}
 
 
 @pytest.mark.parametrize(
     ("last_leaf", "last_subleaf", "saved", "best"),
     [
+        (7, 1, 0x600E7, "x86-64-v4-amx"),
+        (7, 1, 0x200E7, "x86-64-v4-bf16"),
         (7, 1, 0xE7, "x86-64-v4-bf16"),
         (7, 0, 0xE7, "x86-64-v4-vnni"),
         (7, 1, 0x07, "x86-64-v3-vnni"),
@@ -32,7 +34,7 @@ def test_llvm_finds_the_same_features():
 )
 def test_a_feature_needs_its_leaf_and_its_registers(last_leaf, last_subleaf, saved, best, monkeypatch):
     first_words = {(0, 0): last_leaf, (7, 0): last_subleaf}
-    monkeypatch.setattr(processor, "_cpuid", lambda leaf, sub=0: [first_words.get((leaf, sub), 2**32 - 1), -1, -1])
+    monkeypatch.setattr(processor, "_cpuid", lambda leaf, sub=0: [first_words.get((leaf, sub), 2**32 - 1), -1, -1, -1])
     monkeypatch.setattr(processor, "_call", lambda code: saved)
     found = processor.Processor("x86_64", processor._x86_features())
     assert next(name for name, target in TARGETS.items() if found.runs(target.processor)) == best

@@ -6,6 +6,7 @@ from planish.backends.cpu.backend import basic_target
 from planish.backends.cpu.language import Function, Int, Library, Pointer, Val, select
 from planish.backends.cpu.objects import object_of
 from planish.backends.cpu.runtime.pool import PoolWord, SeatWord
+from planish.backends.cpu.runtime.tile_trial import TRIAL, Verdict
 from planish.compiler import NO_MEMORY
 from planish.errors import InputError, PlanishError, UnsupportedError
 from planish.export import machine
@@ -16,7 +17,7 @@ from planish.export.runtime import EngineWord, Runtime
 from planish.export.target_code import TargetCode
 from planish.export.weights import Stored, emit_read_weights, places_in_memory, reading_table
 from planish.ir.interface import Interface
-from planish.ir.types import I32, I64
+from planish.ir.types import BOOL, I32, I64
 from planish.options import MOST_THREADS, threads_error
 
 _NO_MEMORY = PlanishError(NO_MEMORY)
@@ -34,7 +35,7 @@ def object_file(name: str, codes: Sequence[tuple[TargetCode, list[Stored]]], hea
         _emit_close(runtime, name),
         _emit_error(library, name),
     ]
-    others = [(each.library, {export: each.symbol(export) for export in ("run", "describe")}) for each, _ in codes]
+    others = [(each.library, {export: each.symbol(export) for export in each.exports}) for each, _ in codes]
     definitions = [runtime.messages.definition, *machine.definitions_for(library.target)]
     return object_of(library, definitions, [f.body.name for f in public], others)
 
@@ -81,7 +82,7 @@ def _emit_start(runtime: Runtime, codes: Sequence[tuple[TargetCode, list[Stored]
 
     for code, weights in codes:
         (places, size), layout = places_in_memory(weights), code.entry.layout
-        with f.when(machine.can_run(f, code.library.target)):
+        with f.when(machine.can_run(f, code.library.target)), f.when(_passes_trial(f, code)):
             engine[EngineWord.RUN] = f.address_of(emit_run(runtime, code, [places[each] for each in weights]))
             engine[EngineWord.FRAME_WORDS] = layout.size
             engine[EngineWord.TEMPORARIES] = layout.address(code.entry.program.ports + len(weights))
@@ -99,6 +100,10 @@ def _emit_start(runtime: Runtime, codes: Sequence[tuple[TargetCode, list[Stored]
     )
     runtime.messages.fail(f, Outcome.BAD_PROCESSOR, error)
     return f
+
+
+def _passes_trial(f: Function, code: TargetCode) -> Val:
+    return f.call_c(code.symbol(TRIAL), gives=I64).equals(Verdict.PASSED) if TRIAL in code.exports else f.value(1, BOOL)
 
 
 def _emit_run(runtime: Runtime, name: str, interface: Interface) -> Function:

@@ -23,7 +23,7 @@ from planish.serialization.engine_file import EngineFile
 
 @dataclass(frozen=True)
 class TargetCode:
-    """The library exports `run` and `describe`, as an engine's image does."""
+    """The library exports `run`, `describe` and maybe a trial of its tiles, as an engine's image does."""
 
     library: Library
     entry: Entry
@@ -31,6 +31,10 @@ class TargetCode:
     inputs: Inputs  # the graph's tensors, of which callers may see only some
     outputs: Inputs
     weights: tuple[Weight, ...]
+
+    @property
+    def exports(self) -> list[str]:
+        return [body.name for body in self.library.module.bodies if body.is_exported]
 
     def symbol(self, export: str) -> str:
         """Name an export as the rest of the object calls it."""

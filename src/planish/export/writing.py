@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from planish.backends.cpu.targets import TARGETS, Target, find_target
+from planish.backends.cpu.runtime.tile_trial import TRIAL
+from planish.backends.cpu.targets import TARGETS, WIDE_BF16, Target, find_target
 from planish.cache.store import Cache
 from planish.compiler import within_limits
 from planish.engine import Engine
@@ -31,6 +32,10 @@ def write(
         targets = _targets(file, target, system)
         log.info("Generating code")
         codes = [code_for(file, each.name, each, Cache.find(cache)) for each in targets]
+        if TRIAL in codes[0].exports and (spare := find_target(WIDE_BF16.name, system)) not in targets:
+            # An object cannot rebuild itself if its tiles fail.
+            targets = _targets(file, [each.name for each in (*targets, spare)], system)
+            codes.insert(targets.index(spare), code_for(file, targets[0].name, spare, Cache.find(cache)))
         text = header(name, codes[0].interface, targets)
         try:
             folder.mkdir(parents=True, exist_ok=True)

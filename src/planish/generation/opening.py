@@ -30,6 +30,7 @@ _PRECISIONS = "f32", "int8", "int4"
 _SUFFIXES = ".json", ".safetensors", ".bin", ".txt", ".model", ".jinja", ".spm", ".tiktoken"
 
 
+@compiler.falling_back
 def compile(
     model: Any,
     *,

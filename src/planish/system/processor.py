@@ -1,11 +1,12 @@
 """What this processor is and can do. It is asked directly, since importing LLVM for that would slow every load."""
 
 import ctypes
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
-from planish.system import CodeMemory, host
-from planish.system.features import CPUID, EAX, ECX, EXTENDED, OSXSAVE, X86_FEATURES, XGETBV
+from planish.system import SYSTEM, CodeMemory, host
+from planish.system.features import CPUID, EAX, ECX, EXTENDED, OSXSAVE, TILE_FEATURES, X86_FEATURES, XGETBV
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,20 @@ class Processor:
         return self.architecture == wanted.architecture and set(self.features) >= set(wanted.features)
 
 
+# Tiles are used only after a trial, which needs Linux.
+_dropped = set() if SYSTEM == "linux" else set(TILE_FEATURES)
+
+
 @cache
 def this_processor() -> Processor:
-    return Processor(host.architecture, _x86_features() if host.architecture == "x86_64" else host.arm_features())
+    features = _x86_features() if host.architecture == "x86_64" else host.arm_features()
+    return Processor(host.architecture, tuple(name for name in features if name not in _dropped))
+
+
+def drop_features(features: Iterable[str]) -> None:
+    """From now on, this process does without them."""
+    _dropped.update(features)
+    this_processor.cache_clear()
 
 
 @cache
@@ -43,7 +55,7 @@ def _x86_features() -> tuple[str, ...]:
 
 @cache
 def _cpuid(leaf: int, subleaf: int = 0) -> list[int]:
-    results = (ctypes.c_uint32 * 3)(leaf, subleaf)
+    results = (ctypes.c_uint32 * 4)(leaf, subleaf)
     _call(CPUID, *[ctypes.addressof(results)] * 4)  # rcx has the first argument on Windows, and elsewhere the fourth
     return list(results)
 

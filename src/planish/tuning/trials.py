@@ -5,6 +5,7 @@ from functools import partial
 from typing import TypeAlias
 
 from planish.codegen import Build, Trial
+from planish.errors import TargetDropped
 from planish.ir.types import F16, Array
 from planish.ir.variants import Variant
 from planish.numerics import Standard, compare, tolerance_for
@@ -39,7 +40,7 @@ def judge(
             outputs = [y for case in cases for y in trial.runner.run(case)]
         except Exception as error:  # a plugin may raise anything
             cause = error.__cause__ or error
-            if isinstance(cause, MemoryError):  # which says nothing about the variant
+            if isinstance(cause, MemoryError | TargetDropped):  # which says nothing about the variant
                 raise cause from None
             verdicts[variant] = f"it raised {type(cause).__name__}: {cause}".removesuffix(".")
             continue

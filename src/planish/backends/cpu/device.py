@@ -7,6 +7,7 @@ from planish.backends.cpu.runtime.code import CpuCode
 from planish.backends.cpu.runtime.driver import Driver
 from planish.backends.cpu.runtime.pool import shared_pool
 from planish.backends.cpu.runtime.roofline import Roofline
+from planish.backends.cpu.runtime.tile_trial import pass_trial
 from planish.backends.cpu.targets import Target
 from planish.backends.device import Backend
 from planish.ir.types import Array
@@ -42,6 +43,7 @@ class CpuDevice:
 
     def start(self, executable: Executable, weights: Sequence[Array]) -> Driver:
         assert isinstance(executable.code, CpuCode)
+        pass_trial(executable.code.image)
         return Driver(executable, weights, shared_pool(executable.code.pool_image), self.threads, _roofline)
 
 

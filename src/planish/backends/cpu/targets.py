@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from planish.errors import UnsupportedError
 from planish.ir.types import DType
 from planish.system import SYSTEM
+from planish.system.features import TILE_FEATURES
 from planish.system.processor import Processor, this_processor
 
 
@@ -50,6 +51,7 @@ class Target:
     dots: tuple[str, ...] = ()  # that its schedules count on: "vnni", "bf16"; "sdot", "i8mm", "bfmmla"
     slow_l2: bool = False  # whether that cache feeds a tile's panel more slowly than the tile uses it up
     has_adders: bool = False  # whether it can add as many vectors as it multiplies, at the same time
+    has_tiles: bool = False  # whether its schedules count on AMX
     system: str = SYSTEM
 
     @property
@@ -81,21 +83,30 @@ def _with(base: Target, suffix: str, **features: str) -> Target:
     return replace(base, name=f"{base.name}-{suffix}", processor=processor, dots=tuple(features))
 
 
-_WIDE_BF16 = _with(_WIDE, "bf16", vnni="avx512vnni", bf16="avx512bf16")
+# It also takes the place of the target with tiles, where those fail their trial.
+WIDE_BF16 = _with(_WIDE, "bf16", vnni="avx512vnni", bf16="avx512bf16")
 # It uses neither feature. But only AMD has the first, and before Zen 5 it lacked the second.
 _ZEN5 = replace(
-    _WIDE_BF16,
+    WIDE_BF16,
     name="x86-64-v4-zen5",
-    processor=Processor("x86_64", (*_WIDE_BF16.processor.features, "sse4a", "avxvnni")),
+    processor=Processor("x86_64", (*WIDE_BF16.processor.features, "sse4a", "avxvnni")),
     has_adders=True,
+)
+_WITH_TILES = replace(
+    WIDE_BF16,
+    name="x86-64-v4-amx",
+    processor=Processor("x86_64", (*WIDE_BF16.processor.features, *TILE_FEATURES)),
+    l2_bytes=1 << 21,
+    has_tiles=True,
 )
 
 # Best first. Each is for this system, or else for Linux, which runs on them all.
 TARGETS = {
     target.name: target if (SYSTEM, target.processor.architecture) in CONVENTIONS else replace(target, system="linux")
     for target in [
+        _WITH_TILES,
         _ZEN5,
-        _WIDE_BF16,
+        WIDE_BF16,
         _with(_EARLY_WIDE, "vnni", vnni="avx512vnni"),
         _EARLY_WIDE,
         _with(_AVX2, "vnni", vnni="avxvnni"),

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.few_outputs import choose_thin, is_thin
-from planish.backends.cpu.kernels.gemm import Blocking, Gemm, blockings_for
+from planish.backends.cpu.kernels.gemm import Blocking
 from planish.backends.cpu.kernels.matmul import dot_for
+from planish.backends.cpu.kernels.matrix_gemm import loops_for, tilings_for
 from planish.backends.cpu.kernels.microkernel import Tile
 from planish.backends.cpu.kernels.paired.candidates import paired
 from planish.backends.cpu.kernels.panels import CopiedPanels, Panels
@@ -51,7 +52,8 @@ class ConvKernel:
             position = Position((depth * (weights.shape[0] // groups), 1, depth), weights.load.position.offset)
             weights = Tensor((groups, depth, weights.shape[0] // groups), Load(weights.load.buffer, position))
         panels = (Panels if self.prepacked else CopiedPanels)(k, self.tile, weights)
-        Gemm(k, self.blocking, by_group(result), Rows(k, self.tile, by_group(x), self.op.window), panels, 1).emit()
+        rows = Rows(k, self.tile, by_group(x), self.op.window)
+        loops_for(self.tile)(k, self.blocking, by_group(result), rows, panels, 1).emit()
 
 
 def _is_depthwise(op: Conv, node: Node) -> bool:
@@ -78,8 +80,8 @@ def _direct(op: Conv, node: Node, target: Target) -> Iterator[Candidate]:
     # An input of the graph may be read where it lies, or first be converted to channels last.
     in_place = [False] if x.node or dot.reads_words else [False, True]
     for stays in in_place[::-1] if dims.provably(_FEW_CHANNELS - x.shape[1]) else in_place:
-        for tactic, blocking in blockings_for(target, dot, depth, taps, columns, prepacked).items():
-            tile = blocking.tile(target, dot, depth * taps, columns, prepacked)
+        for tactic, blocking, tile in tilings_for(node, target, dot_for(node, target), depth, taps, columns):
+            dot = tile.dot
             need: Need = AsDense(dot.right, channels_last(weights.rank))
             if prepacked:
                 need = Packing(

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.dot_instructions import Dot
 from planish.backends.cpu.kernels.few_rows import FewRows
-from planish.backends.cpu.kernels.gemm import Blocking, Gemm, blockings_for
+from planish.backends.cpu.kernels.gemm import Blocking, Gemm
 from planish.backends.cpu.kernels.integer_blocks import integer_blocks
+from planish.backends.cpu.kernels.matrix_gemm import loops_for, tilings_for
 from planish.backends.cpu.kernels.microkernel import Tile
 from planish.backends.cpu.kernels.paired.candidates import paired
 from planish.backends.cpu.kernels.panels import CopiedPanels, DecodedPanels, Panels
@@ -25,7 +26,7 @@ from planish.ops import BlockMatMul, Constant, MatMul
 from planish.ops.views import fixed
 
 # Those that a quick build tries.
-_PROMISING = (1, 3, 4, 9, 10)
+_PROMISING = (1, 3, 4, 9, 10, 11)
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class MatMulKernel:
         right = right.transpose([*batch, *range(len(outer), right.rank)])
         panels = (Panels if self.prepacked else CopiedPanels)(k, self.tile, right)
         rows = Rows(k, self.tile, left.transpose(order))
-        Gemm(k, self.blocking, result.transpose(order), rows, panels, len(batch)).emit()
+        loops_for(self.tile)(k, self.blocking, result.transpose(order), rows, panels, len(batch)).emit()
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,11 @@ def dot_for(node: Node, target: Target) -> Dot:
 
 @candidates_for(MatMul)
 def _matmul(op: MatMul, node: Node, setting: Setting) -> Iterator[Candidate]:
-    (left, right), target, dot = node.inputs, setting.target, dot_for(node, setting.target)
+    (left, right), target = node.inputs, setting.target
     (depth, columns), prepacked = right.shape[-2:], isinstance(right.op, Constant)
     yield from paired(node, target)
-    for tactic, blocking in blockings_for(target, dot, depth, 1, columns, prepacked, adapts=True).items():
-        tile = blocking.tile(target, dot, depth, columns, prepacked)
+    for tactic, blocking, tile in tilings_for(node, target, dot_for(node, target), depth, 1, columns, adapts=True):
+        dot = tile.dot
         need: Need = AsView(dot.right)
         if prepacked:
             need = Packing(

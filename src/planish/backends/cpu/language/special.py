@@ -20,8 +20,8 @@ def _call(name: str, like: Val, *arguments: Val | str) -> Val:
     return Val(like.body, like.body.call(name, like.type, *map(str, arguments)), like.dtype, like.width)
 
 
-def _twin(total: Val, a: Val, b: Val) -> Val:
-    """The sum of the products of the integers that share a lane."""
+def sum_of_products(total: Val, a: Val, b: Val) -> Val:
+    """The twin of every integer dot product: each lane gains the products of the integers that share it."""
     size = a.dtype.itemsize * 8
 
     def part(x: Val, low: int) -> Val:
@@ -44,7 +44,7 @@ def dot_pairs(total: Val, a: Val, b: Val) -> Val:
     feature, name = instructions[bits]
     if _has(total, feature):
         return _kept_apart(total + _call(f"llvm.x86.{name}", total, a, b))
-    return _twin(total, a, b)
+    return sum_of_products(total, a, b)
 
 
 def _kept_apart(x: Val) -> Val:
@@ -59,7 +59,7 @@ def dot_quads(total: Val, a: Val, b: Val) -> Val:
         return _call(f"llvm.x86.avx512.vpdpbusd.{_bits(total)}", total, total, a, b)
     if a.dtype == I8 and _has(total, "dotprod"):
         return _call(f"llvm.aarch64.neon.sdot.{type_suffix(I32, 4)}.{type_suffix(I8, 16)}", total, total, a, b)
-    return _twin(total, a, b)
+    return sum_of_products(total, a, b)
 
 
 def dot_small_quads(total: Val, a: Val, b: Val) -> Val:
@@ -67,7 +67,7 @@ def dot_small_quads(total: Val, a: Val, b: Val) -> Val:
     assert (a.dtype, b.dtype) == (U8, I8)
     feature, name = {256: ("avx2", "avx2.pmadd.ub.sw"), 512: ("avx512bw", "avx512.pmaddubs.w.512")}[_bits(total)]
     if not _has(total, feature):
-        return _twin(total, a, b)
+        return sum_of_products(total, a, b)
     ones = constant(total.body, 1, I16, 2 * total.width)
     return dot_pairs(total, _kept_apart(_call(f"llvm.x86.{name}", ones, a, b)), ones)
 
@@ -85,7 +85,7 @@ def dot_bfloats(total: Val, a: Val, b: Val) -> Val:
     if _has(total, "avx512bf16"):
         return _call(f"llvm.x86.avx512bf16.dpbf16ps.{_bits(total)}", total, total, _bfloats(a), _bfloats(b))
     for upper in (True, False):
-        total = fma(_half_of_pairs(a, upper), _half_of_pairs(b, upper), total)
+        total = fma(half_of_pairs(a, upper), half_of_pairs(b, upper), total)
     return total
 
 
@@ -108,7 +108,7 @@ def _bfloats(x: Val) -> str:
     return f"{_as('bfloat', x)} " + x.body.compute(f"bitcast {x} to {_as('bfloat', x)}")
 
 
-def _half_of_pairs(x: Val, upper: bool) -> Val:
+def half_of_pairs(x: Val, upper: bool) -> Val:
     """Every other bfloat16 as a float32, in one instruction."""
     words = x.bits_as(U32)
     return (words & 0xFFFF0000 if upper else words << 16).bits_as(F32)

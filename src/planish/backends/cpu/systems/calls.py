@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 
 from planish.backends.cpu.language import Function, Int, Pointer, Val
+from planish.ir.types import BOOL
 
 
 class SystemCalls(ABC):
@@ -53,6 +54,17 @@ class SystemCalls(ABC):
     @abstractmethod
     def cores(self) -> Val:
         """How many threads of this process can run at full speed, and at least 1."""
+
+    def apart(self, function: Function, stack_end: Pointer) -> Val:
+        """Run a function in a process of its own that shares this one's memory, and wait for it.
+
+        Gives its result, from 0 to 63, or 64 plus the number of the signal that ended it, or -1 if it did not start.
+        """
+        return self.f.value(-1)
+
+    def ask_for_tiles(self) -> Val:
+        """Whether the process may now use AMX."""
+        return self.f.value(False, BOOL)
 
     @abstractmethod
     def open_to_read(self, path: Int | Pointer) -> Val:
