@@ -187,6 +187,21 @@ def deep_product(d):
 
 
 @move(1)
+def deep_narrow_product(d):
+    """It is deep and wide enough for AMX's tiles."""
+    left, right, sums = d.either((BF16, BF16, F32), (d.either(U8, I8), d.either(U8, I8), I32))
+    depth, columns = d.either(32, 64, 70, 128), d.either(16, 33, 70)
+    if d.chance(0.4):
+        x = d.like((d.either(1, 2), depth, d.size(3, 8, 16), d.size(2, 7)), left, constants=0)
+        op, shape = _convolution(d, x, is_wide=True)
+        return op.summing_in(sums)(x, d.constant(shape, right))
+    x = d.like((*d.either((), (2,)), d.size(3, 16, 33, 48), depth), left, constants=0)
+    x = transpose(x, (1, 0, 2)) if x.rank == 3 and d.chance(0.3) else x
+    batch = x.shape[:-2] if not dims.symbols(*x.shape[:-2]) and d.chance(0.3) else ()
+    return finished(d, MatMul(sums)(x, d.constant((*batch, depth, columns), right)), -1)
+
+
+@move(1)
 def transposed_convolution(d):
     x = pictures(d, SOME_FLOATS)
     count, groups = x.rank - 2, d.either(1, *(n for n in (1, 2, x.shape[1]) if x.shape[1] % n == 0))

@@ -9,7 +9,7 @@ from typing import Any
 from planish.backends.cpu.runtime.tile_trial import TRIAL
 from planish.backends.cpu.targets import TARGETS, WIDE_BF16, Target, find_target
 from planish.cache.store import Cache
-from planish.compiler import within_limits
+from planish.compiler import falling_back, within_limits
 from planish.engine import Engine
 from planish.errors import PlanishError, UnsupportedError, log
 from planish.export.functions import object_file
@@ -21,6 +21,7 @@ from planish.serialization.engine_file import EngineFile
 from planish.system.atomic import replacing
 
 
+@falling_back
 def write(
     engine: object, folder: Path, name: str, target: str | Sequence[str] | None, system: str | None, cache: bool
 ) -> list[Path]:
