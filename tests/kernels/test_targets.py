@@ -24,7 +24,7 @@ def test_kernels_use_the_whole_vector_and_call_nothing(name, tmp_path, monkeypat
     engine_of(function, tensor("m", 64), target=TARGETS[name])
     (assembly,) = tmp_path.glob("*engine.s")
     lines = assembly.read_text().splitlines()
-    instruction, register = MULTIPLY_ADD.get(re.sub("-(vnni|bf16|amx)", "", name), ("fmla", ".4s"))
+    instruction, register = MULTIPLY_ADD.get(re.sub("-(vnni|bf16|zen5|amx)", "", name), ("fmla", ".4s"))
     assert sum(instruction in line and register in line for line in lines) > 100
     assert not any("expf" in line or "erff" in line for line in lines)
 

@@ -23,8 +23,8 @@ def test_llvm_finds_the_same_features():
     ("last_leaf", "last_subleaf", "saved", "best"),
     [
         (7, 1, 0x600E7, "x86-64-v4-amx"),
-        (7, 1, 0x200E7, "x86-64-v4-bf16"),
-        (7, 1, 0xE7, "x86-64-v4-bf16"),
+        (7, 1, 0x200E7, "x86-64-v4-zen5"),
+        (7, 1, 0xE7, "x86-64-v4-zen5"),
         (7, 0, 0xE7, "x86-64-v4-vnni"),
         (7, 1, 0x07, "x86-64-v3-vnni"),
         (7, 0, 0x07, "x86-64-v3"),
