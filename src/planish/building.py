@@ -35,7 +35,10 @@ def build_model(
 ) -> EngineFile:
     """Make a file with code for each device, as it would get it alone."""
     log.info("Reading the model")
-    graph, feeds = import_model(model, samples, options.shapes, options.dims, options.fallback, bool(options.ragged))
+    unrolls = any(device.kind != "cpu" for device in devices)  # a GPU waits for a loop's condition in every round
+    graph, feeds = import_model(
+        model, samples, options.shapes, options.dims, options.fallback, bool(options.ragged), unrolls
+    )
     sizes, draft = _usual_sizes(graph, feeds, options), Draft(options)
     imported = Build(graph, devices[0], options, sizes, feeds, timing_cache, cache, rounds_halves=is_pytorch(model))
     by_kind = {device.kind: replace(imported, device=device) for device in devices}

@@ -23,15 +23,16 @@ def import_model(
     dims: DimsOption | None,
     fallback: bool,
     is_ragged: bool = False,
+    unrolls: bool = False,
 ) -> tuple[Graph, list[Mapping[str, Any]]]:
-    """Read a model as a graph, and its samples as feeds."""
+    """Read a model as a graph, and its samples as feeds. `unrolls` spells out PyTorch's recurrent layers in time."""
     if not isinstance(samples, list | tuple | None):
         hint = "Pass samples=[feed], where a feed is a dict from input names to arrays."
         raise InputError(f"samples is a list of feeds, not a {type(samples).__name__}.", hint)
     if is_pytorch(model):
         from planish.frontends.torch import import_torch
 
-        graph = import_torch(model, samples or (), shapes, dims, fallback)
+        graph = import_torch(model, samples or (), shapes, dims, fallback, unrolls)
     else:
         from planish.frontends.onnx import import_onnx
 

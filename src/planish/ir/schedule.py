@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from planish.ir.dims import Shape
+from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Node
 from planish.ir.program import Block, Instruction, Program
 from planish.ir.tensors import Buffer, Tensor
@@ -14,7 +14,8 @@ from planish.ir.weights import Weight
 class Work(Instruction):
     """What a step computes.
 
-    A kernel with an epilogue has one result, a Store of that epilogue. Any other step fills dense row-major views.
+    A kernel with an epilogue has one result, a Store of that epilogue, and one for a whole loop has a Store for each
+    step of the body. Any other step fills dense row-major views.
     """
 
     kernel: Hashable | None  # a frozen dataclass that only the back end looks into, or None for a host step
@@ -23,6 +24,7 @@ class Work(Instruction):
     sources: tuple[str, ...]
     node: Node | None = None  # the one that it was chosen for, which a generic loop lacks
     tactic: int = 0
+    operations: Dim = 0  # if it has no node to count them
 
 
 @dataclass

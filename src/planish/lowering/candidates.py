@@ -1,10 +1,12 @@
 """What a back end offers for a node: kernels, each with the form in which it needs its operands."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
+from planish.ir.dims import Dim, Symbol
 from planish.ir.graph import Node
+from planish.ir.schedule import Work
 from planish.ir.types import DType, TensorType
 from planish.ir.variants import Layout, Variant
 from planish.ir.weights import Packing, Weight
@@ -79,6 +81,18 @@ class Candidate:
         return Variant(types, self.layouts or (Layout.LINEAR,) * len(types), self.tactic)
 
 
+# Within a kernel that runs a whole loop, the number of the round.
+ROUND = Symbol("#round", serial=-1)
+
+
+class WholeLoop(NamedTuple):
+    """A kernel for all rounds of a loop. Its results are its steps', and its operands the left ones of its products."""
+
+    kernel: Hashable
+    weights: tuple[Weight, ...]  # which follow its operands
+    counters: int  # if any, so many int64 zeros come last, for it to write
+
+
 @dataclass(frozen=True)
 class GenericKernels:
     """What lowering needs of a back end beside its candidates."""
@@ -87,6 +101,8 @@ class GenericKernels:
     loop: Hashable  # the kernel that only evaluates its result, in any order
     ordered_loop: Hashable  # the same in row-major order, for a store that may meet an element twice
     stores_twice: bool = False  # whether an epilogue may hold a Store, which then stands for the value that it stores
+    # Takes a loop's steps, in strands that are independent of each other, and its rounds. See `recurrences.py`.
+    recurrence: Callable[[Sequence[Sequence[Work]], Dim], WholeLoop] | None = None
 
 
 # Gives the kernel for an operator that no expression can say.

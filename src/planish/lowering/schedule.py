@@ -20,6 +20,7 @@ from planish.ir.weights import Packing, Weight
 from planish.lowering.candidates import AsView, Choose, GenericKernels, OpaqueCall
 from planish.lowering.fusion import fused_values, is_unwieldy
 from planish.lowering.placement import Destination, Placement, converted
+from planish.lowering.recurrences import emit_recurrence
 from planish.ops.control import sizes_taken
 
 # These cost nothing to evaluate again, so they are never stored for their own sake.
@@ -229,17 +230,19 @@ class _Scheduler:
         A state that only grows along its first axis stays where it is, so collecting n results takes O(n) time.
         """
         state = [Buffer(y.dtype) for y in node.outputs]
+        following: dict[Buffer, Destination] = {}
+        for old, new, buffer in zip(loop.body.inputs, loop.body.outputs, state):
+            if new.op == ops.Concat(0) and new.operands[0] is old:
+                following[buffer] = Destination(new, buffer, extends=True)
+            elif new is not old:
+                following[buffer] = Destination(new, Buffer(new.dtype))
+        body = self.lower(loop.body, state, list(following.values()), here)
+        if emit_recurrence(here, node, body, state, following):
+            return
         for first, buffer in zip(node.inputs, state):
             here.write(first, here.allocate(buffer, first.shape), node.sources)
         here.block.append(_set_sizes(loop.symbols, node.outputs, node.inputs))
-        destinations, swaps = [], []
-        for old, new, buffer in zip(loop.body.inputs, loop.body.outputs, state):
-            if new.op == ops.Concat(0) and new.operands[0] is old:
-                destinations.append(Destination(new, buffer, extends=True))
-            elif new is not old:
-                destinations.append(Destination(new, Buffer(new.dtype)))
-                swaps.append(Swap(buffer, destinations[-1].buffer))
-        body = self.lower(loop.body, state, destinations, here)
+        swaps = [Swap(buffer, each.buffer) for buffer, each in following.items() if not each.extends]
         next_sizes = _set_sizes(loop.symbols, node.outputs, loop.body.outputs)
         here.block.append(Repeat(Tensor.dense(state[0], ()), (*body, next_sizes, *swaps)))
         here.tensors.update((y, Tensor.dense(buffer, y.shape)) for y, buffer in zip(node.outputs, state))

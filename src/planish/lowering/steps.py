@@ -77,7 +77,7 @@ def _cost(work: Work, weight_slots: set[int]) -> Cost:
     tensors = (*work.operands, *work.results)
     touched = {load: _bytes(Tensor(x.shape, load)) for x in tensors for load in records.find(x.expr, Load)}
     return Cost(
-        work.node.operations if work.node else 0,
+        work.node.operations if work.node else work.operations,
         dims.total(size for load, size in touched.items() if load.buffer.slot in weight_slots),
         dims.total(size for load, size in touched.items() if load.buffer.slot not in weight_slots),
     )

@@ -6,6 +6,7 @@ from functools import partial, reduce
 from planish.ir.graph import Graph
 from planish.passes import arithmetic, attention, broadcasts, functions, gathers, scales, views
 from planish.passes.horizontal_fusion import fuse_horizontally
+from planish.passes.loops import hoist_products
 from planish.passes.rules import apply_rules, rules_of
 from planish.passes.upsampling import move_upsampling
 
@@ -19,6 +20,7 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
     "recognise": partial(apply_rules, rules=rules_of(*_SIMPLIFY, functions, attention)),
     "fold_scales": partial(apply_rules, rules=rules_of(*_SIMPLIFY, scales)),
     "move_upsampling": move_upsampling,
+    "hoist_products": hoist_products,
     "fuse_horizontally": fuse_horizontally,
 }
 

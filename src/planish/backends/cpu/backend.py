@@ -9,6 +9,7 @@ from planish.backends.cpu.driver import emit_driver
 from planish.backends.cpu.entry import Entry
 from planish.backends.cpu.kernels.dot_instructions import fast_products
 from planish.backends.cpu.kernels.loop import Loop, OrderedLoop
+from planish.backends.cpu.kernels.recurrence import whole_loop
 from planish.backends.cpu.kernels.registry import CANDIDATES, Setting
 from planish.backends.cpu.language import Library
 from planish.backends.cpu.machine_code import image_of
@@ -31,8 +32,11 @@ from planish.system.processor import Processor, this_processor
 class CpuBackend:
     target: Target
 
-    generic = GenericKernels("native", Loop(), OrderedLoop())
     has_exact_tactics = True
+
+    @property
+    def generic(self) -> GenericKernels:
+        return GenericKernels("native", Loop(), OrderedLoop(), recurrence=functools.partial(whole_loop, self.target))
 
     @property
     def products(self) -> FastProducts:

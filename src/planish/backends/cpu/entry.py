@@ -223,9 +223,11 @@ class Entry(Function):
         table = self.table([*words, *(int.from_bytes(bits, "little", signed=True) for bits in scalars)])
         generator = work.kernel
         assert isinstance(generator, Generator)
+        targets = {result.load.buffer for result in work.results}
+        written = tuple(stand_in for (buffer, _), stand_in in arguments.items() if buffer in targets)
         kernel = self.library.shared(
-            (generator, results, operands),
-            lambda: self.generate(generator, list(arguments.values()), results, operands),
+            (generator, results, operands, written),
+            lambda: self.generate(generator, list(arguments.values()), written, results, operands),
         )
         answer = self.call(self.frame[Word.LAUNCH], self.parameters[0], self.address_of(kernel), table, step)
         with self.when(answer < 0):
@@ -235,9 +237,13 @@ class Entry(Function):
                 self.stop(Status.BAD_INDEX)
 
     def generate(
-        self, generator: Generator, arguments: list[Buffer], results: Sequence[Tensor], operands: Sequence[Tensor]
+        self,
+        generator: Generator,
+        arguments: list[Buffer],
+        written: Sequence[Buffer],
+        results: Sequence[Tensor],
+        operands: Sequence[Tensor],
     ) -> Kernel:
-        written = [result.load.buffer for result in results]
         k = Kernel(self.library, type(generator).__name__, arguments, written, self.layout.symbol, self.fault_number)
         # No kernel need think about having nothing to write.
         with k.when(k.value(k.dim(sum((dims.product(result.shape) for result in results), 0))).equals(0)):

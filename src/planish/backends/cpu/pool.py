@@ -145,7 +145,7 @@ def _emit_launch(library: Library, drain: Function) -> Function:
             for thread in f.loop(team):
                 tickets[thread] = ticket = (_seat(pool, thread) + SeatWord.TICKET).exchange(0)
                 dealt.value = dealt.value - _count(ticket)
-        _wait(f, lambda: (pool + PoolWord.DONE).atomic_load() < dealt.value, lambda: None)
+        wait_while(f, lambda: (pool + PoolWord.DONE).atomic_load() < dealt.value)
         (pool + PoolWord.BUSY).exchange(0)
         with f.when(due):
             break_off()
@@ -191,7 +191,7 @@ def _emit_worker(library: Library, drain: Function) -> Function:
         (seat + SeatWord.ASLEEP).exchange(0)
 
     with f.repeat():
-        _wait(f, idle, sleep)
+        wait_while(f, idle, sleep)
         f.call(drain, pool, thread)
     return f
 
@@ -231,7 +231,7 @@ def _emit_stop_workers(library: Library) -> Function:
     return f
 
 
-def _wait(f: Function, waiting: Callable[[], Val], when_bored: Callable[[], None]) -> None:
+def wait_while(f: Function, waiting: Callable[[], Val], when_bored: Callable[[], None] = lambda: None) -> None:
     spins, since = f.variable(0), f.variable(0)
     with f.repeat() as go_on_while:
         go_on_while(waiting())

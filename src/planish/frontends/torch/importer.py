@@ -33,7 +33,12 @@ _OWN_NAMESPACES = {"aten", "prims", "higher_order"}
 
 
 def import_torch(
-    model: Any, samples: Sequence[Any], shapes: ShapesOption | None, dims: DimsOption | None, fallback: bool
+    model: Any,
+    samples: Sequence[Any],
+    shapes: ShapesOption | None,
+    dims: DimsOption | None,
+    fallback: bool,
+    unrolls: bool = False,
 ) -> Graph:
     if isinstance(model, torch.nn.Module):
         with forgetting_traces():
@@ -47,7 +52,7 @@ def import_torch(
                 note_users_code()
             model = program_of(model)
     program = model if isinstance(model, Program) else program_of(model)
-    scope = Scope()
+    scope = Scope(unrolls=unrolls)
     with GraphBuilder() as graph:
         placeholders = _add_inputs(graph, program, scope, shapes, dims)
         require_guards(program, placeholders, scope.symbols)

@@ -33,6 +33,7 @@ class Site:
     look_up: Callable[[Any], Any]  # what an earlier node became
     size_of: Callable[[Any], Dim]  # one of PyTorch's symbolic integers
     symbols: Mapping[str, Dim]
+    unrolls: bool = False  # whether a fixed number of time steps is to be spelled out
 
 
 class Converter:

@@ -21,6 +21,7 @@ from planish.frontends.torch.operators import CONVERTERS
 from planish.frontends.torch.operators.layouts import NEEDS_STRIDES
 from planish.frontends.torch.program import WRAPPED
 from planish.frontends.torch.registry import Site
+from planish.frontends.torch.stand_ins import ORIGINALS
 from planish.frontends.torch.tensors import Complex, contents, dtype_of
 from planish.ir.dims import Dim, Polynomial
 from planish.ir.graph import Value, builder
@@ -47,6 +48,7 @@ class Scope:
     fallbacks: dict[str, str] = field(default_factory=dict)  # the reason for each operator that runs in PyTorch
     serials: Iterator[int] = field(default_factory=itertools.count)
     values: dict[Any, Any] = field(default_factory=dict)
+    unrolls: bool = False
 
     def run(self, module: Any, inputs: Sequence[Any]) -> list[Any]:
         """Append a graph module's nodes, and give its outputs."""
@@ -84,7 +86,7 @@ class Scope:
         return found
 
     def site(self, node: Any) -> Site:
-        return Site(node, self.look_up, self.size_of, self.symbols)
+        return Site(node, self.look_up, self.size_of, self.symbols, self.unrolls)
 
     def _define(self, node: Any, result: Any) -> None:
         self.values[node] = result
@@ -115,6 +117,7 @@ class Scope:
         raise UnsupportedError("this is not an operator that can be compiled, or run in PyTorch by its name")
 
     def call(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], node: Any, traced: Any) -> Any:
+        target = ORIGINALS.get(target, target)
         name, schema = target.name(), target._schema
         arguments = {formal.name: formal.default_value for formal in schema.arguments}
         arguments |= dict(zip(arguments, args)) | dict(kwargs)

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from planish.frontends.torch.conditions import Conditions
 from planish.frontends.torch.program import WRAPPED
+from planish.frontends.torch.stand_ins import StandingIn
 from planish.interface.arguments import Arguments, items_of
 from planish.ir.pytree import Leaf, Path, PyTree
 
@@ -50,7 +51,7 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
     def forward(self, inputs: list[Any]) -> Any:
         args, kwargs = arguments = self.arguments(inputs)
         buffers, before = _buffers(self), list(containers(self.by_name(arguments)))[1:]
-        with _DataInPlace(), self.conditions.noting(torch._guards.detect_fake_mode(inputs).shape_env):
+        with _DataInPlace(), StandingIn(), self.conditions.noting(torch._guards.detect_fake_mode(inputs).shape_env):
             result = self.model(*args, **kwargs)
         assigned, removed = dict[Path, Any](), list[Path]()
         for path, container, old in before:

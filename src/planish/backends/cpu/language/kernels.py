@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from planish.backends.cpu.language.functions import Function, Library, dot, times
 from planish.backends.cpu.language.memory import Pointer
 from planish.backends.cpu.language.values import Int, Val, larger, round_up, select, smaller
 from planish.backends.cpu.runtime.frame import Status, Word
-from planish.ir.dims import Atom, Dim, Symbol
+from planish.ir.dims import Atom, Dim, Symbol, symbols
 from planish.ir.tensors import Buffer, IndexFault, Tensor
 from planish.ir.types import I64, U8, DType
 
@@ -117,6 +118,7 @@ class Kernel(Function):
         frame, table, self._chunk, thread = self.parameters
         self._symbol_word, self._fault_number = symbol_word, fault_number
         self._dims: dict[Dim | Atom, Int] = {}
+        self._bound: dict[Symbol, Val] = {}
         self._scratch_bytes: Int = 0
         self._memos: list[Pointer] = []
         with self.body.in_prologue():
@@ -130,7 +132,16 @@ class Kernel(Function):
             self._scalars = pairs + 2 * len(arguments)
             self.threads = self._frame[Word.THREADS]
 
+    @contextmanager
+    def binding(self, symbol: Symbol, value: Val) -> Iterator[None]:
+        """Give a symbol that is not in the frame, such as a loop's counter, its value for a while."""
+        self._bound[symbol] = value
+        yield
+        del self._bound[symbol]
+
     def dim(self, dim: Dim) -> Int:
+        if (bound := self._bound) and not bound.keys().isdisjoint(symbols(dim)):
+            return emit_dim(dim, lambda s: bound[s] if s in bound else self.value(self.dim(s.dim)), {})
         with self.body.in_prologue():
             return emit_dim(dim, lambda symbol: self._frame[self._symbol_word(symbol)], self._dims)
 

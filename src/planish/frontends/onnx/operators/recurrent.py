@@ -9,7 +9,8 @@ from planish.frontends.onnx.operators.common import MICROSOFT, shaped
 from planish.frontends.onnx.operators.quantization import dynamic_quantize_linear, mat_mul_integer
 from planish.frontends.onnx.registry import attributes_of, onnx_op
 from planish.frontends.shared.basics import clip as clipped
-from planish.frontends.shared.basics import expect_choice, expect_floats, flip, pick, widen
+from planish.frontends.shared.basics import expect_choice, expect_floats, pick, widen
+from planish.frontends.shared.recurrence import Direction, sweep
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
@@ -31,7 +32,6 @@ from planish.ops.build import (
     where,
 )
 from planish.ops.checks import expect, expect_dtype, require, require_broadcastable
-from planish.ops.regions import for_each
 
 Activation: TypeAlias = Callable[[Value], Value]
 # The scales and the zero points of quantised weights: for each direction one, or one for each column.
@@ -144,11 +144,10 @@ def _recur(
     starts = [zeros if given is None else widen(shaped("an initial state", given, *state_shape)) for given in initial]
     lengths = None if lengths is None else _checked_lengths(lengths, batch, steps)
 
-    sweep: Callable[..., list[Value]] = _sweep
     if codings[0] and lengths is not None:  # the steps that no row reaches stay out of the input's range
-        x, sweep = where(iota(steps, 2) < reduce("max", lengths, [0]), x, 0), _sweep_together
+        x = where(iota(steps, 2) < reduce("max", lengths, [0]), x, 0)
 
-    results = []
+    directions = []
     for way, reverse in enumerate(backwards):
         biases = [None if b is None else sliced(pick(b, 0, way), 0, i * gates * hidden, gates * hidden) for i in (0, 1)]
         inward, recurrence = (widen(transpose(pick(weights, 0, way), (1, 0))) for weights in (w, r))
@@ -157,7 +156,9 @@ def _recur(
         )
         fed = _product(x, inward, codings[0], way)
         fed = fed if bias is None else fed + bias
-        results.append(sweep(step, fed, [pick(start, layout, way) for start in starts], lengths, reverse))
+        directions.append(Direction(step, fed, [pick(start, layout, way) for start in starts], reverse))
+    # Quantised rows meet in every step, so their directions would gain nothing from sharing a loop.
+    results = [_sweep_together(each, lengths) for each in directions] if codings[0] else sweep(directions, lengths)
     y, *last = (concat([reshape(z, (*z.shape[:-2], 1, batch, hidden)) for z in both], -3) for both in zip(*results))
     return tuple(cast(move_axis(z, -2, 0) if layout else z, dtype) for z in (y, *last))
 
@@ -171,47 +172,21 @@ def _checked_lengths(lengths: Value, batch: Dim, steps: Dim) -> Value:
     return reshape(lengths, (batch, 1))
 
 
-def _sweep(
-    step: Callable[..., list[Value]],
-    fed: Value,
-    first: list[Value],
-    lengths: Value | None,
-    reverse: bool,
-    hides_ended: bool = False,
-) -> list[Value]:
-    """The hidden state of every step, and then the last state. A row keeps its state while it is past its length."""
-    steps = fed.shape[0]
-
-    def one_round(index: Dim, *state: Value) -> list[Value]:
-        time = steps - 1 - index if reverse else index
-        hidden = where(lengths >= time, state[0], 0) if hides_ended and lengths is not None else state[0]
-        new = step(pick(fed, 0, time), hidden, *state[1:])
-        if lengths is not None:
-            new = [where(lengths > time, after, before) for after, before in zip(new, state)]
-        return [*new, new[0]]
-
-    *last, y = for_each(steps, first, one_round)
-    y = flip(y, 0) if reverse else y
-    if lengths is None:
-        return [y, *last]
-    # A row without any step ends in zeros rather than in its initial state, as in onnxruntime.
-    return [where(iota(steps, 2) < lengths, y, 0), *(where(lengths > 0, state, 0) for state in last)]
-
-
-def _sweep_together(
-    step: Callable[..., list[Value]], fed: Value, first: list[Value], lengths: Value, reverse: bool
-) -> list[Value]:
-    """`_sweep` for rows that are quantised together, where it matters which hidden states meet.
+def _sweep_together(direction: Direction, lengths: Value | None) -> list[Value]:
+    """`sweep` for rows that are quantised together, where it matters which hidden states meet.
 
     As in onnxruntime, all rows start at once, also backwards, and one that has ended counts as zeros a step later.
     """
+    if lengths is None:
+        return sweep([direction])[0]
+    fed = direction.fed
     time, ends = iota(fed.shape[0], 1), transpose(lengths, (1, 0))
 
     def directed(x: Value) -> Value:
         mirrored = where(time < ends, ends - 1 - time, time)
-        return gather(x, 0, mirrored, iota(fed.shape[1]), clamps=True) if reverse else x
+        return gather(x, 0, mirrored, iota(fed.shape[1]), clamps=True) if direction.reverse else x
 
-    y, *last = _sweep(step, directed(fed), first, lengths, reverse=False, hides_ended=True)
+    ((y, *last),) = sweep([direction._replace(fed=directed(fed), reverse=False)], lengths, hides_ended=True)
     return [directed(y), *last]
 
 

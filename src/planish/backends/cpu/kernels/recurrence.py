@@ -1,0 +1,259 @@
+"""All rounds of a loop whose rows never meet, such as a recurrent cell's.
+
+    for each strand, group of rows and share of the columns:    shared between the threads
+        for each round:
+            for each phase:                                     usually one
+                run its stages on this share: products by weights, and elementwise work
+                wait for the other shares
+
+Strands, such as the directions of an LSTM, and groups of rows never wait for each other. Columns are shared out only
+where those are too few, or the weights too large for one core's cache. A thread then keeps its own columns of every
+gate from round to round. It also takes any share that nobody has begun, so it never waits for a thread that is absent.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import gcd
+from typing import NamedTuple
+
+from planish.backends.cpu.kernels.matmul import MatMulKernel
+from planish.backends.cpu.kernels.microkernel import Tile
+from planish.backends.cpu.language import Int, Kernel, Lanes, Pointer, ceil_div, clamp, larger, select, smaller
+from planish.backends.cpu.points import Point, cycles
+from planish.backends.cpu.pool import wait_while
+from planish.backends.cpu.targets import Target
+from planish.ir import dims, records
+from planish.ir.dims import Dim
+from planish.ir.schedule import Work
+from planish.ir.tensors import Buffer, Load, Tensor
+from planish.ir.types import BOOL, F32, I64
+from planish.ir.weights import Packing, Weight
+from planish.lowering.candidates import ROUND, WholeLoop
+from planish.ops import Constant
+from planish.ops.views import fixed
+
+# The rows of a group, whose state and sums should stay in cache, and the fewest that are worth a thread.
+_MOST_ROWS, _LEAST_ROWS = 64, 2
+# Passing the state between cores costs each round about a thousand cycles.
+_LEAST_CYCLES_PER_SHARE = 2000
+# Each share has a counter, two cache lines from the next since those are fetched in pairs.
+_MOST_SHARES, _COUNTER_WORDS = 32, 16
+# A gate's last panel may leave one column in so many empty.
+_WASTE = 12
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """A step of the body. Its columns are `gates` times `units`, and threads share out the units in blocks."""
+
+    gates: int
+    units: int
+    block: int
+    tile: Tile | None  # of a product, whose panels are the blocks
+    waits: bool = False  # since it reads what other shares have just written
+
+
+class _Bound(NamedTuple):
+    """A stage with its tensors: the result, and a product's left operand and its panels."""
+
+    stage: _Stage
+    result: Tensor
+    operands: Sequence[Tensor]
+
+
+def whole_loop(target: Target, strands: Sequence[Sequence[Work]], rounds: Dim) -> WholeLoop:
+    planned, weights = tuple(_stages(target, strand) for strand in strands), []
+    for strand, stages in zip(strands, planned):
+        for work, stage in zip(strand, stages):
+            if work.node and stage.tile:
+                right, dot = work.node.inputs[1], stage.tile.dot
+                assert isinstance(right.op, Constant)
+                shape = fixed((right.shape[0], stage.gates, stage.units))
+                weights.append(
+                    Weight(right.op.payload, Packing(dot.right, shape, (1, 0, 2), stage.block, 1, dot.group))
+                )
+    size = sum(weight.packing.packed_bytes for weight in weights) // len(strands)
+    most_shares = min(_MOST_SHARES, max(-(-each.units // each.block) for stages in planned for each in stages))
+    if size < 2 * _LEAST_CYCLES_PER_SHARE * target.vector_bytes:
+        most_shares = 1
+    kernel = RecurrenceKernel(planned, rounds, size, most_shares)
+    return WholeLoop(kernel, tuple(weights), _MOST_SHARES * _COUNTER_WORDS if most_shares > 1 else 0)
+
+
+def _stages(target: Target, strand: Sequence[Work]) -> tuple[_Stage, ...]:
+    """Cut each step into gates as wide as the narrowest one, unless whole panels for each would waste much."""
+    widths = fixed(tuple(work.results[0].shape[1] for work in strand))
+    common, stages, written = gcd(*widths), [], dict[Buffer, _Stage]()
+    fits = -common % _block(target, common) <= common // _WASTE
+    for work, width in zip(strand, widths):
+        units, tile = common if fits else width, None
+        if isinstance(work.kernel, MatMulKernel):
+            dot = work.kernel.tile.dot
+            tile = Tile.for_target(target, dot, units, _block(target, units) // target.lanes(F32))
+        stage = _Stage(width // units, units, tile.width if tile else _block(target, units), tile)
+        crossing = [load for load in records.find(work.results, Load) if not _keeps_units(load, stage, written)]
+        if any(load.buffer in written for load in [*crossing, *records.find(work.operands, Load)]):
+            stage, written = replace(stage, waits=True), {}
+        stages.append(stage)
+        # A result that begins within a gate is made of other units than those that its readers take it for.
+        is_aligned = _keeps_units(load := work.results[0].load, stage, {load.buffer: stage})
+        written[load.buffer] = stage if is_aligned else replace(stage, units=0)
+    return tuple(stages)
+
+
+def _block(target: Target, units: int) -> int:
+    """The width of the panels: the target's own, unless a narrower one leaves fewer columns empty."""
+    widths = [vectors * target.lanes(F32) for vectors in range(target.tile_vectors, 1, -1)]
+    return min(widths, key=lambda width: max(-units % width, units // _WASTE))
+
+
+def _keeps_units(load: Load, stage: _Stage, written: dict[Buffer, _Stage]) -> bool:
+    """Whether each share of a stage meets only what the same share has written."""
+    writer = written.get(load.buffer)
+    if writer is None or (writer.units, writer.block) != (stage.units, stage.block) or load.position.strides[1] != 1:
+        return False
+    return all(factor % stage.units == 0 for _, factor in dims.terms(load.position.offset))
+
+
+@dataclass(frozen=True)
+class RecurrenceKernel:
+    """Its results are those of all stages. Its operands are the left ones, the panels, and the shares' counters."""
+
+    strands: tuple[tuple[_Stage, ...], ...]
+    rounds: Dim
+    weight_bytes: int  # of a strand
+    most_shares: int
+
+    name, kind = "recurrence", "gemm"
+
+    def emit(self, k: Kernel, *tensors: Tensor) -> None:
+        stages = [stage for strand in self.strands for stage in strand]
+        products = sum(stage.tile is not None for stage in stages)
+        results, rest = iter(tensors), tensors[len(stages) :]
+        pairs = zip(rest[:products], rest[products:])
+        strands = [[_Bound(x, next(results), next(pairs) if x.tile else ()) for x in each] for each in self.strands]
+        rows, rounds = k.dims([tensors[0].shape[0], self.rounds])
+
+        threads = ceil_div(k.threads, len(strands))
+        most_rows = smaller(rows, _MOST_ROWS)
+        groups = ceil_div(rows, _MOST_ROWS)
+        if self.weight_bytes <= k.target.l2_bytes // 2:
+            groups = larger(groups, smaller(threads, rows // _LEAST_ROWS))
+        groups = select(groups > 1, smaller(ceil_div(groups, threads) * threads, rows), 1)
+        # A single row is bound by the cache, and then two are multiplied in the same time.
+        elementwise = sum(cycles(x.result) * x.stage.gates * x.stage.units for x in strands[0]) // k.target.lanes(F32)
+        per_round = ceil_div(rows, groups * 2) * (self.weight_bytes // k.target.vector_bytes + elementwise)
+        shares: Int = 1
+        if self.most_shares > 1:
+            spare = smaller(k.threads, _MOST_SHARES) // (len(strands) * groups)
+            shares = clamp(smaller(spare, per_round // _LEAST_CYCLES_PER_SHARE), 1, self.most_shares)
+
+        tiles = [stage.tile for stage in stages if stage.tile]
+        table = k.scratch(I64, max(tile.rows for tile in tiles))
+        sums = k.scratch(I64, most_rows * max(tile.width * tile.dtype.itemsize for tile in tiles) // I64.itemsize)
+        tasks = [len(strands), groups, shares]
+        for start, stop in k.parallel(len(strands) * groups * shares, rounds * per_round // shares):
+            for number, group, share in k.walk(tasks, start, stop):
+                top = group * rows // groups
+                counters = k.start_of(tensors[-1]) + (number * groups + group) * shares * _COUNTER_WORDS
+                task = _Task(k, top, (group + 1) * rows // groups - top, share, shares, counters, table, sums)
+                for chosen in k.cases(k.value(number), range(len(strands))):
+                    task.run(strands[chosen], rounds)
+
+
+@dataclass(frozen=True)
+class _Task:
+    k: Kernel
+    top: Int
+    rows: Int
+    share: Int
+    shares: Int
+    counters: Pointer  # twice the phases that each share has finished, and one more while it is being worked on
+    table: Pointer
+    sums: Pointer
+
+    def run(self, strand: Sequence[_Bound], rounds: Int) -> None:
+        k, phases = self.k, list[list[_Bound]]()
+        for bound in strand:
+            if bound.stage.waits or not phases:
+                phases.append([])
+            phases[-1].append(bound)
+        for round in k.loop(rounds):
+            with k.binding(ROUND, k.value(round)):
+                for number, phase in enumerate(phases):
+                    for share in self.claimed(round * len(phases) + number):
+                        for bound in phase:
+                            blocks = ceil_div(bound.stage.units, bound.stage.block)
+                            first, last = (edge * blocks // self.shares for edge in (share, share + 1))
+                            if bound.stage.tile:
+                                self.multiply(bound, first, last, round)
+                            else:
+                                self.evaluate(bound, first, last)
+
+    def claimed(self, phase: Int) -> Iterator[Int]:
+        """This task's own share, and then others that nobody has begun. Afterwards all of them are done."""
+        k, shares = self.k, self.shares
+        if isinstance(shares, int):
+            yield 0
+            return
+        for turn in k.loop(self.share + shares, self.share):
+            share = select(turn < shares, turn, turn - shares)
+            counter, is_mine = self.counters + share * _COUNTER_WORDS, k.variable(shares.equals(1))
+            with k.when(shares > 1), k.when(counter.atomic_load().equals(2 * phase)):
+                is_mine.value = counter.compare_exchange(2 * phase, 2 * phase + 1)
+            with k.when(is_mine.value):
+                yield share
+                with k.when(shares > 1):
+                    counter.exchange(2 * phase + 2)
+        with k.when(shares > 1):
+            for share in k.loop(shares):
+                counter = self.counters + share * _COUNTER_WORDS
+                wait_while(k, lambda: counter.atomic_load() < 2 * phase + 2)  # noqa: B023
+
+    def evaluate(self, bound: _Bound, first: Int, last: Int) -> None:
+        k, stage, width = self.k, bound.stage, self.k.target.lanes(F32)
+        per_block, result = stage.block // width, bound.result.split(1, stage.gates)
+        with k.when(k.value(first < last, BOOL)):
+            for row in k.loop(self.top + self.rows, self.top):
+                for gate in k.loop(stage.gates):
+                    for lanes in k.vectors_between(first * per_block, last * per_block, width, stage.units):
+                        Point(k, [row, gate], lanes).write(result)
+
+    def multiply(self, bound: _Bound, first: Int, last: Int, round: Int) -> None:
+        """Every other round takes the panels backwards, and so begins with those that are still in cache."""
+        k, stage, tile, (left, right) = self.k, bound.stage, bound.stage.tile, bound.operands
+        assert tile
+        result, sums = bound.result.split(1, stage.gates), self.sums.viewed_as(tile.dtype)
+        depth, row_stride, gate_stride, panel_stride = k.dims([left.shape[1], left.strides[0], *right.strides[:2]])
+        for place in range(tile.rows):
+            self.table[place] = (k.start_of(left) + (self.top + place) * row_stride).address
+        count, is_backwards = (last - first) * stage.gates, k.value(round & 1).differs(0)
+
+        def panel_at(turn: Int) -> tuple[Int, Int, Pointer]:
+            number = select(is_backwards, count - 1 - turn, turn)
+            gate, block = number % stage.gates, first + number // stage.gates
+            return gate, block, k.start_of(right) + (gate * gate_stride + block * panel_stride)
+
+        for turn in k.loop(count):
+            gate, block, panel = panel_at(turn)
+            for is_one_strip in k.either(self.rows <= tile.rows):
+                if is_one_strip:
+                    tile.multiply(
+                        k, rows=self.rows, table=self.table, depth=depth, panels=panel, out=sums, out_stride=tile.width
+                    )
+                else:
+                    upcoming = panel_at(smaller(turn + 1, count - 1))[2]
+                    tile.multiply_strips(
+                        k,
+                        self.rows,
+                        row_stride,
+                        out=sums,
+                        table=self.table,
+                        depth=depth,
+                        panels=panel,
+                        upcoming=upcoming,
+                    )
+            for row in k.loop(self.rows):
+                for lanes in k.vectors_between(block, block + 1, tile.width, stage.units):
+                    core = sums[Lanes(row * tile.width, tile.width)]
+                    Point(k, [self.top + row, gate], lanes).write(result, core)
