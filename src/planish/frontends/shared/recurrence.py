@@ -24,6 +24,7 @@ def sweep(
     """Give each direction's hidden state of every step, and then its last state.
 
     The directions share a loop, so that they can run side by side. A row keeps its state while it is past its length.
+    A single step needs no loop, and if it `unrolls` then no fixed number of them gets one.
     """
     steps, parts = directions[0].fed.shape[0], len(directions[0].first)
 
@@ -46,7 +47,7 @@ def sweep(
         return [where(iota(steps, 2) < lengths, y, 0), *(where(lengths > 0, state, 0) for state in last)]
 
     first = [x for direction in directions for x in direction.first]
-    is_unrolled = unrolls and isinstance(steps, int) and steps > 0
+    is_unrolled = steps == 1 or (unrolls and isinstance(steps, int) and steps > 0)
     results = _unrolled(steps, first, one_round) if is_unrolled else for_each(steps, first, one_round)
     last = iter(results)
     return [finished(x, y, list(islice(last, parts))) for x, y in zip(directions, results[len(first) :])]

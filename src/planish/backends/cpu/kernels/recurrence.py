@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from planish.backends.cpu.kernels.matmul import MatMulKernel
 from planish.backends.cpu.kernels.microkernel import Tile
-from planish.backends.cpu.language import Int, Kernel, Lanes, Pointer, ceil_div, clamp, larger, select, smaller
+from planish.backends.cpu.language import Int, Kernel, Lanes, Pointer, Variable, ceil_div, clamp, larger, select, smaller
 from planish.backends.cpu.points import Point, cycles
 from planish.backends.cpu.pool import wait_while
 from planish.backends.cpu.targets import Target
@@ -178,10 +178,11 @@ class _Task:
             if bound.stage.waits or not phases:
                 phases.append([])
             phases[-1].append(bound)
+        holds_own = k.variable(k.value(self.shares).equals(1))
         for round in k.loop(rounds):
             with k.binding(ROUND, k.value(round)):
                 for number, phase in enumerate(phases):
-                    for share in self.claimed(round * len(phases) + number):
+                    for share in self.claimed(round * len(phases) + number, holds_own):
                         for bound in phase:
                             blocks = ceil_div(bound.stage.units, bound.stage.block)
                             first, last = (edge * blocks // self.shares for edge in (share, share + 1))
@@ -190,21 +191,25 @@ class _Task:
                             else:
                                 self.evaluate(bound, first, last)
 
-    def claimed(self, phase: Int) -> Iterator[Int]:
-        """This task's own share, and then others that nobody has begun. Afterwards all of them are done."""
+    def claimed(self, phase: Int, holds_own: Variable) -> Iterator[Int]:
+        """This task's own share, and then others that nobody has begun. Afterwards all of them are done.
+
+        Finishing its own share claims that of the next phase, which saves fetching the counter from the other cores.
+        """
         k, shares = self.k, self.shares
         if isinstance(shares, int):
             yield 0
             return
         for turn in k.loop(self.share + shares, self.share):
-            share = select(turn < shares, turn, turn - shares)
-            counter, is_mine = self.counters + share * _COUNTER_WORDS, k.variable(shares.equals(1))
-            with k.when(shares > 1), k.when(counter.atomic_load().equals(2 * phase)):
+            share, is_own = select(turn < shares, turn, turn - shares), k.value(turn).equals(self.share)
+            counter, is_mine = self.counters + share * _COUNTER_WORDS, k.variable(is_own & holds_own.value)
+            with k.when(~is_mine.value), k.when(counter.atomic_load().equals(2 * phase)):
                 is_mine.value = counter.compare_exchange(2 * phase, 2 * phase + 1)
             with k.when(is_mine.value):
                 yield share
                 with k.when(shares > 1):
-                    counter.exchange(2 * phase + 2)
+                    counter.exchange(2 * phase + 2 + is_own.to(I64))
+                    holds_own.value = holds_own.value | is_own
         with k.when(shares > 1):
             for share in k.loop(shares):
                 counter = self.counters + share * _COUNTER_WORDS
