@@ -4,6 +4,7 @@ import numpy as np
 from engines import random_trees
 from generated.draft import MOVES, SOME_INTEGERS, SOME_TYPES, move, resized
 
+from planish.frontends.shared.basics import flip, pick
 from planish.frontends.shared.cutting import pad_from_within, pad_with
 from planish.ir import dims
 from planish.ir.graph import Value, builder
@@ -17,6 +18,7 @@ from planish.ops.build import (
     dims_of,
     gather,
     iota,
+    matmul,
     reduce,
     reshape,
     sliced,
@@ -25,6 +27,7 @@ from planish.ops.build import (
 )
 from planish.ops.elementwise import FUNCTIONS
 from planish.ops.folding import constant, sizes
+from planish.ops.regions import for_each
 
 SOME_NUMBERS = [dtype for dtype in SOME_TYPES if dtype != BOOL]
 _WITH_AXES = range(1, 6)
@@ -309,3 +312,26 @@ def loop(d):
     first += [] if axis is None else [sliced(x, axis, 0, d.either(0, x.shape[axis]))]
     op = While(body, () if axis is None else (symbol,))
     return list(builder().add(op, [rounds > 0, constant(np.int64(0)), *first])[2:])
+
+
+@move(1)
+def recurrence(d):
+    """A cell over time. Its columns may change places, and now and then its rows meet."""
+    steps, rows, width, gates = d.either(d.a, d.b, 1, 3), d.size(), d.either(1, 3, 16, 40, 128), d.either(1, 2, 4)
+    dtype, depth = d.either(F32, F32, F32, F64), d.either(width, 5)
+    xs, lengths = d.like((steps, rows, depth), dtype), d.like((rows, 1), I64)
+    first = [d.like((rows, width), dtype) for _ in range(2)]
+    inward, recurrent = (d.constant((size, gates * width), dtype, 1 / size) for size in (depth, width))
+    starts = [d.either(d.rng.randrange(gates) * width, d.rng.randint(0, (gates - 1) * width)) for _ in range(2)]
+    mirrored, is_backwards, masks = d.nearly(None, 0, 1), d.chance(0.3), d.chance(0.3)
+    kept = [d.rng.randrange(4) for _ in range(d.either(0, 1, 2))]
+
+    def one_round(index, h, c):
+        time = steps - 1 - index if is_backwards else index
+        sums = matmul(pick(xs, 0, time), inward) + matmul(h, recurrent)
+        gate, news = (sliced(sums if mirrored is None else flip(sums, mirrored), 1, at, width) for at in starts)
+        memory = apply("sigmoid", gate) * c + news
+        hidden = where(lengths > time, apply("tanh", memory), h) if masks else apply("tanh", memory)
+        return [hidden, memory, *([hidden, memory, h, sums][place] for place in kept)]
+
+    return for_each(steps, first, one_round)
