@@ -102,7 +102,7 @@ class GenericKernels:
     ordered_loop: Hashable  # the same in row-major order, for a store that may meet an element twice
     stores_twice: bool = False  # whether an epilogue may hold a Store, which then stands for the value that it stores
     # Takes a loop's steps, in strands that are independent of each other, and its rounds. See `recurrences.py`.
-    recurrence: Callable[[Sequence[Sequence[Work]], Dim], WholeLoop] | None = None
+    recurrence: Callable[[Sequence[Sequence[Work]], Dim], WholeLoop | None] | None = None
 
 
 # Gives the kernel for an operator that no expression can say.

@@ -91,7 +91,10 @@ class _Recurrence:
                 self.pairs[following[buffer].buffer], self.widths[buffer] = buffer, self.width(y.shape)
         for work in works:
             self.expect_own_rows(work)
-        self.works = [self.in_any_round(work) for work in works]
+        strands = _strands([self.in_any_round(work) for work in works])
+        if not (whole := here.generic.recurrence and here.generic.recurrence(strands, loop.rounds)):
+            raise _Unsuited
+        self.whole, self.works = whole, [work for strand in strands for work in strand]
 
     def is_steady(self, *sizes: Dim) -> bool:
         return self.per_round.keys().isdisjoint(dims.symbols(*sizes))
@@ -154,7 +157,6 @@ class _Recurrence:
 
     def emit(self) -> None:
         here, node, rounds = self.here, self.node, self.loop.rounds
-        assert here.generic.recurrence
         here.block += [check for check in self.checks if not dims.provably(check.condition)]
         for buffer, first, y in zip(self.state, node.inputs, node.outputs):
             if buffer in self.pairs.values():
@@ -173,9 +175,7 @@ class _Recurrence:
             if buffer not in self.state:
                 here.allocate(buffer, (self.rows, self.widths[buffer]))
 
-        strands = _strands(self.works)
-        kernel, weights, counters = here.generic.recurrence(strands, rounds)
-        works = [work for strand in strands for work in strand]
+        (kernel, weights, counters), works = self.whole, self.works
         operands = [*(x for work in works for x in work.operands), *map(here.weight, weights)]
         if counters:
             operands.append(here.allocate(Buffer(I64), (counters,)))

@@ -17,7 +17,8 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from planish.backends.cpu.kernels.chains import is_deep
-from planish.backends.cpu.kernels.matmul import MatMulKernel
+from planish.backends.cpu.kernels.dot_instructions import Dot
+from planish.backends.cpu.kernels.matmul import dot_for
 from planish.backends.cpu.kernels.microkernel import Tile
 from planish.backends.cpu.language import (
     Function,
@@ -39,7 +40,7 @@ from planish.backends.cpu.targets import Target
 from planish.ir import dims, records
 from planish.ir.dims import Dim
 from planish.ir.schedule import Work
-from planish.ir.tensors import Buffer, Load, Tensor
+from planish.ir.tensors import Accumulator, Buffer, Load, Tensor
 from planish.ir.types import BOOL, F32, I64
 from planish.ir.weights import Packing, Weight
 from planish.lowering.candidates import ROUND, WholeLoop
@@ -78,13 +79,15 @@ class _Bound(NamedTuple):
     operands: Sequence[Tensor]
 
 
-def whole_loop(target: Target, strands: Sequence[Sequence[Work]], rounds: Dim) -> WholeLoop:
+def whole_loop(target: Target, strands: Sequence[Sequence[Work]], rounds: Dim) -> WholeLoop | None:
     planned, weights = tuple(_steps(target, strand) for strand in strands), []
     for strand, steps in zip(strands, planned):
         for work, step in zip(strand, steps):
             if work.node and step.tile:
                 right, dot = work.node.inputs[1], step.tile.dot
                 assert isinstance(right.op, Constant)
+                if not _suits(work, dot):
+                    return None
                 shape = fixed((right.shape[0], step.gates, step.units))
                 weights.append(Weight(right.op.payload, Packing(dot.right, shape, (1, 0, 2), step.block, 1, dot.group)))
     size = sum(weight.packing.packed_bytes for weight in weights) // len(strands)
@@ -95,6 +98,12 @@ def whole_loop(target: Target, strands: Sequence[Sequence[Work]], rounds: Dim) -
     return WholeLoop(kernel, tuple(weights), _MOST_SHARES * _COUNTER_WORDS if most_shares > 1 else 0)
 
 
+def _suits(product: Work, dot: Dot) -> bool:
+    """Whether the kernel that was chosen for a product takes and gives what a tile does."""
+    (left,), sums = product.operands, {each.dtype for each in records.find(product.results, Accumulator)}
+    return (left.dtype, sums) == (dot.left, {dot.sums}) and 1 in (left.strides[1], left.shape[1])
+
+
 def _steps(target: Target, strand: Sequence[Work]) -> tuple[_Step, ...]:
     """Cut each step into gates as wide as the narrowest one, unless whole panels for each would waste much."""
     widths = fixed(tuple(work.results[0].shape[1] for work in strand))
@@ -102,8 +111,8 @@ def _steps(target: Target, strand: Sequence[Work]) -> tuple[_Step, ...]:
     fits = -common % _block(target, common) <= common // _WASTE
     for work, width in zip(strand, widths):
         units, tile = common if fits else width, None
-        if isinstance(work.kernel, MatMulKernel):
-            dot = work.kernel.tile.dot
+        if work.node:
+            dot = dot_for(work.node, target)
             tile = Tile.for_target(target, dot, units, _block(target, units) // target.lanes(F32))
         step = _Step(width // units, units, tile.width if tile else _block(target, units), tile)
         crossing = [load for load in records.find(work.results, Load) if not _keeps_units(load, step, written)]
