@@ -7,6 +7,7 @@ from planish.backends.cpu.kernels.few_outputs import choose_thin, is_thin
 from planish.backends.cpu.kernels.gemm import Blocking
 from planish.backends.cpu.kernels.matmul import dot_for
 from planish.backends.cpu.kernels.matrix_gemm import loops_for, tilings_for
+from planish.backends.cpu.kernels.merged_taps import with_merged_taps
 from planish.backends.cpu.kernels.microkernel import Tile
 from planish.backends.cpu.kernels.paired.candidates import paired
 from planish.backends.cpu.kernels.panels import CopiedPanels, Panels
@@ -89,4 +90,5 @@ def _direct(op: Conv, node: Node, target: Target) -> Iterator[Candidate]:
                 )
             kernel = ConvKernel(tile, blocking, prepacked, op, depth)
             choice = Choice(kernel, (AsView(dot.left, None if stays else 1), need), dot.sums)
+            choice = choice if stays and depth != 1 else with_merged_taps(choice, node)
             yield Candidate(choice, tactic, (Layout.LINEAR, *layouts[1:]) if stays else layouts)
