@@ -91,6 +91,7 @@ class MatrixGemm(Gemm):
     def emit(self) -> None:
         k, tile = self.k, self.tile
         assert isinstance(self.depth, int) and isinstance(self.taps, int)
+        k.body.effort = "light"  # the time goes into the microkernel
         self.tap_bytes = self.depth * tile.dot.left.itemsize
         self.tap_words = -(-self.tap_bytes // 4)
         self.words = self.taps * self.tap_words
