@@ -10,7 +10,7 @@ from planish.ops.folding import constant
 LENGTHS = [dict(zip("bqk", s)) for s in [(1, 1, 1), (2, 7, 17), (1, 16, 16), (2, 3, 0), (1, 0, 4), (1, 130, 67)]]
 
 
-@pytest.mark.parametrize(("width", "value_width"), [(32, 32), (5, 3), (72, 80)])
+@pytest.mark.parametrize(("width", "value_width"), [(32, 32), (5, 3), (72, 80), (36, 36)])
 def test_masked_attention_with_grouped_heads(width, value_width, target):
     def function(q, k, v, bias):
         return Attention(0.3)(q, k, v, bias, iota(k.shape[1]) <= iota(q.shape[1], 1))

@@ -9,7 +9,7 @@ from planish.ops.build import apply, matmul, sliced, transpose
 ROWS = [{"m": m} for m in (0, 1, 2, 5, 6, 7, 13, 49, 300)]
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (3, 7), (37, 65), (64, 128), (2100, 70)])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (3, 7), (37, 65), (64, 128), (2100, 70), (20, 40), (20, 104)])
 def test_matmul_by_weights_with_an_epilogue(depth, columns, target):
     def function(x, residual):
         return apply("max", matmul(x, weights(depth, columns)) + weights(columns), 0) + residual
@@ -68,7 +68,7 @@ WINDOWS = [(1,), (1, 2), (3, 1, 1, 1, 1), (3, 2, 1, 0, 1), (3, 1, 2, 2, 2), (5, 
 
 
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
-@pytest.mark.parametrize(("channels", "outputs", "groups"), [(3, 20, 1), (18, 33, 3), (19, 19, 19)])
+@pytest.mark.parametrize(("channels", "outputs", "groups"), [(3, 20, 1), (18, 33, 3), (19, 19, 19), (20, 20, 5)])
 def test_convolution_windows(window, channels, outputs, groups):
     def function(x):
         kernel = weights(outputs, channels // groups, window[0], window[0])
@@ -77,7 +77,9 @@ def test_convolution_windows(window, channels, outputs, groups):
     check(function, tensor("n", channels, "h", "w"), sizes=PICTURES)
 
 
-@pytest.mark.parametrize(("channels", "outputs", "groups"), [(16, 70, 1), (4, 8, 4), (32, 32, 32), (1, 1, 1)])
+@pytest.mark.parametrize(
+    ("channels", "outputs", "groups"), [(16, 70, 1), (4, 8, 4), (32, 32, 32), (24, 24, 3), (6, 6, 3), (1, 1, 1)]
+)
 @pytest.mark.parametrize("constant", [True, False])
 def test_convolution_schedules(channels, outputs, groups, constant, target):
     shape = outputs, channels // groups, 3, 3
@@ -103,6 +105,21 @@ def test_few_outputs_from_weights_that_are_an_input(target):
 
     engine = check(function, tensor("n", 48, "w"), tensor(2, 48, 9), sizes=PICTURES, target=target)
     assert ("thin" in step_names(engine)) == (target.vector_bytes > 16)
+
+
+@pytest.mark.parametrize(("down", "across"), [((3, 2, 2), (2, 1, 1)), ((1, 1, 1), (7, 3, 1)), ((9, 1, 1), (1, 1, 1))])
+def test_a_depthwise_window_slides_over_an_image_that_outgrows_the_cache(down, across):
+    def function(x):
+        window = window_for(x, *down, 2, 1)[0], window_for(x, *across, 4, 5)[1]
+        return Conv(window, 40)(x, weights(40, 1, down[0], across[0]))
+
+    check(function, tensor(1, 40, "h", "w"), sizes=[{"h": 6, "w": 1}, {"h": 71, "w": 101}])
+
+
+def test_a_nan_stays_in_its_group():
+    x = random((1, 16, 3, 3))
+    x[0, 5] = np.nan
+    check(lambda x: Conv(window_for(x, 3, 1, 1, 1, 1), 4)(x, weights(16, 4, 3, 3)), tensor(*x.shape), feeds=[[x]])
 
 
 def test_a_convolution_of_nothing_but_padding():

@@ -7,8 +7,8 @@ from passes.harness import B, S, T, assert_becomes, graph_of, nodes_of, numbers,
 
 from planish.ir.dims import Symbol
 from planish.ir.types import BOOL, F16, F32
-from planish.ops import Attention, Softmax
-from planish.ops.build import apply, broadcast, cast, iota, matmul, reshape, transpose, where
+from planish.ops import Attention, Constant, Softmax
+from planish.ops.build import apply, broadcast, cast, gather, iota, matmul, reshape, transpose, where
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.passes import optimize
@@ -250,3 +250,26 @@ def test_heads_are_shared_under_a_mask_that_names_its_keys_otherwise():
     assert [x.shape[2] for x in nodes_of(graph, Attention)[0].inputs[:3]] == [4, 2, 2]
     feed = {"x0": numbers(2, 1, 4, 3), "x1": numbers(2, 2, 5, 3), "x2": numbers(2, 1, 1, 5)}
     np.testing.assert_allclose(build(graph).run(feed)["y0"], interpret(before, feed)["y0"], 1e-5, 1e-5)
+
+
+def test_a_scale_for_each_head_goes_into_the_queries():
+    def function(q, k, v):
+        return weigh(product(q, k) * constant(np.array([0.5, 3, 10, -2], F32).reshape(4, 1, 1)), v)
+
+    assert nodes_of(optimized(function, *QKV), Attention)
+
+
+def test_scores_may_be_broadcast():
+    def function(q, k, v):
+        return weigh(broadcast(product(q, k), (2, 4, 5, 6)), v)
+
+    assert nodes_of(optimized(function, tensor(2, 1, 4, 3), tensor(2, 6, 4, 3), tensor(2, 6, 4, 2)), Attention)
+
+
+def test_a_bias_from_a_table_of_fixed_positions_is_looked_up_while_building():
+    def function(q, k, v):
+        bias = gather(constant(numbers(23, 4)), 0, iota(12) - iota(12, 1) + 11)
+        return weigh(product(q, k) + transpose(bias, (2, 0, 1)), v)
+
+    (node,) = nodes_of(optimized(function, *[tensor(B, 12, 4, 3)] * 3), Attention)
+    assert isinstance(node.inputs[3].op, Constant)

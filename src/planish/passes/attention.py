@@ -8,13 +8,14 @@ from functools import reduce
 
 import numpy as np
 
+from planish.errors import InputError
 from planish.ir import dims
 from planish.ir.dims import Dim, Shape
-from planish.ir.graph import Value
-from planish.ir.types import BOOL, F32, HALVES
-from planish.ops import Attention, Broadcast, Cast, Elementwise, MatMul, Reshape, Softmax, Transpose
-from planish.ops.build import broadcast, reshape, transpose
-from planish.ops.folding import constant
+from planish.ir.graph import Node, Value
+from planish.ir.types import BOOL, F32, F64, HALVES, Array
+from planish.ops import Attention, Broadcast, Cast, Elementwise, Gather, HostOp, MatMul, Reshape, Softmax, Transpose
+from planish.ops.build import broadcast, matmul, reshape, transpose
+from planish.ops.folding import Opaque, array_of, constant
 from planish.passes.arrangement import Arrangement
 from planish.passes.broadcasts import aligned, unbroadcast, unexpanded
 from planish.passes.patterns import Hole, Match, call, scalar_of
@@ -24,6 +25,8 @@ _WEIGHTS = Hole("weights", Value)
 _NAN_TO_ZERO = call("where", call("eq", _WEIGHTS, _WEIGHTS), _WEIGHTS, 0)
 # Either operand of a sum may hold the scores, so the search branches; no model masks more often than this.
 _MOST_STEPS = 10
+# A bias is worked out while building if it has at most so many elements, and takes at most so many steps in a row.
+_LARGEST_BIAS, _DEEPEST_BIAS = 1 << 20, 64
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,17 @@ class _Scores:
     keeps: tuple[_Mask, ...] = ()
     fill: float = -math.inf
     cap: float = 0  # once the scaled product has been through tanh, the factor of that. `scale` is then what went in.
+
+
+@rewrite(lambda q, k, scale: (q @ k) * scale, exclusive=True)
+def scale_queries_by_head(q: Value, k: Value, scale: Array, result: Value) -> Outcome:
+    """(q @ k) * s -> (q * s) @ k, for a learnt temperature of each head, which attention has no place for."""
+    is_by_head = scale.size > 1 and scale.shape[-2:] == (1, 1) and scale.ndim <= q.rank
+    if not is_by_head or result.dtype not in (F32, F64) or q.dtype != result.dtype or array_of(k) is not None:
+        return None
+    if not 2.0**-10 < np.abs(scale).min() <= np.abs(scale).max() < 2.0**10:
+        return Declined("the scaled queries might leave their range")
+    return matmul(q * constant(scale), k)
 
 
 @rewrite(lambda weights, v: weights @ v)
@@ -206,6 +220,39 @@ def _by_head(x: Value, leading: Shape, batch: Dim, heads: Dim) -> Value:
 def unexpand_masks(attend: Attention, q: Value, k: Value, v: Value, bias: Value, keep: Value) -> Outcome:
     masks = unbroadcast(bias), unbroadcast(keep)
     return attend(q, k, v, *masks) if masks != (bias, keep) else None
+
+
+@rewrite(lambda attend, q, k, v, bias, keep: attend(q, k, v, bias, keep))
+def look_up_bias_once(attend: Attention, q: Value, k: Value, v: Value, bias: Value, keep: Value) -> Outcome:
+    """A vision model's table of relative positions gives the same bias in every run. Folding would not enlarge it."""
+    nodes = _fixed_work(bias)
+    if bias.dtype in HALVES or not any(isinstance(node.op, Gather) for node in nodes):
+        return None
+    arrays: dict[Value, Array] = {}
+    try:
+        with np.errstate(all="ignore"):
+            for node in nodes:
+                arrays[node.output] = np.asarray(node.op.reference(*(arrays[x] for x in node.inputs)))
+    except InputError as error:
+        return Declined(error.message)
+    return attend(q, k, v, constant(np.ascontiguousarray(arrays[bias])), keep)
+
+
+def _fixed_work(value: Value) -> list[Node]:
+    """The nodes behind a value, each after its operands, if they are few and small and the same in every run."""
+    found: dict[Node, None] = {}
+
+    def visit(x: Value, depth: int) -> bool:
+        if not (node := x.node) or len(node.outputs) > 1 or not depth or not dims.provably(_LARGEST_BIAS - x.type.size):
+            return False
+        if node.op.has_effect or node.op.symbols_read or node.regions or isinstance(node.op, Opaque | HostOp):
+            return False
+        if node not in found and not all(visit(operand, depth - 1) for operand in node.inputs):
+            return False
+        found[node] = None
+        return True
+
+    return list(found) if visit(value, _DEEPEST_BIAS) else []
 
 
 @rewrite(lambda attend, q, k, v, bias, keep: attend(q, k, v, bias, keep))

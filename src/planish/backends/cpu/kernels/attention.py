@@ -36,7 +36,7 @@ from planish.backends.cpu.language import (
     smaller,
     times,
 )
-from planish.backends.cpu.points import Point
+from planish.backends.cpu.points import Point, prefetch
 from planish.ir.dims import Dim
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
@@ -51,7 +51,7 @@ _LEAST_STRIPS = 8
 # A run stops only between two tasks, so each has about this many queries at most.
 _MOST_QUERIES = 1024
 # Keys whose panels stay in cache while each strip of a block of queries meets them. A multiple of every tile's width.
-_KEYS_AT_ONCE = 256
+_KEYS_AT_ONCE = 384
 # A key that a mask lowers by this much has a weight of exactly zero, beside any that it lowers by a tenth as much.
 _MASKED = -1e30
 # A head's keys and values that outgrow the cache are fetched once for this many strips of queries.
@@ -149,10 +149,10 @@ class _Head:
         heads, depth = self.q.shape[2:]
         self.depth, self.value_width = k.dims([depth, self.values.shape[3]])
         self.heads_per_key = k.dim(heads // self.keys.shape[2])
-        self.score_stride = round_up(most_tokens, max(tile.width, self.softmax.step))
+        self.score_stride = round_up(round_up(most_tokens, tile.width), self.softmax.step)
         self.sum_stride = round_up(self.value_width, tile.width)
 
-        self.packed_keys = k.scratch(tile.dtype, self.score_stride // tile.width * tile.panel_size(self.depth))
+        self.packed_keys = k.scratch(tile.dtype, ceil_div(most_tokens, tile.width) * tile.panel_size(self.depth))
         self.packed_values = k.scratch(tile.dtype, self.sum_stride // tile.width * tile.panel_size(most_tokens))
         outgrows = most_tokens * (self.depth + self.value_width) * tile.dtype.itemsize > k.target.l2_bytes // 2
         self.strips_per_block: Int = kernel.blocking.strips or select(outgrows, _STRIPS_FROM_AFAR, 1)
@@ -266,6 +266,9 @@ class _Head:
     def prefetch(self, token: Int, rows: Int) -> None:
         """A head's rows lie far apart, where the processor does not look for them."""
         k, task, per_line = self.k, self.task, CACHE_LINE // self.tile.dtype.itemsize
+        if self.softmax.bias.positions and all(position.strides[1] != 0 for position in self.softmax.bias.positions):
+            for at in k.loop(self.tokens, step=per_line):  # a bias for each head is too large to stay in cache
+                prefetch(k, self.softmax.bias, [task.batch, task.head, token + rows, task.start + at])
         next_head = task.head // self.heads_per_key + 1
         for at in k.loop(self.depth, step=per_line):
             (self.row_of(self.q, task.batch, token + rows, task.head) + at).prefetch()

@@ -13,7 +13,7 @@ from planish.backends.cpu.kernels.paired.candidates import paired
 from planish.backends.cpu.kernels.panels import CopiedPanels, Panels
 from planish.backends.cpu.kernels.registry import Setting, candidates_for
 from planish.backends.cpu.kernels.rows import Rows
-from planish.backends.cpu.kernels.window import choose_depthwise, image_layouts
+from planish.backends.cpu.kernels.window import choose_window, has_small_groups, image_layouts
 from planish.backends.cpu.kernels.winograd import methods_by_cost, winograd
 from planish.backends.cpu.language import Kernel
 from planish.backends.cpu.targets import Target
@@ -57,15 +57,10 @@ class ConvKernel:
         loops_for(self.tile)(k, self.blocking, by_group(result), rows, panels, 1).emit()
 
 
-def _is_depthwise(op: Conv, node: Node) -> bool:
-    outputs, depth = node.inputs[1].shape[:2]
-    return depth == 1 and outputs == op.groups > 1
-
-
 @candidates_for(Conv)
 def _conv(op: Conv, node: Node, setting: Setting) -> Iterator[Candidate]:
-    if _is_depthwise(op, node):
-        yield Candidate(choose_depthwise(op, node), 0, image_layouts(node))
+    if has_small_groups(op, node, setting.target):
+        yield Candidate(choose_window(op, node), 0, image_layouts(node))
     elif is_thin(op, node, setting.target):
         yield Candidate(choose_thin(op, node), 0, image_layouts(node))
     else:
@@ -74,14 +69,14 @@ def _conv(op: Conv, node: Node, setting: Setting) -> Iterator[Candidate]:
 
 
 def _direct(op: Conv, node: Node, target: Target) -> Iterator[Candidate]:
-    (x, weights), dot, layouts = node.inputs, dot_for(node, target), image_layouts(node)
+    (x, weights), vectors, layouts = node.inputs, dot_for(node, target), image_layouts(node)
     (outputs, depth), taps = weights.shape[:2], dims.evaluate(dims.product(weights.shape[2:]), {})
     columns, prepacked = outputs // op.groups, isinstance(weights.op, Constant)
     yield from paired(node, target)
     # An input of the graph may be read where it lies, or first be converted to channels last.
-    in_place = [False] if x.node or dot.reads_words else [False, True]
+    in_place = [False] if x.node or vectors.reads_words else [False, True]
     for stays in in_place[::-1] if dims.provably(_FEW_CHANNELS - x.shape[1]) else in_place:
-        for tactic, blocking, tile in tilings_for(node, target, dot_for(node, target), depth, taps, columns):
+        for tactic, blocking, tile in tilings_for(node, target, vectors, depth, taps, columns):
             dot = tile.dot
             need: Need = AsDense(dot.right, channels_last(weights.rank))
             if prepacked:

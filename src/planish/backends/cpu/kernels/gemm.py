@@ -82,7 +82,8 @@ class Blocking:
             return tile
         narrow = Tile.for_target(target, dot, columns, 3)
         if not target.slow_l2:
-            return narrow if _fills(narrow, columns) else tile
+            ends_thinly = -(-columns // tile.lanes) % 4 == 1 != -(-columns // tile.lanes) % 3
+            return narrow if _fills(narrow, columns) or ends_thinly else tile
         suits = _fills(narrow, columns) and _fits(target, narrow, self.depth_bytes // dot.left.itemsize or depth)
         return narrow if suits else Tile.for_target(target, dot, columns, 2)
 
@@ -91,8 +92,8 @@ def _fits(target: Target, tile: Tile, depth: int) -> bool:
     return depth * tile.width * tile.dot.right.itemsize <= target.l2_bytes // 4
 
 
-def _fills(tile: Tile, columns: int) -> bool:
-    return -columns % tile.width <= columns // _WASTE
+def _fills(tile: Tile, columns: Int) -> bool:
+    return bool(-columns % tile.width <= columns // _WASTE)
 
 
 # The rivals of the rule's choice, by tactic.
@@ -243,21 +244,30 @@ class Gemm:
             else:
                 for _ in k.provided(self.resident):
                     self.left.prefetch(block, strip, panel, self.panel_count)
-            tile.multiply(
-                k,
-                rows=bottom - top,
-                depth=depth,
-                resumes=depth_start,
-                panels=weights,
-                out=sums,
-                out_stride=tile.width,
-                upcoming=upcoming if right.is_ready else None,
-                upcoming_share=share,
-                **self.left.strip(block, strip, depth_start),
-            )
+            for each in self.tile_for(panel):
+                each.multiply(
+                    k,
+                    rows=bottom - top,
+                    depth=depth,
+                    resumes=depth_start,
+                    panels=weights,
+                    out=sums,
+                    out_stride=tile.width,
+                    upcoming=upcoming if right.is_ready else None,
+                    upcoming_share=share,
+                    **self.left.strip(block, strip, depth_start),
+                )
             with k.when(is_last) if self.has_parts else nullcontext():
                 self.left.mend(sums, top, bottom, whole)
                 self.finish_tile(sums, block, top, bottom, panel)
+
+    def tile_for(self, panel: Int) -> Iterator[Tile]:
+        """The last panel leaves out its empty vectors, if that is worth the code of another microkernel."""
+        if not isinstance(self.columns, int) or _fills(self.tile, round_up(self.columns, self.tile.lanes)):
+            yield self.tile
+            return
+        narrow = replace(self.tile, idle=-self.columns % self.tile.width // self.tile.lanes)
+        yield from (narrow if is_last else self.tile for is_last in self.k.either(panel + 1 >= self.panel_count))
 
     def finish_tile(self, sums: Pointer, block: Block, top: Int, bottom: Int, panel: Int) -> None:
         """The epilogue runs on the tile while it is in the first-level cache, with all registers to itself.

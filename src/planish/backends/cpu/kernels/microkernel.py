@@ -64,6 +64,7 @@ class Tile:
     vectors: int
     lanes: int
     fetches_near: bool  # its panel, a little ahead and into the first-level cache
+    idle: int = 0  # the last of its vectors, which a product's last panel may have no columns for
 
     @staticmethod
     def for_target(target: Target, dot: Dot, columns: Dim, vectors: int = 0) -> Tile:
@@ -72,7 +73,7 @@ class Tile:
         if not vectors:
             vectors = target.tile_vectors
             if isinstance(columns, int):
-                vectors = min(vectors, 1 << (max(columns - 1, 0) // lanes).bit_length())
+                vectors = min(vectors, max(-(-columns // lanes), 1))
         # Without a fused instruction, each product needs a register on its way to the sum.
         spare = vectors if dot.has_small_pairs or (dot.left == I16 and "vnni" not in target.dots) else 0
         rows = (target.tile_rows * target.tile_vectors - spare) // vectors
@@ -227,7 +228,7 @@ class Tile:
                 right = f.variable((Pointer.at(f.value(call.panels), self.dot.right) + turn * call.right_step).address)
                 out = Pointer.at(f.value(call.out), self.dtype) + turn * call.out_step
                 places = [
-                    [Lanes(r * call.out_stride + v * self.lanes, self.lanes) for v in range(self.vectors)]
+                    [Lanes(r * call.out_stride + v * self.lanes, self.lanes) for v in range(self.vectors - self.idle)]
                     for r in range(rows)
                 ]
                 sums = [[f.variable(0, self.dtype, self.lanes) for _ in row] for row in places]

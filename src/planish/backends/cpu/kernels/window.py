@@ -1,4 +1,4 @@
-"""Pooling and depthwise convolution, by the direct method, in vectors of channels.
+"""Pooling, and convolution that is depthwise or in small groups, by the direct method, in vectors of channels.
 
 for each band of rows and group of neighbouring pixels:     shared between the threads
     for each vector of channels, and each row:
@@ -29,6 +29,7 @@ from planish.backends.cpu.language import (
     times,
 )
 from planish.backends.cpu.points import Point, prefetch
+from planish.backends.cpu.targets import Target
 from planish.ir.graph import Node
 from planish.ir.tensors import Tensor
 from planish.ir.types import F32, F64
@@ -37,6 +38,7 @@ from planish.lowering.candidates import AsDense, AsView, Candidate, Choice
 from planish.lowering.layouts import channels_last
 from planish.ops import Conv, Pool, WindowAxis
 from planish.ops.reductions import Combiner, identity
+from planish.ops.views import fixed
 
 # At most so many neighbouring pixels share their inputs and weights, and their sums hide each other's latency.
 _PIXELS = 8
@@ -54,6 +56,7 @@ class WindowKernel:
 
     combiner: Combiner
     window: tuple[WindowAxis, ...]
+    group: int = 1  # so many neighbouring channels all see each other
 
     name = "window"
 
@@ -66,10 +69,14 @@ class Sweep:
     def __init__(
         self, k: Kernel, kernel: WindowKernel, result: Tensor, x: Tensor, weights: Tensor | None = None
     ) -> None:
-        self.k, self.combiner, self.window = k, kernel.combiner, kernel.window
+        self.k, self.combiner, self.window, self.group = k, kernel.combiner, kernel.window, kernel.group
         self.result, self.x, self.weights = result, x, weights
         self.pixels, self.channels = k.dims(result.shape[:-1]), k.dim(x.shape[-1])
-        is_long = self.combiner == "add" and x.dtype == F32 and is_deep(times([slide.taps for slide in self.window]))
+        is_long = (
+            self.combiner == "add"
+            and x.dtype == F32
+            and is_deep(times([self.group, *(slide.taps for slide in self.window)]))
+        )
         self.sums = F64 if is_long else x.dtype
         self.width, row = k.target.lanes(F32), self.pixels[-1]
         self.count = -(-row // -(-row // _PIXELS)) if isinstance(row, int) else _PIXELS
@@ -80,7 +87,8 @@ class Sweep:
         self.totals, self.padding = k.scratch(dtype, count * self.width), k.scratch(dtype, line)
         band = _BAND if len(self.window) > 1 else 1
         groups = [*self.pixels[:-2], ceil_div(self.pixels[-2], band), ceil_div(self.pixels[-1], count)]
-        cycles = (times([s.taps for s in self.window]) + _EPILOGUE_TAPS) * band * count * line // self.width // 2
+        taps = times([slide.taps for slide in self.window]) * self.group
+        cycles = (taps + _EPILOGUE_TAPS) * band * count * line // self.width // 2
         for start, stop in k.parallel(times(groups), cycles):
             for at in k.loop(line, step=self.width):
                 self.padding[Lanes(at, self.width)] = identity(self.combiner, dtype)
@@ -153,21 +161,24 @@ class Sweep:
         k, slide, (*strides, step) = self.k, self.window[-1], self.k.dims(self.x.strides[:-1])
         *outer, first = (c + t * s.dilation for c, t, s in zip(corner, tap, self.window))
         row = k.start_of(self.x) + (dot([batch, *outer], strides) + first * step)
-        weights = []
-        if self.weights:
-            steps = k.dims(self.weights.strides)
-            start = k.start_of(self.weights) + dot([output, 0, *tap], steps)
-            weights = [(start + t * steps[-1])[lanes].to(self.sums) for t in range(taps)]
         uses = sorted((p * slide.stride + t * slide.dilation, p, t) for p in range(len(totals)) for t in range(taps))
-        for column, group in itertools.groupby(uses, key=lambda use: use[0]):
-            pixel = row + column * step
-            if not inside:
-                exists = is_within(k, first + column, k.dim(self.x.shape[-2]))
-                pixel = Pointer.at(select(exists, pixel.address, self.padding.address), pixel.dtype)
-            seen = pixel[lanes].to(self.sums)
-            for _, p, t in group:
-                old = totals[p].value
-                totals[p].value = fma(seen, weights[t], old) if weights else apply(self.combiner, old, seen)
+        pixels = {column: row + column * step for column, _, _ in uses}
+        for column, pixel in () if inside else pixels.items():
+            exists = is_within(k, first + column, k.dim(self.x.shape[-2]))
+            pixels[column] = Pointer.at(select(exists, pixel.address, self.padding.address), pixel.dtype)
+        for member in range(self.group):
+            weights = []
+            if self.weights:
+                steps = k.dims(self.weights.strides)
+                start = k.start_of(self.weights) + dot([output, member, *tap], steps)
+                weights = [(start + t * steps[-1])[lanes].to(self.sums) for t in range(taps)]
+            for column, readers in itertools.groupby(uses, key=lambda use: use[0]):
+                seen = pixels[column][lanes].to(self.sums)
+                if self.group > 1:
+                    seen = seen.shuffle([lane - lane % self.group + member for lane in range(self.width)])
+                for _, p, t in readers:
+                    old = totals[p].value
+                    totals[p].value = fma(seen, weights[t], old) if weights else apply(self.combiner, old, seen)
 
 
 def image_layouts(node: Node) -> tuple[Layout, ...]:
@@ -176,9 +187,18 @@ def image_layouts(node: Node) -> tuple[Layout, ...]:
     return (last, *[Layout.LINEAR] * (len(node.inputs) - 1), last)
 
 
-def choose_depthwise(op: Conv, node: Node) -> Choice:
-    dtype, rank = working_dtype(node.output.dtype), node.output.rank
-    kernel = SlidingKernel(*op.window) if dtype == F32 and can_slide(op.window) else WindowKernel("add", op.window)
+def has_small_groups(op: Conv, node: Node, target: Target) -> bool:
+    """Whether each group has as many outputs as inputs, and several fit a vector."""
+    outputs, group = node.inputs[1].shape[:2]
+    if not (op.groups > 1 and isinstance(group, int) and group > 0 and outputs == op.groups * group):
+        return False
+    return group == 1 or (node.output.dtype == node.inputs[0].dtype == F32 and target.lanes(F32) % (2 * group) == 0)
+
+
+def choose_window(op: Conv, node: Node) -> Choice:
+    dtype, rank, (group,) = working_dtype(node.output.dtype), node.output.rank, fixed(node.inputs[1].shape[1:2])
+    slides = dtype == F32 and group == 1 and can_slide(op.window)
+    kernel = SlidingKernel(*op.window) if slides else WindowKernel("add", op.window, group)
     return Choice(kernel, (AsView(dtype, 1), AsDense(dtype, (*range(1, rank), 0))), dtype)
 
 

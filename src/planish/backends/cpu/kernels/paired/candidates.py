@@ -94,8 +94,10 @@ def paired(node: Node, target: Target) -> Iterator[Candidate]:
 
 
 def _tile(target: Target, columns: int) -> PairedTile:
-    wide, narrow = (PairedTile(Dot.plain(F32), _ROWS[n], n, target.lanes(F32), False) for n in (3, 2))
-    return narrow if -columns % narrow.width <= -columns % wide.width else wide
+    """Two vectors, unless that would leave one alone in the last panel and three would not."""
+    lanes = target.lanes(F32)
+    vectors = 3 if -(-columns // lanes) % 6 in (3, 5) else 2
+    return PairedTile(Dot.plain(F32), _ROWS[vectors], vectors, lanes, False)
 
 
 def _weight(array: Array) -> Weight:

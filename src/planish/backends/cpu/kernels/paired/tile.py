@@ -37,7 +37,7 @@ class PairedTile(Tile):
         def steps(x: Pointer, count: int) -> None:
             panel = Pointer.at(right.value, F32)
             *pair, plain = (
-                [panel[Lanes(d * self.width + v * self.lanes, self.lanes)] for v in range(self.vectors)]
+                [panel[Lanes(d * self.width + v * self.lanes, self.lanes)] for v in range(len(sums[0]))]
                 for d in range(count)
             )
             for r, totals in enumerate(sums):
