@@ -5,8 +5,8 @@ import pytest
 from engines import SCHEDULES, candidates_of, check_variants, engine_of, graph_of, random, tensor, weights
 
 import planish
-from planish.ir.types import F32
-from planish.ops import Conv, WindowAxis
+from planish.ir.types import F32, I16, I32
+from planish.ops import Conv, MatMul, WindowAxis
 from planish.ops.build import apply, matmul
 from planish.ops.folding import constant
 
@@ -120,3 +120,13 @@ def test_the_weights_are_saved_as_they_were_given(tmp_path):
     engine_of(lambda x: matmul(x, constant(w)), tensor("m", DEPTH), target=ZEN5).save(tmp_path / "engine")
     (saved,) = (node.op for node in planish.load(tmp_path / "engine").file.graph().graph.nodes if not node.inputs)
     assert saved.payload.array.tobytes() == w.tobytes()
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(130, 97), (1600, 144)])
+def test_paired_integers_are_exact_whatever_the_rows_hold(depth, columns):
+    rng = np.random.default_rng(0)
+    w, x = (rng.integers(-16383, 16384, shape, I16) for shape in [(depth, columns), (40, depth)])
+    x[3, 0], x[9, 1], x[11], x[39] = 32767, -32768, 16384, 16385
+    engine = engine_of(lambda x: MatMul(I32)(x, constant(w)), tensor("m", depth, dtype=I16), target=ZEN5)
+    assert engine.steps[0].tactic >= 20
+    np.testing.assert_array_equal(engine.run({"x0": x})["y0"], (x.astype(np.int64) @ w).astype(I32))

@@ -258,7 +258,7 @@ class Gemm:
                     **self.left.strip(block, strip, depth_start),
                 )
             with k.when(is_last) if self.has_parts else nullcontext():
-                self.left.mend(sums, top, bottom, whole)
+                self.left.mend(sums, block, strip, whole)
                 self.finish_tile(sums, block, top, bottom, panel)
 
     def tile_for(self, panel: Int) -> Iterator[Tile]:

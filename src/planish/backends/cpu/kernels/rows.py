@@ -108,7 +108,7 @@ class Rows:
             "left_offset": depth_start * self.channel_stride,
         }
 
-    def mend(self, sums: Pointer, top: Int, bottom: Int, panel: Pointer) -> None:
+    def mend(self, sums: Pointer, block: Block, strip: Int, panel: Pointer) -> None:
         """Replace the sums of any rows that the microkernel could not take."""
 
     def product(self, sums: Val, row: Int, columns: Lanes) -> Val:

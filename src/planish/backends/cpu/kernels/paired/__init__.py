@@ -5,8 +5,8 @@
 The last two terms belong to one row and to one column, so they cost next to nothing. A processor with as many adders as
 multipliers then does a pair and a plain product in the time of two plain ones.
 
-The sums round badly unless their terms are of one size, so rows, columns and depths are all scaled by powers of two.
-The error is then that of a plain product with random weights. Nothing passes from one row to another.
+Integers stay exact. Floats round badly unless their terms are of one size, so rows, columns and depths are all scaled
+by powers of two. The error is then about that of a plain product with random weights. No row touches another.
 
 Which products are paired depends only on the target and the weights, since it decides the rounding.
 """

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from planish.backends.cpu.kernels.paired.tile import GROUP, TRIPLES
-from planish.ir.types import F32, F64, Array
+from planish.ir.types import F32, F64, Array, DType
 
 # A weight this far below the others is a gap. Gaps may shield an output from an input of any size, as in a filter bank
 # or a selection, and pairing would not. So only the few are allowed that training leaves: a share of all weights, and
@@ -65,6 +65,13 @@ def _has_hollow_line(weights: Array, depths: Array, columns: Array) -> bool:
     return any(zeros.mean(axis=axis).max() > _MOST_ZEROS for axis in range(2))
 
 
+def crossed_sums(weights: Array, dtype: DType) -> Array:
+    """For each column, the sum of w0 w1 over its pairs."""
+    groups = weights[: len(weights) // GROUP * GROUP].reshape(-1, GROUP, weights.shape[1])
+    firsts, seconds = (groups[:, side : 3 * TRIPLES : 3] for side in range(2))
+    return np.asarray(np.einsum("gtc,gtc->c", firsts, seconds, dtype=dtype))
+
+
 def applied(factors: Array) -> Array:
     return np.where(np.isfinite(factors), factors, 1)
 
@@ -89,13 +96,11 @@ def _relative_sizes(piece: Array) -> Array:
 
 def _measure(piece: Array, live: Array) -> tuple[Array, Array, Array]:
     """For each column its root mean square, its w0 w1 and its share of gaps."""
-    groups = piece[: len(piece) // GROUP * GROUP].reshape(-1, GROUP, piece.shape[1])
-    crossed = np.einsum("gtc,gtc->c", groups[:, 0 : 3 * TRIPLES : 3], groups[:, 1 : 3 * TRIPLES : 3], dtype=F64)
     sizes = np.sqrt(np.einsum("dc,dc->c", piece, piece).astype(F64) / len(piece))
     if (faint := sizes < 2.0**-50).any():  # their squares have underflowed
         sizes[faint] = np.sqrt(np.mean(piece[:, faint].astype(F64) ** 2, axis=0))
     sample = piece[np.flatnonzero(live)[:: len(piece) // _SAMPLED | 1]]
-    return sizes, crossed, (np.abs(sample) < sizes * _GAP).mean(axis=0)
+    return sizes, crossed_sums(piece, F64), (np.abs(sample) < sizes * _GAP).mean(axis=0)
 
 
 def _factors(wanted: float, sizes: Array) -> Array:

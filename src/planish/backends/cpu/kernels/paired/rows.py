@@ -1,112 +1,170 @@
-"""The left operand of a paired product: a copy of a block, with each row scaled to the size of the weights."""
+"""The left operand of a paired product: a copy of a block, and what each row's sums must be corrected by.
+
+Depths are counted in words here, of which a word is a float32 or two int16.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
-from planish.backends.cpu.kernels.microkernel import Tile
-from planish.backends.cpu.kernels.paired.tile import GROUP, TRIPLES
+from planish.backends.cpu.kernels.paired.tile import GROUP, TRIPLES, PairedTile
 from planish.backends.cpu.kernels.rows import Block, Rows
-from planish.backends.cpu.language import Int, Kernel, Lanes, Pointer, Val, fma, larger, round_up, smaller
+from planish.backends.cpu.language import Int, Kernel, Lanes, Pointer, Val, fma, larger, round_up, select, smaller
 from planish.ir.tensors import Tensor
-from planish.ir.types import BOOL, F32, I32, I64
+from planish.ir.types import BOOL, F32, I16, I32, I64, U16
 from planish.ops import WindowAxis
 
-# A row whose squares add up to less or more than this, or to NaN, gets a plain product.
+# A float32 row whose squares add up to less or more than this, or to NaN, gets a plain product.
 _LEAST_SQUARES, _MOST_SQUARES = 2.0**-100, 2.0**100
-# A block has at least so many strips, unless its copy would take more than so many bytes.
-_LEAST_STRIPS, _MOST_BYTES = 6, 1 << 21
+# A block has at least so many strips, unless its copy would take more than so many words.
+_LEAST_STRIPS, _MOST_WORDS = 6, 1 << 19
 
 
-class PairedRows(Rows):
-    """`depths` has the inverses of the depths' factors, and then that of the squares in a row of the weights' size.
+class _PairedRows(Rows):
+    """`columns` begins with each column's w0 w1."""
 
-    `columns` has a row with each column's w0 w1, and one with the inverse of its factor.
-    """
+    tile: PairedTile
 
     def __init__(
-        self, k: Kernel, tile: Tile, left: Tensor, window: tuple[WindowAxis, ...], depths: Tensor, columns: Tensor
+        self, k: Kernel, tile: PairedTile, left: Tensor, window: tuple[WindowAxis, ...], columns: Tensor
     ) -> None:
         super().__init__(k, tile, left, window)
         self.taps, self.depth = 1, self.places * self.channels
-        self.depths, self.columns = self.k.start_of(depths), self.k.start_of(columns)
-        self.column_count = self.k.dim(columns.shape[-1])
-        self.strip_size = round_up(self.depth, GROUP) * self.tile.rows
+        self.columns, self.words = k.start_of(columns), self.depth // tile.dot.group
+        self.strip_size = round_up(self.words, GROUP) * tile.rows
 
     def block_strips(self, wanted: Int) -> Int:
-        return smaller(larger(wanted, _LEAST_STRIPS), larger(_MOST_BYTES // (self.strip_size * F32.itemsize), 1))
+        return smaller(larger(wanted, _LEAST_STRIPS), larger(_MOST_WORDS // self.strip_size, 1))
 
     def reserve(self, strips: Int) -> None:
         super().reserve(strips)
-        k = self.k
-        self.copy, self.starts = k.scratch(F32, strips * self.strip_size), k.scratch(I64, strips + self.tile.rows)
-        # For each row: what it is multiplied by, and what its sums are; its x0 x1; and 1 or 0 for whether it is paired.
-        self.scales, self.sizes, self.crossed, self.paired = (k.scratch(F32, strips * self.tile.rows) for _ in range(4))
+        k, tile = self.k, self.tile
+        self.copy, self.starts = k.scratch(tile.dtype, strips * self.strip_size), k.scratch(I64, strips + tile.rows)
+        # For each row: its x0 x1, and 1 or 0 for whether it is fit to be paired.
+        self.crossed, self.fit = (k.scratch(tile.dtype, strips * tile.rows) for _ in range(2))
         self.has_unfit = k.scratch(BOOL, 1)
 
     def load(self, block: Block, row_shape: list[Int]) -> None:
         super().load(block, row_shape)
-        k, self.has_unfit[0] = self.k, False
-        for strip in k.loop(block.last_strip, block.first_strip):
-            top, bottom, number = block.start(strip), block.start(strip + 1), strip - block.first_strip
-            copy = self.copy + number * self.strip_size
-            self.starts[number] = copy.address
-            for row in k.loop(bottom, top):
-                self.measure(row)
-            for row in k.loop(bottom, top):
-                scale = self.scales[row]
-                for at, x, _ in self.groups(row, GROUP):
-                    copy[Lanes(at * self.tile.rows + (row - top) * GROUP, GROUP)] = x * scale
+        self.has_unfit[0] = False
+        for strip in self.k.loop(block.last_strip, block.first_strip):
+            copy = self.copy + (strip - block.first_strip) * self.strip_size
+            self.starts[strip - block.first_strip] = copy.address
+            self.copy_strip(copy, block.start(strip), block.start(strip + 1))
 
-    def groups(self, row: Int, width: int) -> Iterator[tuple[Int, Val, bool]]:
-        """The place in the depth, the elements there times their depths' factors, and whether no lane is missing."""
+    def copy_strip(self, copy: Pointer, top: Int, bottom: Int) -> None:
+        raise NotImplementedError
+
+    def vectors(self, row: Int, width: int) -> Iterator[tuple[Lanes, Val]]:
+        """The words of a row, with their place in the depth."""
+        words = self.channels // self.tile.dot.group
         for tap in self.k.loop(self.places):
-            source, start = self.at(tap, row), tap * self.channels
-            for lanes in self.k.vectors(self.channels, width):
-                yield start + lanes.start, source[lanes] * (self.depths + start)[lanes], lanes.count is None
+            source = self.at(tap, row).viewed_as(self.tile.dtype)
+            for lanes in self.k.vectors(words, width):
+                yield Lanes(tap * words + lanes.start, width, lanes.count), source[lanes]
 
-    def measure(self, row: Int) -> None:
-        k, width = self.k, 2 * GROUP if self.channels % (2 * GROUP) == 0 else GROUP
-        squares, crossed = k.variable(0, F32, width), k.variable(0, F32, width)
-        partners = [i + 1 if i % GROUP % 3 == 0 and i % GROUP < 3 * TRIPLES else width for i in range(width)]
-        for _, x, is_whole in self.groups(row, width):
-            squares.value = fma(x, x, squares.value)
-            if is_whole:
-                crossed.value = fma(x, x.shuffle(partners, x.like(0)), crossed.value)
-        total = squares.value.fold(Val.__add__)
-        # The power of two that is nearest to the root of the mean square: half of the exponent.
-        exponent = ((total * self.depths[self.depth]).bits_as(I32) + (128 << 23)) >> 24 & 0xFF
-        scale = ((254 - exponent) << 23).bits_as(F32)
-        for is_fit in k.either((total > _LEAST_SQUARES) & (total < _MOST_SQUARES)):
-            if is_fit:
-                self.sizes[row], self.scales[row], self.paired[row] = (exponent << 23).bits_as(F32), scale, 1
-                self.crossed[row] = crossed.value.fold(Val.__add__) * scale * scale
-            else:
-                seen = k.variable(0, F32, GROUP)
-                for _, x, _ in self.groups(row, GROUP):
-                    seen.value = seen.value + abs(x)
-                is_unfit = seen.value.fold(Val.__add__).differs(0)
-                self.has_unfit[0] = self.has_unfit[0] | is_unfit
-                self.sizes[row], self.scales[row] = is_unfit.to(F32), (~is_unfit).to(F32)
-                self.crossed[row], self.paired[row] = 0, 0
+    def place(self, row: Int, start: Int) -> Lanes:
+        """Where a group of a row lies in its strip."""
+        return Lanes(start * self.tile.rows + row * GROUP, GROUP)
+
+    def cross(self, total: Val, x: Val, lanes: Lanes) -> Val:
+        """Add x0 x1 of whole groups."""
+        partners = [i + 1 if i % GROUP in range(0, 3 * TRIPLES, 3) else x.width for i in range(x.width)]
+        return self.tile.multiply_add(total, x, x.shuffle(partners, x.like(0))) if lanes.count is None else total
+
+    def note(self, row: Int, is_fit: Val, crossed: Val) -> None:
+        self.fit[row], self.crossed[row] = is_fit.to(self.tile.dtype), select(is_fit, crossed, 0)
+        self.has_unfit[0] = self.has_unfit[0] | ~is_fit
 
     def strip(self, block: Block, strip: Int, depth_start: Int) -> dict[str, Any]:
         return {"table": self.starts + (strip - block.first_strip), "left_offset": depth_start * self.tile.rows}
 
-    def mend(self, sums: Pointer, top: Int, bottom: Int, panel: Pointer) -> None:
-        k, width, lanes = self.k, self.tile.width, self.tile.lanes
+    def mend(self, sums: Pointer, block: Block, strip: Int, panel: Pointer) -> None:
+        k, tile, lanes, top = self.k, self.tile, self.tile.lanes, block.start(strip)
+        copy, panel = self.copy + (strip - block.first_strip) * self.strip_size, panel.viewed_as(tile.dtype)
         with k.when(self.has_unfit[0]):
-            for row in k.loop(bottom, top):
-                with k.when(self.scales[row].equals(0)):
-                    totals = [k.variable(0, F32, lanes) for _ in range(self.tile.vectors)]
-                    for tap, channel in k.grid([self.places, self.channels]):
-                        d = tap * self.channels + channel
-                        x = self.at(tap, row)[channel] * self.depths[d]
-                        for v, total in enumerate(totals):
-                            total.value = fma(x, panel[Lanes(d * width + v * lanes, lanes)], total.value)
-                    for v, total in enumerate(totals):
-                        sums[Lanes((row - top) * width + v * lanes, lanes)] = total.value
+            for row in k.loop(block.start(strip + 1) - top):
+                for column in k.loop(select(self.fit[top + row].equals(0), tile.width, 0), step=lanes):
+                    total = k.variable(0, tile.dtype, lanes)
+                    for d in k.loop(self.words):
+                        x = copy[self.place(row, d & -GROUP).start + d % GROUP].spread(lanes)
+                        total.value = tile.multiply_add(total.value, x, panel[Lanes(d * tile.width + column, lanes)])
+                    sums[Lanes(row * tile.width + column, lanes)] = total.value
 
     def product(self, sums: Val, row: Int, columns: Lanes) -> Val:
-        lanes = Lanes(columns.start, columns.width)
-        crossed = fma(self.columns[lanes], self.paired[row], self.crossed[row])
-        return fma((sums - crossed) * self.sizes[row], (self.columns + self.column_count)[lanes], 0)
+        return sums - fma(self.columns[Lanes(columns.start, columns.width)], self.fit[row], self.crossed[row])
+
+
+class FloatRows(_PairedRows):
+    """Each row is scaled to the size of the weights.
+
+    `columns` goes on with the inverses of the columns' factors. `depths` has those of the depths' factors, and then one
+    over the sum of the squares in a row of the weights' size.
+    """
+
+    def __init__(
+        self, k: Kernel, tile: PairedTile, left: Tensor, window: tuple[WindowAxis, ...], columns: Tensor, depths: Tensor
+    ) -> None:
+        super().__init__(k, tile, left, window, columns)
+        self.column_scales, self.depths = self.columns + k.dim(columns.shape[-1]), k.start_of(depths)
+
+    def reserve(self, strips: Int) -> None:
+        super().reserve(strips)
+        # What each row is multiplied by, and what its sums are.
+        self.scales, self.sizes = (self.k.scratch(F32, strips * self.tile.rows) for _ in range(2))
+
+    def vectors(self, row: Int, width: int) -> Iterator[tuple[Lanes, Val]]:
+        return ((lanes, x * self.depths[lanes]) for lanes, x in super().vectors(row, width))
+
+    def copy_strip(self, copy: Pointer, top: Int, bottom: Int) -> None:
+        for row in self.k.loop(bottom, top):  # all of them first, so that none is waited for
+            self.measure(row)
+        for row in self.k.loop(bottom, top):
+            scale = self.scales[row]
+            for lanes, x in self.vectors(row, GROUP):
+                copy[self.place(row - top, lanes.start)] = x * scale
+
+    def measure(self, row: Int) -> None:
+        k, width = self.k, 2 * GROUP if self.channels % (2 * GROUP) == 0 else GROUP
+        squares, crossed = k.variable(0, F32, width), k.variable(0, F32, width)
+        for lanes, x in self.vectors(row, width):
+            squares.value, crossed.value = fma(x, x, squares.value), self.cross(crossed.value, x, lanes)
+        total = squares.value.fold(Val.__add__)
+        for is_ordinary in k.either((total > _LEAST_SQUARES) & (total < _MOST_SQUARES)):
+            if is_ordinary:
+                # The power of two that is nearest to the root of the mean square has half of its exponent.
+                exponent = ((total * self.depths[self.depth]).bits_as(I32) + (128 << 23)) >> 24 & 0xFF
+                scale = ((254 - exponent) << 23).bits_as(F32)
+                self.scales[row], self.sizes[row] = scale, (exponent << 23).bits_as(F32)
+                self.note(row, k.value(True, BOOL), crossed.value.fold(Val.__add__) * scale * scale)
+            else:
+                seen = k.variable(0, F32, GROUP)
+                for _, x in self.vectors(row, GROUP):
+                    seen.value = seen.value + abs(x)
+                is_zero = seen.value.fold(Val.__add__).equals(0)
+                self.scales[row], self.sizes[row] = 1, (~is_zero).to(F32)
+                self.note(row, is_zero, k.value(0, F32))
+
+    def product(self, sums: Val, row: Int, columns: Lanes) -> Val:
+        """Adding 0 makes a positive zero of a negative one, as a plain sum does."""
+        scales = self.column_scales[Lanes(columns.start, columns.width)]
+        return fma(super().product(sums, row, columns) * self.sizes[row], scales, 0)
+
+
+class ShortRows(_PairedRows):
+    """Pairing int16 is exact, also where the sums wrap around, if no x + w does. `columns` ends with the room for x."""
+
+    def __init__(
+        self, k: Kernel, tile: PairedTile, left: Tensor, window: tuple[WindowAxis, ...], columns: Tensor
+    ) -> None:
+        super().__init__(k, tile, left, window, columns)
+        self.room = self.columns + k.dim(columns.shape[-1] - 1)
+
+    def copy_strip(self, copy: Pointer, top: Int, bottom: Int) -> None:
+        k = self.k
+        for row in k.loop(bottom, top):
+            peak, crossed = k.variable(0, U16, 2 * GROUP), k.variable(0, I32, GROUP)
+            for lanes, x in self.vectors(row, GROUP):
+                copy[self.place(row - top, lanes.start)] = x
+                peak.value = larger(peak.value, abs(x.bits_as(I16)).bits_as(U16))
+                crossed.value = self.cross(crossed.value, x, lanes)
+            self.note(row, peak.value.fold(larger).to(I32) <= self.room[0], crossed.value.fold(Val.__add__))

@@ -1,13 +1,14 @@
 """The microkernel that pairs. Of each three steps of the depth, two are a pair and one is plain.
 
-Its left operand is a copy, [groups, rows, GROUP], so one address serves all rows.
+Its left operand is a copy, [groups, rows, GROUP] words, so one address serves all rows.
 """
 
 from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.microkernel import Call, Tile
-from planish.backends.cpu.language import Function, Int, Lanes, Pointer, Val, Variable, fma
-from planish.ir.types import F32, U8
+from planish.backends.cpu.language import Function, Lanes, Pointer, Val, Variable, fma
+from planish.backends.cpu.language.special import dot_pairs
+from planish.ir.types import I16, U8
 from planish.system import CACHE_LINE
 
 # A group of the depth is so many triples and a last plain step. What is left after the whole groups is plain too.
@@ -16,13 +17,21 @@ TRIPLES, GROUP = 5, 16
 
 @dataclass(frozen=True)
 class PairedTile(Tile):
+    """Its operands are vectors of words in the type of its sums. An int32 stands for two int16."""
+
+    def add(self, a: Val, b: Val) -> Val:
+        return (a.bits_as(self.dot.left) + b.bits_as(self.dot.left)).bits_as(self.dtype)
+
+    def multiply_add(self, total: Val, a: Val, b: Val) -> Val:
+        return fma(a, b, total) if total.is_float else dot_pairs(total, a.bits_as(I16), b.bits_as(I16))
+
     @property
     def _most_lines(self) -> int:
         return -(-self._bytes_per_prefetch // CACHE_LINE)
 
     @property
     def _bytes_per_prefetch(self) -> int:
-        return -(-GROUP * self.width * F32.itemsize // TRIPLES)
+        return -(-GROUP * self.width * self.dtype.itemsize // TRIPLES)
 
     def _sweep(
         self,
@@ -35,7 +44,7 @@ class PairedTile(Tile):
         rest: int | None,
     ) -> None:
         def steps(x: Pointer, count: int) -> None:
-            panel = Pointer.at(right.value, F32)
+            panel = Pointer.at(right.value, self.dtype)
             *pair, plain = (
                 [panel[Lanes(d * self.width + v * self.lanes, self.lanes)] for v in range(len(sums[0]))]
                 for d in range(count)
@@ -44,23 +53,23 @@ class PairedTile(Tile):
                 if pair:
                     x0, x1 = (x[r * GROUP + d].spread(self.lanes) for d in range(2))
                     for total, w0, w1 in zip(totals, *pair):
-                        total.value = fma(x0 + w1, x1 + w0, total.value)
+                        total.value = self.multiply_add(total.value, self.add(x0, w1), self.add(x1, w0))
                     f.keep_order()
                 x2 = x[r * GROUP + count - 1].spread(self.lanes)
                 for total, w2 in zip(totals, plain):
-                    total.value = fma(x2, w2, total.value)
+                    total.value = self.multiply_add(total.value, x2, w2)
                 f.keep_order()
             right.value = (panel + count * self.width).address
 
-        whole: Int = call.steps & -GROUP
+        copy, whole = left[0].viewed_as(self.dtype), call.steps & -GROUP
         for start in f.loop(whole, step=GROUP):
-            group = left[0] + start * self.rows
+            group = copy + start * self.rows
             for d in f.loop(3 * TRIPLES, step=3):
                 self._prefetch(f, call, ahead)
                 steps(group + d, 3)
             steps(group + 3 * TRIPLES, 1)
         for d in f.loop(call.steps - whole):
-            steps(left[0] + (whole * self.rows + d), 1)
+            steps(copy + (whole * self.rows + d), 1)
 
     def _prefetch(self, f: Function, call: Call, ahead: Variable) -> None:
         if not isinstance(step := call.upcoming_step, Val):

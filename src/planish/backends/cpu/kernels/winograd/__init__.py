@@ -10,7 +10,7 @@ import numpy as np
 
 from planish.backends.cpu.kernels.dot_instructions import Dot
 from planish.backends.cpu.kernels.microkernel import Tile
-from planish.backends.cpu.kernels.paired.candidates import may_pair
+from planish.backends.cpu.kernels.paired.candidates import paired_dot
 from planish.backends.cpu.kernels.registry import Setting
 from planish.backends.cpu.kernels.window import image_layouts
 from planish.backends.cpu.kernels.winograd.guard import channel_scales
@@ -56,7 +56,7 @@ def methods_by_cost(op: Conv, node: Node, setting: Setting) -> list[int]:
         arithmetic = batch * places * points * (depth * outputs + transforming * (depth + outputs)) / lanes
         return max(arithmetic, _PER_WEIGHT * points * depth * outputs)
 
-    places = math.prod(extents) * (_PAIRED if may_pair(node, setting.target) else 1)
+    places = math.prod(extents) * (_PAIRED if paired_dot(node, setting.target) else 1)
     costs = {0: _WORTHWHILE * cost(places, math.prod(taps), channels, 0)}
     for points in allowed:
         transforms = _transforms(op.window, points)
