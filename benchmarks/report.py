@@ -24,6 +24,12 @@ def scratch(models: Path) -> Iterator[Path]:
         yield Path(folder)
 
 
+def session(runtime, model, threads):
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    return runtime.InferenceSession(model, options)
+
+
 def print_conditions(threads: int, packages: Iterable[str]) -> None:
     named = re.search(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     processor = f"{named[1] if named else platform.machine()} ({llvm.get_host_cpu_name()}, {find_target(None).name})"

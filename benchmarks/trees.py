@@ -11,7 +11,7 @@ import onnxruntime
 import skl2onnx
 import xgboost
 from onnxmltools.convert.common.data_types import FloatTensorType
-from report import print_conditions, print_header, print_row
+from report import print_conditions, print_header, print_row, session
 from sklearn import datasets, ensemble
 
 import planish
@@ -38,12 +38,6 @@ def exports(x, classes):
         ("XGBoost, regression", from_xgboost, xgboost.XGBRegressor(), numbers),
     ]:
         yield name, export(model.fit(x, targets)).SerializeToString()
-
-
-def session(runtime, model, threads):
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    return runtime.InferenceSession(model, options)
 
 
 def seconds_per_call(sessions, feeds, rounds):

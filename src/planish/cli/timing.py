@@ -133,7 +133,7 @@ def _serve(pipe: Connection) -> None:
             # Copies, since a runtime may write its next results over these.
             answer: Any = [{name: np.array(array) for name, array in run(feed).items()} for feed in feeds]
             while True:
-                _wait_until_idle()
+                wait_until_idle()
                 pipe.send(answer)
                 seconds = pipe.recv()
                 del answer
@@ -159,7 +159,8 @@ def _latencies(run: Runner, feeds: Sequence[Arrays], at_least: float) -> list[fl
     return [end - start for start, end in itertools.pairwise(moments)]
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
+    """Return once no thread of this process spins."""
     for _ in range(_MOST_GLANCES):
         before = time.process_time()
         time.sleep(_GLANCE_SECONDS)
