@@ -7,6 +7,7 @@ import numpy as np
 
 from planish.ir import dims
 from planish.ir.axes import AxisMap
+from planish.ir.dims import Dim
 from planish.ir.graph import Arithmetic, Node, Op
 from planish.ir.types import BOOL, F64, FLOATS, I64, ORDERED, Array, DType, TensorType
 from planish.ops.checks import expect, expect_axes, expect_dtype, require
@@ -81,7 +82,7 @@ class ArgSort(Op):
 
     axis: int
     descending: bool = False
-    count: int | None = None  # of the first positions, if only these are wanted. The axis must be no shorter.
+    count: Dim | None = None  # of the first positions, if only these are wanted. The axis must be no shorter.
 
     arithmetic = "exact"
 

@@ -1,13 +1,16 @@
-"""float32 functions as straight vector code. NaN goes through each of them.
+"""Functions as vector code, for float32 unless they say more. NaN goes through each of them.
 
-The coefficients come from tools/fit_approximations.py, and tests hold every function to the error that it states.
+The fitted coefficients come from tools/fit_approximations.py, and tests hold every function to its stated error.
 """
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from planish.backends.cpu.language import Val, clamp, fma, larger, select, smaller
-from planish.ir.types import F32, I32
+from planish.backends.cpu.language.special import c_function_unless, can_scale, scaled
+from planish.ir.types import F32, F64, I32, I64
 
 # ln 2 in two parts. The first has so few bits that a multiple of it is exact, even without a fused multiply-add.
 _LN2_HIGH = 355 / 512
@@ -23,6 +26,13 @@ _TANH_TOP = (1, 0.133803651, 0.00349480333, 2.05961478e-05, 1.33366784e-08)
 _TANH_BOTTOM = (1, 0.4671368, 0.0258739982, 0.000328435068, 7.7692124e-07)
 _TANH_SATURATES = 9.01
 _ATANH = (0.666666865, 0.39988637, 0.295839846)
+_ATAN = (-0.333333313, 0.199997544, -0.142788932, 0.110363044, -0.0866665468, 0.0627064779, -0.0361098424, 0.0136524718, -0.00242275442)  # fmt: skip
+_ASIN = (0.166666731, 0.0749880746, 0.0450107381, 0.0264949016, 0.0382042453)
+
+# For float64. All parts but the last have at most 33 bits, so their multiples up to 2**20 are exact.
+_LN2_PARTS = (0.6931471803691238, 1.9082149292705877e-10)
+_QUARTER_TURN_PARTS = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
+_LARGEST_ANGLE = 1e6
 
 
 def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
@@ -51,6 +61,8 @@ def _power_of_two(biased: Val) -> Val:
 def exp(x: Val) -> Val:
     """Within 2 units in the last place."""
     fraction, rounded = _exp_parts(clamp(x, -104, 89))
+    if can_scale(x):
+        return scaled(fraction, rounded - _ROUNDER)
     both = ((rounded.bits_as(I32) << 16) >> 16) + 127
     # Scaling in two steps reaches infinity and the denormals.
     return fraction * _power_of_two(both >> 1) * _power_of_two(both - (both >> 1))
@@ -112,3 +124,93 @@ def log(x: Val) -> Val:
     special = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
     chosen: Val = select((x > 0) & (x < math.inf), result, special)
     return chosen
+
+
+def log1p(x: Val) -> Val:
+    """Within 3 units in the last place."""
+    rounded = 1 + x
+    lost = select((rounded > 0) & (rounded < math.inf), (x - (rounded - 1)) / rounded, 0)
+    chosen: Val = select(rounded.equals(1), x, log(rounded) + lost)
+    return chosen
+
+
+def _remainder(x: Val, parts: Sequence[float]) -> tuple[Val, Val]:
+    """r, and an integer whose lowest bits are n, where x = n times the sum of the parts + r."""
+    rounder, integer = (1.5 * 2**23, I32) if x.dtype == F32 else (1.5 * 2**52, I64)
+    rounded = fma(x, 1 / sum(parts), rounder)
+    for part in parts:
+        x = fma(rounded - rounder, -part, x)
+    return x, rounded.bits_as(integer)
+
+
+def expm1(x: Val) -> Val:
+    """Within 3 units in the last place, also in float64."""
+    limits = np.finfo(x.dtype)
+    parts, terms = ((_LN2_HIGH, _LN2_LOW), 8) if x.dtype == F32 else (_LN2_PARTS, 13)
+    r, n = _remainder(clamp(x, -40, limits.maxexp * math.log(2) + 0.1), parts)
+    small = fma(r * r, _polynomial(r, [1 / math.factorial(i) for i in range(2, terms + 1)]), r)
+    half = ((n + (limits.maxexp - 2)) << limits.nmant).bits_as(x.dtype)  # of 2**n, which itself may overflow
+    chosen: Val = select(abs(x) < 2.0**-60, x, 2 * fma(half, small, half - 0.5))
+    return chosen
+
+
+def wide_tanh(x: Val) -> Val:
+    """For float64, within 4 units in the last place."""
+    grown = expm1(smaller(2 * abs(x), 80))
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def circular(name: str, x: Val) -> Val:
+    """sin, cos or tan. Within 1 unit in the last place, since they work in float64, and there within 4."""
+    r, quarters = _remainder(x.to(F64), _QUARTER_TURN_PARTS)
+    square, terms = r * r, 6 if x.dtype == F32 else 9
+    odd, even = ([(-1) ** i / math.factorial(2 * i + first) for i in range(terms)] for first in (1, 0))
+    sine, cosine = r * _polynomial(square, odd), _polynomial(square, even)
+    quarters = quarters + 1 if name == "cos" else quarters
+    is_even = (quarters & 1).equals(0)
+    y = select(is_even, sine, cosine)
+    y = y / select(is_even, cosine, -sine) if name == "tan" else select((quarters & 2).equals(0), y, -y)
+    return c_function_unless(abs(x) < _LARGEST_ANGLE, y.to(x.dtype), name, x)
+
+
+def _odd_series(x: Val, square: Val, coefficients: Sequence[float]) -> Val:
+    return fma(x * square, _polynomial(square, coefficients), x)
+
+
+def atan(x: Val) -> Val:
+    """Within 3 units in the last place."""
+    is_steep = abs(x) > 1
+    slope = select(is_steep, 1 / abs(x), abs(x))
+    angle = _odd_series(slope, slope * slope, _ATAN)
+    chosen: Val = select(is_steep, math.pi / 2 - angle, angle)
+    return chosen.intrinsic("copysign", x)
+
+
+def _arcsine(x: Val) -> tuple[Val, Val]:
+    """Whether |x| is beyond 1/2; and there acos |x| / 2, but elsewhere asin |x|."""
+    is_far = abs(x) > 0.5
+    square = select(is_far, fma(abs(x), -0.5, 0.5), x * x)
+    return is_far, _odd_series(select(is_far, square.intrinsic("sqrt"), abs(x)), square, _ASIN)
+
+
+def asin(x: Val) -> Val:
+    """Within 3 units in the last place."""
+    is_far, angle = _arcsine(x)
+    chosen: Val = select(is_far, fma(angle, -2, math.pi / 2), angle)
+    return chosen.intrinsic("copysign", x)
+
+
+def acos(x: Val) -> Val:
+    """Within 3 units in the last place."""
+    is_far, angle = _arcsine(x)
+    far = select(x < 0, fma(angle, -2, math.pi), 2 * angle)
+    chosen: Val = select(is_far, far, math.pi / 2 - angle.intrinsic("copysign", x))
+    return chosen
+
+
+def rem(a: Val, b: Val) -> Val:
+    """Exact. In float64, a quotient below 2**28 cannot round up to a whole number, nor its product with b at all."""
+    top, bottom = abs(a).to(F64), abs(b).to(F64)
+    quotient = (top / bottom).intrinsic("floor")
+    rest = fma(quotient, -bottom, top).to(F32).intrinsic("copysign", a)
+    return c_function_unless((quotient < 2.0**28) & (abs(b) < math.inf), rest, "fmod", a, b)

@@ -3,13 +3,14 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 
 from planish.backends.cpu import approximations
 from planish.backends.cpu.halves import convert, widen
 from planish.backends.cpu.language import Val, larger, select, smaller
 from planish.backends.cpu.language.values import alike, c_function
 from planish.ir.graph import Op
-from planish.ir.types import F32, DType
+from planish.ir.types import F32, F64, DType
 from planish.ops import Bitcast, Cast, Elementwise
 
 
@@ -29,8 +30,8 @@ def emit_elementwise(op: Op, dtype: DType, *operands: Val) -> Val:
 
 def apply(function: str, *operands: Val) -> Val:
     operands = tuple(alike(*operands))
-    if operands[0].dtype == F32 and function in _APPROXIMATED:
-        return _APPROXIMATED[function](*operands)
+    if approximation := _APPROXIMATED.get((function, operands[0].dtype)):
+        return approximation(*operands)
     if function in _DIRECT:
         return _DIRECT[function](*operands)
     return c_function(function, *operands)
@@ -80,8 +81,12 @@ def exp_of_negative(x: Val, lift: int = 0) -> Val:
     return approximations.exp_of_negative(x, lift) if x.dtype == F32 else c_function("exp", x)
 
 
-_APPROXIMATED: dict[str, Callable[..., Val]] = {
-    name: getattr(approximations, name) for name in ("exp", "log", "erf", "tanh", "sigmoid", "gelu")
+_IN_FLOAT32 = "exp expm1 log log1p erf tanh sigmoid gelu asin acos atan rem"
+_APPROXIMATED: dict[tuple[str, DType], Callable[..., Val]] = {
+    **{(name, F32): getattr(approximations, name) for name in _IN_FLOAT32.split()},
+    **{(name, dtype): partial(approximations.circular, name) for name in ("sin", "cos", "tan") for dtype in (F32, F64)},
+    ("expm1", F64): approximations.expm1,
+    ("tanh", F64): approximations.wide_tanh,
 }
 
 # What is in neither table is the C library's function of the same name, lane by lane.

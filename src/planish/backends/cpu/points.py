@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from planish.backends.cpu.elementwise import emit_elementwise
-from planish.backends.cpu.language import Int, Kernel, Lanes, Val, dot, larger, select, smaller
+from planish.backends.cpu.language import Int, Kernel, Lanes, Pointer, Val, dot, larger, select, smaller
 from planish.backends.cpu.language.kernels import Scalar
+from planish.backends.cpu.language.special import can_permute, permuted
 from planish.backends.cpu.language.values import from_bits
 from planish.ir import dims, records
 from planish.ir.dims import Dim
 from planish.ir.tensors import Accumulator, Apply, Expr, Literal, Load, Lookup, Position, Store, Tensor
-from planish.ir.types import I64
+from planish.ir.types import I32, I64, U64
 
 
 class Point:
@@ -20,6 +21,7 @@ class Point:
         self.index = [*others[: self.axis], lanes.start, *others[self.axis :]]
         self._known: dict[int, Val] = {}
         self._core: Val | None = None
+        self.staged: dict[Load, Val] = {}  # what the kernel has fetched for these loads in a way of its own
 
     def read(self, tensor: Tensor) -> Val:
         return self._evaluate(tensor.expr).spread(self.lanes.width)
@@ -33,6 +35,8 @@ class Point:
         memory = self.k.memory(target.buffer) + start
         if scattered is None and (stride == 1 or self.lanes.width == 1):
             memory[self._from_zero] = value
+        elif scattered is None:
+            memory.store_strided(self.k.dim(stride), value, self.lanes)
         else:
             memory.scatter(self._offsets(stride, scattered), value, self.lanes)
 
@@ -53,6 +57,8 @@ class Point:
                 return self.k.scalar(expr)
             case Apply(op, dtype, operands):
                 return emit_elementwise(op, dtype, *map(self._evaluate, operands))
+            case Load() if self.staged and expr in self.staged:
+                return self.staged[expr]
             case Load():
                 return self._load(expr)
             case Position():
@@ -70,7 +76,7 @@ class Point:
         start, stride, scattered = self._locate(load.position)
         memory = self.k.memory(load.buffer) + start
         if scattered is not None:
-            return memory.gather(self._offsets(stride, scattered))
+            return self._gather(memory, self._offsets(stride, scattered), load.position)
         if stride == 0 or self.lanes.width == 1:
             return memory[0]
         if stride == 1:
@@ -84,6 +90,18 @@ class Point:
         with self.k.when(step.differs(0)):
             for forwards in self.k.either(step.equals(1)):
                 result.value = memory[self._from_zero] if forwards else memory.strided(-1, self.lanes)
+        return result.value
+
+    def _gather(self, memory: Pointer, offsets: Val, position: Position) -> Val:
+        """A resize picks many neighbours along one axis, and these are then shuffled out of one vector."""
+        if [(each.stride, each.fault) for each in position.lookups] != [(1, None)] or not can_permute(memory, offsets):
+            return memory.gather(offsets)
+        first, width = offsets.lane(0), offsets.width
+        span = (offsets.lane(width - 1) - first).to(U64)
+        result = self.k.variable(0, memory.dtype, width)
+        for is_near in self.k.either((span < width) & ~((offsets - first).to(U64) > span).any()):
+            near = Lanes(first, width, span.to(I64) + 1)
+            result.value = permuted(memory[near], (offsets - first).to(I32)) if is_near else memory.gather(offsets)
         return result.value
 
     def _locate(self, position: Position) -> tuple[Int, Dim, Val | None]:
@@ -110,7 +128,7 @@ class Point:
         offending = select(outside, index, 0)
         if index.width > 1:
             offending = self.lanes.where(offending, 0)
-        with self.k.when(offending.differs(0).fold(Val.__or__)):
+        with self.k.when(offending.differs(0).any()):
             self.k.report(lookup.fault, offending.fold(lambda a, b: select(a.differs(0), a, b)))
         valid: Val = select(outside, 0, select(index < 0, index + size, index) if lookup.fault.wraps else index)
         return valid

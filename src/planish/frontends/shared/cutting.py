@@ -46,6 +46,10 @@ def pad_from_within(x: Value, axis: int, before: Dim, after: Dim, mode: str) -> 
     elif mode == "wrap":
         at = apply("rem", at, length)
         at = where(at < 0, at + length, at)
+    if known(before) and known(after):  # the middle is then a plain copy, or none if it is made in place
+        ends = [(0, before), (before + length, after)]
+        first, last = ([gather(x, axis, sliced(at, 0, *end), clamps=True)] if end[1] != 0 else [] for end in ends)
+        return concat([*first, x, *last], axis)
     return gather(sliced(x, axis, cut_before, length), axis, at, clamps=True)
 
 

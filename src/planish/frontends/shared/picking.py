@@ -6,7 +6,7 @@ from planish.ir.graph import Value
 from planish.ir.types import BOOL, FLOATS, I64
 from planish.ops import ArgSort, Scan, Scatter
 from planish.ops.build import apply, axis_of, cast, concat, dims_of, full, gather, iota, reduce, reshape, sliced, where
-from planish.ops.checks import expect, require
+from planish.ops.checks import expect
 from planish.ops.reductions import Combiner
 
 
@@ -49,6 +49,5 @@ def position_of(combiner: Combiner, x: Value, axis: int, last: int = 0) -> Value
 
 
 def top(x: Value, count: Dim, axis: int, largest: bool) -> tuple[Value, Value]:
-    require(x.shape[axis] - count, "cannot take the top {} of {} elements", count, x.shape[axis])
-    indices = sliced(ArgSort(axis, largest, count if isinstance(count, int) and count > 0 else None)(x), axis, 0, count)
+    indices = ArgSort(axis, largest, count)(x)
     return gather_elements(x, indices, axis=axis), indices

@@ -1,100 +1,154 @@
-"""A stable, bottom-up merge sort of positions, for each line.
+"""Stable sorting of positions, and of only the first so many. Elements become unsigned keys with the same order.
 
 for each line:                                          shared between the threads
-    for run lengths 1, 2, 4, ...: merge neighbouring runs into the other half of the scratch
+    for each vector: keep the keys that may be among the first
+        if the room is full: find a bound by bisection, and drop what lies beyond it
+    sort what is kept: a few by counting each one's predecessors, and more by radix
 
-Where only a few positions are wanted, one sweep keeps the best so far in order. Most elements then take one comparison.
+No order of the input makes that slower than linear.
 """
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from planish.backends.cpu.halves import widen
-from planish.backends.cpu.kernels.registry import Setting, candidates_for, working_dtype
-from planish.backends.cpu.language import Kernel, Lanes, Val, select, smaller, times
+from planish.backends.cpu.kernels.registry import Setting, candidates_for
+from planish.backends.cpu.language import Function, Kernel, Lanes, Library, Pointer, Val, larger, select, smaller, times
 from planish.backends.cpu.points import Point
 from planish.ir.graph import Node
-from planish.ir.tensors import Tensor, coalesce
-from planish.ir.types import I64
+from planish.ir.tensors import Tensor
+from planish.ir.types import I32, I64, U32, U64, DType
 from planish.lowering.candidates import AsExpression, Candidate, Choice
 from planish.ops import ArgSort
 
-# Some ten merges, each with a branch that cannot be guessed.
-_CYCLES_PER_ELEMENT = 100
-# Beyond so many, a line in the wrong order would take much longer than its sort.
-_MOST_SELECTED = 128
+_CYCLES_PER_SORTED = 40
+# Counting predecessors takes quadratic time, but up to so many vectors less than clearing a radix sort's tables.
+_MOST_COUNTED_VECTORS = 12
+_DIGIT_BITS = 8
 
 
 @dataclass(frozen=True)
 class SortKernel:
-    op: ArgSort
+    axis: int
+    descending: bool
 
     name = "sort"
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
-        others = [axis for axis in range(result.rank) if axis != self.op.axis]
-        (x, result), _ = coalesce([operands[0], result], others, [self.op.axis])
-        *rows, size = k.dims(x.shape)
-        keys, places = k.scratch(working_dtype(x.dtype), size), k.scratch(I64, 2 * size)
-        for start, stop in k.parallel(times(rows), _CYCLES_PER_ELEMENT * size):
-            for row in k.walk(rows, start, stop):
-                for i in k.loop(size):
-                    keys[i], places[i] = widen(Point(k, row, Lanes(i, 1)).read(x)), i
-                half, length = k.variable(0), k.variable(1)  # which half of `places` holds sorted runs, and how long
-                with k.repeat() as go_on_while:
-                    go_on_while(length.value < size)
-                    source, merged = places + half.value, places + (size - half.value)
-                    out = k.variable(0)
-                    with k.repeat() as more_runs_while:
-                        more_runs_while(out.value < size)
-                        middle, end = (smaller(out.value + length.value * n, size) for n in (1, 2))
-                        left, right = k.variable(out.value), k.variable(middle)
-                        for i in k.loop(end, out.value):
-                            a, b = source[smaller(left.value, middle - 1)], source[smaller(right.value, end - 1)]
-                            overtakes = (right.value < end) & (
-                                (left.value >= middle) | _precedes(self.op, keys[b], keys[a])
-                            )
-                            merged[i] = select(overtakes, b, a)
-                            left.value, right.value = left.value + (~overtakes).to(I64), right.value + overtakes.to(I64)
-                        out.value = end
-                    half.value, length.value = size - half.value, length.value * 2
-                for i in k.loop(self.op.count or size):
-                    Point(k, row, Lanes(i, 1)).write(result, places[half.value + i])
-
-
-@dataclass(frozen=True)
-class SelectKernel:
-    op: ArgSort
-
-    name = "select"
-
-    def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
-        x, axis, count = operands[0], self.op.axis, self.op.count
-        assert count
+        x, axis = operands[0], self.axis
         rows, size = k.dims(x.shape[:axis] + x.shape[axis + 1 :]) or [1], k.dim(x.shape[axis])
-        keys, places = k.scratch(working_dtype(x.dtype), count), k.scratch(I64, count)
-        for start, stop in k.parallel(times(rows), 2 * size + _CYCLES_PER_ELEMENT * count):
+        count, dtype = k.dim(result.shape[axis]), U64 if x.dtype.itemsize == 8 else U32
+        width = k.target.lanes(dtype)
+        room = smaller(size, 2 * count + 4 * width)
+        spare = room + 2 * width  # where the second half of the scratch starts
+        keys, places = k.scratch(dtype, 2 * spare), k.scratch(I64, 2 * spare)
+        prune, sort = (k.library.shared((f, dtype), lambda f=f: f(k.library, dtype)) for f in (_pruner, _sorter))  # type: ignore[misc]
+        for start, stop in k.parallel(times(rows), size + _CYCLES_PER_SORTED * room):
             for row in k.walk(rows, start, stop):
-                others = row[: x.rank - 1]
-                for i in k.loop(size):
-                    key, slot = widen(Point(k, others, Lanes(i, 1), axis).read(x)), k.variable(smaller(i, count - 1))
-                    is_filling = k.value(i) < count
-                    with k.when(is_filling | _precedes(self.op, key, keys[slot.value])):
-                        with k.repeat() as go_on_while:
-                            go_on_while(slot.value > 0)
-                            go_on_while(_precedes(self.op, key, keys[slot.value - 1]))
-                            keys[slot.value], places[slot.value] = keys[slot.value - 1], places[slot.value - 1]
-                            slot.value = slot.value - 1
-                        keys[slot.value], places[slot.value] = key, i
-                for i in k.loop(count):
-                    Point(k, others, Lanes(i, 1), axis).write(result, places[i])
+                others, held, bound = row[: x.rank - 1], k.variable(0), k.variable(np.iinfo(dtype).max, dtype)
+                for lanes in k.vectors(size, width):
+                    key = _key(widen(Point(k, others, lanes, axis).read(x)))
+                    key = ~key if self.descending else key
+                    passes = (key <= bound.value) & lanes.mask(k.body)
+                    with k.when(passes.any()):
+                        (keys + held.value).store_chosen(key, passes)
+                        (places + held.value).store_chosen(lanes.steps(k.body) + lanes.start, passes)
+                        held.value = held.value + passes.count()
+                        with k.when(held.value > room):
+                            held.value = k.call(prune, keys, places, held.value, count)
+                            bound.value = larger(keys[held.value], 1) - 1  # a later one that ties comes too late
+                with k.when(held.value > count + count // 4 + width):
+                    held.value = k.call(prune, keys, places, held.value, count)
+                order = places + k.call(sort, keys, places, held.value, spare)
+                for lanes in k.vectors(count, width):
+                    Point(k, others, lanes, axis).write(result, order[lanes])
 
 
-def _precedes(op: ArgSort, a: Val, b: Val) -> Val:
-    low, high = (b, a) if op.descending else (a, b)
-    return (low < high) | (high.differs(high) & low.equals(low))
+def _key(x: Val) -> Val:
+    """Both zeros get one key, and every NaN the greatest."""
+    signed, unsigned = (I64, U64) if x.dtype.itemsize == 8 else (I32, U32)
+    if x.is_float:
+        bits = (x + 0).bits_as(signed)
+        flipped = bits ^ ((bits >> signed.itemsize * 8 - 1) | np.iinfo(signed).min)
+        key: Val = select(x.differs(x), -1, flipped).to(unsigned)
+        return key
+    return (x.to(signed) ^ np.iinfo(signed).min if x.is_signed else x).to(unsigned)
+
+
+def _pruner(library: Library, dtype: DType) -> Function:
+    """f(keys, places, held, count) keeps little more than the first `count`, as they lie, and gives their number.
+
+    After the last key it leaves one that none of them exceeds.
+    """
+    f, width = Function(library, "prune", 4), library.target.lanes(dtype)
+    keys, places, (held, count) = Pointer.at(f.parameters[0], dtype), Pointer.at(f.parameters[1], I64), f.parameters[2:]
+    least, most = f.variable(keys[0], width=width), f.variable(keys[0], width=width)
+    for lanes in f.vectors(held, width):
+        least.value, most.value = smaller(least.value, lanes.where(keys[lanes], keys[0])), larger(most.value, keys[lanes])
+    low, high, ties = f.variable(least.value.fold(smaller)), f.variable(most.value.fold(larger)), f.variable(count)
+    with f.repeat() as go_on_while:
+        go_on_while(low.value < high.value)
+        middle, within = low.value + ((high.value - low.value) >> 1), f.variable(0)
+        for lanes in f.vectors(held, width):
+            within.value = within.value + ((keys[lanes] <= middle) & lanes.mask(f.body)).count()
+        is_short = within.value < count
+        low.value, high.value = select(is_short, middle + 1, low.value), select(is_short, high.value, middle)
+        ties.value = select(is_short, count - within.value, ties.value)  # how many that equal the bound may be needed
+        go_on_while(is_short | (within.value > count + count // 8 + 1))
+    kept = f.variable(0)
+    for lanes in f.vectors(held, width):
+        key, place = keys[lanes], places[lanes]
+        stays = ((key < high.value) | (key.equals(high.value) & (ties.value > 0))) & lanes.mask(f.body)
+        (keys + kept.value).store_chosen(key, stays)
+        (places + kept.value).store_chosen(place, stays)
+        kept.value, ties.value = kept.value + stays.count(), ties.value - key.equals(high.value).count()
+    keys[kept.value] = high.value
+    f.finish(kept.value)
+    return f
+
+
+def _sorter(library: Library, dtype: DType) -> Function:
+    """f(keys, places, held, spare) gives where the sorted places start: at 0 or at `spare`."""
+    f, width = Function(library, "sort", 4), library.target.lanes(dtype)
+    keys, places, (held, spare) = Pointer.at(f.parameters[0], dtype), Pointer.at(f.parameters[1], I64), f.parameters[2:]
+    with f.when(held <= _MOST_COUNTED_VECTORS * width):
+        for first in f.loop(held, 0, width):
+            key, rank = keys[Lanes(first, width)], f.variable(0, dtype, width)
+            own = (Lanes(0, width).steps(f.body) + first).to(dtype)
+            for other in f.loop(held):
+                precedes = select(f.value(other).to(dtype) < own, keys[other] <= key, keys[other] < key)
+                rank.value = select(precedes, rank.value + 1, rank.value)
+            keys[Lanes(spare + first, width)] = rank.value
+        for i in f.loop(held):
+            places[spare + keys[spare + i].to(I64)] = places[i]
+        f.finish(spare)
+    varying, source, digits = f.variable(0, dtype, width), f.variable(0), 1 << _DIGIT_BITS
+    for lanes in f.vectors(held, width):
+        varying.value = varying.value | lanes.where(keys[lanes] ^ keys[0], 0)
+    starts = f.stack(digits)
+    for shift in f.loop(dtype.itemsize * 8, 0, _DIGIT_BITS):
+
+        def digit(key: Val, shift: Val = f.value(shift)) -> Val:
+            return ((key >> shift.to(dtype)) & (digits - 1)).to(I64)
+
+        with f.when(digit(varying.value.fold(Val.__or__)).differs(0)):
+            target, total = spare - source.value, f.variable(0)
+            for lanes in f.vectors(digits, width):
+                starts[lanes] = 0
+            for i in f.loop(source.value + held, source.value):
+                starts[digit(keys[i])] = starts[digit(keys[i])] + 1
+            for i in f.loop(digits):
+                starts[i], total.value = target + total.value, total.value + starts[i]
+            for i in f.loop(source.value + held, source.value):
+                key, place = keys[i], places[i]
+                at = starts[digit(key)]
+                keys[at], places[at], starts[digit(key)] = key, place, at + 1
+            source.value = target
+    f.finish(source.value)
+    return f
 
 
 @candidates_for(ArgSort)
 def _sort(op: ArgSort, node: Node, setting: Setting) -> list[Candidate]:
-    kernel = SelectKernel if op.count and op.count <= _MOST_SELECTED else SortKernel
-    return [Candidate(Choice(kernel(op), (AsExpression(node.inputs[0].dtype),), I64))]
+    return [Candidate(Choice(SortKernel(op.axis, op.descending), (AsExpression(node.inputs[0].dtype),), I64))]

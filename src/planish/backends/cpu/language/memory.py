@@ -19,6 +19,9 @@ from planish.backends.cpu.language.values import (
 )
 from planish.ir.types import BOOL, F32, F64, I32, I64, U8, DType
 
+# Up to this stride, it pays to move whole vectors and shuffle their lanes.
+NEAR_STRIDE = 4
+
 
 @dataclass(frozen=True)
 class Lanes:
@@ -101,8 +104,39 @@ class Pointer:
 
     def strided(self, stride: Int, lanes: Lanes) -> Val:
         """Elements `stride` apart, from this one on."""
-        steps = range(lanes.width) if lanes.count is None else [smaller(i, lanes.count - 1) for i in range(lanes.width)]
+        width = lanes.width
+        if isinstance(stride, int) and abs(stride) <= min(NEAR_STRIDE, width // 2) and lanes.count is None:
+            # Whole vectors cover them, of which the last ends with the last element.
+            places = [lane * stride for lane in range(width)]
+            starts = [min(start, max(places) + 1 - width) for start in range(min(places), max(places) + 1, width)]
+            result = self[Lanes(starts[0], width)].shuffle([min(at - starts[0], width - 1) for at in places])
+            for start in starts[1:]:
+                picks = [width + at - start if 0 <= at - start < width else lane for lane, at in enumerate(places)]
+                result = result.shuffle(picks, self[Lanes(start, width)])
+            return result
+        steps = range(width) if lanes.count is None else [smaller(i, lanes.count - 1) for i in range(width)]
         return from_lanes([self[step * stride] for step in steps])
+
+    def store_strided(self, stride: Int, value: Val, lanes: Lanes) -> None:
+        width, has_masks = lanes.width, self.dtype in (F32, F64) and "avx512f" in self.body.module.features
+        if not (isinstance(stride, int) and 0 < stride <= NEAR_STRIDE and lanes.count is None and has_masks):
+            self.scatter(lanes.steps(self.body) * stride, value, lanes)
+            return
+        for start in range(0, stride * width, width):
+            places = range(start, start + width)
+            spread = self._prepared(value, width).shuffle([at // stride for at in places])
+            mask = vector(self.body, [at % stride == 0 for at in places], BOOL)
+            self.body.call(f"llvm.masked.store.{type_suffix(self.dtype, width)}.p0", "void", str(spread), str(self + start), str(mask))
+
+    def store_chosen(self, value: Val, flags: Val) -> None:
+        """Store the flagged lanes side by side. What follows them is overwritten, up to a whole vector."""
+        if value.width * value.dtype.itemsize > 64:  # LLVM would join the registers through the stack
+            low, high = range(value.width // 2), range(value.width // 2, value.width)
+            self.store_chosen(value.shuffle(low), flags.shuffle(low))
+            (self + flags.shuffle(low).count()).store_chosen(value.shuffle(high), flags.shuffle(high))
+        else:
+            unset = Val(self.body, "undef", value.dtype, value.width)
+            self[Lanes(0, value.width)] = value.intrinsic("experimental.vector.compress", flags, unset)
 
     def scatter(self, offsets: Val, number: Number, lanes: Lanes) -> None:
         value, kind = self._prepared(number, lanes.width), f"<{lanes.width} x ptr>"

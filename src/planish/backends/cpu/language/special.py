@@ -1,6 +1,7 @@
 """Instructions that only some processors have. Each dot product has a portable twin, so any schedule runs anywhere."""
 
-from planish.backends.cpu.language.values import Val, constant, fma, select, type_suffix, type_text
+from planish.backends.cpu.language.memory import Pointer, Variable
+from planish.backends.cpu.language.values import Val, c_function, constant, fma, select, type_suffix, type_text, vector
 from planish.ir.types import BF16, F16, F32, I8, I16, I32, U8, U16, U32
 
 
@@ -130,3 +131,35 @@ def from_half(x: Val) -> Val:
 def to_half(x: Val) -> Val:
     half = x.body.compute(f"fptrunc {x} to {_as('half', x)}")
     return x.derived(f"bitcast {_as('half', x)} {half} to {type_text(U16, x.width)}", F16)
+
+
+def can_scale(x: Val) -> bool:
+    return _has(x, "avx512f") and _bits(x) == 512
+
+
+def scaled(x: Val, exponent: Val) -> Val:
+    """x * 2**exponent in float32, rounded once."""
+    return _call("llvm.x86.avx512.mask.scalef.ps.512", x, x, exponent, x, "i16 -1", "i32 4")
+
+
+def can_permute(memory: Pointer, lanes: Val) -> bool:
+    return memory.dtype == F32 and _has(lanes, {8: "avx2", 16: "avx512f"}.get(lanes.width, "none"))
+
+
+def permuted(x: Val, lanes: Val) -> Val:
+    return _call("llvm.x86.avx2.permps" if x.width == 8 else "llvm.x86.avx512.permvar.sf.512", x, x, lanes)
+
+
+def c_function_unless(is_right: Val, guess: Val, name: str, *operands: Val) -> Val:
+    """The guess, but the C library's result in the rare lanes where it is not right."""
+    body, result = guess.body, Variable(guess)
+    lane, again, done = Variable(constant(body, 0, I32)), body.new_label(), body.new_label()
+    body.end_block(f"br {(~is_right).any()}, label %{again}, label %{done}")
+    body.place(again)
+    at = lane.value
+    scalars = [x if x.width == 1 else x.derived(f"extractelement {x}, {at}", width=1) for x in operands]
+    is_due = vector(body, range(guess.width), I32).equals(at) & ~is_right
+    result.value, lane.value = select(is_due, c_function(name, *scalars), result.value), at + 1
+    body.end_block(f"br {at < guess.width - 1}, label %{again}, label %{done}")
+    body.place(done)
+    return result.value

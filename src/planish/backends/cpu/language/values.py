@@ -127,16 +127,13 @@ class Val:
         if dtype == BOOL:
             return self.differs(0)
         to_float, wanted = dtype in (F32, F64), type_text(dtype, self.width)
-        if self.dtype == F32 and dtype.kind in "iu" and dtype.itemsize < 4:
-            # Quantising must be quick, and LLVM would saturate a lane at a time.
-            limits = np.iinfo(dtype)
-            inside = select(self.differs(self), 0, smaller(larger(self, limits.min), limits.max))
-            whole: Val = inside.derived(f"fptosi {inside} to {type_text(I32, self.width)}", I32)
-            return whole.to(dtype)
         if self.is_float and not to_float:
-            suffixes = f"{type_suffix(dtype, self.width)}.{type_suffix(self.dtype, self.width)}"
-            name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{suffixes}"
-            return Val(self.body, self.body.call(name, wanted, str(self)), dtype, self.width)
+            # LLVM's own conversion would saturate a lane at a time.
+            limits, via = np.iinfo(dtype), I32 if dtype.itemsize < 4 else dtype
+            top = int(np.nextafter(self.dtype.type(limits.max + 1), self.dtype.type(0)))
+            inside = select(self.differs(self), 0, clamp(self, limits.min, top))
+            whole: Val = inside.derived(f"fpto{'s' if via.kind == 'i' else 'u'}i {inside} to {type_text(via, self.width)}", via)
+            return (whole if top == limits.max else select(self > top, limits.max, whole)).to(dtype)
         if wanted == self.type:
             return self.bits_as(dtype)
         grows = dtype.itemsize >= self.dtype.itemsize
@@ -171,6 +168,18 @@ class Val:
             return self.lane(lanes[0])
         second = self if other is None else other
         return self.derived(f"shufflevector {self}, {second}, {vector(self.body, lanes, I32)}", width=len(lanes))
+
+    def any(self) -> Val:
+        """Whether one of the flags is set."""
+        return self if self.width == 1 else self._packed().differs(0)
+
+    def count(self) -> Val:
+        """How many of the flags are set."""
+        return self._packed().intrinsic("ctpop")
+
+    def _packed(self) -> Val:
+        bits = self.body.compute(f"bitcast {self} to i{self.width}")
+        return Val(self.body, bits if self.width == 64 else self.body.compute(f"zext i{self.width} {bits} to i64"), I64)
 
     def fold(self, combine: Callable[[Val, Val], Val]) -> Val:
         """Combine the lanes into a scalar, pairwise."""

@@ -6,11 +6,12 @@ run the epilogue on them, as a generic loop
 
 from dataclasses import dataclass
 
-from planish.backends.cuda.kernels.loop import finish
+from planish.backends.cuda.kernels.loop import Loop
 from planish.backends.cuda.kernels.registry import Sizes, candidates_for
 from planish.backends.cuda.writing import StepWriter
+from planish.ir import records
 from planish.ir.graph import Node
-from planish.ir.tensors import Tensor
+from planish.ir.tensors import Accumulator, Tensor
 from planish.ir.types import BOOL, I64, U8, U16, U32
 from planish.lowering.candidates import AsView, Candidate, Choice
 from planish.ops import ArgSort
@@ -23,8 +24,11 @@ class SortKernel:
     name = "sort"
 
     def emit(self, step: StepWriter, result: Tensor, *operands: Tensor) -> None:
-        settings = self.op.axis, self.op.descending, self.op.count or 0
-        finish(step, result, step.library("argsort", settings, operands, I64))
+        axis, count = self.op.axis, self.op.count if isinstance(self.op.count, int) else 0
+        made = step.library("argsort", (axis, self.op.descending, count), operands, I64)
+        # A count that is known only at run time cuts the whole order.
+        order = Tensor.dense(made, result.shape if count else operands[0].shape)
+        Loop().emit(step, records.replace(result, Accumulator, lambda _: order.expr))
 
 
 @candidates_for(ArgSort)

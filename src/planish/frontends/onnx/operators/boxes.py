@@ -1,12 +1,12 @@
 """What detectors do with boxes. Each box brings its own amount of work, so these are loops."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 from planish.frontends.onnx.operators.common import shaped
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, clip, expect_choice, integer, pick, scalar, widen
-from planish.frontends.shared.picking import true_positions
 from planish.frontends.shared.sampling import Tap, neighbors, weighted_pixels
 from planish.ir import dims
 from planish.ir.dims import Dim
@@ -59,8 +59,9 @@ def non_max_suppression(
         if score_threshold is None:
             ranking = ArgSort(0, descending=True)(own)
         else:
-            passing = true_positions(own > scalar("score_threshold", score_threshold))
-            ranking = gather(passing, 0, ArgSort(0, descending=True)(gather(own, 0, passing)))
+            passes = own > scalar("score_threshold", score_threshold)
+            (passing,) = dims_of(reduce("add", cast(passes, I64), [0]), low=0)
+            ranking = ArgSort(0, True, dims.minimum(passing, count))(where(passes, own, -math.inf))
         kept = _survivors(pick(corners, 0, image), ranking, most, cast(iou_threshold, corners.dtype))
         rows = where(iota(3) < 2, sizes([image, label, 0]), reshape(kept, (*kept.shape, 1)))
         return [concat([selected, rows], 0)]

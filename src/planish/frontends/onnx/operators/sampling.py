@@ -1,8 +1,8 @@
-"""GridSample and DeformConv, which read images between their pixels."""
+"""GridSample and DeformConv, which read images between their pixels, and AffineGrid, which says where."""
 
 from planish.frontends.onnx.operators.common import MICROSOFT, shaped
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import Ints, along, expect_choice, pick, widen
+from planish.frontends.shared.basics import Ints, along, expect_choice, pick, size_list, widen
 from planish.frontends.shared.sampling import grid_sample, padded_taps, sampled
 from planish.frontends.shared.windows import place_window, window_specs
 from planish.ir import dims
@@ -21,6 +21,22 @@ def grid_sample_(
     expect_choice("mode", mode, ("nearest", "linear", "cubic"))
     expect_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     return grid_sample(x, grid, mode, padding_mode, align_corners)
+
+
+@onnx_op("AffineGrid", since=20)
+def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    """ONNX's own body squeezes a batch of one away."""
+    expect_dtype(FLOATS, theta.type)
+    shape = size_list("size", size)
+    expect(len(shape) in (4, 5), f"size must have 4 or 5 elements, not {len(shape)}")
+    batch, count = shape[0], len(shape) - 2
+    matrix = reshape(widen(shaped("theta", theta, batch, count, count + 1)), (batch, *[1] * count, count, count + 1))
+    grid = pick(matrix, -1, count)
+    for column, length in enumerate(reversed(shape[2:])):
+        twice = cast(2 * iota(length, column + 1) + (0 if align_corners else 1), matrix.dtype)
+        at = twice / (dims.maximum(length - 1, 1) if align_corners else length) - 1
+        grid = grid + at * pick(matrix, -1, column)
+    return cast(grid, theta.dtype)
 
 
 @onnx_op("DeformConv", since=19)
