@@ -307,7 +307,9 @@ def convolutions():
     yield node("ConvTranspose", normal(1, 128, 28, 28), weights(128, 64, 2, 2), strides=[2, 2])
     yield node("ConvTranspose", normal(1, 64, 32, 32), weights(64, 32, 4, 4), strides=[2, 2], pads=[1] * 4)
     yield node("ConvTranspose", normal(1, 256, 100), weights(256, 128, 16), strides=[8], pads=[4, 4])
-    yield node("DeformConv", normal(1, 64, 28, 28), weights(64, 64, 3, 3), normal(1, 18, 28, 28), opset=22, pads=[1] * 4)
+    yield node(
+        "DeformConv", normal(1, 64, 28, 28), weights(64, 64, 3, 3), normal(1, 18, 28, 28), opset=22, pads=[1] * 4
+    )
     yield node("Col2Im", normal(1, 288, 2916), [56, 56], [3, 3])
 
 
@@ -584,7 +586,8 @@ def control():
     branches = "then_branch = a () => (p) { p = Relu(x) }, else_branch = b () => (q) { q = Neg(x) }"
     for name, shape in (("token", TOKEN), ("map", MAP)):
         yield program(f"If on a {name}", f"y = If <{branches}> (c)", c=np.array(True), x=normal(*shape))
-    step = "(int64 i, bool c, float[1, 128] h) => (bool d, float[1, 128] g) { d = Identity(c) p = MatMul(h, w) g = Tanh(p) }"
+    step = "(int64 i, bool c, float[1, 128] h) => (bool d, float[1, 128] g)"
+    step += "{ d = Identity(c) p = MatMul(h, w) g = Tanh(p) }"
     operands = {"n": np.array(100), "go": np.array(True), "x": normal(1, 128)}
     yield program("Loop of products", f"y = Loop <body = step {step}> (n, go, x)", **operands, w=weights(128, 128))
     step = "(int64 i, bool c) => (bool d, float[768] r) { d = Identity(c) r = Gather(x, i) }"
@@ -602,9 +605,11 @@ def sequences():
     yield program("one of a split", text, x=normal(1000, 256), parts=np.array([100, 400, 500]), i=np.array(1))
     text = f"s = SequenceConstruct(a, b) r = SequenceInsert(s, a) t = SequenceErase(r, i) {stack}"
     yield program("inserted and erased", text, a=normal(*TOKENS), b=normal(*TOKENS), i=np.array(0))
-    text = f"s = SplitToSequence(x, parts) t = SequenceMap <body = f (float[n, 256] a) => (float[n, 256] b) {{ b = Relu(a) }}> (s) {stack}"
+    step = "(float[n, 256] a) => (float[n, 256] b) { b = Relu(a) }"
+    text = f"s = SplitToSequence(x, parts) t = SequenceMap <body = step {step}> (s) {stack}"
     yield program("SequenceMap", text, x=normal(1000, 256), parts=np.full(20, 50))
-    step = "(int64 i, bool c, seq(float[1, 768]) s) => (bool d, seq(float[1, 768]) u) { d = Identity(c) r = Gather(x, i) u = SequenceInsert(s, r) }"
+    step = "(int64 i, bool c, seq(float[1, 768]) s) => (bool d, seq(float[1, 768]) u)"
+    step += "{ d = Identity(c) r = Gather(x, i) u = SequenceInsert(s, r) }"
     text = f"e = SequenceEmpty() t = Loop <body = step {step}> (n, go, e) {stack}"
     yield program("appended in a Loop", text, n=np.array(100), go=np.array(True), x=normal(100, 1, 768))
 

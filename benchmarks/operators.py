@@ -74,6 +74,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := [name for name in options.families if name not in FAMILIES]:
         parser.error(f"there is no family {unknown[0]!r}; the families are {', '.join(FAMILIES)}")
+    onnxruntime.set_default_logger_severity(3)
     bound = options.at_most or float("inf")
 
     print_conditions(options.threads, ["planish", "onnxruntime"])

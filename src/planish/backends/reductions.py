@@ -4,8 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from planish.ir import records
 from planish.ir.graph import Node, Op
-from planish.ir.tensors import Tensor, coalesce, memory_order
+from planish.ir.tensors import Position, Tensor, coalesce, memory_order
 from planish.ir.types import working_dtype
 from planish.lowering.candidates import AsExpression, AsView, Candidate, Choice
 from planish.ops import Normalize, Softmax
@@ -22,11 +23,16 @@ class LineAxes(NamedTuple):
 
 def line_axes(x: Tensor, result: Tensor, axes: Sequence[int]) -> LineAxes:
     """Put the axes in the memory order of the leaf that moves along most of them, and merge what can be merged."""
-    strides = max((p.strides for p in x.positions or result.positions), key=lambda s: sum(d != 0 for d in s))
+    strides = max(x.positions or result.positions, key=_moving_axes).strides
     order = memory_order([axis for axis in range(x.rank) if x.shape[axis] != 1], strides)
     groups = [a for a in order if a not in axes], [a for a in order if a in axes]
     (x, result), (kept, _) = coalesce([x, result.broadcast(x.shape)], *groups)
     return LineAxes(x, result, kept, bool(order) and order[-1] not in axes)
+
+
+def _moving_axes(position: Position) -> int:
+    """Count the axes along which a position moves, by itself or through its lookups."""
+    return sum(any(x != 0 for x in strides) for strides in zip(*(p.strides for p in records.find(position, Position))))
 
 
 def lister_of(kernel: Callable[[Any], Hashable]) -> Callable[..., list[Candidate]]:

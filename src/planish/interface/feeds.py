@@ -77,9 +77,11 @@ def _texts(what: str, dtype: DType, given: Any) -> Array:
     if is_plain(given):
         expect_even(what, given)
     texts = np.asarray(given, dtype, order="C")
-    for item in texts.flat:
-        if not isinstance(item, str):
-            raise InputError(f"{what} holds a {type(item).__name__}, but the model takes str.")
+    try:
+        "".join(texts.ravel().tolist())  # the quickest way to look at each one's type
+    except TypeError:
+        item = next(item for item in texts.flat if not isinstance(item, str))
+        raise InputError(f"{what} holds a {type(item).__name__}, but the model takes str.") from None
     return texts
 
 

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from planish.ir import records
 from planish.ir.caching import cached_property
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Op
 from planish.ir.tensors import Buffer, Tensor
-from planish.ir.types import DType, TensorType
+from planish.ir.types import STRING, Array, DType, TensorType
 
 # A "loop" only copies or works element by element, and a "gemm" is a matmul or a convolution that mixes channels.
 StepKind: TypeAlias = Literal["loop", "gemm", "other"]
@@ -155,6 +157,10 @@ class Program:
     @cached_property
     def string_numbers(self) -> dict[str, int]:
         return {text: number for number, text in enumerate(self.strings)}
+
+    @cached_property
+    def string_array(self) -> Array:
+        return np.array(self.strings, STRING)
 
     @cached_property
     def checks(self) -> list[Require]:

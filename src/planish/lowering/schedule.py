@@ -4,6 +4,7 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -15,17 +16,20 @@ from planish.ir.payload import Payload
 from planish.ir.program import Block, Branch, NextSeed, ReadSizes, Repeat, Require, SetSizes, Swap
 from planish.ir.schedule import Schedule, Work
 from planish.ir.tensors import Accumulator, Apply, Buffer, Expr, IndexFault, Literal, Position, Tensor, dense_strides
-from planish.ir.types import BOOL, I64, DType
+from planish.ir.types import BOOL, I64, STRING, Array, DType
 from planish.ir.weights import Packing, Weight
-from planish.lowering.candidates import AsView, Choose, GenericKernels, OpaqueCall
+from planish.lowering.candidates import AsExpression, AsView, Choose, GenericKernels, OpaqueCall
 from planish.lowering.fusion import fused_values, is_unwieldy
 from planish.lowering.placement import Destination, Placement, converted
 from planish.lowering.recurrences import emit_recurrence
 from planish.ops.control import sizes_taken
+from planish.ops.strings import LookUp
 
 # These cost nothing to evaluate again, so they are never stored for their own sake.
 _FREE = (ops.Iota, ops.ShapeTensor, ops.Strings, ops.View)
 _COMPOSING = (*_FREE, ops.Pointwise, ops.Gather)
+# A lookup's table has a place for each constant string so far. Beyond so many of those, it is a host step.
+_MOST_TABLED = 1 << 17
 
 
 def schedule_graph(graph: Graph, generic: GenericKernels, choose: Choose) -> Schedule:
@@ -99,10 +103,14 @@ class _Scheduler:
             case ops.ShapeTensor(elements, shape, dtype):
                 return _tensor_of_sizes(elements, shape, dtype)
             case ops.Strings(elements, shape):
-                known = self.schedule.strings
-                numbers = np.array([known.setdefault(text, len(known)) for text in elements], I64).reshape(shape)
-                stored = here.weight(Weight(Payload(numbers), Packing(I64, shape, tuple(range(len(shape))))))
+                stored = _stored(here, self.numbered(elements).reshape(shape))
                 return Tensor(shape, converted(stored.expr, node.output.dtype))
+            case LookUp(keys) if node.inputs[0].dtype == STRING and len(self.schedule.strings) < _MOST_TABLED:
+                # The keys become constants, so a string's number tells its place. All later numbers share the last.
+                last = dict(zip(self.numbered(keys).tolist(), range(len(keys))))
+                places = np.array([last.get(number, len(keys)) for number in range(max(last, default=-1) + 2)], I64)
+                index = here.operand(node.inputs[0], AsExpression(I64))
+                return _stored(here, places).gather(0, [index], index.shape, [None])
             case ops.Pointwise():
                 y = node.output
                 operands = tuple(here.tensor(x).broadcast(y.shape).expr for x in node.inputs)
@@ -123,6 +131,10 @@ class _Scheduler:
                 table = here.tensor(x) if here.tensor(x).positions else here.operand(x, AsView(x.dtype))
                 return self.indexed(here, node, gather, table, indices, node.output.shape)
         return None
+
+    def numbered(self, texts: Sequence[Any]) -> Array:
+        known = self.schedule.strings
+        return np.array([known.setdefault(text, len(known)) for text in texts], I64)
 
     def emit(self, here: Placement, node: Node) -> None:
         match node.op:
@@ -246,6 +258,10 @@ class _Scheduler:
         next_sizes = _set_sizes(loop.symbols, node.outputs, loop.body.outputs)
         here.block.append(Repeat(Tensor.dense(state[0], ()), (*body, next_sizes, *swaps)))
         here.tensors.update((y, Tensor.dense(buffer, y.shape)) for y, buffer in zip(node.outputs, state))
+
+
+def _stored(here: Placement, array: Array) -> Tensor:
+    return here.weight(Weight(Payload(array), Packing(array.dtype, array.shape, tuple(range(array.ndim)))))
 
 
 def _overwritten(value: Value) -> Value:

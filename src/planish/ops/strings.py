@@ -248,7 +248,10 @@ class ParseNumbers(HostOp):
 
 @dataclass(frozen=True)
 class CountNgrams(HostOp):
-    """How often each n-gram occurs along the last axis, with even gaps of up to `most_skips` between its items."""
+    """How often each n-gram occurs along the last axis, with even gaps of up to `most_skips` between its items.
+
+    Only stored engines have it.
+    """
 
     ngrams: tuple[tuple[int | str, ...], ...]
     most_skips: int

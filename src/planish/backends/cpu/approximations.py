@@ -26,7 +26,10 @@ _TANH_TOP = (1, 0.133803651, 0.00349480333, 2.05961478e-05, 1.33366784e-08)
 _TANH_BOTTOM = (1, 0.4671368, 0.0258739982, 0.000328435068, 7.7692124e-07)
 _TANH_SATURATES = 9.01
 _ATANH = (0.666666865, 0.39988637, 0.295839846)
-_ATAN = (-0.333333313, 0.199997544, -0.142788932, 0.110363044, -0.0866665468, 0.0627064779, -0.0361098424, 0.0136524718, -0.00242275442)  # fmt: skip
+_ATAN = (
+    -0.333333313, 0.199997544, -0.142788932, 0.110363044, -0.0866665468, 0.0627064779,
+    -0.0361098424, 0.0136524718, -0.00242275442,
+)  # fmt: skip
 _ASIN = (0.166666731, 0.0749880746, 0.0450107381, 0.0264949016, 0.0382042453)
 
 # For float64. All parts but the last have at most 33 bits, so their multiples up to 2**20 are exact.
@@ -110,16 +113,20 @@ def gelu(x: Val) -> Val:
     return x * clamp(fma(x, _polynomial(square, top) / _polynomial(square, bottom), 0.5), 0, 1)
 
 
-def log(x: Val) -> Val:
-    """Within 2 units in the last place."""
+def _split(x: Val) -> tuple[Val, Val]:
+    """e and f, where x = 2^e (1 + f), and 1 + f lies between sqrt(1/2) and sqrt(2)."""
     denormal = x < 2.0**-126
     bits = select(denormal, x * 2.0**24, x).bits_as(I32)
-    # x = 2^e m with m between sqrt(1/2) and sqrt(2), and ln m = 2 atanh(s) for s = (m - 1) / (m + 1).
     e = (bits - 0x3F3504F3) >> 23
-    f = (bits - (e << 23)).bits_as(F32) - 1
+    return select(denormal, e - 24, e).to(F32), (bits - (e << 23)).bits_as(F32) - 1
+
+
+def log(x: Val) -> Val:
+    """Within 2 units in the last place."""
+    exponent, f = _split(x)
+    # ln(1 + f) = 2 atanh(s)
     s = f / (2 + f)
     log_m = fma(s, fma(s * s, _polynomial(s * s, _ATANH), -f), f)  # 2 s = f - s f
-    exponent = select(denormal, e - 24, e).to(F32)
     result = fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, log_m))
     special = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
     chosen: Val = select((x > 0) & (x < math.inf), result, special)
@@ -158,6 +165,18 @@ def wide_tanh(x: Val) -> Val:
     """For float64, within 4 units in the last place."""
     grown = expm1(smaller(2 * abs(x), 80))
     return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def pow(x: Val, y: Val) -> Val:
+    """Within 1 unit in the last place, since it works in float64."""
+    exponent, f = (part.to(F64) for part in _split(abs(x)))
+    s = f / (2 + f)
+    logarithm = fma(exponent, math.log(2), s * _polynomial(s * s, [2 / (2 * i + 1) for i in range(8)]))
+    r, n = _remainder(clamp(select(x.equals(0), -math.inf, logarithm) * y.to(F64), -200, 200), _LN2_PARTS)
+    size = (_polynomial(r, [1 / math.factorial(i) for i in range(12)]) * ((n + 1023) << 52).bits_as(F64)).to(F32)
+    is_whole, is_even = y.intrinsic("floor").equals(y), (2 * (y * 0.5).intrinsic("floor")).equals(y)
+    is_plain = size.equals(size) & (abs(x) < math.inf) & (is_whole | (x >= 0))
+    return c_function_unless(is_plain, select(is_whole & ~is_even, size.intrinsic("copysign", x), size), "pow", x, y)
 
 
 def circular(name: str, x: Val) -> Val:

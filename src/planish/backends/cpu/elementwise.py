@@ -81,7 +81,7 @@ def exp_of_negative(x: Val, lift: int = 0) -> Val:
     return approximations.exp_of_negative(x, lift) if x.dtype == F32 else c_function("exp", x)
 
 
-_IN_FLOAT32 = "exp expm1 log log1p erf tanh sigmoid gelu asin acos atan rem"
+_IN_FLOAT32 = "exp expm1 log log1p erf tanh sigmoid gelu asin acos atan rem pow"
 _APPROXIMATED: dict[tuple[str, DType], Callable[..., Val]] = {
     **{(name, F32): getattr(approximations, name) for name in _IN_FLOAT32.split()},
     **{(name, dtype): partial(approximations.circular, name) for name in ("sin", "cos", "tan") for dtype in (F32, F64)},

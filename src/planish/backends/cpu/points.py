@@ -1,6 +1,6 @@
 """Evaluating tensor expressions at a place in a kernel's loops, a vector at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from planish.backends.cpu.elementwise import emit_elementwise
 from planish.backends.cpu.language import Int, Kernel, Lanes, Pointer, Val, dot, larger, select, smaller
@@ -21,6 +21,7 @@ class Point:
         self.index = [*others[: self.axis], lanes.start, *others[self.axis :]]
         self._known: dict[int, Val] = {}
         self._core: Val | None = None
+        self._starts: dict[Position, Int] = {}
         self.staged: dict[Load, Val] = {}  # what the kernel has fetched for these loads in a way of its own
 
     def read(self, tensor: Tensor) -> Val:
@@ -39,6 +40,14 @@ class Point:
             memory.store_strided(self.k.dim(stride), value, self.lanes)
         else:
             memory.scatter(self._offsets(stride, scattered), value, self.lanes)
+
+    def either_neighbours(self, position: Position) -> Iterator[bool]:
+        """Branch on whether lookups happen to put the lanes side by side. If so, that memory is accessed as a whole."""
+        start, stride, scattered = self._locate(position)
+        offsets = self._offsets(stride, scattered)
+        gaps = self.lanes.where(offsets - self.lanes.steps(self.k.body) - offsets.lane(0), 0)
+        self._starts[position] = start + offsets.lane(0)
+        yield from self.k.either(~gaps.differs(0).any())
 
     @property
     def _from_zero(self) -> Lanes:
@@ -94,7 +103,8 @@ class Point:
 
     def _gather(self, memory: Pointer, offsets: Val, position: Position) -> Val:
         """A resize picks many neighbours along one axis, and these are then shuffled out of one vector."""
-        if [(each.stride, each.fault) for each in position.lookups] != [(1, None)] or not can_permute(memory, offsets):
+        moving = [(x.stride, x.fault) for x in position.lookups if self._evaluate(x.index).width > 1]
+        if moving != [(1, None)] or not can_permute(memory, offsets):
             return memory.gather(offsets)
         first, width = offsets.lane(0), offsets.width
         span = (offsets.lane(width - 1) - first).to(U64)
@@ -106,6 +116,8 @@ class Point:
 
     def _locate(self, position: Position) -> tuple[Int, Dim, Val | None]:
         """Where the first lane is, the stride from lane to lane, and what lookups add to each lane."""
+        if self._starts and position in self._starts:
+            return self._starts[position], 1, None
         start = dot(self.index, self.k.dims(position.strides)) + self.k.dim(position.offset)
         scattered = None
         for lookup in position.lookups:

@@ -27,8 +27,10 @@ def log_sum_exp(x: Value, axes: Ints) -> Value:
 
 
 def log_softmax(x: Value, axis: int) -> Value:
-    shifted = widen(x) - reduce("max", widen(x), [axis])
-    return cast(shifted - apply("log", reduce("add", apply("exp", shifted), [axis])), x.dtype)
+    peak = reduce("max", widen(x), [axis])
+    # The difference is spelled in two ways, since computing it twice is quicker than storing it.
+    total = reduce("add", apply("exp", -(peak - widen(x))), [axis])
+    return cast(widen(x) - peak - apply("log", total), x.dtype)
 
 
 def per_channel(name: str, vector: Value, x: Value) -> Value:

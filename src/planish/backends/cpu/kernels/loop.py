@@ -81,7 +81,7 @@ def _emit_runs(k: Kernel, result: Tensor) -> None:
 
 @dataclass(frozen=True)
 class OrderedLoop:
-    """One thread, in row-major order. Only a last axis on which no index depends is done in vectors."""
+    """One thread, in row-major order. A vector is stored as a whole only if its elements are neighbours."""
 
     name = "orderedloop"
 
@@ -89,8 +89,16 @@ class OrderedLoop:
         (result,), _ = coalesce([result], range(result.rank))
         target = Tensor(result.shape, result.load)
         independent = target.strides[-1] == 1 and all(p.strides[-1] == 0 for p in target.positions[1:])
+        width, lookups = k.target.lanes(F32), target.load.position.lookups
+        may_be_neighbours = any(x.stride == 1 for x in lookups) and not dims.provably(width // 2 - result.shape[-1])
         *rows, columns = k.dims(result.shape)
         for _ in k.parallel(1, times([*rows, columns]) * cycles(result)):
             for row in k.grid(rows):
-                for lanes in k.vectors(columns, k.target.lanes(F32) if independent else 1):
-                    Point(k, row, lanes).write(result)
+                for lanes in k.vectors(columns, width if independent or may_be_neighbours else 1):
+                    point, is_sure = Point(k, row, lanes), independent or lanes.width == 1
+                    for is_whole in [True] if is_sure else point.either_neighbours(target.load.position):
+                        if is_whole:
+                            point.write(result)
+                        else:
+                            for lane in k.loop(width if lanes.count is None else lanes.count):
+                                Point(k, row, Lanes(lanes.start + lane, 1)).write(result)

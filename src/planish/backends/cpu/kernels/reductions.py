@@ -16,12 +16,26 @@ from functools import partial
 from planish.backends.cpu.elementwise import apply, exp_of_negative
 from planish.backends.cpu.halves import widen
 from planish.backends.cpu.kernels.registry import candidates_for, working_dtype
-from planish.backends.cpu.language import Int, Kernel, Lanes, Val, Variable, ceil_div, fma, larger, select, times
+from planish.backends.cpu.language import (
+    Int,
+    Kernel,
+    Lanes,
+    Pointer,
+    Val,
+    Variable,
+    ceil_div,
+    dot,
+    fma,
+    larger,
+    select,
+    smaller,
+    times,
+)
 from planish.backends.cpu.points import Point, cycles
 from planish.backends.cpu.targets import Target
 from planish.backends.reductions import line_axes, lister_of
-from planish.ir import dims
-from planish.ir.tensors import Tensor
+from planish.ir import dims, records
+from planish.ir.tensors import Load, Tensor
 from planish.ir.types import F32, F64
 from planish.ops import Normalize, Reduce, Scan, Softmax
 from planish.ops.reductions import Combiner, identity
@@ -32,6 +46,10 @@ _CHAINS = 4
 _TERMS_PER_CARRY = 256
 # A softmax's powers are all raised by this many bits, so that those which end as denormals are not lost on the way.
 _LIFT = 26
+# So many of them stay in cache for the last sweep. A longer line computes them again.
+_KEPT_POWERS = 1 << 16
+# How far ahead lines that lie side by side are fetched.
+_STEPS_AHEAD = 12
 # What a line costs however short it is, in cycles.
 _LINE_CYCLES = 20
 
@@ -51,11 +69,25 @@ class Line:
     def points(self) -> Iterator[Point]:
         if self.across:
             for index in self.k.grid(self.sizes):
+                self.prefetch([*self.kept, self.across.start, *index[:-1], index[-1] + _STEPS_AHEAD])
                 yield Point(self.k, [*self.kept, *index], self.across, len(self.kept))
         else:
             for index in self.k.grid(self.sizes[:-1]):
                 for lanes in self.k.vectors(self.sizes[-1], self.width):
                     yield Point(self.k, [*self.kept, *index], lanes)
+
+    def prefetch(self, index: list[Int]) -> None:
+        """No processor foresees steps of a page or so."""
+        for load in dict.fromkeys(records.find(self.x.expr, Load)):
+            strides, size = load.position.strides, load.dtype.itemsize
+            if (
+                strides[len(self.kept)] == 1
+                and not load.position.lookups
+                and not dims.provably(2047 - strides[-1] * size)
+            ):
+                start = self.k.start_of(Tensor(self.x.shape, load)) + dot(index, self.k.dims(strides))
+                for lane in range(0, self.width + 1, 64 // size):
+                    (start + lane).prefetch()
 
     def first_point(self) -> Point:
         zeros = [0] * (len(self.sizes) - (not self.across))
@@ -77,12 +109,15 @@ class Line:
             for total, term in zip(totals, terms):
                 value = term(self.read(point))
                 total.value = apply(combiner, total.value, value if self.across else point.lanes.where(value, nothing))
-        return [x.value if self.across else x.value.fold(partial(apply, combiner)) for x in totals]
+        return [x.value if self.across else _folded(combiner, x.value) for x in totals]
+
+    @property
+    def vectors(self) -> Int:
+        return times([*self.sizes[:-1], self.sizes[-1] if self.across else ceil_div(self.sizes[-1], self.width)])
 
     @property
     def may_be_long(self) -> bool:
-        terms = times([*self.sizes[:-1], self.sizes[-1] if self.across else ceil_div(self.sizes[-1], self.width)])
-        return isinstance(terms, Val) or terms > _TERMS_PER_CARRY
+        return isinstance(terms := self.vectors, Val) or terms > _TERMS_PER_CARRY
 
     def carrying(self, totals: Sequence[Variable]) -> Iterator[Point]:
         """The points, for float32 sums whose error must not grow with their number."""
@@ -101,9 +136,19 @@ class Line:
         return [total / self.k.value(times(self.sizes)).to(total.dtype) for total in self.reduce_all("add", terms)]
 
 
+def _folded(combiner: Combiner, x: Val) -> Val:
+    if x.is_float and combiner in ("min", "max"):  # one look for NaN is quicker than one at each level
+        extreme: Val = select(x.differs(x).any(), math.nan, x.fold(larger if combiner == "max" else smaller))
+        return extreme
+    return x.fold(partial(apply, combiner))
+
+
 def lines(k: Kernel, x: Tensor, result: Tensor, axes: Sequence[int], in_order: bool = False) -> Iterator[Line]:
     """Every line, in parallel. Vectors lie along whichever axis is contiguous in the operand, unless `in_order`."""
     x, result, kept_count, across = line_axes(x, result, axes)
+    # Lines that would leave a vector mostly empty lie side by side too.
+    is_short = dims.provably(k.target.lanes(F32) // 4 - x.shape[-1])
+    across = across or (is_short and not dims.provably(x.shape[-1] - x.shape[kept_count - 1]))
     kept, sizes = k.dims(x.shape[:kept_count]), k.dims(x.shape[kept_count:])
     width = _width(k.target, x.shape[kept_count - 1 if across else -1]) if across or not in_order else 1
     cost = times(sizes) * (cycles(x) + cycles(result)) * max(width // k.target.lanes(F32), 1) + _LINE_CYCLES
@@ -138,14 +183,27 @@ class SoftmaxKernel:
     op: Softmax
 
     def emit(self, k: Kernel, result: Tensor, *operands: Tensor) -> None:
+        powers = k.scratch(working_dtype(operands[0].dtype), _KEPT_POWERS + _CHAINS * k.target.lanes(F32))
         for line in lines(k, operands[0], result, [self.op.axis]):
-            self.emit_line(line)
+            self.emit_line(line, powers)
 
-    def emit_line(self, line: Line) -> None:
-        peak = line.reduce("max")
-        scale = 1 / line.reduce("add", lambda x: exp_of_negative(x - peak, _LIFT))
-        for point in line.points():
-            point.write(line.result, exp_of_negative(line.read(point) - peak, _LIFT) * scale)
+    def emit_line(self, line: Line, powers: Pointer) -> None:
+        peak, count = line.reduce("max"), line.k.variable(0)
+
+        def next_place() -> Lanes:
+            count.value = (at := count.value) + line.width
+            return Lanes(smaller(at, _KEPT_POWERS), line.width)
+
+        def keep_power(x: Val) -> Val:
+            powers[next_place()] = power = exp_of_negative(x - peak, _LIFT)
+            return power
+
+        scale = 1 / line.reduce("add", keep_power)
+        count.value = 0
+        for are_kept in line.k.either(line.vectors * line.width <= _KEPT_POWERS):
+            for point in line.points():
+                power = powers[next_place()] if are_kept else exp_of_negative(line.read(point) - peak, _LIFT)
+                point.write(line.result, power * scale)
 
 
 @dataclass(frozen=True)

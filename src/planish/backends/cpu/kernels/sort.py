@@ -8,7 +8,9 @@ for each line:                                          shared between the threa
 No order of the input makes that slower than linear.
 """
 
+import operator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -43,7 +45,7 @@ class SortKernel:
         room = smaller(size, 2 * count + 4 * width)
         spare = room + 2 * width  # where the second half of the scratch starts
         keys, places = k.scratch(dtype, 2 * spare), k.scratch(I64, 2 * spare)
-        prune, sort = (k.library.shared((f, dtype), lambda f=f: f(k.library, dtype)) for f in (_pruner, _sorter))  # type: ignore[misc]
+        prune, sort = (k.library.shared((f, dtype), partial(f, k.library, dtype)) for f in (_pruner, _sorter))
         for start, stop in k.parallel(times(rows), size + _CYCLES_PER_SORTED * room):
             for row in k.walk(rows, start, stop):
                 others, held, bound = row[: x.rank - 1], k.variable(0), k.variable(np.iinfo(dtype).max, dtype)
@@ -85,7 +87,10 @@ def _pruner(library: Library, dtype: DType) -> Function:
     keys, places, (held, count) = Pointer.at(f.parameters[0], dtype), Pointer.at(f.parameters[1], I64), f.parameters[2:]
     least, most = f.variable(keys[0], width=width), f.variable(keys[0], width=width)
     for lanes in f.vectors(held, width):
-        least.value, most.value = smaller(least.value, lanes.where(keys[lanes], keys[0])), larger(most.value, keys[lanes])
+        least.value, most.value = (
+            smaller(least.value, lanes.where(keys[lanes], keys[0])),
+            larger(most.value, keys[lanes]),
+        )
     low, high, ties = f.variable(least.value.fold(smaller)), f.variable(most.value.fold(larger)), f.variable(count)
     with f.repeat() as go_on_while:
         go_on_while(low.value < high.value)
@@ -128,11 +133,8 @@ def _sorter(library: Library, dtype: DType) -> Function:
         varying.value = varying.value | lanes.where(keys[lanes] ^ keys[0], 0)
     starts = f.stack(digits)
     for shift in f.loop(dtype.itemsize * 8, 0, _DIGIT_BITS):
-
-        def digit(key: Val, shift: Val = f.value(shift)) -> Val:
-            return ((key >> shift.to(dtype)) & (digits - 1)).to(I64)
-
-        with f.when(digit(varying.value.fold(Val.__or__)).differs(0)):
+        digit = partial(_digit, f.value(shift).to(dtype))
+        with f.when(digit(varying.value.fold(operator.or_)).differs(0)):
             target, total = spare - source.value, f.variable(0)
             for lanes in f.vectors(digits, width):
                 starts[lanes] = 0
@@ -147,6 +149,10 @@ def _sorter(library: Library, dtype: DType) -> Function:
             source.value = target
     f.finish(source.value)
     return f
+
+
+def _digit(shift: Val, key: Val) -> Val:
+    return ((key >> shift) & ((1 << _DIGIT_BITS) - 1)).to(I64)
 
 
 @candidates_for(ArgSort)

@@ -23,9 +23,9 @@ def crossing_loads(result: Tensor, width: int) -> list[Load]:
 
 
 def transposer(library: Library, dtype: DType, pitch: int) -> Function:
-    """f(source, stride, rows, columns, tile) sets tile[r * pitch + c] = source[c * stride + r], for up to a vector of rows.
+    """f(source, stride, rows, columns, tile) sets tile[r * pitch + c] = source[c * stride + r].
 
-    It fills whole squares, with copies of the last column and with zeros.
+    There is at most a vector of rows. It fills whole squares, with copies of the last column and with zeros.
     """
     bits, width = np.dtype(f"u{dtype.itemsize}"), library.target.lanes(F32)
 

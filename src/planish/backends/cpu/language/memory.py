@@ -126,7 +126,13 @@ class Pointer:
             places = range(start, start + width)
             spread = self._prepared(value, width).shuffle([at // stride for at in places])
             mask = vector(self.body, [at % stride == 0 for at in places], BOOL)
-            self.body.call(f"llvm.masked.store.{type_suffix(self.dtype, width)}.p0", "void", str(spread), str(self + start), str(mask))
+            self.body.call(
+                f"llvm.masked.store.{type_suffix(self.dtype, width)}.p0",
+                "void",
+                str(spread),
+                str(self + start),
+                str(mask),
+            )
 
     def store_chosen(self, value: Val, flags: Val) -> None:
         """Store the flagged lanes side by side. What follows them is overwritten, up to a whole vector."""

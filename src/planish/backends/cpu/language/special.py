@@ -162,4 +162,5 @@ def c_function_unless(is_right: Val, guess: Val, name: str, *operands: Val) -> V
     result.value, lane.value = select(is_due, c_function(name, *scalars), result.value), at + 1
     body.end_block(f"br {at < guess.width - 1}, label %{again}, label %{done}")
     body.place(done)
-    return result.value
+    mended: Val = result.value
+    return mended

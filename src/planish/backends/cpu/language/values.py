@@ -132,7 +132,9 @@ class Val:
             limits, via = np.iinfo(dtype), I32 if dtype.itemsize < 4 else dtype
             top = int(np.nextafter(self.dtype.type(limits.max + 1), self.dtype.type(0)))
             inside = select(self.differs(self), 0, clamp(self, limits.min, top))
-            whole: Val = inside.derived(f"fpto{'s' if via.kind == 'i' else 'u'}i {inside} to {type_text(via, self.width)}", via)
+            whole: Val = inside.derived(
+                f"fpto{'s' if via.kind == 'i' else 'u'}i {inside} to {type_text(via, self.width)}", via
+            )
             return (whole if top == limits.max else select(self > top, limits.max, whole)).to(dtype)
         if wanted == self.type:
             return self.bits_as(dtype)

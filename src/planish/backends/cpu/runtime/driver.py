@@ -122,7 +122,7 @@ class Driver:
         try:
             if not self._needs_strings:
                 return self._run(arrays, None, watch, cancellation, homes)
-            strings = StringTable(self._program().string_numbers)
+            strings = StringTable(self._program())
             outputs = self._run([strings.encode(array) for array in arrays], strings, watch, cancellation, homes)
             return [strings.decode(y, type.dtype) for y, (_, type) in zip(outputs, self.outputs)]
         except MemoryError as error:

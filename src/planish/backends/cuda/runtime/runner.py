@@ -135,7 +135,7 @@ class _Run:
         self.runner, self.context, self.machine = runner, context, runner.machine
         self.shapes, self.symbols, self.timed, self.cold = shapes, symbols, timed, cold
         self.times: list[list[tuple[int, Callable[[], float]]]] = []
-        self._strings = StringTable(runner.program.string_numbers)
+        self._strings = StringTable(runner.program)
         self._output_slots = range(len(runner.inputs), runner.program.ports)
         self._seeds = {True: repeatable_seed(number), False: runner.seed() if runner.program.takes_seeds else 0}
         self._arena_is_live = False

@@ -32,6 +32,9 @@ from planish.ops.folding import constant, sizes
 from planish.ops.reductions import Combiner
 from planish.ops.regions import for_each, holds, repeat
 
+# Regions that read less than the whole of a map do not pay for its copy, and nor do so few channels.
+_TAPS_PER_REGION, _FEW_CHANNELS = 800, 4
+
 
 @onnx_op("NonMaxSuppression", since=10)
 def non_max_suppression(
@@ -104,12 +107,17 @@ def _pool_regions(x: Value, images: Value, boxes: Value, pool: Callable[[Value, 
     count = images.type.size
     images = shaped("the batch indices", images, count)
     boxes = shaped("the regions", boxes, count, 4)
+    # Flattening stores the channels last, if they are not so already. Each tap then reads whole vectors of them.
+    batch, channels, height, width = x.shape
+    pixels = move_axis(x, 1, 3)
+    if not dims.provably(height * width - _TAPS_PER_REGION * count) and not dims.provably(_FEW_CHANNELS - channels):
+        pixels = reshape(pixels, (batch, height * width * channels))
 
     def step(turn: Dim) -> Sequence[Value]:
         image = integer("the batch indices", pick(images, 0, turn))
         require(dims.both(image, x.shape[0] - 1 - image), "there is no image {} in a batch of {}", image, x.shape[0])
         box = [widen(pick(pick(boxes, 0, turn), 0, edge)) for edge in (1, 0, 3, 2)]
-        pooled = pool(move_axis(pick(x, 0, image), 0, 2), box)
+        pooled = pool(reshape(pick(pixels, 0, image), (height, width, channels)), box)
         return [move_axis(cast(pooled, x.dtype), 2, 0)]
 
     return for_each(count, [], step)[0]

@@ -5,22 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from planish.frontends.onnx.operators.lookups import places_among
 from planish.frontends.onnx.operators.scores import ML, class_labels
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import Ints, clip, expect_choice, expect_rank, is_nan, refuse_any, with_axis
-from planish.interface.text import dtype_name
+from planish.frontends.shared.basics import Ints, expect_choice, expect_rank, is_nan, refuse_any, with_axis
 from planish.ir import dims
 from planish.ir.graph import Value
-from planish.ir.types import F32, F64, FLOATS, I64, NUMBERS, STRING, Array, DType
-from planish.ops import strings
+from planish.ir.types import F32, FLOATS, I64, NUMBERS, STRING, Array, DType
 from planish.ops.build import apply, cast, concat, full, gather, iota, reduce, reshape, sliced, where
 from planish.ops.checks import expect, expect_dtype, require_broadcastable
 from planish.ops.folding import constant
-
-# A table with a place for every whole number between the keys may be so many times as long as they are.
-_SPARSEST = 16
-# Up to so many other numbers, comparing with all of them is faster than a step in Python.
-_MOST_COMPARED = 1024
 
 
 @onnx_op("Binarizer", domain=ML)
@@ -87,30 +81,6 @@ def feature_vectorizer(*inputs: Value, inputdimensions: Ints) -> Value:
         kept = dims.minimum(width, size)
         pieces += [cast(sliced(reshape(x, (rows, width)), 1, 0, kept), F32), full((rows, size - kept), 0, F32)]
     return concat([piece for piece in pieces if piece.shape[1] != 0] or pieces, 1)
-
-
-def places_among(keys: Array, x: Value) -> Value:
-    """Find each element's last place among some keys, or else give their number. NaN finds NaN."""
-    expect(keys.dtype == x.dtype, f"the keys are {dtype_name(keys.dtype)}, but the input is {dtype_name(x.dtype)}")
-    count = len(keys)
-    if x.dtype != STRING and count and np.all((np.abs(keys.astype(F64)) < 2**23) & (keys == np.round(keys))):
-        whole = keys.astype(I64)
-        low, high = int(whole.min()) - 1, int(whole.max()) + 1
-        if high - low <= _SPARSEST * count + _MOST_COMPARED:
-            table = np.full(high - low + 1, count, I64)
-            last = dict(zip((whole - low).tolist(), range(count)))
-            table[list(last)] = list(last.values())
-            number = cast(x, I64)
-            number = where(apply("eq", cast(number, x.dtype), x), clip(number, low, high), low)
-            return gather(constant(table), 0, number - low, clamps=True)
-    if x.dtype == STRING or not 0 < count <= _MOST_COMPARED:
-        return strings.LookUp(tuple(keys.tolist()))(x)
-    column, listed = with_axis(x, -1), constant(keys)
-    hits = apply("eq", column, listed)
-    if x.dtype in FLOATS:
-        hits = hits | (is_nan(column) & is_nan(listed))
-    found = reduce("max", where(hits, iota(count), -1), [-1], keep_axes=False)
-    return where(found < 0, count, found)
 
 
 def _mapped(x: Value, keys: Array, values: Array, default: Any) -> Value:

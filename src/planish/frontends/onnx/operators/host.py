@@ -1,19 +1,22 @@
-"""The operators that take steps in Python: those on text, the image decoder and the determinant."""
+"""The operators on text, the image decoder and the determinant. Most take steps in Python."""
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from planish.errors import UnsupportedError
+from planish.frontends.onnx.operators.lookups import places_among
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import Ints, along, expect_choice, flip
+from planish.frontends.shared.basics import Ints, expect_choice, expect_rank, flip, positions, with_axis
 from planish.frontends.shared.picking import true_positions
 from planish.ir import dims
 from planish.ir.graph import Value, builder
-from planish.ir.types import F32, I32, I64, STRING
+from planish.ir.types import F32, I32, I64, STRING, Array
 from planish.ops import Scatter, strings
-from planish.ops.build import apply, cast, concat, full, gather, reduce, reshape, sliced
-from planish.ops.checks import expect, require
+from planish.ops.build import apply, cast, concat, full, gather, iota, reshape, sliced, where
+from planish.ops.checks import expect, expect_dtype, require
 from planish.ops.folding import constant
 from planish.ops.host import DecodeImage, Determinant
 
@@ -43,9 +46,8 @@ def string_normalizer(
     words = reshape(x, x.shape[-1:])
     if stopwords:
         plain = words if is_case_sensitive else strings.ChangeCase("lower")(words)
-        stops = constant([word if is_case_sensitive else word.lower() for word in stopwords], STRING)
-        stopped = reduce("max", apply("eq", along(plain, 0, 2), stops), [1], keep_axes=False)
-        words = gather(words, 0, true_positions(~stopped))
+        stops = tuple(word if is_case_sensitive else word.lower() for word in stopwords)
+        words = gather(words, 0, true_positions(strings.LookUp(stops)(plain) >= len(stops)))
     if case_change_action != "NONE":
         words = strings.ChangeCase("lower" if case_change_action == "LOWER" else "upper")(words)
     count = dims.maximum(words.shape[0], 1)  # an empty string stands for no words
@@ -95,13 +97,53 @@ def tf_idf_vectorizer(
     expect(len(ngrams) == len(ngram_indexes) > 0 <= min(ngram_indexes), "ngram_indexes must place each n-gram")
     expect(len(weights) in (0, len(ngrams)), f"there are {len(weights)} weights for {len(ngrams)} n-grams")
     wanted = [number for number, ngram in enumerate(ngrams) if min_gram_length <= len(ngram) <= max_gram_length]
-    counting = strings.CountNgrams(tuple(ngrams[number] for number in wanted), max_skip_count)
-    counts = counting(cast(x, I64) if x.dtype == I32 else x)
-    counts = apply("min", counts, 1) if mode == "IDF" else counts
-    if weights and mode != "TF":
-        counts = counts * constant([weights[number] for number in wanted], F32)
-    zeros = full((*x.shape[:-1], max(ngram_indexes) + 1), 0, F32)
-    return Scatter(x.rank - 1, "add")(zeros, counts, constant([ngram_indexes[number] for number in wanted], I64))
+    x, width = cast(x, I64) if x.dtype == I32 else x, max(ngram_indexes) + 1
+    expect_dtype((I64, STRING), x.type)
+    expect_rank("the input", x, 1)
+    listed, columns = [ngrams[number] for number in wanted], [ngram_indexes[number] for number in wanted]
+    gains = np.array([weights[number] if weights and mode != "TF" else 1 for number in wanted], F32)
+
+    def weighted(counts: Value, gains: Array) -> Value:
+        return (apply("min", counts, 1) if mode == "IDF" else counts) * constant(
+            gains if np.any(gains != 1) else 1, F32
+        )
+
+    if len(set(listed)) == len(set(columns)) == len(wanted):
+        spread = np.ones(width, F32)
+        spread[columns] = gains
+        return weighted(_counted(x, dict(zip(listed, columns)), width, max_skip_count), spread)
+    own = {ngram: column for column, ngram in enumerate(dict.fromkeys(listed))}
+    counts = gather(_counted(x, own, len(own), max_skip_count), -1, constant([own[ngram] for ngram in listed], I64))
+    return Scatter(x.rank - 1, "add")(
+        full((*x.shape[:-1], width), 0, F32), weighted(counts, gains), constant(columns, I64)
+    )
+
+
+def _counted(x: Value, columns: Mapping[tuple[int | str, ...], int], width: int, most_skips: int) -> Value:
+    """Count n-grams along the last axis, each in its column. Each start and gap walks down a tree of prefixes."""
+    *rows, size = x.shape
+    counts = full((*rows, width), 0, F32)
+    if not columns:
+        return counts
+    items = {item: number for number, item in enumerate(dict.fromkeys(itertools.chain(*columns)))}
+    numbers, radix = places_among(np.array(list(items), x.dtype), x), len(items) + 1
+    steps = iota(dims.minimum(max(most_skips, 0), size) + 1, 1) + 1
+    prefixes: dict[tuple[int | str, ...], int] = {(item,): number for item, number in items.items()}
+    found = with_axis(numbers, -2)
+    for length in range(1, max(map(len, columns)) + 1):
+        if length > 1:
+            at = iota(size) + steps * (length - 1)
+            following = where(at < size, gather(numbers, -1, at, clamps=True), len(items))
+            longer = list(dict.fromkeys(ngram[:length] for ngram in columns if len(ngram) >= length))
+            codes = [prefixes[prefix[:-1]] * radix + items[prefix[-1]] for prefix in longer]
+            found = places_among(np.array(codes, I64), found * radix + following)
+            prefixes = {prefix: number for number, prefix in enumerate(longer)}
+        if max(ends := [columns.get(prefix, -1) for prefix in prefixes]) >= 0:
+            column = gather(constant([*ends, -1], I64), 0, found, clamps=True)  # the last column gains 0 for a miss
+            counts = Scatter(0, "add")(
+                counts, cast(column >= 0, F32), *(positions(found, axis) for axis in range(len(rows))), column
+            )
+    return counts
 
 
 @onnx_op("ImageDecoder", since=20)

@@ -8,7 +8,7 @@ import numpy as np
 from planish.errors import ModelError
 from planish.frontends.onnx.flattening import as_tensor
 from planish.frontends.onnx.maps import Map, Maps
-from planish.frontends.onnx.operators.features import places_among
+from planish.frontends.onnx.operators.lookups import places_among
 from planish.frontends.onnx.operators.scores import ML, as_rows, class_labels
 from planish.frontends.onnx.registry import onnx_op
 from planish.frontends.shared.basics import Ints, expect_choice, refuse_any, with_axis

@@ -14,7 +14,7 @@ from planish.frontends.shared.statistics import affine, moments, normalized_grou
 from planish.ir import dims
 from planish.ir.graph import Value
 from planish.ops import Normalize, Pool, WindowAxis
-from planish.ops.build import apply, axis_of, cast, reduce, reshape, where
+from planish.ops.build import apply, axis_of, cast, move_axis, reduce, reshape, where
 from planish.ops.checks import expect
 
 
@@ -118,6 +118,7 @@ def local_response_normalization(
     expect_rank("the input", x, 2)
     expect_floats(x)
     wide, channels, area = widen(x), x.shape[1], dims.product(x.shape[2:])
-    across_channels = WindowAxis(size, 1, 1, (size - 1) // 2, channels), WindowAxis(1, 1, 1, 0, area)
-    sums = reshape(Pool("add", across_channels)(reshape(wide * wide, (x.shape[0], 1, channels, area))), x.shape)
+    # The pixels stand for a pool's channels, along which its vectors lie.
+    squares = move_axis(reshape(wide * wide, (x.shape[0], channels, area)), 1, 2)
+    sums = reshape(move_axis(Pool("add", (WindowAxis(size, 1, 1, (size - 1) // 2, channels),))(squares), 1, 2), x.shape)
     return cast(wide * apply("pow", bias + sums * (alpha / size), -beta), x.dtype)

@@ -4,13 +4,14 @@ from onnx import TensorProto
 
 from planish.frontends.onnx.reading import dtype_of
 from planish.frontends.onnx.registry import onnx_op
-from planish.frontends.shared.basics import Ints, expect_floats, integer, pick, scalar, widen
+from planish.frontends.shared.basics import Ints, expect_floats, integer, is_nan, scalar, widen
+from planish.frontends.shared.picking import insertion_points
 from planish.frontends.shared.random import between, normal, uniform
 from planish.ir.dims import Shape
 from planish.ir.graph import Value
 from planish.ir.types import BOOL, F64, I32, I64, DType
 from planish.ops import Scan
-from planish.ops.build import apply, cast, full, known_dims, reduce, reshape, where
+from planish.ops.build import apply, cast, full, known_dims, reduce, sliced, where
 from planish.ops.checks import expect, require
 from planish.ops.folding import constant
 
@@ -65,11 +66,9 @@ def multinomial(x: Value, *, dtype: int = TensorProto.INT32, sample_size: int = 
     expect(dtype_of(dtype) in (I32, I64), f"the result must be int32 or int64, not {dtype_of(dtype)}")
     batch, classes = x.shape
     require(classes - 1, "there is no class to draw in logits of shape {}", x.shape)
-    logits = reshape(cast(x, F64), (batch, 1, classes))
-    cumulative = Scan("add", 2)(apply("exp", logits - reduce("max", logits, [2])))
-    total = reshape(pick(cumulative, 2, classes - 1), (batch, 1, 1))
-    marks = uniform((batch, *_listed([sample_size]), 1), F64, seed) * total
-    return reduce("add", cast(cumulative <= marks, dtype_of(dtype)), [2], keep_axes=False)
+    cumulative = Scan("add", 1)(cast(apply("exp", widen(x) - reduce("max", widen(x), [1])), F64))
+    marks = uniform((batch, *_listed([sample_size])), F64, seed) * sliced(cumulative, 1, classes - 1, 1)
+    return cast(where(is_nan(marks), 0, insertion_points(cumulative, marks, right=True)), dtype_of(dtype))
 
 
 @onnx_op("Dropout", since=7)

@@ -7,11 +7,10 @@ from planish.errors import UnsupportedError
 from planish.frontends.shared.basics import refuse_any
 from planish.frontends.torch.scalars import Scalar
 from planish.frontends.torch.tensors import converted
-from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
-from planish.ir.types import I64, DType
-from planish.ops.build import axis_of, broadcast, cast, dims_of, iota, reduce, reshape, transpose
+from planish.ir.types import DType
+from planish.ops.build import axis_of, broadcast, reshape, transpose
 
 Dims: TypeAlias = Sequence[Dim]
 Operand: TypeAlias = Value | Scalar
@@ -43,11 +42,6 @@ def filled(shape: Dims, fill: Operand, dtype: DType) -> Value:
 
 def require_shares(x: Value, what: str) -> None:
     refuse_any(~((x >= 0) & (x <= 1)), f"{what} must be between 0 and 1")
-
-
-def bit_length(size: Dim) -> Dim:
-    most = int(dims.bounds(size)[1]).bit_length()
-    return dims_of(reduce("add", cast((converted(1, I64) << iota(most)) <= size, I64), [0]), 0, most)[0]
 
 
 def untransposed(x: Value, order: Sequence[int]) -> Value:

@@ -7,8 +7,14 @@ from collections.abc import Sequence
 
 from planish.errors import UnsupportedError
 from planish.frontends.shared.basics import along, floored_quotient, pick, refuse_any, widen, with_axis
-from planish.frontends.shared.picking import element_indices, gather_elements, non_zero, true_positions
-from planish.frontends.torch.operators.common import Dims, Operand, bit_length, filled, lifted, untransposed
+from planish.frontends.shared.picking import (
+    element_indices,
+    gather_elements,
+    insertion_points,
+    non_zero,
+    true_positions,
+)
+from planish.frontends.torch.operators.common import Dims, Operand, filled, lifted, untransposed
 from planish.frontends.torch.operators.elementwise import scaled
 from planish.frontends.torch.registry import aten
 from planish.frontends.torch.scalars import Scalar
@@ -35,7 +41,6 @@ from planish.ops.build import (
 )
 from planish.ops.checks import broadcast_shapes, require, require_equal
 from planish.ops.reductions import Combiner, identity
-from planish.ops.regions import for_each
 
 aten("embedding")(lambda table, indices, *_: gather(table, 0, indices, wraps=False))
 aten("index_select")(lambda x, axis, indices: gather(lifted(x), axis, lifted(indices), wraps=False))
@@ -262,22 +267,12 @@ def embedding_bag(
 def searchsorted(
     ordered: Value, x: Operand, *, right: bool, side: str | None, sorter: Value | None, out_int32: bool
 ) -> Value:
-    """A binary search of all elements at once, whose steps double as bits of the result from the highest down."""
     dtype, length = promoted(ordered, x), ordered.shape[-1]
     ordered = cast(ordered if sorter is None else gather_elements(ordered, sorter, axis=-1, wraps=False), dtype)
     wanted, right = converted(x, dtype), right or side == "right"
     if length == 0:
         return filled(wanted.shape, 0, I64)
-    bits = bit_length(length)
-
-    def narrow_down(turn: Dim, found: Value) -> list[Value]:
-        further = found + (converted(1, I64) << converted(bits - 1 - turn, I64))
-        at = apply("min", further, length) - 1
-        seen = gather(ordered, 0, at) if ordered.rank == 1 else gather_elements(ordered, at, axis=-1)
-        passes = ~(seen > wanted if right else seen >= wanted)  # NaN goes to the end
-        return [where(passes & (further <= length), further, found)]
-
-    return for_each(bits, [filled(wanted.shape, 0, I64)], narrow_down)[0]
+    return insertion_points(ordered, wanted, right)
 
 
 @aten("bucketize.Tensor bucketize.Scalar")

@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 from planish.errors import UnsupportedError
 from planish.frontends.shared.basics import is_nan, positions, widen, with_axis, without_axes
-from planish.frontends.shared.picking import gather_elements, matches, position_of, top, true_positions
+from planish.frontends.shared.picking import bit_length, gather_elements, matches, position_of, top, true_positions
 from planish.frontends.shared.statistics import log_softmax, log_sum_exp, mean
-from planish.frontends.torch.operators.common import axes_in, bit_length, lifted, require_shares
+from planish.frontends.torch.operators.common import axes_in, lifted, require_shares
 from planish.frontends.torch.registry import aten
 from planish.frontends.torch.scalars import Scalar
 from planish.frontends.torch.tensors import converted
