@@ -39,10 +39,13 @@ def family(cases: Callable[[], Iterator[Case]]) -> None:
     FAMILIES[cases.__name__.replace("_", "-")] = cases
 
 
-def cases_of(name: str) -> Iterator[tuple[Case, list[dict[str, np.ndarray]]]]:
+def cases_of(name: str, open_sizes: bool = False) -> Iterator[tuple[Case, list[dict[str, np.ndarray]]]]:
     """Give each case of a family with its feeds, which are the same whatever ran before."""
     rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
     for drawn in zip(*(FAMILIES[name]() for _ in range(8 if name in BRANCHING else 1))):
+        for size in (size for x in drawn[0].model.graph.input for size in x.type.tensor_type.shape.dim):
+            if open_sizes and size.dim_value > 4:
+                size.dim_param = f"n{size.dim_value}"
         yield drawn[0], [case.feed for case in drawn]
 
 

@@ -70,6 +70,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--threads", type=int, default=thread_count(None))
     parser.add_argument("--at-most", type=float, help="fail if a family's mean ratio is greater, and list such cases")
+    parser.add_argument("--open-sizes", action="store_true", help="leave the inputs' larger sizes to run time")
     parser.add_argument("--cases", action="store_true", help="list every case")
     options = parser.parse_args()
     if unknown := [name for name in options.families if name not in FAMILIES]:
@@ -82,7 +83,7 @@ def main() -> None:
     listed, failed = [], []
     with scratch(Path(tempfile.gettempdir())):
         for name in options.families or FAMILIES:
-            results = [measure(*each, options.threads, options.rounds) for each in cases_of(name)]
+            results = [measure(*each, options.threads, options.rounds) for each in cases_of(name, options.open_sizes)]
             mean = statistics.geometric_mean(result.ratio for result in results)
             worst = max(results, key=lambda result: result.ratio)
             print_row(name, worst.label, str(len(results)), f"{mean:.2f}", f"{worst.ratio:.2f}")

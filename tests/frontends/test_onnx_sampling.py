@@ -65,3 +65,13 @@ def test_non_max_suppression(centred, operands):
     boxes, scores = rng.integers(0, 12, (2, 150, 4)), rng.integers(0, 20, (2, 3, 150))  # with many ties
     settings = [(INT64_MAX, 0.5, 4), (5, 0.25, 0), (150, 0, 18), (0, 0.5, 0), (-1, 0.5, 0), (9, 1, 19)]
     check(model, *([boxes, scores, *setting] for setting in settings), [(1, 0, 4), (1, 2, 0), 3, 0.5, 0])
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+@pytest.mark.parametrize("lengths", [[4, 5], [3, 2, 4]], ids=str)
+def test_affine_grid_also_of_a_single_picture(corners, lengths):
+    model = parse(
+        f"float[n, a, b] theta, int64[{len(lengths) + 2}] size",
+        f"y = AffineGrid <align_corners = {corners}> (theta, size)",
+    )
+    check(model, *([(batch, len(lengths), len(lengths) + 1), [batch, 3, *lengths]] for batch in (1, 2)))

@@ -116,3 +116,40 @@ def test_preparing_features():
     model = parse("float[n, 3] x, int64[k] columns", body, "b, c, d, e, f")
     model.opset_import.add(domain="ai.onnx.ml", version=4)
     check(model, [[[1, 2, 3], [-7, 0.5, 4], [0, 0, 0]], [2, 0]])
+
+
+@pytest.mark.parametrize("skips", [0, 3, 1000])
+def test_tf_idf_of_numbers_with_many_pairs(skips):
+    rng = np.random.default_rng(0)
+    items = rng.integers(-(2**62), 2**62, 90)
+    pairs = np.unique(rng.choice(items, (200, 2)), axis=0)
+    settings = f"""mode = "TF", min_gram_length = 2, max_gram_length = 2, max_skip_count = {skips},
+        pool_int64s = {[*items[:5].tolist(), *pairs.ravel().tolist()]}, ngram_counts = [0, 5],
+        ngram_indexes = {rng.permutation(5 + len(pairs)).tolist()}"""
+    check(parse("int64[n] x", f"y = TfIdfVectorizer <{settings}> (x)"), [rng.choice([*items, 0], 300)], [items[:1]])
+
+
+def test_ngrams_may_repeat_and_share_a_column():
+    settings = """mode = "TFIDF", min_gram_length = 1, max_gram_length = 1, max_skip_count = 0, ngram_counts = [0],
+        pool_int64s = [7, 8, 7], ngram_indexes = [0, 0, 2], weights = [1.0, 10.0, 100.0]"""
+    assert outputs_of(parse("int64[n] x", f"y = TfIdfVectorizer <{settings}> (x)"), [7, 8, 7, 9])[0].tolist() == [
+        12,
+        0,
+        200,
+    ]
+
+
+def test_keys_are_looked_up_in_native_code():
+    keys = [*np.random.default_rng(0).integers(-(2**63), 2**63 - 1, 3000).tolist(), 0, -1, 0]
+    body = f"""
+        a = ai.onnx.ml.LabelEncoder <keys_int64s = {keys}, values_int64s = {list(range(3003))}> (x)
+        b = ai.onnx.ml.LabelEncoder <keys_strings = ["p", "q", "p"], values_strings = ["q", "r", "s"]> (t)
+        c = ai.onnx.ml.LabelEncoder <keys_strings = ["z", "r"], values_int64s = [1, 2]> (b)"""
+    model = parse("int64[n] x, string[m] t", body, "a, b, c, t")
+    model.opset_import.add(domain="ai.onnx.ml", version=4)
+    engine, texts = planish.compile(model), ["new", "q", "z", "new", "p", "newer"]
+    a, b, c, t = engine.run({"x": [*keys, 1, keys[0] + 1], "t": texts}).values()
+    assert a.tolist() == [*range(3000), 3002, 3001, 3002, -1, -1]
+    assert b.tolist() == ["_Unused", "r", "_Unused", "_Unused", "s", "_Unused"]
+    assert c.tolist() == [-1, 2, -1, -1, -1, -1] and t.tolist() == texts
+    assert {step.where for step in engine.steps} == {"native"}

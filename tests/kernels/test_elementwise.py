@@ -5,7 +5,7 @@ import pytest
 from engines import awkward_values, build, check, engine_of, graph_of, tensor
 
 from planish.ir.types import BF16, BOOL, F16, F32, F64, FLOATS, I8, I16, I32, I64, ORDERED, U8, U64
-from planish.ops.build import apply, cast, concat, iota, transpose
+from planish.ops.build import apply, cast, concat, iota, reshape, sliced, transpose
 from planish.ops.elementwise import FUNCTIONS
 from planish.ops.interpreter import interpret
 
@@ -65,3 +65,26 @@ def test_a_narrowed_tail_of_one_lane_spares_its_neighbour(wide, narrow):
     types = tensor("n", 16, dtype=wide), tensor("n", 17, dtype=wide)
     feed = np.full((3, 16), 5), np.full((3, 17), 3)
     check(lambda a, b: concat([cast(a, narrow), cast(b, narrow)], 1), *types, feeds=[feed])
+
+
+@pytest.mark.parametrize("dtype", [F32, I64, F16, BOOL], ids=str)
+def test_operands_that_lie_across_the_rows(dtype, target):
+    def function(x, y):
+        return apply("max", transpose(x, (2, 1, 0)), transpose(y, (0, 2, 1)))
+
+    sizes = [dict(zip("abc", s)) for s in [(1, 1, 1), (16, 2, 16), (17, 3, 15), (131, 1, 33), (5, 0, 2), (256, 2, 1)]]
+    check(function, tensor("a", "b", "c", dtype=dtype), tensor("c", "a", "b", dtype=dtype), sizes=sizes, target=target)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64, U8], ids=str)
+def test_small_strides(dtype, target):
+    def function(x):
+        steps = [sliced(x, 0, 0 if step > 0 else 149, 149 // abs(step) + 1, step) for step in (2, 3, 4, 5, -1, -3)]
+        return steps + [transpose(reshape(x, (rows, 150 // rows)), (1, 0)) for rows in (2, 3, 50)]
+
+    check(function, tensor(150, dtype=dtype), target=target)
+
+
+def test_long_and_short_rows_meet_their_tiles_edges():
+    sizes = [{"m": m, "n": n} for m, n in [(2, 1024), (3, 1025), (2, 2049), (65, 3), (129, 16), (33, 17)]]
+    check(lambda x, y: x + y, tensor("m", "n"), tensor("n"), sizes=sizes)

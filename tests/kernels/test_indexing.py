@@ -58,3 +58,13 @@ def test_the_last_write_in_row_major_order_wins_however_the_indices_lie_in_memor
     for order in "CF":
         result = Scatter(0).reference(np.zeros(2, np.float32), updates.copy(order), indices.copy(order))
         assert result.tolist() == [3, 4]
+
+
+def test_indices_that_are_neighbours_or_nearly_so(target):
+    def function(x, updates, at):
+        return [gather(x, 0, at, clamps=True), Scatter(0)(x, updates, at), Scatter(0, "add")(x, updates, at)]
+
+    ramp = np.arange(50)
+    runs = [ramp, ramp // 3, ramp[::-1], ramp % 20, np.where(ramp == 5, 40, ramp), ramp - 50, np.minimum(ramp + 9, 49)]
+    feeds = [[random((50,)), random((50,), seed=1), at] for at in runs]
+    check(function, tensor("n"), tensor("m"), tensor("m", dtype=I64), feeds=feeds, target=target)

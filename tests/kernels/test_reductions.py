@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
-from engines import check, random, step_names, tensor, weights
+from engines import HOST, awkward_values, check, random, step_names, tensor, weights
 
-from planish.ir.types import BOOL, F16, F32, F64, I32, I64, U8
+from planish.backends.cpu.targets import TARGETS
+from planish.ir.types import BOOL, F16, F32, F64, I32, I64, U8, U64
 from planish.ops import ArgSort, Normalize, Scan, Softmax
 from planish.ops.build import reduce, transpose
 
 SIZES = [dict(zip("abc", s)) for s in [(1, 1, 1), (2, 3, 17), (5, 33, 8), (2, 0, 3), (3, 4, 0), (9, 70, 100)]]
+RUNNABLE = [HOST, *(TARGETS[name] for name in ("x86-64-v3", "x86-64") if TARGETS[name].runs_here)]
 CUBE = tensor("a", "b", "c")
 
 
@@ -81,3 +83,31 @@ def test_long_sums_do_not_drift(shape):
 
     for type in (tensor(*shape), tensor("a", *shape[1:])):
         check(function, type, feeds=[[np.full(shape, 0.1)]], tolerance=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64, I32, U64, BOOL], ids=str)
+@pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.name)
+def test_selecting_from_long_lines_in_any_order(dtype, target):
+    def function(x, counter):
+        return [ArgSort(1, descending, counter.shape[0])(x) for descending in (False, True)]
+
+    rng = np.random.default_rng(0)
+    drawn, edges = random((3001,), dtype), np.array(awkward_values(dtype), dtype)
+    lines = [drawn, np.sort(drawn), np.sort(drawn)[::-1], rng.choice(edges, 3001), rng.choice(drawn[:3], 3001)]
+    lines += [np.full(3001, edge) for edge in edges]
+    feeds = [[lines, np.zeros(count)] for count in (0, 1, 17, 190, 1400, 3001)]
+    check(function, tensor("a", "b", dtype=dtype), tensor("k"), feeds=feeds, target=target)
+
+
+def test_short_lines_lie_side_by_side(target):
+    def function(x):
+        return [reduce("add", x, [1]), reduce("max", x, [1]), Softmax(1)(x), Normalize(1, 1e-5)(x), Scan("add", 1)(x)]
+
+    x = random((37, 2))
+    x[3, 1], x[36, 0] = np.nan, np.nan
+    check(function, tensor("a", 2), feeds=[[x], [x[:1]]], target=target)
+
+
+def test_a_softmax_too_long_to_keep_its_powers():
+    sizes = [{"a": a, "b": b} for a, b in [(2, 65536), (2, 65537), (4097, 3), (1025, 65)]]
+    check(lambda x: [Softmax(0)(x), Softmax(1)(x)], tensor("a", "b"), sizes=sizes)

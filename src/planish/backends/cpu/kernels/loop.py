@@ -1,21 +1,24 @@
 """The generic loop, which evaluates any fused expression of elementwise and indexing operators.
 
-for each row and vector of the result, in the order of its memory: evaluate and store
-
-Short rows are taken a tile at a time, and so are those that an operand lies across, whose tile is first transposed.
+for each tile of the result, in the order of its memory:            shared between the threads
+    transpose the tile of each operand that lies across the rows
+    for each row and vector: evaluate and store
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.transposing import crossing_loads, transposer
-from planish.backends.cpu.language import Kernel, Lanes, ceil_div, dot, smaller, times
+from planish.backends.cpu.language import Int, Kernel, Lanes, ceil_div, dot, larger, smaller, times
 from planish.backends.cpu.points import Point, cycles
 from planish.ir import dims
-from planish.ir.tensors import Tensor, coalesce, memory_order
+from planish.ir.tensors import Load, Tensor, coalesce, memory_order
 from planish.ir.types import F32
 
-# A tile fits the first-level cache many times.
-_TILE_ROWS, _TILE_COLUMNS = 32, 128
+# A tile is a piece of one row, or as many short rows as fit. Finding its place takes a few divisions.
+_TILE_VECTORS = 64
+# Where rows share their cache lines, a tile has this many columns, so that it stays in the first-level cache.
+_SHARED_COLUMNS = 128
 
 
 @dataclass(frozen=True)
@@ -30,53 +33,42 @@ class Loop:
         *outer, inner = result.shape
         if outer and dims.provably(width // 4 - inner) and not dims.provably(inner - outer[-1]):
             # Mostly empty vectors are worse than strided ones.
-            _emit_tiles(k, _moved(result, result.rank - 1), _TILE_ROWS)
-        elif crossed := [axis for axis in range(len(outer)) if crossing_loads(_moved(result, axis), width)]:
-            _emit_tiles(k, _moved(result, crossed[-1]), width, transposes=True)
-        elif outer and dims.provably(_TILE_COLUMNS - inner):
-            _emit_tiles(k, result, _TILE_ROWS)
-        else:
-            _emit_runs(k, result)
+            return _emit_tiles(k, _as_rows(result, len(outer)), width // 4, _SHARED_COLUMNS // width)
+        for axis in reversed(range(len(outer))):
+            if crossing := crossing_loads(turned := _as_rows(result, axis), width):
+                return _emit_tiles(k, turned, width, _SHARED_COLUMNS // width, crossing)
+        height = larger(_TILE_VECTORS // ceil_div(k.dim(inner), width), 1) if outer else 1
+        _emit_tiles(k, result if outer else result.broadcast((1, inner)), height, _TILE_VECTORS)
 
 
-def _moved(result: Tensor, axis: int) -> Tensor:
+def _as_rows(result: Tensor, axis: int) -> Tensor:
     """Make an axis the last but one."""
     others = [each for each in range(result.rank) if each != axis]
     return result.transpose([*others[:-1], axis, others[-1]])
 
 
-def _emit_tiles(k: Kernel, result: Tensor, height: int, transposes: bool = False) -> None:
+def _emit_tiles(k: Kernel, result: Tensor, height: Int, length: int, crossing: Sequence[Load] = ()) -> None:
+    """A tile has up to `height` rows of up to `length` vectors."""
     width = k.target.lanes(F32)
     *outer, rows, columns = k.dims(result.shape)
-    crossing = crossing_loads(result, width) if transposes else []
-    tiles = {load: k.scratch(load.dtype, height * _TILE_COLUMNS) for load in crossing}
-    counts = [*outer, ceil_div(rows, height), ceil_div(columns, _TILE_COLUMNS)]
-    vectors = smaller(rows, height) * ceil_div(smaller(columns, _TILE_COLUMNS), width)
-    for start, stop in k.parallel(times(counts), vectors * cycles(result)):
+    vectors, pitch = ceil_div(columns, width), length * width
+    tiles = {load: k.scratch(load.dtype, height * pitch) for load in crossing}
+    counts = [*outer, ceil_div(rows, height), ceil_div(vectors, length)]
+    for start, stop in k.parallel(times(counts), smaller(rows, height) * smaller(vectors, length) * cycles(result)):
         for *index, down, across in k.walk(counts, start, stop):
-            is_narrow = isinstance(columns, int) and columns <= _TILE_COLUMNS
-            top, left = down * height, 0 if is_narrow else across * _TILE_COLUMNS
-            tall, wide = smaller(rows - top, height), smaller(columns - left, _TILE_COLUMNS)
+            top, first = down * height, 0 if isinstance(vectors, int) and vectors <= length else across * length
+            tall = 1 if 1 in (x for x in (rows, height) if isinstance(x, int)) else smaller(rows - top, height)
             for load, tile in tiles.items():
-                strides = k.dims(load.position.strides)
+                strides, left = k.dims(load.position.strides), first * width
                 corner = k.start_of(Tensor(result.shape, load)) + dot([*index, top, left], strides)
-                k.call(transposer(k.library, load.dtype, _TILE_COLUMNS), corner, strides[-1], tall, wide, tile)
+                wide = smaller(columns - left, pitch)
+                k.call(transposer(k.library, load.dtype, pitch), corner, strides[-1], tall, wide, tile)
             for row in k.loop(tall):
-                for lanes in k.vectors(wide, width):
-                    point = Point(k, [*index, top + row], replace(lanes, start=left + lanes.start))
-                    whole = Lanes(row * _TILE_COLUMNS + lanes.start, width)
-                    point.staged = {load: tile[whole] for load, tile in tiles.items()}
+                for lanes in k.vectors_between(first, smaller(first + length, vectors), width, columns):
+                    point = Point(k, [*index, top + row], lanes)
+                    for load, tile in tiles.items():
+                        point.staged[load] = tile[Lanes(row * pitch + lanes.start - first * width, width)]
                     point.write(result)
-
-
-def _emit_runs(k: Kernel, result: Tensor) -> None:
-    width = k.target.lanes(F32)
-    *rows, columns = k.dims(result.shape)
-    vectors = ceil_div(columns, width)
-    for start, stop in k.parallel(times(rows) * vectors, cycles(result)):
-        for row, first, last in k.runs([*rows, vectors], start, stop):
-            for lanes in k.vectors_between(first, last, width, columns):
-                Point(k, row, lanes).write(result)
 
 
 @dataclass(frozen=True)

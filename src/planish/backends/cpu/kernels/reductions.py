@@ -104,12 +104,23 @@ class Line:
         dtype = working_dtype(self.x.dtype)
         nothing = identity(combiner, dtype)
         totals = [self.k.variable(nothing, dtype, self.width) for _ in terms]
+        # A NaN is noted apart, so that each comparison waits only for the one before it.
+        has_extremes = combiner in ("min", "max") and dtype in (F32, F64)
+        nans = [self.k.variable(0, dtype, self.width) for _ in terms]
+        combine = (larger if combiner == "max" else smaller) if has_extremes else partial(apply, combiner)
         points = self.carrying(totals) if (combiner, dtype) == ("add", F32) and self.may_be_long else self.points()
         for point in points:
-            for total, term in zip(totals, terms):
+            for total, nan, term in zip(totals, nans, terms):
                 value = term(self.read(point))
-                total.value = apply(combiner, total.value, value if self.across else point.lanes.where(value, nothing))
-        return [x.value if self.across else _folded(combiner, x.value) for x in totals]
+                value = value if self.across else point.lanes.where(value, nothing)
+                total.value = combine(total.value, value)
+                if has_extremes:
+                    nan.value = select(value.differs(value), value, nan.value)
+        results = [x.value if self.across else x.value.fold(combine) for x in totals]
+        if has_extremes:
+            flags = [nan.value.differs(0) for nan in nans]
+            return [select(flag if self.across else flag.any(), math.nan, x) for flag, x in zip(flags, results)]
+        return results
 
     @property
     def vectors(self) -> Int:
@@ -136,21 +147,14 @@ class Line:
         return [total / self.k.value(times(self.sizes)).to(total.dtype) for total in self.reduce_all("add", terms)]
 
 
-def _folded(combiner: Combiner, x: Val) -> Val:
-    if x.is_float and combiner in ("min", "max"):  # one look for NaN is quicker than one at each level
-        extreme: Val = select(x.differs(x).any(), math.nan, x.fold(larger if combiner == "max" else smaller))
-        return extreme
-    return x.fold(partial(apply, combiner))
-
-
 def lines(k: Kernel, x: Tensor, result: Tensor, axes: Sequence[int], in_order: bool = False) -> Iterator[Line]:
     """Every line, in parallel. Vectors lie along whichever axis is contiguous in the operand, unless `in_order`."""
-    x, result, kept_count, across = line_axes(x, result, axes)
+    x, result, kept_count, is_strided = line_axes(x, result, axes)
     # Lines that would leave a vector mostly empty lie side by side too.
     is_short = dims.provably(k.target.lanes(F32) // 4 - x.shape[-1])
-    across = across or (is_short and not dims.provably(x.shape[-1] - x.shape[kept_count - 1]))
+    across = is_strided or (is_short and not dims.provably(x.shape[-1] - x.shape[kept_count - 1]))
     kept, sizes = k.dims(x.shape[:kept_count]), k.dims(x.shape[kept_count:])
-    width = _width(k.target, x.shape[kept_count - 1 if across else -1]) if across or not in_order else 1
+    width = _width(k.target, x.shape[kept_count - 1 if across else -1], is_strided) if across or not in_order else 1
     cost = times(sizes) * (cycles(x) + cycles(result)) * max(width // k.target.lanes(F32), 1) + _LINE_CYCLES
     if across:
         shape = [*kept[:-1], ceil_div(kept[-1], width)]
@@ -164,9 +168,11 @@ def lines(k: Kernel, x: Tensor, result: Tensor, axes: Sequence[int], in_order: b
                 yield Line(k, x, result, index, None, sizes, width)
 
 
-def _width(target: Target, size: dims.Dim) -> int:
+def _width(target: Target, size: dims.Dim, is_strided: bool) -> int:
+    """Lines side by side are wide unless they are known to be few, since each step may be to another page."""
     wide = target.lanes(F32) * _CHAINS
-    return wide if isinstance(size, int) and (size % wide == 0 or size > 8 * wide) else target.lanes(F32)
+    is_wide = size % wide == 0 or size > 8 * wide if isinstance(size, int) else is_strided
+    return wide if is_wide else target.lanes(F32)
 
 
 @dataclass(frozen=True)

@@ -134,15 +134,20 @@ class Pointer:
                 str(mask),
             )
 
-    def store_chosen(self, value: Val, flags: Val) -> None:
+    def store_chosen(self, value: Val, flags: Val, is_half: bool = False) -> None:
         """Store the flagged lanes side by side. What follows them is overwritten, up to a whole vector."""
-        if value.width * value.dtype.itemsize > 64:  # LLVM would join the registers through the stack
+        # Not by LLVM's own compress: where 22 splits that, it stores a half as if it were aligned.
+        if "avx512vl" not in self.body.module.features:
+            at: Int = 0
+            for lane in range(value.width):
+                self[at] = value.lane(lane)
+                at = at + flags.lane(lane).to(I64)
+        elif value.dtype.itemsize == 8 and value.width > 2 and not is_half:  # they may take two registers
             low, high = range(value.width // 2), range(value.width // 2, value.width)
-            self.store_chosen(value.shuffle(low), flags.shuffle(low))
-            (self + flags.shuffle(low).count()).store_chosen(value.shuffle(high), flags.shuffle(high))
+            self.store_chosen(value.shuffle(low), flags.shuffle(low), True)
+            (self + flags.shuffle(low).count()).store_chosen(value.shuffle(high), flags.shuffle(high), True)
         else:
-            unset = Val(self.body, "undef", value.dtype, value.width)
-            self[Lanes(0, value.width)] = value.intrinsic("experimental.vector.compress", flags, unset)
+            self[Lanes(0, value.width)] = value.intrinsic("x86.avx512.mask.compress", value, flags)
 
     def scatter(self, offsets: Val, number: Number, lanes: Lanes) -> None:
         value, kind = self._prepared(number, lanes.width), f"<{lanes.width} x ptr>"
