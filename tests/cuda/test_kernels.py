@@ -179,7 +179,12 @@ def test_nan_and_infinities_in_lines():
 @pytest.mark.parametrize("dtype", [BOOL, U32, U64, F16, F32], ids=str)
 def test_sorting_is_stable(dtype):
     def function(x):
-        return [ArgSort(1, True)(x), ArgSort(0)(sliced(x, 0, 2, 3, -1)), ArgSort(0, True, 2)(x)]
+        return [
+            ArgSort(1, True)(x),
+            ArgSort(0)(sliced(x, 0, 2, 3, -1)),
+            ArgSort(0, True, 2)(x),
+            ArgSort(1, True, x.shape[1] // 2)(x),
+        ]
 
     values = np.resize(awkward_values(dtype)[::-1], (3, 17))
     check(function, tensor(3, "n", dtype=dtype), feeds=[[values], [values[:, :0]]])

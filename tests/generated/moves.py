@@ -198,7 +198,7 @@ def sorting(d):
     x = d.pick(ranks=_WITH_AXES)
     axis = d.axis(x)
     size = x.shape[axis]
-    count = (size + 1) // 2 if isinstance(size, int) and size and d.chance(0.5) else None
+    count = (size + 1) // 2 if d.chance(0.5) else None
     order = ArgSort(axis, d.chance(0.5), count)(x)
     places = [iota(size, x.rank - 1 - i) for i, size in enumerate(x.shape)]
     return order if d.chance(0.4) else gather(x, 0, *resized(places, axis, order))
