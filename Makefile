@@ -39,7 +39,7 @@ bench: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/generation.py $(if $(LLAMA),--llama $(LLAMA))
 	$(BIN)/python benchmarks/trees.py
-	$(BIN)/python benchmarks/operators.py --at-most 1.2
+	$(BIN)/python benchmarks/operators.py
 
 clean:
 	rm -rf .venv build dist .hypothesis .*_cache

@@ -122,6 +122,16 @@ def test_constant_strings_meet_those_of_a_feed():
     assert engine.run({"words": ["a", "c"]})["y"].tolist() == ["?", "c"]
 
 
+def test_pairs_of_words_are_looked_up_and_counted():
+    text = """
+        pairs (string[n] words) => (float[2] y) {
+            y = TfIdfVectorizer <mode = "TF", min_gram_length = 1, max_gram_length = 2, max_skip_count = 0,
+                pool_strings = ["a", "a", "b"], ngram_counts = [0, 1], ngram_indexes = [0, 1]> (words)
+        }"""
+    engine = planish.compile(parsed(text), device="cuda", tune="off")
+    assert engine.run({"words": ["a", "b", "c", "a", "a", "b"]})["y"].tolist() == [3, 2]
+
+
 def test_random_numbers_are_new_in_a_replayed_run():
     engine = planish.compile(parsed("noise () => (float[9] y) { y = RandomUniform<shape = [9]>() }"), device="cuda")
     assert len({engine.run({})["y"].tobytes() for _ in range(4)}) == 4

@@ -105,7 +105,7 @@ class Pointer:
     def strided(self, stride: Int, lanes: Lanes) -> Val:
         """Elements `stride` apart, from this one on."""
         width = lanes.width
-        if isinstance(stride, int) and abs(stride) <= min(NEAR_STRIDE, width // 2) and lanes.count is None:
+        if isinstance(stride, int) and 0 < abs(stride) <= min(NEAR_STRIDE, width // 2) and lanes.count is None:
             # Whole vectors cover them, of which the last ends with the last element.
             places = [lane * stride for lane in range(width)]
             starts = [min(start, max(places) + 1 - width) for start in range(min(places), max(places) + 1, width)]
