@@ -43,13 +43,13 @@ def string_normalizer(
     if re.match("(tr|az|lt)(?![a-z])", locale):  # the languages for which Unicode has rules of their own
         raise UnsupportedError(f"the locale {locale!r} is not supported; case follows Unicode's default rules")
     require(dims.equal(dims.product(x.shape[:-1]), 1), "the input must be one row, but has the shape {}", x.shape)
-    words = reshape(x, x.shape[-1:])
+    words = given = reshape(x, x.shape[-1:])
+    if case_change_action != "NONE":  # before any are dropped, so that lowering them takes one step for both uses
+        words = strings.ChangeCase("lower" if case_change_action == "LOWER" else "upper")(given)
     if stopwords:
-        plain = words if is_case_sensitive else strings.ChangeCase("lower")(words)
+        plain = given if is_case_sensitive else strings.ChangeCase("lower")(given)
         stops = tuple(word if is_case_sensitive else word.lower() for word in stopwords)
         words = gather(words, 0, true_positions(strings.LookUp(stops)(plain) >= len(stops)))
-    if case_change_action != "NONE":
-        words = strings.ChangeCase("lower" if case_change_action == "LOWER" else "upper")(words)
     count = dims.maximum(words.shape[0], 1)  # an empty string stands for no words
     return reshape(sliced(concat([words, constant([""], STRING)], 0), 0, 0, count), (*x.shape[:-1], count))
 
