@@ -21,8 +21,9 @@ Effort: TypeAlias = Literal["none", "light", "full"]
 
 
 class Module:
-    def __init__(self, architecture: str, features: Sequence[str]) -> None:
+    def __init__(self, architecture: str, features: Sequence[str], vector_bytes: int) -> None:
         self.features = {architecture, *features}  # of the processor that the code is for
+        self.vector_bytes = vector_bytes  # LLVM splits what is wider, which it cannot do to a processor's intrinsic
         self.bodies: list[Body] = []
         self.words: list[int] = []  # of all tables
 

@@ -20,7 +20,10 @@ class Library:
     """The functions that become one image."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.module = target, Module(target.processor.architecture, target.processor.features)
+        self.target, self.module = (
+            target,
+            Module(target.processor.architecture, target.processor.features, target.vector_bytes),
+        )
         self._shared: dict[Hashable, Function] = {}
 
     def shared(self, key: Hashable, generate: Callable[[], Function]) -> Function:

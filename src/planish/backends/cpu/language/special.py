@@ -134,7 +134,7 @@ def to_half(x: Val) -> Val:
 
 
 def can_scale(x: Val) -> bool:
-    return _has(x, "avx512f") and _bits(x) == 512
+    return _has(x, "avx512f") and x.width == 16 and x.body.module.vector_bytes == 64
 
 
 def scaled(x: Val, exponent: Val) -> Val:
@@ -143,7 +143,8 @@ def scaled(x: Val, exponent: Val) -> Val:
 
 
 def can_permute(memory: Pointer, lanes: Val) -> bool:
-    return memory.dtype == F32 and _has(lanes, {8: "avx2", 16: "avx512f"}.get(lanes.width, "none"))
+    fits = memory.dtype == F32 and 4 * lanes.width <= lanes.body.module.vector_bytes
+    return fits and _has(lanes, {8: "avx2", 16: "avx512f"}.get(lanes.width, "none"))
 
 
 def permuted(x: Val, lanes: Val) -> Val:
