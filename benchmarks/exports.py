@@ -1,4 +1,4 @@
-"""The models that are exported from PyTorch, each with dynamic sizes."""
+"""The models that are exported from PyTorch."""
 
 import tempfile
 from pathlib import Path
@@ -8,9 +8,16 @@ import transformers
 from torch import nn
 from torch.export import Dim
 from torch.nn.functional import interpolate
-from workloads import pictures, texts
+from workloads import noise, pictures, texts, without_types
 
 CLASSIFIERS = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
+# Architectures of transformers that get random weights, with the side of their pictures.
+BACKBONES = {
+    "mobilenet": ("mobilenet_v2", 224),
+    "convnext": ("convnext", 224),
+    "swin": ("swin", 224),
+    "segformer": ("segformer", 512),
+}
 
 
 class TextEncoder(nn.Module):
@@ -29,6 +36,28 @@ class Classifier(nn.Module):
 
     def forward(self, pixel_values):
         return self.model(pixel_values).logits
+
+
+class FirstOutput(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x, mask=None):
+        return (self.model(x) if mask is None else self.model(x, mask))[0]
+
+
+def untrained(architecture, feed, **settings):
+    """Its batch norms take their statistics from the feed, or the signal would die away."""
+    torch.manual_seed(0)
+    module = FirstOutput(
+        transformers.AutoModel.from_config(transformers.AutoConfig.for_model(architecture, **settings))
+    ).eval()
+    for norm in (each for each in module.modules() if isinstance(each, nn.BatchNorm2d)):
+        norm.train().momentum = 1
+    with torch.no_grad():
+        module(*map(torch.from_numpy, feed.values()))
+    return module
 
 
 def convolution(inputs, outputs, size=1, stride=1, groups=1):
@@ -78,9 +107,20 @@ class UNet(nn.Module):
 
 def recipe(name):
     """The module, an example feed, and the axes that are dynamic in each of its inputs."""
+    text_axes = {0: Dim("batch", max=256), 1: Dim("tokens", max=512)}
     if name == "bert":
-        axes = {0: Dim("batch", max=256), 1: Dim("tokens", max=512)}
-        return TextEncoder("google-bert/bert-base-uncased"), texts(1, 3, 40), axes
+        return TextEncoder("google-bert/bert-base-uncased"), texts(1, 3, 40), text_axes
+    if name == "modernbert":
+        feeds = without_types(texts(1, 3, 40))
+        return untrained(name, *feeds, num_hidden_layers=6), feeds, text_axes
+    if name == "wav2vec2":
+        model = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+        return FirstOutput(model), noise("input_values", 16000), {1: Dim.AUTO}
+    if name in BACKBONES:
+        architecture, side = BACKBONES[name]
+        feeds = pictures((1, side, side))
+        # The exporter fails on Swin's fused attention.
+        return untrained(architecture, *feeds, attn_implementation="eager" if name == "swin" else None), feeds, {}
     if name == "unet":
         torch.manual_seed(0)
         axes = {0: Dim("batch", max=16), 2: 16 * Dim("h", min=2, max=64), 3: 16 * Dim("w", min=2, max=64)}
@@ -94,10 +134,9 @@ def export(name: str, path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         torch.onnx.export(
             module.eval(),
-            (),
+            tuple(map(torch.from_numpy, feed.values())),
             Path(folder, path.name),
-            kwargs={input: torch.from_numpy(array) for input, array in feed.items()},
-            dynamic_shapes=dict.fromkeys(feed, axes),
+            dynamic_shapes=(axes,) * len(feed),
             input_names=list(feed),
             output_names=["output"],
             verbose=False,

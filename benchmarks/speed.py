@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from chart import chart
+from chart import chart, summary
 from report import peak, print_conditions, print_header, print_row, scratch
-from workloads import WORKLOADS, add_workload_options, chosen_workloads, model_path
+from workloads import FIRST_SET, SECOND_SET, WORKLOADS, add_workload_options, chosen_workloads, model_path
 
 import planish
 from planish.cli.contenders import start_openvino, start_planish
@@ -23,6 +23,7 @@ from planish.cli.timing import Arrays, Runner, Timing, race
 from planish.verify.rivals import start_onnxruntime
 
 BF16_TOLERANCE = 5e-2
+SETS = {"First set": FIRST_SET, "Second set": SECOND_SET}
 
 
 def start_row_by_row(start: Callable[[], Runner], mask: str) -> Runner:
@@ -57,6 +58,8 @@ def measure(name: str, models: Path, threads: int, rounds: int, precision: str, 
             "onnxruntime": partial(start_onnxruntime, model, threads),
             "openvino": partial(start_openvino, model, threads, shapes, outputs, precision),
         }
+        if not workload.suits_openvino:
+            del rivals_of["openvino"]
         if workload.mask:
             rivals_of = {name: partial(start_row_by_row, start, workload.mask) for name, start in rivals_of.items()}
         operations = statistics.mean(sum(entry.operations for entry in engine.profile(feed)) for feed in feeds)
@@ -70,7 +73,7 @@ def measure(name: str, models: Path, threads: int, rounds: int, precision: str, 
         sys.exit(f"{name}: a time means nothing with these errors: {wrong}")
     ours, *rivals = timings.values()
     speed_up = min(rivals, key=lambda rival: rival.seconds).ratio_to(ours)
-    times = [f"{timing.seconds * 1e3:.2f}" for timing in timings.values()]
+    times = [f"{timing.seconds * 1e3:.2f}" for timing in timings.values()] + ["fails"] * (2 - len(rivals))
     share = operations / ours.seconds / peak(threads)
     print_row(name, workload.description, *times, f"{speed_up:.2f}", f"{share:.0%}", f"{errors['planish']:.0e}")
     return speed_up
@@ -82,20 +85,18 @@ def main() -> None:
     parser.add_argument("--precision", choices=["f32", "bf16"], default="f32", help="onnxruntime has only f32")
     parser.add_argument("--chart", type=Path, help="where to draw the speed-ups, as SVG")
     options = parser.parse_args()
-    names = chosen_workloads(parser, options)
+    names = chosen_workloads(parser, options, list(WORKLOADS))
 
     print_conditions(options.threads, ["planish", "onnxruntime", "openvino"])
     print(f"The float32 peak is {peak(options.threads) / 1e9:.0f} GFLOP/s.\n")
-    figures = ["planish, ms", "onnxruntime, ms", "OpenVINO, ms", "speed-up", "of peak", "error"]
-    print_header(["workload", "what it is"], figures)
-    with reporting(), scratch(options.models) as folder:
-        speed_ups = {
-            WORKLOADS[name].description: measure(
-                name, options.models, options.threads, options.rounds, options.precision, folder / "engine"
-            )
-            for name in names
-        }
-    print(f"\nThe geometric mean of the speed-ups is {statistics.geometric_mean(speed_ups.values()):.2f}.\n")
+    figures, speed_ups = ["planish, ms", "onnxruntime, ms", "OpenVINO, ms", "speed-up", "of peak", "error"], {}
+    for title, members in SETS.items():
+        if chosen := [name for name in names if name in members]:
+            print_header(["workload", "what it is"], figures)
+            with reporting(), scratch(options.models) as folder:
+                settings = options.models, options.threads, options.rounds, options.precision, folder / "engine"
+                own = speed_ups[title] = {WORKLOADS[name].description: measure(name, *settings) for name in chosen}
+            print(f"\n{summary(title, own)}.\n")
     if options.chart:
         options.chart.write_text(chart(speed_ups))
 

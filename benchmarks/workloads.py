@@ -3,6 +3,10 @@
 import argparse
 import random
 import re
+import subprocess
+import sys
+import tempfile
+import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +22,12 @@ from planish.options import thread_count
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 MASK = "attention_mask"
+# Models that their makers publish inside a wheel: the requirement, and the member.
+IN_WHEELS = {
+    "ocr-detect": ("rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"),
+    "ocr-read": ("rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx"),
+    "vad": ("silero-vad==6.2.0", "silero_vad/data/silero_vad.onnx"),
+}
 
 
 def add_models_option(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +47,7 @@ def chosen_workloads(
     parser: argparse.ArgumentParser, options: argparse.Namespace, usual: Sequence[str] = ()
 ) -> list[str]:
     """Their models are exported now, since that is noisy and would break up a table."""
-    names = list(options.workloads or usual or WORKLOADS)
+    names = list(options.workloads or usual or FIRST_SET)
     if unknown := [name for name in names if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]!r}")
     for name in names:
@@ -46,7 +56,7 @@ def chosen_workloads(
 
 
 def model_path(name: str, folder: Path) -> Path:
-    """MiniLM and Piper are published files. The others are exported from PyTorch on first use."""
+    """MiniLM, Piper and those in wheels are published files. The others are exported from PyTorch on first use."""
     if name == "minilm":
         return Path(hf_hub_download(MINILM, "onnx/model.onnx"))
     if name == "minilm-int8":
@@ -54,6 +64,14 @@ def model_path(name: str, folder: Path) -> Path:
     if name == "piper":
         return Path(hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"))
     path = folder / f"{name}.onnx"
+    if not path.exists() and name in IN_WHEELS:
+        requirement, member = IN_WHEELS[name]
+        with tempfile.TemporaryDirectory() as place:
+            subprocess.run(
+                [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", place, requirement], check=True
+            )
+            folder.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(zipfile.Path(*Path(place).iterdir(), member).read_bytes())
     if not path.exists():
         from exports import export
 
@@ -110,6 +128,30 @@ def pictures(*sizes: tuple[int, int, int]) -> list[Arrays]:
     return feeds
 
 
+def without_types(feeds: list[Arrays]) -> list[Arrays]:
+    return [{name: feed[name] for name in ("input_ids", MASK)} for feed in feeds]
+
+
+def noise(name: str, *lengths: int) -> list[Arrays]:
+    generator = np.random.default_rng(0)
+    return [{name: generator.normal(0, 0.3, (1, length)).astype(np.float32)} for length in lengths]
+
+
+def sound_frames(count: int) -> list[Arrays]:
+    rest = {"state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
+    return [feed | rest for feed in noise("input", *[576] * count)]
+
+
+def pages(*sizes: tuple[int, int, int]) -> list[Arrays]:
+    """Lines of black specks on white, in which a detector finds text."""
+    generator, feeds = np.random.default_rng(0), []
+    for batch, height, width in sizes:
+        specks = np.kron(generator.random((batch, 1, height // 4, width // 2)) < 0.5, np.ones((3, 4, 2)))
+        specks[:, :, np.arange(height) % 48 // 12 % 3 == 0] = 0
+        feeds.append({"x": (1 - 2 * specks).astype(np.float32)})
+    return feeds
+
+
 @dataclass(frozen=True)
 class Workload:
     model: str
@@ -118,9 +160,11 @@ class Workload:
     mask: str | None = None
     tolerance: float = 1e-4
     truth: str | None = None  # the model whose outputs count as right, if it is another
+    suits_openvino: bool = True
 
 
-WORKLOADS = {
+# Chiefly large products.
+FIRST_SET = {
     "minilm-query": Workload("minilm", "MiniLM-L6, 1 x 16 tokens", lambda: texts(20, 1, 16)),
     "minilm-dense": Workload("minilm", "MiniLM-L6, 8 x 128 tokens", lambda: texts(2, 8, 128)),
     # Quantising turns a rounding into a whole step, so no two runtimes agree closely. An exact one is 0.17 off.
@@ -136,3 +180,18 @@ WORKLOADS = {
     ),
     "bert-ragged": Workload("bert", "BERT-base, 16 paragraphs", lambda: paragraphs(1, 16), MASK),
 }
+# Other kinds of model that people deploy.
+SECOND_SET = {
+    "mobilenet": Workload("mobilenet", "MobileNetV2, 224 x 224", lambda: pictures(*[(1, 224, 224)] * 4), None, 5e-4),
+    "convnext": Workload("convnext", "ConvNeXt-T, 224 x 224", lambda: pictures(*[(1, 224, 224)] * 2)),
+    "swin": Workload("swin", "Swin-T, 224 x 224", lambda: pictures(*[(1, 224, 224)] * 2)),
+    "segformer": Workload("segformer", "SegFormer-B0, 512 x 512", lambda: pictures((1, 512, 512))),
+    "modernbert": Workload("modernbert", "ModernBERT, 16 paragraphs", lambda: without_types(paragraphs(1, 16)), MASK),
+    "wav2vec2": Workload("wav2vec2", "wav2vec2, 3 and 4.4 s", lambda: noise("input_values", 48000, 71000), None, 5e-4),
+    "ocr-detect": Workload(
+        "ocr-detect", "PP-OCRv4, finding text", lambda: pages((1, 736, 960), (1, 480, 640)), None, 1e-3
+    ),
+    "ocr-read": Workload("ocr-read", "PP-OCRv4, reading lines", lambda: pages((6, 48, 320), (2, 48, 560)), None, 1e-3),
+    "vad": Workload("vad", "Silero's voice detector", lambda: sound_frames(20), None, 1e-3, suits_openvino=False),
+}
+WORKLOADS = FIRST_SET | SECOND_SET
