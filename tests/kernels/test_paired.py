@@ -84,6 +84,12 @@ def test_odd_rows_get_what_a_plain_product_gives_and_leave_the_others_alone():
     np.testing.assert_equal(got[8:], product(x)[8:])
 
 
+def test_a_no_data_value_overflows_only_where_a_plain_product_does():
+    w, x = random((DEPTH, COLUMNS)) / 50, random((3, DEPTH))
+    x[0, 3], x[1, :5] = np.finfo(F32).min, np.finfo(F32).max
+    assert_as_exact_as_plain(product_with(w)(x), x, w)
+
+
 def test_a_row_has_the_same_bits_in_any_batch_and_with_any_threads():
     w, x = random((512, 192)), random((300, 512))
     whole, alone = product_with(w, threads=3)(x), product_with(w, threads=1)

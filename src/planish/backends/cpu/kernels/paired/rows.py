@@ -15,6 +15,8 @@ from planish.ops import WindowAxis
 
 # A float32 row whose squares add up to less or more than this, or to NaN, gets a plain product.
 _LEAST_SQUARES, _MOST_SQUARES = 2.0**-100, 2.0**100
+# A huge row is first made smaller by this, since the weights have been enlarged.
+_HEADROOM = 2.0**40
 # A block has at least so many strips, unless its copy would take more than so many words.
 _LEAST_STRIPS, _MOST_WORDS = 6, 1 << 19
 
@@ -141,13 +143,14 @@ class FloatRows(_PairedRows):
                 for _, x in self.vectors(row, GROUP):
                     seen.value = seen.value + abs(x)
                 is_zero = seen.value.fold(Val.__add__).equals(0)
-                self.scales[row], self.sizes[row] = 1, (~is_zero).to(F32)
+                size = select(total > 1, k.value(_HEADROOM, F32), 1)
+                self.scales[row], self.sizes[row] = 1 / size, select(is_zero, 0, size)
                 self.note(row, is_zero, k.value(0, F32))
 
     def product(self, sums: Val, row: Int, columns: Lanes) -> Val:
         """Adding 0 makes a positive zero of a negative one, as a plain sum does."""
         scales = self.column_scales[Lanes(columns.start, columns.width)]
-        return fma(super().product(sums, row, columns) * self.sizes[row], scales, 0)
+        return fma(super().product(sums, row, columns) * scales, self.sizes[row], 0)
 
 
 class ShortRows(_PairedRows):
