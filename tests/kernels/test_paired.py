@@ -108,13 +108,14 @@ def with_column(column):
         np.exp(-((np.arange(DEPTH)[:, None] - 2.0 * np.arange(COLUMNS)) ** 2) / 50),
         np.rint(random((DEPTH, COLUMNS)) * 1e4),
         np.rint(random((DEPTH, COLUMNS)) * 30) / 128,
+        with_column(np.arange(DEPTH) % 3 + 1),
         with_column(np.arange(DEPTH) == 3),
         with_column(np.arange(DEPTH) == 3).T,
         with_column(np.full(DEPTH, np.nan)),
         with_column(np.full(DEPTH, np.inf)),
         np.zeros((DEPTH, COLUMNS)),
     ],
-    ids=["triangle", "filters", "whole", "fixed point", "picks one", "feeds one", "nan", "inf", "zeros"],
+    ids=["triangle", "filters", "whole", "fixed point", "counts", "picks one", "feeds one", "nan", "inf", "zeros"],
 )
 def test_weights_whose_zeros_or_exactness_may_matter_are_not_paired(w):
     assert not is_paired(w)

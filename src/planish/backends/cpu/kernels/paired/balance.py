@@ -37,7 +37,7 @@ class Balance:
 
 def balance_of(weights: Array) -> Balance | None:
     """For [depth, columns]. None if they are not dense and ordinary."""
-    if _is_fixed_point(weights):
+    if _is_fixed_point(weights) or _has_counting_column(weights):
         return None
     with np.errstate(all="ignore"):
         relative = np.sum([_relative_sizes(piece) for piece in _pieces(weights)], axis=0, dtype=F64)
@@ -79,7 +79,13 @@ def applied(factors: Array) -> Array:
 def _is_fixed_point(weights: Array) -> bool:
     sample = weights[:: len(weights) // _SAMPLED | 1, :: weights.shape[1] // _SAMPLED | 1]
     steps = np.ldexp(sample, _FIXED_BITS - np.frexp(np.abs(sample).max())[1])
-    return bool((steps == np.rint(steps)).all() or (sample == np.rint(sample)).all())
+    return bool((steps == np.rint(steps)).all())
+
+
+def _has_counting_column(weights: Array) -> bool:
+    """Any one of whole numbers counts, since it may be another layer's that has been merged with these."""
+    suspects = weights[:, weights[0] == np.rint(weights[0])]
+    return bool(suspects[:, (suspects == np.rint(suspects)).all(axis=0)].any())
 
 
 def _pieces(weights: Array) -> Iterator[Array]:
