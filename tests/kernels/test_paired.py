@@ -114,8 +114,25 @@ def with_column(column):
         with_column(np.full(DEPTH, np.nan)),
         with_column(np.full(DEPTH, np.inf)),
         np.zeros((DEPTH, COLUMNS)),
+        with_column(np.exp(-((np.arange(DEPTH) - 50.0) ** 2) / 50)),
+        random((DEPTH, COLUMNS)) * (random((DEPTH, COLUMNS), seed=1) < 2),
+        np.cos(np.outer(np.arange(2048), np.arange(COLUMNS)) * 0.0173) * np.hanning(2048)[:, None],
     ],
-    ids=["triangle", "filters", "whole", "fixed point", "counts", "picks one", "feeds one", "nan", "inf", "zeros"],
+    ids=[
+        "triangle",
+        "filters",
+        "whole",
+        "fixed point",
+        "counts",
+        "picks one",
+        "feeds one",
+        "nan",
+        "inf",
+        "zeros",
+        "one filter",
+        "pruned",
+        "waves",
+    ],
 )
 def test_weights_whose_zeros_or_exactness_may_matter_are_not_paired(w):
     assert not is_paired(w)
@@ -137,3 +154,12 @@ def test_paired_integers_are_exact_whatever_the_rows_hold(depth, columns):
     engine = engine_of(lambda x: MatMul(I32)(x, constant(w)), tensor("m", depth, dtype=I16), target=ZEN5)
     assert engine.steps[0].tactic >= 20
     np.testing.assert_array_equal(engine.run({"x0": x})["y0"], (x.astype(np.int64) @ w).astype(I32))
+
+
+def test_a_row_that_a_few_elements_outweigh_gets_a_plain_product():
+    w, x = random((DEPTH, COLUMNS)), random((3, DEPTH))
+    w[7, :20] *= 1e-3
+    x[0], x[1, 7], x[2, 198] = np.arange(DEPTH) == 101, 1.7e9, 1e6
+    got = product_with(w)(x)
+    np.testing.assert_array_equal(got[0], w[101])
+    assert_as_exact_as_plain(got, x, w)

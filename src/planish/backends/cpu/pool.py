@@ -231,7 +231,12 @@ def _emit_stop_workers(library: Library) -> Function:
     return f
 
 
-def wait_while(f: Function, waiting: Callable[[], Val], when_bored: Callable[[], None] = lambda: None) -> None:
+def wait_while(
+    f: Function,
+    waiting: Callable[[], Val],
+    when_bored: Callable[[], None] = lambda: None,
+    when_polite: Callable[[], None] = lambda: None,
+) -> None:
     spins, since = f.variable(0), f.variable(0)
     with f.repeat() as go_on_while:
         go_on_while(waiting())
@@ -241,6 +246,7 @@ def wait_while(f: Function, waiting: Callable[[], Val], when_bored: Callable[[],
             moment = system_calls(f).now()
             since.value = select(spins.value.equals(64), moment, since.value)
             with f.when(moment - since.value > _POLITE_NANOSECONDS):
+                when_polite()
                 system_calls(f).offer_core()
             with f.when(moment - since.value > _SLEEPY_NANOSECONDS):
                 when_bored()

@@ -223,6 +223,7 @@ class _Task:
         """This task's own share, and then others that nobody has begun. Afterwards all of them are done.
 
         Finishing its own share claims that of the next phase, which saves fetching the counter from the other cores.
+        A thread that offers its core to others lets go of that claim, so that they need not wait for it to come back.
         """
         k, shares = self.k, self.shares
         if isinstance(shares, int):
@@ -238,10 +239,16 @@ class _Task:
                 with k.when(shares > 1):
                     counter.exchange(2 * phase + 2 + is_own.to(I64))
                     holds_own.value = holds_own.value | is_own
+
+        def let_go() -> None:
+            with k.when(holds_own.value):
+                (self.counters + self.share * _COUNTER_WORDS).exchange(2 * phase + 2)
+                holds_own.value = False
+
         with k.when(shares > 1):
             for share in k.loop(shares):
                 counter = self.counters + share * _COUNTER_WORDS
-                wait_while(k, lambda: counter.atomic_load() < 2 * phase + 2)  # noqa: B023
+                wait_while(k, lambda: counter.atomic_load() < 2 * phase + 2, when_polite=let_go)  # noqa: B023
 
     def evaluate(self, bound: _Bound, first: Int, last: Int) -> None:
         k, step, width = self.k, bound.step, self.k.target.lanes(F32)

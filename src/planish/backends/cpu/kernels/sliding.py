@@ -15,7 +15,7 @@ from planish.backends.cpu.kernels.microkernel import Strips
 from planish.backends.cpu.language import Int, Kernel, Lanes, Pointer, Val, ceil_div, dot, fma, select, times
 from planish.backends.cpu.points import Point, prefetch
 from planish.ir.tensors import Tensor
-from planish.ir.types import F32, U64
+from planish.ir.types import F32
 from planish.lowering.layouts import channels_last
 from planish.ops import WindowAxis
 
@@ -77,13 +77,13 @@ class _Slide:
         lines = []  # each with its step from pixel to pixel, which is 0 in the padding
         for tap in range(down.taps):
             at = row * down.stride + (tap * down.dilation - k.dim(down.before))
-            line, exists = k.start_of(self.x) + (dot([batch, at], strides) + part.start), is_within(k, at, height)
+            line, exists = k.start_of(self.x) + (dot([batch, at], strides) + part.start), k.is_within(at, height)
             lines.append((Pointer.at(select(exists, line.address, self.zeros.address), F32), select(exists, step, 0)))
         sums = [k.variable(0, F32, part.width) for _ in range(-(-across.taps // across.stride))]
         for pixel in k.loop(last, first - (len(sums) - 1)):
             for tap in range(across.taps - across.stride, across.taps):
                 column = pixel * across.stride + (tap - k.dim(across.before))
-                with k.when(is_within(k, column, width)):
+                with k.when(k.is_within(column, width)):
                     seen = [line[Lanes(column * pitch, part.width, part.count)] for line, pitch in lines]
                     for total, factors in zip(sums, weights[tap :: -across.stride]):
                         for value, factor in zip(seen, factors):
@@ -98,8 +98,3 @@ class _Slide:
             for total, following in pairwise(sums):
                 total.value = following.value
             sums[-1].value = 0
-
-
-def is_within(k: Kernel, index: Int, size: Int) -> Val:
-    """From 0 up to the size, in one comparison."""
-    return k.value(index).bits_as(U64) < k.value(size).bits_as(U64)

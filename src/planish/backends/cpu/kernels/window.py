@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from planish.backends.cpu.elementwise import apply
 from planish.backends.cpu.kernels.chains import is_deep
 from planish.backends.cpu.kernels.registry import Setting, candidates_for, working_dtype
-from planish.backends.cpu.kernels.sliding import SlidingKernel, can_slide, is_within
+from planish.backends.cpu.kernels.sliding import SlidingKernel, can_slide
 from planish.backends.cpu.language import (
     Int,
     Kernel,
@@ -164,7 +164,7 @@ class Sweep:
         uses = sorted((p * slide.stride + t * slide.dilation, p, t) for p in range(len(totals)) for t in range(taps))
         pixels = {column: row + column * step for column, _, _ in uses}
         for column, pixel in () if inside else pixels.items():
-            exists = is_within(k, first + column, k.dim(self.x.shape[-2]))
+            exists = k.is_within(first + column, k.dim(self.x.shape[-2]))
             pixels[column] = Pointer.at(select(exists, pixel.address, self.padding.address), pixel.dtype)
         for member in range(self.group):
             weights = []

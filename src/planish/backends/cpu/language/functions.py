@@ -13,7 +13,7 @@ from planish.backends.cpu.language.assembly import Body, Effort, Module
 from planish.backends.cpu.language.memory import Lanes, Pointer, Variable
 from planish.backends.cpu.language.values import Int, Number, Val, ceil_div, constant, smaller, type_text
 from planish.backends.cpu.targets import Target
-from planish.ir.types import BOOL, I32, I64, DType
+from planish.ir.types import BOOL, I32, I64, U64, DType
 
 
 class Library:
@@ -65,6 +65,10 @@ class Function:
 
     def variable(self, first: Number, dtype: DType = I64, width: int = 1) -> Variable:
         return Variable(self.value(first, dtype, max(width, first.width if isinstance(first, Val) else 1)))
+
+    def is_within(self, index: Int, size: Int) -> Val:
+        """From 0 up to the size, in one comparison."""
+        return self.value(index).bits_as(U64) < self.value(size).bits_as(U64)
 
     def stack(self, count: int) -> Pointer:
         with self.body.in_prologue():

@@ -15,6 +15,8 @@ from planish.ops import WindowAxis
 
 # A float32 row whose squares add up to less or more than this, or to NaN, gets a plain product.
 _LEAST_SQUARES, _MOST_SQUARES = 2.0**-100, 2.0**100
+# So does one in which fewer elements than this outweigh the rest: a one-hot row, or one with a raw timestamp in it.
+_FEWEST_LOUD = 6
 # A huge row is first made smaller by this, since the weights have been enlarged.
 _HEADROOM = 2.0**40
 # A block has at least so many strips, unless its copy would take more than so many words.
@@ -81,16 +83,12 @@ class _PairedRows(Rows):
         return {"table": self.starts + (strip - block.first_strip), "left_offset": depth_start * self.tile.rows}
 
     def mend(self, sums: Pointer, block: Block, strip: Int, panel: Pointer) -> None:
-        k, tile, lanes, top = self.k, self.tile, self.tile.lanes, block.start(strip)
-        copy, panel = self.copy + (strip - block.first_strip) * self.strip_size, panel.viewed_as(tile.dtype)
+        k, tile, top = self.k, self.tile, block.start(strip)
+        copy = self.copy + (strip - block.first_strip) * self.strip_size
         with k.when(self.has_unfit[0]):
             for row in k.loop(block.start(strip + 1) - top):
-                for column in k.loop(select(self.fit[top + row].equals(0), tile.width, 0), step=lanes):
-                    total = k.variable(0, tile.dtype, lanes)
-                    for d in k.loop(self.words):
-                        x = copy[self.place(row, d & -GROUP).start + d % GROUP].spread(lanes)
-                        total.value = tile.multiply_add(total.value, x, panel[Lanes(d * tile.width + column, lanes)])
-                    sums[Lanes(row * tile.width + column, lanes)] = total.value
+                with k.when(self.fit[top + row].equals(0)):
+                    k.call(tile.plain_row(k.library), copy + row * GROUP, panel, sums + row * tile.width, self.words)
 
     def product(self, sums: Val, row: Int, columns: Lanes) -> Val:
         return sums - fma(self.columns[Lanes(columns.start, columns.width)], self.fit[row], self.crossed[row])
@@ -127,11 +125,13 @@ class FloatRows(_PairedRows):
 
     def measure(self, row: Int) -> None:
         k, width = self.k, 2 * GROUP if self.channels % (2 * GROUP) == 0 else GROUP
-        squares, crossed = k.variable(0, F32, width), k.variable(0, F32, width)
+        sizes, squares, crossed = (k.variable(0, F32, width) for _ in range(3))
         for lanes, x in self.vectors(row, width):
-            squares.value, crossed.value = fma(x, x, squares.value), self.cross(crossed.value, x, lanes)
-        total = squares.value.fold(Val.__add__)
-        for is_ordinary in k.either((total > _LEAST_SQUARES) & (total < _MOST_SQUARES)):
+            sizes.value, squares.value = sizes.value + abs(x), fma(x, x, squares.value)
+            crossed.value = self.cross(crossed.value, x, lanes)
+        size, total = sizes.value.fold(Val.__add__), squares.value.fold(Val.__add__)
+        is_even = size * size >= total * _FEWEST_LOUD
+        for is_ordinary in k.either((total > _LEAST_SQUARES) & (total < _MOST_SQUARES) & is_even):
             if is_ordinary:
                 # The power of two that is nearest to the root of the mean square has half of its exponent.
                 exponent = ((total * self.depths[self.depth]).bits_as(I32) + (128 << 23)) >> 24 & 0xFF
@@ -139,13 +139,9 @@ class FloatRows(_PairedRows):
                 self.scales[row], self.sizes[row] = scale, (exponent << 23).bits_as(F32)
                 self.note(row, k.value(True, BOOL), crossed.value.fold(Val.__add__) * scale * scale)
             else:
-                seen = k.variable(0, F32, GROUP)
-                for _, x in self.vectors(row, GROUP):
-                    seen.value = seen.value + abs(x)
-                is_zero = seen.value.fold(Val.__add__).equals(0)
-                size = select(total > 1, k.value(_HEADROOM, F32), 1)
-                self.scales[row], self.sizes[row] = 1 / size, select(is_zero, 0, size)
-                self.note(row, is_zero, k.value(0, F32))
+                shrunk = select(total >= _MOST_SQUARES, k.value(_HEADROOM, F32), 1)
+                self.scales[row], self.sizes[row] = 1 / shrunk, select(size.equals(0), 0, shrunk)
+                self.note(row, size.equals(0), k.value(0, F32))
 
     def product(self, sums: Val, row: Int, columns: Lanes) -> Val:
         """Adding 0 makes a positive zero of a negative one, as a plain sum does."""

@@ -6,13 +6,15 @@ Its left operand is a copy, [groups, rows, GROUP] words, so one address serves a
 from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.microkernel import Call, Tile
-from planish.backends.cpu.language import Function, Lanes, Pointer, Val, Variable, fma
+from planish.backends.cpu.language import Function, Int, Lanes, Library, Pointer, Val, Variable, fma
 from planish.backends.cpu.language.special import dot_pairs
 from planish.ir.types import I16, U8
 from planish.system import CACHE_LINE
 
 # A group of the depth is so many triples and a last plain step. What is left after the whole groups is plain too.
 TRIPLES, GROUP = 5, 16
+# A lone row has so many sums side by side, so that none waits for the one before it.
+_CHAINS = 4
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,32 @@ class PairedTile(Tile):
 
     def multiply_add(self, total: Val, a: Val, b: Val) -> Val:
         return fma(a, b, total) if total.is_float else dot_pairs(total, a.bits_as(I16), b.bits_as(I16))
+
+    def plain_row(self, library: Library) -> Function:
+        """plain_row(row, panel, out, words) multiplies one row of a copy without pairing."""
+
+        def generate() -> Function:
+            f = Function(library, "row", 4, effort="light")
+            (row, panel, out), words = (Pointer.at(x, self.dtype) for x in f.parameters[:3]), f.parameters[3]
+            chains = [[f.variable(0, self.dtype, self.lanes) for _ in range(self.vectors)] for _ in range(_CHAINS)]
+
+            def add(start: Int, count: int) -> None:
+                xs, ws = row + ((start & -GROUP) * self.rows + (start & GROUP - 1)), panel + start * self.width
+                for d, totals in enumerate(chains[:count]):
+                    for v, total in enumerate(totals):
+                        w = ws[Lanes(d * self.width + v * self.lanes, self.lanes)]
+                        total.value = self.multiply_add(total.value, xs[d].spread(self.lanes), w)
+
+            for start in f.loop(words & -_CHAINS, step=_CHAINS):
+                add(start, _CHAINS)
+            for start in f.loop(words, words & -_CHAINS):
+                add(start, 1)
+            for v, (first, *others) in enumerate(zip(*chains)):
+                out[Lanes(v * self.lanes, self.lanes)] = sum((each.value for each in others), first.value)
+            f.finish()
+            return f
+
+        return library.shared((PairedTile.plain_row, self), generate)
 
     @property
     def _most_lines(self) -> int:
