@@ -48,6 +48,10 @@ class Build:
     tuning: Tuning | None = None  # None until it is tuned
     executable: Executable | None = None
 
+    @property
+    def times_kernels(self) -> bool:
+        return self.options.times_kernels(self.device.kind)
+
     def of(self, graph: Graph, variants: Mapping[Node, Variant] | None = None) -> "Build":
         """Give the same build with another graph."""
         return replace(self, graph=graph, tuning=Tuning(variants) if variants else None, executable=None)

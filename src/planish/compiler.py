@@ -107,10 +107,11 @@ def compile(
         return file.packed_for(devices[0].target_name)
 
     def recipe() -> object:
+        is_timed = options.times_kernels(devices[0].kind)
         # Unless the precision is lowered, samples only tell the usual sizes.
-        seen = fingerprint(samples, elements=options.precision != "f32" or options.times_kernels)
+        seen = fingerprint(samples, elements=options.precision != "f32" or is_timed)
         # Timings choose the kernels. A build that makes their file, or adds to it, is not kept.
-        status = os.stat(os.path.expanduser(timing_cache)) if timing_cache and options.times_kernels else None
+        status = os.stat(os.path.expanduser(timing_cache)) if timing_cache and is_timed else None
         timings = status and (status.st_ino, status.st_size, status.st_mtime_ns)
         given = source.identity() if source else identity_of_path(model)
         return given, seen, options, timings, [described(each, options) for each in devices]
@@ -122,7 +123,8 @@ def compile(
 
 def described(device: Device, options: BuildOptions) -> tuple[str, str]:
     """Say all about a device that a build depends on. Only timings and checks know the very processor."""
-    return device.target_name, device.identity if options.times_kernels or device.needs_crosscheck else ""
+    is_particular = options.times_kernels(device.kind) or device.needs_crosscheck
+    return device.target_name, device.identity if is_particular else ""
 
 
 def start(file: EngineFile, device: Device, target: str, cache: Cache | None = None) -> Engine:

@@ -48,10 +48,9 @@ class BuildOptions:
         object.__setattr__(self, "tolerance", None if tolerance is None else float(tolerance))
         object.__setattr__(self, "fallback", bool(self.fallback))
 
-    @property
-    def times_kernels(self) -> bool:
-        """Whether built-in kernels are timed. By default they go by rule, but "auto" has to know their speeds."""
-        return self.tune in ("quick", "full") or (self.tune == "default" and self.precision == "auto")
+    def times_kernels(self, kind: str) -> bool:
+        """Whether built-in kernels are timed on a kind of device. No rule knows a GPU's speeds, which "auto" needs."""
+        return self.tune in ("quick", "full") or (self.tune == "default" and self.precision == "auto" and kind != "cpu")
 
     def as_json(self) -> dict[str, Any]:
         """Keywords that make equal options, in JSON's own types."""

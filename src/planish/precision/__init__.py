@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from planish.backends.choosing import find_device
 from planish.codegen import Build
-from planish.errors import AccuracyError, InputError, ModelError, log
+from planish.errors import AccuracyError, InputError, ModelError, log, warn
 from planish.ir.graph import Node
 from planish.numerics import has_nan
 from planish.ops.plugins import Plugin
@@ -24,6 +24,8 @@ _USUAL_TOLERANCE = 1e-2
 _IN_SEARCH, _ON_ONE_SAMPLE, _IN_LAST_CHECK = 0.5, 0.4, 0.75
 _MOST_LAST_CHECKS = 3
 _MOST_BLAMED = 3
+# An error that nobody has allowed, and that draws a warning.
+_ALARMING = 5e-2
 
 
 def choose_precision(build: Build) -> Build:
@@ -63,14 +65,19 @@ def _measuring(build: Build) -> Build:
     return build if build.device.runs_here else replace(build, device=find_device("cpu", None, thread_count(None)))
 
 
+def _not_held_back(count: int) -> int:
+    """The last quarter of the samples has no say in a build, so that its error is that of inputs never seen."""
+    return count - math.ceil(count / 4) or 1
+
+
 def _lowered(build: Build, mix: Mix) -> Build:
     graph, products, feeds, tolerance = build.graph, build.device.backend.products, build.feeds, build.options.tolerance
     # A plugin may take the permission to use lower types too.
     if not feeds or not (mix or graph.nodes_of(Plugin)):
         return build.of(Quantizer(products, {}).apply(graph, mix)) if mix else build
     log.info("Measuring the error")
-    baseline = Baseline(_measuring(build), mix, len(feeds))
-    lowering = Quantizer(products, baseline.ranges)
+    baseline = Baseline(_measuring(build), mix, len(feeds), _not_held_back(len(feeds)) * ("int8" in mix.values()))
+    lowering = Quantizer(products, baseline.seen)
     lowered = build.of(lowering.apply(graph, mix))
     if untested := untested_layers(baseline, mix):
         if tolerance is None:
@@ -83,6 +90,11 @@ def _lowered(build: Build, mix: Mix) -> Build:
     errors = baseline.errors_of(lowered := tune(lowered))
     lowered = replace(lowered, accuracy=_worst(errors))
     name, error = max(lowered.accuracy, key=lambda pair: pair[1], default=("", 0))
+    if tolerance is None and error > _ALARMING:
+        warn(
+            f"with precision={build.options.precision!r}, output {name!r} has a relative error of {error:.2g} on the "
+            'samples. precision="auto" keeps a tolerance. To accept the error, give a tolerance= above it.'
+        )
     if tolerance is None or error <= tolerance:
         return lowered
     worst_sample = max(range(len(feeds)), key=lambda number: errors[number][name])
@@ -106,12 +118,12 @@ def _layer_name(node: Node) -> str:
 
 
 def _fastest_within(build: Build, modes: dict[Node, list[Mode]], tolerance: float) -> Build:
-    """The last quarter of the samples has no say in calibration or in the search, and only checks the result."""
-    log.info("Timing the layers in each precision")
+    """Weights are fitted to half of the samples that the search uses. The others only check the result."""
+    log.info("Preparing the layers in each precision")
     graph, count = build.graph, len(build.feeds)
-    searched = count - math.ceil(count / 4) or 1
-    baseline = Baseline(_measuring(build), list(modes), searched)
-    lowering = Quantizer(build.device.backend.products, baseline.ranges)
+    searched = _not_held_back(count) if count > 2 else count
+    baseline = Baseline(_measuring(build), list(modes), searched, math.ceil(searched / 2))
+    lowering = Quantizer(build.device.backend.products, baseline.seen)
     tested = {node: own for node, own in modes.items() if node not in baseline.silent}
     speeds = Speeds(build, lowering, tested)
     if speeds.gains:

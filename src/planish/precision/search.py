@@ -58,7 +58,8 @@ class Search:
 
     def __init__(self, graph: Graph, probe: PrecisionProbe, speeds: Speeds, samples: int) -> None:
         self.probe, self.gains, self.hazards = probe, speeds.gains, hazards_of(graph)
-        self.samples = range(0, samples, math.ceil(samples / _MOST_SAMPLES))
+        # From the last on, since the weights were fitted to the first half.
+        self.samples = range(samples)[:: -math.ceil(samples / 2 / _MOST_SAMPLES)][:_MOST_SAMPLES]
         self.runs = max(int(_WORK_FOR_SHARES / speeds.work), _FEWEST_RUNS)
         self.coarsest: dict[Node, Mode] = {node: list(own)[-1] for node, own in self.gains.items()}
         for region in graph.regions():

@@ -13,17 +13,21 @@ from planish.ops import Conv
 from planish.ops.build import GraphBuilder, move_axis, transpose
 from planish.ops.folding import constant
 from planish.passes.quantization.layers import HALF_OF, Mode, Quantizer, weights_of
+from planish.passes.quantization.rows import takes_rows
 from planish.tuning.probing import Probe
 from planish.tuning.tuner import Tuner
 
 # A coarser mode must take at most this share of the time of every finer one. Less of a gain is not worth its error.
 _WORTHWHILE = 0.95
 
-# The rule counts in float32 multiply-adds.
+# The rule counts in float32 multiply-adds. Integers gain more where one instruction multiplies and adds them.
 _RATES: dict[Mode, float] = {"f16": 2, "bf16": 2, "int16": 1.6, "int8": 2}
-_BYTE_DOT_RATE = 3.5
+_DOT_RATES: dict[Mode, float] = {"int16": 2, "int8": 4}
+_WINOGRAD_RATE = 1.9
 _BYTES: dict[Mode, int] = {"f16": 2, "bf16": 2, "int16": 2, "int8": 1}
-_PER_WEIGHT_BYTE, _PER_CONVERSION, _PER_STEP = 4, 8, 10_000
+_PER_WEIGHT_BYTE, _PER_STEP = 4, 10_000
+# What converting an input costs for each element, and in steps: to halves, by rows, and by pictures.
+_TO_HALVES, _BY_ROWS, _BY_PICTURES = (4, 1), (12, 1), (32, 5)
 
 
 class Speeds:
@@ -37,7 +41,8 @@ class Speeds:
         if build.device.runs_here:
             probe.learn(modes)
         self._quantizer, self._sizes, self._halves = lowering, probe.sizes, products.halves
-        self._rates = _RATES | {"int8": _BYTE_DOT_RATE} if products.byte_dots else _RATES
+        self._rates = _RATES | _DOT_RATES if products.byte_dots else _RATES
+        self._backend, self._usual_sizes = build.device.backend, build.usual_sizes
         costs = {node: self._by_rule(node, None) for node in modes}
         self.work = sum(costs.values())
         shares: dict[Node, dict[Mode, float]] = {}
@@ -46,7 +51,7 @@ class Speeds:
             offered = [mode for mode in own if mode != "bf16" or HALF_OF[mode] in self._halves]
             guesses = {mode: self._by_rule(node, mode) / costs[node] for mode in offered}
             shares[node] = {mode: share for mode, share in guesses.items() if share <= _WORTHWHILE}
-        if tuner := Tuner.of(build):
+        if build.times_kernels and (tuner := Tuner.of(build)):
             self._time(tuner, shares)
         self.gains: dict[Node, dict[Mode, float]] = {}
         for node, own_shares in shares.items():
@@ -62,12 +67,14 @@ class Speeds:
         weights = weights_of(node)
         products, weight_count = self._usual(node.operations) / 2, 0 if weights is None else weights.size
         if mode is None:
+            if isinstance(node.op, Conv) and next(self._backend.candidates(node, self._usual_sizes)).method:
+                products /= _WINOGRAD_RATE
             return products + _PER_WEIGHT_BYTE * weight_count * node.inputs[1].dtype.itemsize + _PER_STEP
         cost = _PER_WEIGHT_BYTE * weight_count * _BYTES[mode] + _PER_STEP
         if mode in HALF_OF and HALF_OF[mode] not in self._halves:
             return products + cost
-        steps = 1 if mode in HALF_OF else 3
-        conversions = steps * (_PER_CONVERSION * self._usual(node.inputs[0].type.size) + _PER_STEP)
+        per_element, steps = _TO_HALVES if mode in HALF_OF else _BY_ROWS if takes_rows(node) else _BY_PICTURES
+        conversions = per_element * self._usual(node.inputs[0].type.size) + steps * _PER_STEP
         return products / self._rates[mode] + cost + conversions
 
     def _time(self, tuner: Tuner, shares: dict[Node, dict[Mode, float]]) -> None:

@@ -14,61 +14,74 @@ from planish.ir import dims
 from planish.ir.graph import Graph, Node, Op, Value, builder
 from planish.ir.interface import Role, with_role
 from planish.ir.rewrite import rebuild
-from planish.ir.types import F32, FLOATS, I8, TensorType
+from planish.ir.types import F32, FLOATS, I8, Array, TensorType
 from planish.numerics import is_real, pieces, relative_error
 from planish.ops import Conv, If
-from planish.ops.build import GraphBuilder, apply, as_value, broadcast, cast, concat, reduce, reshape, sliced
+from planish.ops.build import GraphBuilder, apply, cast, gather, iota, move_axis, reduce, reshape, sliced
+from planish.ops.views import fixed
 from planish.passes.plugins import restrict_plugins
-from planish.passes.quantization.layers import ChannelRanges, Mix, Mode, weights_of
+from planish.passes.quantization.integers import Seen
+from planish.passes.quantization.layers import Mix, Mode, weights_of
 
 _SWITCHES = "#switches"
+# The numbers that are kept of what all layers get, and the bounds on the rows of each.
+_MOST_SEEN, _ROWS_SEEN = 1 << 26, (256, 2048)
+# A prime above any number of rows. Its multiples meet each once, and keep in step with no sequence or line of pixels.
+_SCATTER = 2654435761
 
 # Builds a node in a mode, from its operator and operands.
 Layer: TypeAlias = Callable[[Node, Mode, Op, tuple[Value, ...]], Value]
 
 
 class Baseline:
-    """The results of the graph in float32, and what the first `calibrating` samples feed to some of its layers.
+    """The results of the graph in float32, and what the samples feed to some of its layers.
 
-    `silent` has the layers that get only zeros or no rows, and `ranges` those that may be fitted to what they get.
+    `silent` has the layers that get only zeros or no rows from the first `testing` samples. `seen` has those that may
+    be fitted to what they get from the first `fitting`.
     """
 
-    def __init__(self, build: Build, layers: Iterable[Node], calibrating: int) -> None:
+    def __init__(self, build: Build, layers: Iterable[Node], testing: int, fitting: int) -> None:
         self.build, graph = build, build.graph
         users = graph.users()
         # An output cannot come from inside a region.
         watched = [node for node in layers if node.output in users and weights_of(node) is not None]
-        probes = [f"#probe {i}" for i in range(len(watched))]
+        # Shared weights must not be fitted to one layer.
+        fitted = [node for node in watched if fitting and len(users[node.inputs[1]]) == 1]
+        channels = sum(_channels(node) for node in fitted)
+        quota = math.ceil(min(max(_MOST_SEEN // max(channels, 1), _ROWS_SEEN[0]), _ROWS_SEEN[1]) / max(fitting, 1))
         with GraphBuilder(graph.copy()) as extended:
-            for name, node in zip(probes, watched):
-                extended.add_output(name, _statistics(node))
+            for i, node in enumerate(watched):
+                extended.add_output(
+                    f"#peak {i}", reduce("max", apply("abs", cast(node.inputs[0], F32)), range(node.inputs[0].rank))
+                )
+            for i, node in enumerate(fitted):
+                extended.add_output(f"#rows {i}", _some_rows(node, quota))
         with suppress(PluginError):  # one that offers only lower types is its own baseline
             extended = restrict_plugins(extended, "f32", build.device.kind)
         trial = Trial(build.of(extended))
-        self.results = [_run(trial, feed, number) for number, feed in enumerate(build.feeds)]
         self.output_names = [port.name for port in graph.interface.outputs]
-        self.ranges: dict[Node, ChannelRanges] = {}
+        self.results: list[dict[str, Any]] = []
         self.silent = set(watched)
-        for node, name in zip(watched, probes):
-            seen = [array for results in self.results[:calibrating] for array in pieces(results[name])]
-            if not seen:  # ragged batches without rows
-                continue
-            lows, highs, sums, counts = np.concatenate([x.reshape(-1, *x.shape[-2:]) for x in seen]).swapaxes(0, 1)
-            if (lows >= 0).all() and (highs <= 0).all():
-                continue
-            self.silent.remove(node)
-            # Shared weights must not be fitted to one layer.
-            if len(users[node.inputs[1]]) == 1 and np.isfinite(sums).all():
-                rows = int(counts[:, 0].sum())
-                self.ranges[node] = ChannelRanges(lows.min(axis=0), highs.max(axis=0), (sums / rows).sum(axis=0), rows)
+        taken: dict[Node, list[Array]] = {node: [] for node in fitted}
+        for number, feed in enumerate(build.feeds):
+            results = _run(trial, feed, number)
+            self.results.append({name: results[name] for name in self.output_names})
+            for i, node in enumerate(watched if number < testing else ()):
+                if not all((peak <= 0).all() for peak in pieces(results[f"#peak {i}"])):
+                    self.silent.discard(node)
+            for i, node in enumerate(fitted if number < fitting else ()):
+                if parts := [x.reshape(-1, _channels(node)) for x in pieces(results[f"#rows {i}"])]:
+                    rows = np.concatenate(parts)  # a ragged batch may have given a quota for each of its rows
+                    taken[node].append(rows[np.arange(min(len(rows), quota)) * _SCATTER % max(len(rows), 1)])
+        self.seen: dict[Node, Seen] = {}
+        for node in fitted:
+            if (parts := taken.pop(node)) and (rows := np.concatenate(parts)).any() and np.isfinite(rows).all():
+                self.seen[node] = Seen(rows, checked=fitting < len(build.feeds))
 
     def errors_of(self, lowered: Build) -> list[dict[str, float]]:
         """Measure the error of each sample's outputs, on the very build that the engine will be."""
         trial = Trial(lowered if lowered.device.runs_here else self.build.of(lowered.graph))
-        return [
-            _errors(trial, feed, {name: results[name] for name in self.output_names})
-            for feed, results in zip(self.build.feeds, self.results)
-        ]
+        return [_errors(trial, feed, results) for feed, results in zip(self.build.feeds, self.results)]
 
 
 class PrecisionProbe:
@@ -151,14 +164,18 @@ def _errors(trial: Trial, feed: Mapping[str, Any], wanted: Mapping[str, Any]) ->
     return {name: relative_error(got[name], result) for name, result in wanted.items()}
 
 
-def _statistics(layer: Node) -> Value:
-    """Compute four figures for each channel of a layer's input: the least, the greatest, the sum and the count."""
+def _channels(layer: Node) -> int:
+    shape = fixed(layer.inputs[1].shape)
+    return shape[1] * layer.op.groups if isinstance(layer.op, Conv) else shape[-2]
+
+
+def _some_rows(layer: Node, most: int) -> Value:
+    """Pick rows or pixels from all over a layer's input."""
     x = cast(layer.inputs[0], F32)
-    axis = 1 if isinstance(layer.op, Conv) else x.rank - 1
-    others, row = [other for other in range(x.rank) if other != axis], (1, x.shape[axis])
-    count = as_value(dims.product(x.shape[other] for other in others), F32)
-    figures = reduce("min", x, others), reduce("max", x, others), reduce("add", x, others)
-    return concat([*(reshape(figure, row) for figure in figures), broadcast(count, row)], 0)
+    x = move_axis(x, 1, -1) if isinstance(layer.op, Conv) else x
+    count = dims.product(x.shape[:-1])
+    picked = apply("rem", iota(dims.minimum(count, most)) * _SCATTER, dims.maximum(count, 1))
+    return gather(reshape(x, (count, x.shape[-1])), 0, picked, clamps=True)
 
 
 def _deciding_floats(graph: Graph) -> list[Value]:

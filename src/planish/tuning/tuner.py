@@ -81,7 +81,7 @@ class Tuner:
         """None if nothing may be timed."""
         if build.options.tune == "off" or not build.device.identity:
             return None
-        if not build.options.times_kernels and not any(isinstance(x.op, Configurable) for x in build.graph.walk()):
+        if not build.times_kernels and not any(isinstance(x.op, Configurable) for x in build.graph.walk()):
             return None
         folder = build.cache.folder if build.cache else None
         return Tuner(build, TimingCache(build.timing_cache, build.device.identity, release(), folder), allows_lossy)
@@ -121,7 +121,7 @@ class Tuner:
         if isinstance(node.op, Configurable):
             return node.op.variants
         listed = list(self._build.device.backend.candidates(node, self._build.usual_sizes))
-        others = [x for x in listed[1:] if x.is_worth_timing and self._build.options.times_kernels]
+        others = [x for x in listed[1:] if x.is_worth_timing and self._build.times_kernels]
         rivals = (x for x in others if x.method == listed[0].method and (self._allows_lossy or not x.is_lossy))
         return tuple(
             x.variant(node) for x in (*listed[:1], *(x for x in rivals if x.is_promising or self._effort.is_full))

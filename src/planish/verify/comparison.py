@@ -199,10 +199,11 @@ class Comparison:
             precision = "f32" if options.precision == "auto" else options.precision
             attempts.append((self._imported, BuildOptions(precision=precision, tune="off"), "restrict_plugins"))
         if options.tune != "off":
+            is_timed = options.times_kernels(engine.device.kind)
             attempts.append(
                 (
                     self._graph,
-                    BuildOptions(tune="quick" if options.times_kernels and options.tune == "default" else options.tune),
+                    BuildOptions(tune="quick" if is_timed and options.tune == "default" else options.tune),
                     "tune",
                 )
             )

@@ -1,16 +1,73 @@
-"""Exact products of bytes that have zero points, and the geometry that matmul and convolution share."""
+"""Exact products of integers that have zero points, and what matmul and convolution share of scaling them."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 
 from planish.ir import dims
 from planish.ir.graph import Value
-from planish.ir.types import I8, I32, I64, U8, Array, DType
+from planish.ir.types import F32, F64, I8, I16, I32, I64, U8, Array, DType
 from planish.ops import Bitcast, Contraction, Conv, MatMul
 from planish.ops.build import broadcast, cast, concat, gather, reduce, reshape
 from planish.ops.folding import constant
+from planish.ops.rounding import LEAST_STEP, ROW_LENGTH
 from planish.passes.patterns import is_filled_with
+
+# Builds a product with some weights from its input.
+Multiply: TypeAlias = Callable[[Contraction, Value], Value]
+
+
+# Means of fewer rows than this describe the samples, and not the layer.
+_FEWEST_ROWS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """Some of the rows or pixels that a layer got. They are `checked` if other samples will judge what is fitted."""
+
+    rows: Array
+    checked: bool = False
+
+    @property
+    def are_many(self) -> bool:
+        return len(self.rows) >= _FEWEST_ROWS
+
+    @property
+    def means(self) -> Array:
+        return np.asarray(self.rows.mean(0, F64) * self.are_many, F32)
+
+
+def scales_for(op: Contraction, weights: Array, dtype: DType) -> Array:
+    """Find the step of each output's weights, for rows of that type.
+
+    With int16, rows and columns have lengths whose product bounds each sum (Cauchy and Schwarz).
+    """
+    if dtype != I16:
+        return np.asarray(np.maximum(peaks_of(op, weights) / 127, LEAST_STEP), F32)
+    axes = op.summed_axes(weights.ndim)
+    rounding = math.sqrt(math.prod(weights.shape[axis] for axis in axes)) / 2 + 8  # more than it adds to a length
+    column_length = (2**31 - 1) / (ROW_LENGTH + rounding) - rounding
+    lengths = np.sqrt(np.square(weights, dtype=F64).sum(axes, keepdims=True))
+    return np.asarray(np.maximum(np.maximum(lengths / column_length, peaks_of(op, weights) / 32767), LEAST_STEP), F32)
+
+
+def scaled_product(op: Contraction, codes: Array, scales: Array) -> Callable[[Contraction, Value, int], Value]:
+    """Prepare the float32 product of integers that have a zero point with the weights `codes * scales`."""
+    weights = ByteWeights.of(op, codes, np.zeros((), I8)) if codes.dtype == I8 else None
+
+    def multiply(op: Contraction, x: Value, zero: int) -> Value:
+        if weights is None:
+            return cast(op.summing_in(I32)(x, constant(codes)), F32) * per_output(op, scales)
+        return cast(integer_product(op, x, constant(zero, I32), weights, x.dtype), F32) * per_output(op, scales)
+
+    return multiply
+
+
+def peaks_of(op: Contraction, weights: Array) -> Array:
+    return np.asarray(np.abs(weights).max(op.summed_axes(weights.ndim), keepdims=True))
 
 
 def per_output(op: Contraction, figures: Array) -> Value:

@@ -18,6 +18,7 @@ import numpy as np
 
 from planish.backends.cpu.halves import widen
 from planish.backends.cpu.kernels.microkernel import Strips
+from planish.backends.cpu.kernels.rounding import nearest, rotated
 from planish.backends.cpu.language import (
     Function,
     Int,
@@ -35,7 +36,6 @@ from planish.backends.cpu.language import (
     unravel,
 )
 from planish.backends.cpu.language.special import dot_quads, dot_signed_quads, dot_small_quads
-from planish.backends.cpu.language.values import vector
 from planish.backends.cpu.points import Point, cycles
 from planish.backends.cpu.targets import Target
 from planish.ir import records
@@ -50,8 +50,6 @@ from planish.ops.products import LEAST_ROUNDED
 from planish.ops.views import fixed
 from planish.system import CACHE_LINE
 
-# Adding this rounds to an integer, and leaves that in the lowest bits.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # How far ahead the codes are fetched.
 _AHEAD_BYTES = 4096
 # What a core reads from memory in a cycle. It only decides how finely work is shared.
@@ -96,13 +94,13 @@ class Rounded:
                 peaks, index = k.variable(0, I32, width), unravel(row, rows)
                 for at in k.loop(op.block, step=width):
                     numbers = Point(k, index, Lanes(block * op.block + at, width)).read(x)
-                    turned[Lanes(at, width)] = numbers = _rotated(numbers, op.rotation)
+                    turned[Lanes(at, width)] = numbers = rotated(numbers, op.rotation, k.target.lanes(F32))
                     peaks.value = larger(peaks.value, abs(numbers).bits_as(I32))
                 peak = peaks.value.fold(larger).bits_as(F32)
                 factor, totals = select(peak > LEAST_ROUNDED, 127 / peak, 0), k.variable(0, I32, width)
                 place = k.start_of(result) + row * self.size
                 for at in k.loop(op.block, step=width):
-                    codes = (turned[Lanes(at, width)] * factor + _ROUNDER).bits_as(I32) - _ROUNDER_BITS
+                    codes = nearest(turned[Lanes(at, width)] * factor)
                     totals.value, codes = totals.value + codes, codes.to(U8)
                     if op.bits == 4:  # four bytes of codes hold the even depths of eight, and above them the odd ones
                         codes = codes.shuffle([i // 8 * 8 + i % 4 * 2 + i // 4 % 2 for i in range(width)])
@@ -110,14 +108,6 @@ class Rounded:
                 scale, total = self.scale_and_sum(place, block)
                 scale[0] = select(peak < math.inf, peak / 127, math.nan)
                 total[0] = totals.value.fold(Val.__add__)
-
-
-def _rotated(x: Val, size: int) -> Val:
-    """Take the Hadamard transform of each `size` lanes."""
-    for step in (1 << level for level in range(size.bit_length() - 1)):
-        signs = vector(x.body, [-1 if lane & step else 1 for lane in range(x.width)], F32)
-        x = fma(x, signs, x.shuffle([lane ^ step for lane in range(x.width)]))
-    return x
 
 
 @dataclass(frozen=True)

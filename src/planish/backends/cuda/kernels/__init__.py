@@ -1,5 +1,5 @@
 """Importing this registers every kernel."""
 
-from planish.backends.cuda.kernels import attention, gemm, plugin, reductions, sort, window
+from planish.backends.cuda.kernels import attention, gemm, plugin, reductions, rounding, sort, window
 
-__all__ = ["attention", "gemm", "plugin", "reductions", "sort", "window"]
+__all__ = ["attention", "gemm", "plugin", "reductions", "rounding", "sort", "window"]
