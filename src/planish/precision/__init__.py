@@ -19,10 +19,12 @@ from planish.precision.trials import Baseline, PrecisionProbe, untested_layers
 from planish.tuning.tuner import tune
 
 _USUAL_TOLERANCE = 1e-2
-# The shares of the tolerance that "auto" uses up. The rest is for inputs that it has not seen, and more so with a lone
-# sample, which cannot be held back.
-_IN_SEARCH, _ON_ONE_SAMPLE, _IN_LAST_CHECK = 0.5, 0.4, 0.75
-_MOST_LAST_CHECKS = 3
+# The shares of the tolerance that "auto" uses up: with nothing fitted to the samples, and in the finished engine. The
+# rest is for inputs that it has not seen, and more so with a lone sample, which cannot be held back.
+_UNFITTED, _FINISHED, _ON_ONE_SAMPLE = 0.75, 0.6, 0.4
+# A search that must step back aims this far below its limit.
+_RETREAT = 0.85
+_MOST_LAST_CHECKS = 4
 _MOST_BLAMED = 3
 # An error that nobody has allowed, and that draws a warning.
 _ALARMING = 5e-2
@@ -118,29 +120,29 @@ def _layer_name(node: Node) -> str:
 
 
 def _fastest_within(build: Build, modes: dict[Node, list[Mode]], tolerance: float) -> Build:
-    """Weights are fitted to half of the samples that the search uses. The others only check the result."""
-    log.info("Preparing the layers in each precision")
-    graph, count = build.graph, len(build.feeds)
-    searched = _not_held_back(count) if count > 2 else count
-    baseline = Baseline(_measuring(build), list(modes), searched, math.ceil(searched / 2))
-    lowering = Quantizer(build.device.backend.products, baseline.seen)
+    """The search fits nothing to the samples, since inputs of another kind would lose what that gains."""
+    log.info("Running the samples")
+    graph, products, count = build.graph, build.device.backend.products, len(build.feeds)
+    searched = _not_held_back(count)
+    baseline = Baseline(_measuring(build), list(modes), searched, searched)
+    unfitted, fitted = Quantizer(products, {}), Quantizer(products, baseline.seen)
     tested = {node: own for node, own in modes.items() if node not in baseline.silent}
-    speeds = Speeds(build, lowering, tested)
+    speeds = Speeds(build, unfitted, tested)
     if speeds.gains:
         log.info("Searching for the fastest mix within the tolerance")
-        probe = PrecisionProbe(baseline.build, lowering.layer, {node: list(own) for node, own in speeds.gains.items()})
+        probe = PrecisionProbe(baseline.build, unfitted.layer, {node: list(own) for node, own in speeds.gains.items()})
         search = Search(graph, probe, speeds, searched)
-        target = tolerance * (_IN_SEARCH if count > 1 else _ON_ONE_SAMPLE)
+        target, limit = tolerance * _UNFITTED, tolerance * (_FINISHED if count > 1 else _ON_ONE_SAMPLE)
         for _ in range(_MOST_LAST_CHECKS):
             mix, expected = search.fastest_within(target)
             if not mix:
                 break
             # A lossy tactic knows nothing of the layers that are pinned.
-            lowered = tune(build.of(lowering.apply(graph, mix)), allows_lossy=not build.options.keep_f32)
+            lowered = tune(build.of(fitted.apply(graph, mix)), allows_lossy=not build.options.keep_f32)
             lowered = replace(lowered, accuracy=_worst(baseline.errors_of(lowered)))
-            if (error := max(error for _, error in lowered.accuracy)) <= _IN_LAST_CHECK * tolerance:
+            if (error := max(error for _, error in lowered.accuracy) * search.hazard_of(mix)) <= limit:
                 return lowered
-            target = expected * max(_IN_SEARCH * tolerance / error, 0.1)
+            target = expected * max(_RETREAT * limit / error, 0.1)
     return replace(build, accuracy=tuple((name, 0.0) for name in baseline.output_names))
 
 

@@ -58,8 +58,7 @@ class Search:
 
     def __init__(self, graph: Graph, probe: PrecisionProbe, speeds: Speeds, samples: int) -> None:
         self.probe, self.gains, self.hazards = probe, speeds.gains, hazards_of(graph)
-        # From the last on, since the weights were fitted to the first half.
-        self.samples = range(samples)[:: -math.ceil(samples / 2 / _MOST_SAMPLES)][:_MOST_SAMPLES]
+        self.samples = range(0, samples, math.ceil(samples / _MOST_SAMPLES))
         self.runs = max(int(_WORK_FOR_SHARES / speeds.work), _FEWEST_RUNS)
         self.coarsest: dict[Node, Mode] = {node: list(own)[-1] for node, own in self.gains.items()}
         for region in graph.regions():
@@ -77,16 +76,15 @@ class Search:
         """With the error that it has on the samples, hazards included."""
         if not self.coarsest:
             return {}, 0
-        error = self.probe.error(self.coarsest, self.samples) * max(self.hazards[node] for node in self.coarsest)
+        error = self.probe.error(self.coarsest, self.samples) * self.hazard_of(self.coarsest)
         if 0 < error <= target:
             return self.coarsest, error
         best: tuple[Mix, float] = {}, 0
         budget = target**2
         for _ in range(_MOST_PROPOSALS):
             mix = self._proposal(budget)
-            shares = {node: self._share(node, mode) for node, mode in mix.items()}
-            spent, plain = sum(shares.values()), sum(share / self.hazards[node] ** 2 for node, share in shares.items())
-            error = self.probe.error(mix, self.samples) * math.sqrt(spent / plain) if mix else 0
+            spent = sum(self._share(node, mode) for node, mode in mix.items())
+            error = self.probe.error(mix, self.samples) * self.hazard_of(mix) if mix else 0
             if error <= target and self._gain(mix) > self._gain(best[0]):
                 best = mix, error
             if not mix or 0.9 * target <= error <= target:
@@ -94,6 +92,11 @@ class Search:
             growth = min(max(0.9 * (target / error) ** 2, 1 / 16), 4) if error else 4
             budget = growth * (budget if error <= target else spent)
         return best
+
+    def hazard_of(self, mix: Mix) -> float:
+        """How many times over a mix's error counts."""
+        shares = {node: self._share(node, mode) for node, mode in mix.items()}
+        return math.sqrt(sum(shares.values()) / sum(share / self.hazards[node] ** 2 for node, share in shares.items()))
 
     def _gain(self, mix: Mix) -> float:
         return sum(self.gains[node][mode] for node, mode in mix.items())
