@@ -7,6 +7,7 @@ import tempfile
 from cuda.harness import window_for
 from engines import tensor, weights
 
+from planish.ir.graph import builder
 from planish.ir.types import BF16, BOOL, F16, F32, F64, I8, I32, I64, U8, U64
 from planish.ops import (
     ArgSort,
@@ -17,6 +18,7 @@ from planish.ops import (
     Normalize,
     PackedAttention,
     Pool,
+    RoundRows,
     Scan,
     Scatter,
     Softmax,
@@ -94,6 +96,11 @@ def every_function(dtype):
     return function, *[tensor(8, dtype=dtype)] * 2
 
 
+def rounded_rows(dtype, rotation):
+    op = RoundRows(dtype, rotation)
+    return lambda x: builder().add(op, [x, weights(1500), weights(1500, seed=2)]), tensor("n", 1500)
+
+
 def _long_lines(x, y):
     return [reduce("add", x, [1]), Softmax(1)(x), Normalize(1, 1e-5)(x), Scan("add", 1)(x), reduce("max", y, [0])]
 
@@ -112,6 +119,7 @@ CASES = {
     **{f"matmul of {dtype}": matmul(dtype) for dtype in (F16, F32)},
     **{f"convolution of {dtype}": conv(dtype) for dtype in (BF16, F32)},
     "matmul of int8": (MatMul(I32), tensor("n", 256, dtype=I8), tensor(256, 256, dtype=I8)),
+    "rounded rows": rounded_rows(I8, 128),
     "matmul of float64": (MatMul(), *[tensor(8, 8, dtype=F64)] * 2),
     "matmul of blocks": (
         BlockMatMul(4, 32),

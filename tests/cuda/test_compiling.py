@@ -3,13 +3,13 @@
 import re
 
 import pytest
-from cuda.catalogue import attention, conv, every_function, lines_and_indexing, matmul, packed_attention
+from cuda.catalogue import attention, conv, every_function, lines_and_indexing, matmul, packed_attention, rounded_rows
 from cuda.harness import executable_of, sources_of
 from engines import graph_of, tensor
 
 from planish.backends.cuda.device import CudaDevice
 from planish.backends.cuda.kernels.registry import Tactic
-from planish.ir.types import BF16, BOOL, F16, F32, F64, I8, I32, I64, U8, U64
+from planish.ir.types import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U64
 from planish.ops import BlockMatMul, MatMul
 from planish.ops.build import apply, iota
 
@@ -56,6 +56,11 @@ def test_other_products(capability):
     assert "mul.rn.f64" in compiled(capability, MatMul(), *[tensor(8, 8, dtype=F64)] * 2)["matmul"]
     tables = tensor(8, 16, dtype=U8), tensor(2, 16), tensor(2, 16, dtype=U8)
     assert list(compiled(capability, BlockMatMul(4, 8), tensor(1, 16), *tables)) == ["block_matmul"]
+
+
+@pytest.mark.parametrize(("dtype", "rotation"), [(I8, 128), (I16, 1)])
+def test_rounded_rows(dtype, rotation, capability):
+    assert "st.global" in compiled(capability, *rounded_rows(dtype, rotation))["round_rows"]
 
 
 def test_lines_and_indexing(capability):

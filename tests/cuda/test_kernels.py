@@ -2,7 +2,8 @@ import itertools
 
 import numpy as np
 import pytest
-from cuda.harness import built, check, window_for
+import rounded_rows
+from cuda.harness import Built, built, check, window_for
 from engines import awkward_values, graph_of, random, random_trees, step_names, tensor, weights
 
 from planish.backends.choosing import find_device
@@ -389,3 +390,8 @@ def test_attention_with_a_soft_cap(stored):
         return Attention(0.7, cap=1.5)(q, k, k, bias, iota(37) <= iota(5, 1) + 30)
 
     check(function, tensor(1, 5, 2, 8), tensor(1, 37, 1, 8, dtype=stored), tensor(37))
+
+
+@pytest.mark.parametrize(("op", "depth"), rounded_rows.CASES)
+def test_rounding_rows(op, depth):
+    rounded_rows.assert_rounds(Built(rounded_rows.rounding(op, depth)), depth)

@@ -58,4 +58,5 @@ def test_narrow_products_use_their_instruction_and_spill_no_sum(name, left, righ
     routine = assembly.read_text().split("\ntile_")[1].split(".Lfunc_end")[0]
     assert routine.count(instruction) >= 16  # each vector of each unrolled step, for two heights of tile
     assert ("pmaddubsw" in routine) == (instruction == "vpmaddubsw")
+    assert ("pmaddwd" in routine) == ("pmadd" in instruction)
     assert not [line for line in routine.splitlines() if "mm" in line and "(%rsp)" in line and "imm" not in line]

@@ -102,7 +102,15 @@ def test_auto_falls_back_on_float32(error_on):
 
 def test_auto_keeps_only_what_is_timed_faster(monkeypatch):
     monkeypatch.setattr(Tuner, "race", lambda self, graphs: [1.0, *[1.1] * (len(graphs) - 1)])
-    assert types_of(planish.compile(TWO_LAYERS, precision="auto", samples=feeds(2), tolerance=1)) == ["float32"] * 2
+    assert (
+        types_of(planish.compile(TWO_LAYERS, precision="auto", samples=feeds(2), tolerance=1, tune="quick"))
+        == ["float32"] * 2
+    )
+
+
+def test_by_default_auto_times_nothing(monkeypatch):
+    monkeypatch.setattr(Tuner, "__init__", None)
+    assert types_of(planish.compile(TWO_LAYERS, precision="auto", samples=feeds(2), tolerance=1)) == ["int8"] * 2
 
 
 @pytest.mark.parametrize(("winograd", "stays"), [(0.4, True), (0.9, False)])
@@ -117,7 +125,9 @@ def test_a_narrow_convolution_must_beat_the_best_float32_one(winograd, stays, mo
     model = onnx.parser.parse_model(f"{header} case (float[1, 64, 48, 48] x) => (y) {{ a = Relu(x)  y = Conv(a, w) }}")
     model.graph.initializer.append(numpy_helper.from_array(rng.normal(size=(64, 64, 3, 3)).astype(np.float32), "w"))
     samples = [{"x": rng.normal(size=(1, 64, 48, 48)).astype(np.float32)}] * 2
-    engine = planish.compile(model, precision="auto", samples=samples, tolerance=1, timing_cache=tmp_path / "cache")
+    engine = planish.compile(
+        model, precision="auto", samples=samples, tolerance=1, tune="quick", timing_cache=tmp_path / "cache"
+    )
     products = [(step.name, step.dtype == np.float32) for step in engine.steps if step.name in ("conv", "winograd")]
     assert products == [("winograd", True) if stays else ("conv", False)]
 
@@ -129,6 +139,24 @@ def test_a_sample_that_was_held_back_has_the_last_word(error_on):
     engine = compiled(precision="auto", samples=samples, tolerance=0.03)
     assert "float32" not in types_of(engine)
     assert error_on(engine, samples) <= 0.03
+
+
+def narrow_feeds(count, seed=0):
+    """Their rows hardly differ, so that whatever is fitted to them looks all but exact."""
+    return [{"x": feeds(1, seed=9)[0]["x"][0] + 0.02 * feed["x"]} for feed in feeds(count, seed) * 2]
+
+
+def test_auto_keeps_its_tolerance_on_inputs_unlike_the_samples(error_on):
+    samples = narrow_feeds(3)
+    assert compiled(precision="int8", samples=samples).accuracy["y"] < 1e-3
+    assert error_on(compiled(precision="auto", samples=samples, tolerance=4e-3), feeds(2, seed=1)) < 4e-3
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_reported_error_is_that_of_unseen_inputs(count, error_on):
+    samples = [{"x": np.concatenate([feed["x"] for feed in feeds(2, seed)])} for seed in range(count)]
+    engine = compiled(precision="int8", samples=samples)
+    assert engine.accuracy["y"] == pytest.approx(error_on(engine, feeds(1, seed=7)), rel=0.1)
 
 
 def test_an_error_that_many_softmaxes_follow_counts_more():
@@ -223,7 +251,8 @@ def test_errors_that_grow_in_a_loop_are_seen():
     body = """y = Loop(turns, "", x) <body = step (int64 i, bool go, h) => (go, next) {
         p = MatMul(h, u)  next = Tanh(p) }>"""
     model, samples = model_of(body, inputs=", int64 turns", u=2), feeds(2, turns=np.array(12))
-    assert compiled(model, precision="int8", samples=samples).accuracy["y"] > 0.04
+    with pytest.warns(UserWarning, match="output 'y' has a relative error of 0.1"):
+        assert compiled(model, precision="int8", samples=samples).accuracy["y"] > 0.04
     engine = compiled(model, precision="auto", samples=samples, tolerance=0.04)
     assert types_of(engine) not in (["int8"], ["float32"])
     assert engine.accuracy["y"] <= 0.04

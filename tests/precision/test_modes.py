@@ -12,11 +12,12 @@ from planish.ops.build import apply, matmul
 from planish.ops.folding import constant
 from planish.ops.interpreter import interpret
 from planish.ops.products import FastProducts
-from planish.passes.quantization.layers import ChannelRanges, Quantizer, modes_for
+from planish.passes.quantization.integers import Seen
+from planish.passes.quantization.layers import Quantizer, modes_for
 
 ERRORS = {"f16": 5e-4, "int16": 8e-4, "bf16": 4e-3, "int8": 2e-2}
-SHORTS = FastProducts(shorts=True)
-OTHERS = FastProducts((F16, BF16), I8, shorts=True)
+SHORTS = FastProducts(short_rate=2)
+OTHERS = FastProducts((F16, BF16), I8, short_rate=2)
 
 
 def dense(weights):
@@ -28,14 +29,19 @@ def convolution(groups=1):
     return graph_of(lambda x: Conv(window, groups)(x, constant(random((6, 8 // groups, 3, 3)))), tensor("n", 8, 6, 7))
 
 
-def lowered(graph, mode, products=SHORTS, seen=None):
+def pointwise(stride=1, before=0, outputs=7):
+    window = (WindowAxis(1, stride, 1, 0, 6 // stride), WindowAxis(1, stride, 1, before, outputs))
+    return graph_of(lambda x: Conv(window)(x, constant(random((6, 8, 1, 1)))), tensor("n", 8, 6, 7))
+
+
+def lowered(graph, mode, products=SHORTS, seen=None, checked=True):
     """`seen` is an input to calibrate on."""
     mix = {node: mode for node in graph.nodes if mode in modes_for(node, products, lowers_attention=True)}
-    ranges = {}
+    fitted = {}
     if seen is not None:
         rows = np.moveaxis(seen, 1, -1).reshape(-1, seen.shape[1])
-        ranges = dict.fromkeys(mix, ChannelRanges(rows.min(0), rows.max(0), rows.mean(0), len(rows)))
-    result = Quantizer(products, ranges).apply(graph, mix)
+        fitted = dict.fromkeys(mix, Seen(rows, checked))
+    result = Quantizer(products, fitted).apply(graph, mix)
     verify(result)
     assert mix
     return result
@@ -120,10 +126,57 @@ def test_a_calibrated_convolution_takes_what_its_samples_never_held(products):
     assert max(map(relative_error, got, wanted)) < ERRORS["int8"]
 
 
-def test_bytes_after_a_relu_have_twice_the_steps():
-    x, weights = np.abs(random((40, 64))), np.sign(random((64, 20)))
-    rectified = graph_of(lambda x: matmul(apply("max", x, 0), constant(weights)), tensor("rows", 64))
-    assert relative_error(*results(rectified, "int8", x)) < 0.6 * relative_error(*results(dense(weights), "int8", x))
+def test_pictures_after_a_relu_have_twice_the_steps():
+    x, weights = np.abs(random((3, 16, 40))), np.sign(random((20, 16, 3)))
+    conv = Conv((WindowAxis(3, 1, 1, 1, 40),))
+    rectified = graph_of(lambda x: conv(apply("max", x, 0), constant(weights)), tensor(3, 16, 40))
+    plain = graph_of(lambda x: conv(x, constant(weights)), tensor(3, 16, 40))
+    assert relative_error(*results(rectified, "int8", x)) < 0.6 * relative_error(*results(plain, "int8", x))
+
+
+@pytest.mark.parametrize("mode", ["int16", "int8"])
+@pytest.mark.parametrize("window", [(1, 0, 7), (2, 0, 4), (1, 1, 8), (1, 0, 8)])
+def test_windows_of_one_pixel(mode, window):
+    """Those that reach into the padding must give zero there, whatever the mean pixel is."""
+    seen, x = random((4, 8, 6, 7)) + 1, random((2, 8, 6, 7), seed=1) + 1
+    assert relative_error(*results(pointwise(*window), mode, x, seen=seen)) < ERRORS[mode]
+
+
+def test_such_windows_have_a_scale_for_each_pixel():
+    x = random((1, 8, 6, 7))
+    x[..., 0] *= 1e6
+    got, wanted = results(pointwise(), "int8", x)
+    assert relative_error(got[..., 1:], wanted[..., 1:]) < ERRORS["int8"]
+
+
+@pytest.mark.parametrize("mode", ["int16", "int8"])
+def test_a_stack_of_matrices(mode):
+    assert relative_error(*results(dense(random((2, 70, 20))), mode, random((9, 70)))) < ERRORS[mode]
+
+
+@pytest.mark.parametrize("depth", [256, 250])
+def test_outliers_do_no_harm_without_samples(depth):
+    x, weights = random((50, depth)), random((depth, 20))
+    x[np.arange(50), np.arange(50) * 5] = 20
+    assert relative_error(*results(dense(weights), "int8", x)) < 0.012
+
+
+def test_weights_make_up_for_each_other_only_if_that_is_checked():
+    x, graph = random((600, 12)) @ random((12, 128), seed=1), dense(random((128, 40)))
+    plain, compensated = (
+        relative_error(*results(graph, "int8", x[300:], seen=x[:300], checked=checked)) for checked in (False, True)
+    )
+    assert compensated < 0.85 * plain
+
+
+def test_a_convolution_loses_nothing_of_the_mean_pixel():
+    conv = Conv((WindowAxis(3, 1, 1, 0, 498),))
+    graph = graph_of(lambda x: conv(x, constant(random((20, 16, 3)))), tensor(1, 16, 500))
+    seen, x = (random((1, 16, 500), seed=seed) + 3 for seed in (1, 2))
+    plain, fitted = (
+        relative_error(*(y.mean(2) for y in results(graph, "int8", x, seen=given))) for given in (None, seen)
+    )
+    assert fitted < plain / 4
 
 
 def test_weights_that_are_not_finite_are_no_layer():

@@ -28,8 +28,10 @@ class FastProducts:
 
     halves: tuple[DType, ...] = ()  # where both operands may be of this type; elsewhere only narrow weights gain
     byte_rows: DType = U8  # the type of rows that it multiplies best by int8 weights
-    shorts: bool = False  # whether int16 by int16 outruns float32
-    byte_dots: bool = False  # whether one instruction sums four products of bytes
+    # How many times as fast as float32 it multiplies those halves, int16 and bytes. With 0, int16 is not on offer.
+    half_rate: float = 2
+    short_rate: float = 0
+    byte_rate: float = 2
 
 
 class Contraction(Op):

@@ -20,9 +20,7 @@ from planish.tuning.tuner import Tuner
 # A coarser mode must take at most this share of the time of every finer one. Less of a gain is not worth its error.
 _WORTHWHILE = 0.95
 
-# The rule counts in float32 multiply-adds. Integers gain more where one instruction multiplies and adds them.
-_RATES: dict[Mode, float] = {"f16": 2, "bf16": 2, "int16": 1.6, "int8": 2}
-_DOT_RATES: dict[Mode, float] = {"int16": 2, "int8": 4}
+# The rule counts in float32 multiply-adds.
 _WINOGRAD_RATE = 1.9
 _BYTES: dict[Mode, int] = {"f16": 2, "bf16": 2, "int16": 2, "int8": 1}
 _PER_WEIGHT_BYTE, _PER_STEP = 4, 10_000
@@ -41,7 +39,8 @@ class Speeds:
         if build.device.runs_here:
             probe.learn(modes)
         self._quantizer, self._sizes, self._halves = lowering, probe.sizes, products.halves
-        self._rates = _RATES | _DOT_RATES if products.byte_dots else _RATES
+        self._rates = dict.fromkeys(HALF_OF, products.half_rate)
+        self._rates |= {"int16": products.short_rate, "int8": products.byte_rate}
         self._backend, self._usual_sizes = build.device.backend, build.usual_sizes
         costs = {node: self._by_rule(node, None) for node in modes}
         self.work = sum(costs.values())

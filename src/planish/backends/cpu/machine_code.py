@@ -82,9 +82,12 @@ def machine_for(target: Target, effort: Effort, for_image: bool = True) -> llvm.
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
+    is_x86 = target.processor.architecture == "x86_64"
+    # Or LLVM splits most dot products of int16 in two, which on Intel's cores leaves them no faster than float32.
+    tunings = ["fast-dpwssd"] * is_x86
     return llvm.Target.from_triple(convention.image_triple if for_image else convention.triple).create_target_machine(
-        cpu="x86-64" if target.processor.architecture == "x86_64" else "generic",
-        features=",".join(f"+{feature}" for feature in (*target.processor.features, *convention.features)),
+        cpu="x86-64" if is_x86 else "generic",
+        features=",".join(f"+{feature}" for feature in (*target.processor.features, *convention.features, *tunings)),
         opt=0 if effort == "none" else 1,
         reloc="pic",
         codemodel="small",

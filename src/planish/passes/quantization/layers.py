@@ -55,7 +55,7 @@ def modes_for(node: Node, products: FastProducts, lowers_attention: bool) -> lis
     modes: list[Mode] = ["f16", "int16", "bf16", "int8"]
     assert isinstance(node.op, Contraction)
     depth = math.prod(weights.shape[axis] for axis in node.op.summed_axes(weights.ndim))
-    sums_fit = {"int16": products.shorts, "int8": 255 * 127 * depth < 2**31}
+    sums_fit = {"int16": products.short_rate > 0, "int8": 255 * 127 * depth < 2**31}
     return [mode for mode in modes if sums_fit.get(mode, True)]
 
 

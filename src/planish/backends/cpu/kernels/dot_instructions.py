@@ -127,5 +127,10 @@ def _has_bfloats(target: Target) -> bool:
 
 def fast_products(target: Target) -> FastProducts:
     halves = (BF16,) if _has_bfloats(target) else ()
-    is_x86, byte_dots = target.processor.architecture == "x86_64", "sdot" in target.dots or "vnni" in target.dots
-    return FastProducts(halves, I8 if "sdot" in target.dots else U8, is_x86, byte_dots)
+    if "sdot" in target.dots:
+        return FastProducts(halves, I8, byte_rate=4)
+    if "vnni" in target.dots:
+        return FastProducts(halves, short_rate=2, byte_rate=4)
+    # Bytes are widened to int16, whose products and sums take two instructions. With AVX-512 they share two ports.
+    rate = 1 if target.vector_bytes == 64 else 1.6
+    return FastProducts(halves, short_rate=rate * (target.processor.architecture == "x86_64"), byte_rate=rate)
