@@ -21,7 +21,7 @@ from planish.tuning.tuner import tune
 _USUAL_TOLERANCE = 1e-2
 # The shares of the tolerance that "auto" uses up: with nothing fitted to the samples, and in the finished engine. The
 # rest is for inputs that it has not seen, and more so with a lone sample, which cannot be held back.
-_UNFITTED, _FINISHED, _ON_ONE_SAMPLE = 0.75, 0.6, 0.4
+_UNFITTED, _FINISHED, _ON_ONE_SAMPLE = 0.67, 0.6, 0.4
 # A search that must step back aims this far below its limit.
 _RETREAT = 0.85
 _MOST_LAST_CHECKS = 4
