@@ -95,6 +95,12 @@ def test_by_rule_bytes_are_the_fastest_on_every_kind_of_processor(target):
     assert types_of(compiled(precision="auto", samples=feeds(2), tolerance=0.5, target=target)) == ["int8"] * 2
 
 
+@pytest.mark.parametrize(("target", "name"), [("x86-64-v4-vnni", "int16"), ("x86-64-v4", "float16")])
+def test_by_rule_shorts_need_an_instruction_that_pays(target, name):
+    model = model_of("y = MatMul(x, u)", u=1)
+    assert types_of(compiled(model, precision="auto", samples=feeds(2), tolerance=2e-3, target=target)) == [name]
+
+
 def test_auto_falls_back_on_float32(error_on):
     engine = compiled(precision="auto", samples=feeds(1), tolerance=1e-9)
     assert (types_of(engine), engine.accuracy, error_on(engine, feeds(1))) == (["float32"] * 2, {"y": 0}, 0)

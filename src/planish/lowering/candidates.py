@@ -73,6 +73,7 @@ class Candidate:
     is_promising: bool = False  # and so is tried in a quick build
     # Only candidates with the method of the rule's may take its place, since the method decides the rounding.
     method: str = ""
+    speed: float = 1  # how many times as fast as the direct method it is taken to be
     is_worth_timing: bool = True  # unless it has a cost that a timing would not show
     is_lossy: bool = False  # it rounds its factors, and so is only for a search that measures the error
 

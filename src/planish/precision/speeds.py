@@ -21,7 +21,6 @@ from planish.tuning.tuner import Tuner
 _WORTHWHILE = 0.95
 
 # The rule counts in float32 multiply-adds.
-_WINOGRAD_RATE = 1.9
 _BYTES: dict[Mode, int] = {"f16": 2, "bf16": 2, "int16": 2, "int8": 1}
 _PER_WEIGHT_BYTE, _PER_STEP = 4, 10_000
 # What converting an input costs for each element, and in steps: to halves, by rows, and by pictures.
@@ -66,8 +65,8 @@ class Speeds:
         weights = weights_of(node)
         products, weight_count = self._usual(node.operations) / 2, 0 if weights is None else weights.size
         if mode is None:
-            if isinstance(node.op, Conv) and next(self._backend.candidates(node, self._usual_sizes)).method:
-                products /= _WINOGRAD_RATE
+            if isinstance(node.op, Conv):
+                products /= next(self._backend.candidates(node, self._usual_sizes)).speed
             return products + _PER_WEIGHT_BYTE * weight_count * node.inputs[1].dtype.itemsize + _PER_STEP
         cost = _PER_WEIGHT_BYTE * weight_count * _BYTES[mode] + _PER_STEP
         if mode in HALF_OF and HALF_OF[mode] not in self._halves:

@@ -129,6 +129,8 @@ def fast_products(target: Target) -> FastProducts:
     halves = (BF16,) if _has_bfloats(target) else ()
     if "sdot" in target.dots:
         return FastProducts(halves, I8, byte_rate=4)
+    if target.has_tiles:  # a quarter of their peak, since nobody has timed them
+        return FastProducts(halves, half_rate=4, short_rate=2, byte_rate=8)
     if "vnni" in target.dots:
         return FastProducts(halves, short_rate=2, byte_rate=4)
     # Bytes are widened to int16, whose products and sums take two instructions. With AVX-512 they share two ports.

@@ -40,6 +40,8 @@ _PER_WEIGHT, _PER_TRANSFORM = 1.6, 10
 _WORTHWHILE = 0.9
 # What is left of the direct method's time if its products are paired.
 _PAIRED = 0.8
+# So it keeps up with the direct method in 16 bits, and not with that in bytes.
+_USUAL_SPEED = 1.9
 # The strips of patches in a block, by the hundreds of the tactic. Its last digit is the points.
 _STRIPS = {100: 4, 200: 2, 300: 8, 400: 16}
 
@@ -122,4 +124,5 @@ def winograd(op: Conv, node: Node, target: Target, points: int) -> Iterator[Cand
     usual = 4 if sum(count > 1 for count in taps) > 1 else 8 if outputs * channels > 128 * 128 else 2
     for hundreds, strips in sorted(_STRIPS.items(), key=lambda item: item[1] != usual):
         choice = Choice(WinogradKernel(tile, op.window, transforms, strips), (AsView(F32, 1), plain), F32, further)
-        yield Candidate(choice, hundreds + points, image_layouts(node), method=f"Winograd's with {points} points")
+        method = f"Winograd's with {points} points"
+        yield Candidate(choice, hundreds + points, image_layouts(node), method=method, speed=_USUAL_SPEED)
