@@ -14,7 +14,7 @@ CASES = [
     (RoundRows(I8, 32), 96),
     (RoundRows(I8, 4), 7),
     (RoundRows(U8), 1),
-    (RoundRows(I16), 1089),
+    (RoundRows(I16, 64), 1089),
     (RoundRows(I16), 3),
 ]
 

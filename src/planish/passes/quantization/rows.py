@@ -41,8 +41,9 @@ def by_rows(op: Contraction, weights: Array, dtype: DType, seen: Seen | None) ->
     is_conv = isinstance(op, Conv)
     matrix = weights.reshape(len(weights), -1).T if is_conv else weights
     depth = len(matrix)
-    # The error of int16 follows the length of a row, which no rotation changes.
-    rounding = RoundRows(dtype, 1 if dtype == I16 else _rotation_for(depth))
+    # No rotation changes the error of int16. But without outliers its sums have room for kernels that add before
+    # they multiply.
+    rounding = RoundRows(dtype, _rotation_for(depth))
     means, factors = np.zeros(depth, F32), np.ones(depth, F32)
     if seen:
         means = seen.means
