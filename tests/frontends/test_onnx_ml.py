@@ -111,6 +111,7 @@ def test_label_encoders_of_floats(keys):
     [
         {"tokenexp": "[a-zü]|[a-zü0-9]+", "mincharnum": 2, "mark": 0},
         {"tokenexp": r"\b\w\w+\b", "mincharnum": 1, "mark": 1},
+        {"tokenexp": "[a-nü0-9]+", "mincharnum": 2, "mark": 0},
         {"tokenexp": "..?", "mincharnum": 2, "mark": 0},
         {"tokenexp": ".", "mincharnum": 1, "mark": 1},
         {"separators": [" +", ",|, ?x"], "mincharnum": 2, "mark": 1},

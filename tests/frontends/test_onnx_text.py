@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import re2
 from frontends.harness import check, feed_for, outputs_of, parse, run
 from PIL import Image
 
@@ -153,3 +154,17 @@ def test_keys_are_looked_up_in_native_code():
     assert b.tolist() == ["_Unused", "r", "_Unused", "_Unused", "s", "_Unused"]
     assert c.tolist() == [-1, 2, -1, -1, -1, -1] and t.tolist() == texts
     assert {step.where for step in engine.steps} == {"native"}
+
+
+@pytest.mark.parametrize("pattern", ["", "a|ab", "^a*$", "(?m)a$\n^b", "(?i)É.", r"a\b.*", "a*?", r"\pL{1,400}"])
+def test_a_full_match_is_that_of_re2(pattern):
+    model = parse("string[n] x", 'y = RegexFullMatch <pattern = "p"> (x)')
+    model.graph.node[0].attribute[0].s = pattern.encode()
+    texts = ["", "a", "ab", "a\n", "a\nb", "éß", "ba", "aaa", "a b", "a\0b", "ab"]
+    assert outputs_of(model, texts)[0].tolist() == [bool(re2.fullmatch(pattern, text)) for text in texts]
+
+
+def test_strings_are_equal_whichever_step_made_them():
+    body = 'c = Constant <value_string = "ab"> () j = StringConcat(a, b) y = Equal(j, b) z = Equal(j, c)'
+    y, z = outputs_of(parse("string[n] a, string[n] b", body, "y, z"), ["", "a", "", "x"], ["q", "b", "ab", "q"])
+    assert y.tolist() == [True, False, True, False] and z.tolist() == [False, True, True, False]

@@ -58,13 +58,14 @@ def memory_for(what: str) -> Iterator[None]:
 
 def as_array(name: str, dtype: DType, given: Any) -> Array:
     """Make a contiguous, aligned array of what was given for an input."""
-    if (
-        type(given) is np.ndarray
-        and given.dtype == dtype
-        and given.flags.num & _READY == _READY
-        and not dtype.hasobject
-    ):
-        return given
+    if type(given) is np.ndarray and given.dtype == dtype and given.flags.num & _READY == _READY:
+        if not dtype.hasobject:
+            return given
+        try:
+            "".join(given.ravel().tolist())  # the quickest way to look at each one's type
+            return given
+        except (TypeError, MemoryError):  # which are worded below
+            pass
     if given is None:
         raise InputError(f"input {name!r} is None, but it is not optional.")
     what = f"input {name!r}"
@@ -78,7 +79,7 @@ def _texts(what: str, dtype: DType, given: Any) -> Array:
         expect_even(what, given)
     texts = np.asarray(given, dtype, order="C")
     try:
-        "".join(texts.ravel().tolist())  # the quickest way to look at each one's type
+        "".join(texts.ravel().tolist())
     except TypeError:
         item = next(item for item in texts.flat if not isinstance(item, str))
         raise InputError(f"{what} holds a {type(item).__name__}, but the model takes str.") from None

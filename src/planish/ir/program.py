@@ -153,6 +153,7 @@ class Program:
     steps: tuple[Step, ...]
     costs: tuple[Cost, ...]  # of each step
     strings: tuple[str, ...] = ()  # the constant ones, with which each run's table begins
+    compares_strings: bool = True  # with each other, in native code
 
     @cached_property
     def string_numbers(self) -> dict[str, int]:

@@ -2,12 +2,13 @@
 
 from planish.ir import dims, records
 from planish.ir.dims import Dim
-from planish.ir.graph import Graph
+from planish.ir.graph import Graph, Node
 from planish.ir.program import Block, CallHost, Cost, Launch, Program, RunStep, Step, with_blocks
 from planish.ir.schedule import Lowered, Schedule, Work
 from planish.ir.tensors import Buffer, Load, Store, Tensor
-from planish.ir.types import DType
+from planish.ir.types import STRING, DType
 from planish.lowering.candidates import GenericKernels
+from planish.ops.control import If, While
 from planish.ops.host import HostOp
 from planish.ops.plugins import PluginCall
 from planish.ops.products import Contraction
@@ -35,8 +36,16 @@ def number_steps(graph: Graph, schedule: Schedule, generic: GenericKernels) -> L
         steps=tuple(_step(step, generic) for step in work),
         costs=tuple(_cost(step, weight_slots) for step in work),
         strings=tuple(schedule.strings),
+        compares_strings=any(map(_compares_strings, graph.walk())),
     )
     return Lowered(program, tuple(work), tuple(schedule.weights), tuple(y.shape for y in graph.outputs))
+
+
+def _compares_strings(node: Node) -> bool:
+    """Whether native code does more with strings than to move them, or to look them up among constants."""
+    if isinstance(node.op, HostOp | If | While):
+        return False
+    return any(x.dtype == STRING for x in node.inputs) and any(y.dtype != STRING for y in node.outputs)
 
 
 def _instruction(number: int, work: Work) -> RunStep:

@@ -20,7 +20,17 @@ from planish.ops.host import HostOp
 
 
 def _each(function: Callable[[Any], object], x: Array, dtype: DType) -> Array:
-    return np.array([function(item) for item in x.ravel().tolist()], dtype).reshape(x.shape)
+    return np.fromiter(map(function, x.ravel().tolist()), dtype, x.size).reshape(x.shape)
+
+
+def _padded(rows: list[list[str]], padding: str, shape: tuple[int, ...]) -> Array:
+    """The rows along a new last axis, which is as long as the longest."""
+    width, flat = max(map(len, rows), default=0), list[str]()
+    filling = [padding] * width
+    for row in rows:
+        flat += row
+        flat += filling[len(row) :]
+    return np.fromiter(flat, STRING, len(flat)).reshape(*shape, width)
 
 
 def _encoded(text: str) -> bytes:
@@ -40,6 +50,21 @@ def _compiled(pattern: str, longest: bool = False) -> Any:
         return re2.compile(pattern.encode(), options)
     except re2.error as error:
         raise ModelError(f"cannot use the pattern {pattern!r}: {error.args[0].decode(errors='replace')}") from None
+
+
+@lru_cache(64)
+def _whole_matcher(pattern: str) -> Any:
+    """A set of one pattern answers several times sooner than the pattern, since it makes no object of a match."""
+    import re2
+
+    compiled = _compiled(pattern)
+    patterns = re2.Set.FullMatchSet(compiled.options)
+    try:
+        patterns.Add(compiled.pattern)
+        patterns.Compile()
+    except re2.error:  # a set has only the quickest of RE2's automata, for which a pattern may be too large
+        return compiled.fullmatch
+    return patterns.Match
 
 
 @dataclass(frozen=True)
@@ -68,9 +93,7 @@ class SplitStrings(HostOp):
 
     def reference(self, x: Array) -> tuple[Array, Array]:
         rows = [text.split(self.delimiter or None, self.most_splits) for text in x.flat]
-        width = max(map(len, rows), default=0)
-        pieces = np.array([row + [""] * (width - len(row)) for row in rows], STRING)
-        return pieces.reshape(*x.shape, width), np.array(list(map(len, rows)), I64).reshape(x.shape)
+        return _padded(rows, "", x.shape), np.array(list(map(len, rows)), I64).reshape(x.shape)
 
 
 @dataclass(frozen=True)
@@ -97,8 +120,10 @@ class MatchRegex(HostOp):
         return TensorType(BOOL, x.shape)
 
     def reference(self, x: Array) -> Array:
-        compiled = _compiled(self.pattern)
-        return _each(lambda text: compiled.fullmatch(_encoded(text)) is not None, x, BOOL)
+        distinct = dict.fromkeys(texts := x.ravel().tolist())
+        _encoded("".join(distinct))  # for its refusal
+        found = dict(zip(distinct, map(bool, map(_whole_matcher(self.pattern), map(str.encode, distinct)))))
+        return np.frombuffer(bytearray(map(found.__getitem__, texts)), BOOL).reshape(x.shape)
 
 
 @dataclass(frozen=True)
@@ -125,20 +150,25 @@ class Tokenize(HostOp):
         rows = [self._tokens(text) for text in x.flat]
         if self.has_marks and any(rows):
             rows = [["\x02", *row, "\x03"] for row in rows]
-        width = max(map(len, rows), default=0)
-        return np.array([row + [self.padding] * (width - len(row)) for row in rows], STRING).reshape(*x.shape, width)
+        return _padded(rows, self.padding, x.shape)
 
     @cached_property
     def _words(self) -> re.Pattern[str] | None:
         """A plain run of letters means the same to Python, which finds it in linear time too, and ten times sooner."""
         return re.compile(self.pattern) if re.fullmatch(r"\[(\w(-\w)?)+\]\+", self.pattern) else None
 
+    @cached_property
+    def _gaps(self) -> bytes:
+        """Turns all ASCII that is in no word into spaces, at which a text is split sooner still."""
+        return bytes(code if re.fullmatch(self.pattern, chr(code)) else ord(" ") for code in range(256))
+
     def _tokens(self, text: str) -> list[str]:
         if not self.pattern and not self.separators:
             return list(text)
         pieces = [_encoded(text)]
         if self._words:
-            return [word for word in self._words.findall(text) if len(word) >= self.least_length]
+            words = pieces[0].translate(self._gaps).decode().split() if text.isascii() else self._words.findall(text)
+            return words if self.least_length == 1 else [word for word in words if len(word) >= self.least_length]
         if self.pattern:
             return list(self._matches(pieces[0]))
         for separator in self.separators:

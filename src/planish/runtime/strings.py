@@ -1,6 +1,12 @@
-"""Native code carries a string as its number in a table that lasts for one run. Equal strings have equal numbers."""
+"""Native code carries a string as its number in a table that lasts for one run.
 
-from itertools import count, repeat
+Equal strings have equal numbers if they are among the constants, or if the program compares strings. Hashing is most of
+the cost, so any other string just gets the next number.
+"""
+
+import struct
+from collections.abc import Iterator
+from itertools import count
 
 import numpy as np
 
@@ -16,35 +22,40 @@ class StringTable:
     """The constants come first, and are not copied, since they may be a whole vocabulary."""
 
     def __init__(self, program: Program) -> None:
-        self._constants, self._constant_texts = program.string_numbers, program.string_array
+        self._program, self._size = program, len(program.strings)
         # A string that comes again keeps its first number, and leaves a gap. So no line of Python runs for each.
-        self._others: dict[str, int] = {}
-        self._other_texts: list[str] = []
+        self._seen: dict[str, int] = {}
+        self._others: list[Array] = []
 
     def encode(self, array: Array) -> Array:
         """Replace strings by their numbers. Arrays of other types pass through."""
         if array.dtype != STRING:
             return array
-        if not self._constants:
-            return self._number_others(array.ravel().tolist()).reshape(array.shape)
-        numbers = np.fromiter(map(self._constants.get, array.ravel().tolist(), repeat(-1)), I64, array.size)
-        if (others := (numbers < 0).nonzero()[0]).size:
-            numbers[others] = self._number_others(array.take(others).tolist())
-        return numbers.reshape(array.shape)
-
-    def _number_others(self, texts: list[str]) -> Array:
-        fresh = count(len(self._constants) + len(self._other_texts))
-        self._other_texts += texts
-        return np.fromiter(map(self._others.setdefault, texts, fresh), I64, len(texts))
+        program, start = self._program, self._size
+        self._others.append(flat := array.ravel())
+        self._size += flat.size
+        if not program.strings and not program.compares_strings:
+            return np.arange(start, self._size, dtype=I64).reshape(array.shape)
+        texts, numbered = flat.tolist(), np.empty(array.shape, I64)
+        numbers: Iterator[int] = count(start)
+        if program.compares_strings:
+            numbers = map(self._seen.setdefault, texts, numbers)
+        if program.strings:
+            numbers = map(program.string_numbers.get, texts, numbers)
+        struct.pack_into(f"{flat.size}q", numbered.data, 0, *numbers)  # sooner than NumPy converts them
+        return numbered
 
     def decode(self, array: Array, dtype: DType) -> Array:
         """Undo `encode`, for a tensor of that type."""
         if dtype != STRING:
             return array
-        numbers, first = array.ravel(), len(self._constants)
-        if not self._other_texts:
-            return self._constant_texts[numbers].reshape(array.shape)
-        texts = np.fromiter(self._other_texts, STRING, len(self._other_texts)).take(numbers - first, mode="clip")
-        if first:
-            texts[numbers < first] = self._constant_texts[numbers[numbers < first]]
+        numbers, constants = array.ravel(), self._program.string_array
+        if self._size == constants.size:
+            return constants.take(numbers).reshape(array.shape)
+        if len(self._others) > 1:
+            self._others = [np.concatenate(self._others)]
+        texts = self._others[0].take(numbers - constants.size, mode="clip")
+        if constants.size:
+            places = (numbers < constants.size).nonzero()
+            texts[places] = constants.take(numbers[places])
         return texts.reshape(array.shape)
