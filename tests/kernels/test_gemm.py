@@ -15,7 +15,7 @@ def test_matmul_by_weights_with_an_epilogue(depth, columns, target):
         return apply("max", matmul(x, weights(depth, columns)) + weights(columns), 0) + residual
 
     engine = check(function, tensor("m", depth), tensor("m", columns), sizes=ROWS, target=target)
-    assert step_names(engine) == ["matmul"]
+    assert step_names(engine) == ["matvec" if columns == 1 else "matmul"]
 
 
 @pytest.mark.parametrize("flipped", [False, True])

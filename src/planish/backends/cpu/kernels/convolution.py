@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from planish.backends.cpu.kernels.few_channels import choose_few_channels, has_few_channels
 from planish.backends.cpu.kernels.few_outputs import choose_thin, is_thin
 from planish.backends.cpu.kernels.gemm import Blocking
 from planish.backends.cpu.kernels.matmul import dot_for
@@ -59,7 +60,9 @@ class ConvKernel:
 
 @candidates_for(Conv)
 def _conv(op: Conv, node: Node, setting: Setting) -> Iterator[Candidate]:
-    if has_small_groups(op, node, setting.target):
+    if has_few_channels(op, node, setting.target):
+        yield Candidate(choose_few_channels(op, node), 0, image_layouts(node))
+    elif has_small_groups(op, node, setting.target):
         yield Candidate(choose_window(op, node), 0, image_layouts(node))
     elif is_thin(op, node, setting.target):
         yield Candidate(choose_thin(op, node), 0, image_layouts(node))

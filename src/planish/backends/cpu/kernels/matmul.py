@@ -8,6 +8,7 @@ from planish.backends.cpu.kernels.few_rows import FewRows
 from planish.backends.cpu.kernels.gemm import Blocking, Gemm
 from planish.backends.cpu.kernels.integer_blocks import integer_blocks
 from planish.backends.cpu.kernels.matrix_gemm import loops_for, tilings_for
+from planish.backends.cpu.kernels.matrix_vector import choose_matrix_vector, has_vector
 from planish.backends.cpu.kernels.microkernel import Tile
 from planish.backends.cpu.kernels.paired.candidates import paired
 from planish.backends.cpu.kernels.panels import CopiedPanels, DecodedPanels, Panels
@@ -85,6 +86,9 @@ def dot_for(node: Node, target: Target) -> Dot:
 def _matmul(op: MatMul, node: Node, setting: Setting) -> Iterator[Candidate]:
     (left, right), target = node.inputs, setting.target
     (depth, columns), prepacked = right.shape[-2:], isinstance(right.op, Constant)
+    if has_vector(node):
+        yield Candidate(choose_matrix_vector(node))
+        return
     yield from paired(node, target)
     for tactic, blocking, tile in tilings_for(node, target, dot_for(node, target), depth, 1, columns, adapts=True):
         dot = tile.dot

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from planish.backends.cpu.elementwise import apply
 from planish.backends.cpu.kernels.chains import is_deep
+from planish.backends.cpu.kernels.few_channels import choose_few_channels, has_few_channels
 from planish.backends.cpu.kernels.registry import Setting, candidates_for, working_dtype
 from planish.backends.cpu.kernels.sliding import SlidingKernel, can_slide
 from planish.backends.cpu.language import (
@@ -204,5 +205,7 @@ def choose_window(op: Conv, node: Node) -> Choice:
 
 @candidates_for(Pool)
 def _pool(op: Pool, node: Node, setting: Setting) -> list[Candidate]:
+    if has_few_channels(op, node, setting.target):
+        return [Candidate(choose_few_channels(op, node), 0, image_layouts(node))]
     dtype = working_dtype(node.output.dtype)
     return [Candidate(Choice(WindowKernel(op.combiner, op.window), (AsView(dtype, 1),), dtype), 0, image_layouts(node))]
