@@ -33,7 +33,7 @@ def test_the_roots_of_a_long_transform_are_computed_in_the_run(monkeypatch):
 
 def test_a_run_time_length_cuts_or_pads_the_signal():
     model = parse("double[n, 3, p] x, int64 length", "y = DFT <axis = 0, inverse = 1> (x, length)", opset=17)
-    cases = [((5, 3, 2), 1), ((5, 3, 1), 32), ((40, 3, 2), 13), ((5003, 3, 2), 5003)]
+    cases = [((5, 3, 2), 1), ((5, 3, 1), 32), ((40, 3, 2), 13), ((5003, 3, 2), 5003), ((400, 3, 1), 400)]
     feeds = [feed_for(model, *case) for case in cases]
     for feed, (y,) in zip(feeds, run(model, *feeds)):
         assert_close(as_complex(y), np.fft.ifft(as_complex(feed["x"]), feed["length"], 0), 1e-13)

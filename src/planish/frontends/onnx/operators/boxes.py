@@ -11,6 +11,7 @@ from planish.frontends.shared.sampling import Tap, neighbors, weighted_pixels
 from planish.ir import dims
 from planish.ir.dims import Dim
 from planish.ir.graph import Value
+from planish.ir.size_hints import likely_size
 from planish.ir.types import F32, FLOATS, I64
 from planish.ops import ArgSort
 from planish.ops.build import (
@@ -110,7 +111,7 @@ def _pool_regions(x: Value, images: Value, boxes: Value, pool: Callable[[Value, 
     # Flattening stores the channels last, if they are not so already. Each tap then reads whole vectors of them.
     batch, channels, height, width = x.shape
     pixels = move_axis(x, 1, 3)
-    if not dims.provably(height * width - _TAPS_PER_REGION * count) and not dims.provably(_FEW_CHANNELS - channels):
+    if likely_size(height * width - _TAPS_PER_REGION * count) < 0 and not dims.provably(_FEW_CHANNELS - channels):
         pixels = reshape(pixels, (batch, height * width * channels))
 
     def step(turn: Dim) -> Sequence[Value]:

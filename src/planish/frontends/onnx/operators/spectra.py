@@ -37,10 +37,12 @@ from planish.ops.build import (
 )
 from planish.ops.checks import expect, require, require_equal
 from planish.ops.folding import constant
-from planish.ops.regions import holds
+from planish.ops.regions import branch, holds
 
 # Up to this length one product with the whole table of roots is cheaper than two with transposes between them.
 _LARGEST_RADIX = 128
+# Where a run computes the tables, one factor may be so many times the other. Beyond that, its table costs too much.
+_MOST_IMBALANCE = 8
 # A longer table of roots is computed in each run, which takes a third longer, and spares the build gigabytes.
 _LONGEST_TABLE = 1 << 20
 
@@ -133,12 +135,31 @@ def _bluestein(x: _Complex) -> _Complex:
     return convolved.map(lambda part: sliced(part, 1, 0, length) / padded).times(chirp)
 
 
+def _any_length(x: _Complex) -> _Complex:
+    """Most lengths that come up in a run have two factors of similar size, and then need no longer convolution."""
+    (rows, length), divisors = x.real.shape, _counting(_LARGEST_RADIX) + 1
+    fits = apply("eq", apply("rem", length, divisors), 0) & (divisors * divisors <= length)
+    (radix,) = dims_of(reduce("max", where(fits, divisors, 1), [0]), 1, _LARGEST_RADIX)
+    rest = length // radix
+
+    def parts(y: _Complex) -> list[Value]:
+        assert y.imaginary is not None
+        return [reshape(part, (rows, length)) for part in (y.real, y.imaginary)]
+
+    def factored() -> list[Value]:
+        return parts(_cooley_tukey(x.map(lambda part: reshape(part, (rows, radix * rest))), [radix, rest]))
+
+    is_even = holds(dims.both(_MOST_IMBALANCE * radix - rest, 2 * _LARGEST_RADIX - rest))
+    return _Complex(*branch(is_even, factored, lambda: parts(_bluestein(x))))
+
+
 def _transform(x: _Complex) -> _Complex:
     """Take the Fourier transform along the last axis."""
     shape = x.real.shape
     require(shape[-1] - 1, "a Fourier transform needs a length of at least 1, not {}", shape[-1])
     rows, radices = x.map(lambda part: reshape(part, (dims.product(shape[:-1]), shape[-1]))), _radices(shape[-1])
-    return (_cooley_tukey(rows, radices) if radices else _bluestein(rows)).map(lambda part: reshape(part, shape))
+    unfactored = _bluestein if isinstance(shape[-1], int) else _any_length
+    return (_cooley_tukey(rows, radices) if radices else unfactored(rows)).map(lambda part: reshape(part, shape))
 
 
 def _resized(x: Value, length: Dim) -> Value:
