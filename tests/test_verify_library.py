@@ -35,8 +35,8 @@ def test_a_feed_is_made_of_the_sizes_that_are_asked_for(engine):
 
 
 def test_a_fault_is_found_and_cut_out_and_the_model_left_as_it_was(monkeypatch):
-    right, model = elementwise._APPROXIMATED["tanh"], onnx.parser.parse_model(TEXT)
-    monkeypatch.setitem(elementwise._APPROXIMATED, "tanh", lambda x: right(x) * 1.05)
+    right, model = elementwise._APPROXIMATED["tanh", np.dtype("f")], onnx.parser.parse_model(TEXT)
+    monkeypatch.setitem(elementwise._APPROXIMATED, ("tanh", np.dtype("f")), lambda x: right(x) * 1.05)
     report = check(planish.compile(model, tune="off"), model, [FEED])
     assert not report and [each.differs for each in report.outputs.values()] == [True, False]
     assert report.find_divergence().operator == "Tanh"

@@ -26,6 +26,8 @@ from planish.tuning.problems import problem_of
 from planish.tuning.tuner import Tuner
 
 ROWS = {Symbol("m"): 200}
+# Paired products have other numbers for their tactics.
+PLAIN = dataclasses.replace(HOST, has_adders=False)
 
 
 class Bench:
@@ -58,7 +60,7 @@ def two_layers():
 
 
 def tactics(bench, path, graph=None, scope="here", feeds=()):
-    build = Build(graph or two_layers(), CpuDevice(HOST, 1), BuildOptions(tune="quick"), ROWS, feeds=feeds)
+    build = Build(graph or two_layers(), CpuDevice(PLAIN, 1), BuildOptions(tune="quick"), ROWS, feeds=feeds)
     with patch.object(trials, "Trial", bench.start):
         return [variant.tactic for variant in Tuner(build, TimingCache(path, scope)).choose().variants.values()]
 
@@ -162,7 +164,7 @@ def test_a_really_tuned_engine_is_right_and_the_same_file_with_a_warm_cache(path
     with warnings.catch_warnings(action="error"), pytest.MonkeyPatch.context() as patch:
         patch.setitem(tuner.EFFORTS, "full", dataclasses.replace(tuner.EFFORTS["full"], seconds_per_variant=0))
         for name in "ab":
-            engine = finished(Build(graph, CpuDevice(HOST, 2), BuildOptions(tune="full"), sizes, (), path))
+            engine = finished(Build(graph, CpuDevice(PLAIN, 2), BuildOptions(tune="full"), sizes, (), path))
             engine.save(tmp_path / name)
             assert ("Tuning 1 of 1" in capsys.readouterr().err) == (name == "a")
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()

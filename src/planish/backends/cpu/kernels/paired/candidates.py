@@ -35,6 +35,8 @@ _ROWS = {3: 6, 2: 8}
 _LEAST_ROOM = 1 << 14
 # Added to the tactic of the blocking.
 _TACTICS = 20
+# The blockings that a quick build tries.
+_PROMISING = (1, 3, 10)
 
 # The factors of the weights' packing, and the arrays that the rows take.
 _Prepared = tuple[tuple[bytes, ...], list[Array]]
@@ -94,7 +96,8 @@ def paired(node: Node, target: Target) -> Iterator[Candidate]:
         if not blocking.vectors:
             choice = Choice(PairedKernel(tile, blocking, channels, window), needs, dot.sums, further)
             layouts = () if window is None else image_layouts(node)
-            yield Candidate(choice, _TACTICS + tactic, layouts, method="pairing" if dot.left == F32 else "")
+            method = "pairing" if dot.left == F32 else ""
+            yield Candidate(choice, _TACTICS + tactic, layouts, window is None and tactic in _PROMISING, method)
 
 
 def _floats(matrix: Array, padding: int) -> _Prepared | None:
