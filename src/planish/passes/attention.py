@@ -34,6 +34,7 @@ class _Mask:
     value: Value
     applied: Value  # the scores right after it, whose axes it lines up with
     inverted: bool = False  # a subtracted bias, or flags that say where to fill
+    factor: float = 1  # of a bias that is scaled together with the product
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,7 @@ def attention(weights: Value, v: Value, result: Value) -> Outcome:
 
     def mask(each: _Mask) -> Value:
         value = unexpanded(_by_head(each.value, leading(each.applied), batch, heads))
+        value = value if each.factor == 1 else value * each.factor
         return value if not each.inverted else ~value if value.dtype == BOOL else -value
 
     attended = Attention(scale, scores.fill, zeroes_nan=guard is not None, cap=scores.cap)(
@@ -152,7 +154,8 @@ def _readings(x: Value, steps: int) -> Iterator[_Scores]:
     elif isinstance(x.op, Broadcast) and x.operands[0].rank == x.rank:  # all that is left of a mask that hides nothing
         yield from before(x.operands[0])
     elif scaling := _as_scaled(x):
-        for s in (s for s in before(scaling[0]) if not s.biases + s.keeps):
+        for s in (s for s in before(scaling[0]) if not s.keeps and (abs(scaling[1]) <= 1 or not s.biases)):
+            s = replace(s, biases=tuple(replace(bias, factor=bias.factor * scaling[1]) for bias in s.biases))
             yield replace(s, cap=s.cap * scaling[1]) if s.cap else replace(s, scale=s.scale * scaling[1])
     elif x.op == Elementwise("tanh"):
         yield from (replace(s, cap=1) for s in before(x.operands[0]) if not (s.biases or s.keeps or s.cap))

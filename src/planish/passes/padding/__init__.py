@@ -13,13 +13,21 @@ from planish.ir import dims
 from planish.ir.graph import Graph, Value
 from planish.ir.types import ORDERED
 from planish.passes import optimize
+from planish.passes.padding import spellings
 from planish.passes.padding.leaks import notices_padding
 from planish.passes.padding.plan import PaddingPlan
+from planish.passes.padding.quantizing import with_row_ranges
 from planish.passes.padding.readers import Picking
 from planish.passes.padding.rewriting import Rewriting
 from planish.passes.padding.ties import tie_to_mask
+from planish.passes.rules import apply_rules, rules_of
 
 __all__ = ["Unpadded", "remove_padding", "would_gain"]
+
+_ROW_RANGES = (
+    "Dynamic quantisation now takes each row's range from its own real tokens, as in a run of that row alone, "
+    "and not from the whole padded batch. So results differ from the padded model's by the error of quantising."
+)
 
 
 @dataclass(frozen=True)
@@ -48,14 +56,25 @@ def _unpadded(graph: Graph, mask: str) -> Unpadded:
     token_inputs = [name for name, x in zip(graph.input_names, graph.inputs) if x.shape[:2] == flags.shape]
     if not _may_be_mask(flags):
         return Unpadded(graph, [f"A mask of the shape {flags.shape} leaves nothing to pack."], False, token_inputs, {})
-    plan = PaddingPlan(graph, flags)
+    respelled, plan, has_row_ranges = _planned(graph, mask)
     notes = [f"{reason[0].upper()}{reason[1:]}, so what it depends on stays padded." for reason in plan.notes]
     if not plan.saves_work:
         notes += [] if notes and len(token_inputs) > 1 else _other_causes(graph, mask, flags, bool(notes))
         return Unpadded(graph, notes, False, token_inputs, {})
-    new = Rewriting(graph, plan)
-    ignores_padding = not notes and not notices_padding(graph, plan)
+    new = Rewriting(respelled, plan)
+    ignores_padding = not notes and not notices_padding(respelled, plan)
+    notes = [_ROW_RANGES] * has_row_ranges + notes
     return Unpadded(new.graph, notes, True, token_inputs, new.token_outputs, new.packing.kept, ignores_padding)
+
+
+def _planned(graph: Graph, mask: str) -> tuple[Graph, PaddingPlan, bool]:
+    """The graph as it is respelled, its plan, and whether dynamic quantisation has a range for each row."""
+    graph = apply_rules(graph, rules_of(spellings))
+    if own := with_row_ranges(graph, _mask_input(graph, mask)):
+        plan = PaddingPlan(own.graph, _mask_input(own.graph, mask), own.extremes)
+        if own.scaled.isdisjoint(y for node in plan.padded for y in node.outputs):
+            return own.graph, plan, True
+    return graph, PaddingPlan(graph, _mask_input(graph, mask)), False
 
 
 def would_gain(graph: Graph) -> str | None:
@@ -63,8 +82,7 @@ def would_gain(graph: Graph) -> str | None:
     for name, x in zip(graph.input_names, graph.inputs):
         if _may_be_mask(x):
             tied = tie_to_mask(graph, x)
-            whole = optimize(tied) if tied else graph
-            plan = PaddingPlan(whole, _mask_input(whole, name))
+            _, plan, _ = _planned(optimize(tied) if tied else graph, name)
             working = {type(node.op) for node in plan.packed if node.operations != 0}
             masks = ops.Attention in working or any(not isinstance(each, Picking) for each in plan.readers.values())
             if masks and working - {ops.Attention}:

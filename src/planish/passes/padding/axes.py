@@ -9,6 +9,7 @@ from planish.ir import dims
 from planish.ir.axes import Link
 from planish.ir.dims import Dim, Shape
 from planish.ir.graph import Node
+from planish.ops.windows import WindowAxis
 
 IN_REGION = "is a branch or a loop, which works on padded values"
 
@@ -74,6 +75,10 @@ def operand_axes(node: Node, axes: Axes) -> list[Axes]:
             return [_regrouped(node.output.shape, axes, node.inputs[0].shape)]
         case ops.Slice(axis, 0, _, 1) if len(axes[axis]) == 1:  # the first positions keep their numbers
             return [(*axes[:axis], (Part(axes[axis][0].role, node.inputs[0].shape[axis]),), *axes[axis + 1 :])]
+        case ops.Conv(window) if all(map(_is_one_tap, window, node.inputs[0].shape[2:])) and not axes[1]:
+            return [axes, no_roles(node.inputs[1].rank)]
+        case ops.Gather() if own := along_own_token(node, axes):
+            return own
     if not node.axis_map:
         raise Blocked(IN_REGION if node.regions else "has no form that works on single tokens")
     if any(axes[axis] for axis in node.axis_map.mixed):
@@ -83,6 +88,32 @@ def operand_axes(node: Node, axes: Axes) -> list[Axes]:
             raise Blocked("moves tokens to other positions")
         raise Blocked("works along the tokens or the rows, padding included")
     return [linked_axes(x.shape, own, node.output.shape, axes) for x, own in zip(node.inputs, node.axis_map.operands)]
+
+
+def counted_axes(node: Node) -> list[Link]:
+    """For each axis of a gather's table, the axis of the result that runs along it, be it through an index."""
+    assert isinstance(node.op, ops.Gather) and node.axis_map
+    (table, *indices), links = node.inputs, list(node.axis_map.operands[0])
+    for axis, (index, own) in enumerate(zip(indices, node.axis_map.operands[1:]), node.op.axis):
+        size, source = table.shape[axis], index.operands[0] if isinstance(index.op, ops.Reshape) else index
+        if source.op == ops.Iota(size) and size in index.shape:
+            link = own[index.shape.index(size)]
+            links[axis] = link if isinstance(link, int) and node.output.shape[link] == size else None
+    return links
+
+
+def along_own_token(node: Node, axes: Axes) -> list[Axes] | None:
+    """The axes of a gather's operands, if each token or each key picks among its own features."""
+    assert node.axis_map
+    links = counted_axes(node), *node.axis_map.operands[1:]
+    operands = [linked_axes(x.shape, own, node.output.shape, axes) for x, own in zip(node.inputs, links)]
+    found = [part.role for parts in operands[0] for part in parts if part.role]
+    is_one_token = len(set(found) - {Role.ROW}) == 1 and len(set(found)) == len(found)
+    return operands if is_one_token else None
+
+
+def _is_one_tap(axis: WindowAxis, size: Dim) -> bool:
+    return (axis.taps, axis.stride, axis.before, axis.outputs) == (1, 1, 0, size)
 
 
 def linked_axes(shape: Shape, links: Sequence[Link], to: Shape, axes: Axes) -> Axes:

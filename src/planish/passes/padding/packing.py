@@ -54,11 +54,18 @@ class TokenPacking:
         packed = gather(roles_first(x, axes), 0, *(indices[p.role] for own in axes for p in own if p.role), clamps=True)
         return reshape(packed, (*self.lead(axes), *remaining_shape(x.shape, axes)))
 
+    def spread(self, packed: Value, shape: Shape, axes: Axes) -> Value:
+        """Make a padded value that is right at the kept positions, and 0 elsewhere."""
+        return self._placed(packed, self.kept, shape, axes, 0)
+
     def unpack(self, packed: Value, shape: Shape, axes: Axes, fill: float) -> Value:
         """Make a padded value, with `fill` at the padded positions, kept or not."""
-        real = reshape(self.real, (*self.real.shape, *[1] * (packed.rank - 1)))
+        return self._placed(packed, self.real, shape, axes, fill)
+
+    def _placed(self, packed: Value, flags: Value, shape: Shape, axes: Axes, fill: float) -> Value:
+        flags = reshape(flags, (*flags.shape, *[1] * (packed.rank - 1)))
         filler = constant(np.full((), fill, packed.dtype))
-        return arranged(where(real, gather(packed, 0, self.slots, clamps=True), filler), shape, axes)
+        return arranged(where(flags, gather(packed, 0, self.slots, clamps=True), filler), shape, axes)
 
 
 def roles_first(x: Value, axes: Axes) -> Value:
@@ -68,11 +75,21 @@ def roles_first(x: Value, axes: Axes) -> Value:
     return transpose(reshape(x, (part.size for part in parts)), order)
 
 
+def rows_first(x: Value, axes: Axes) -> Value:
+    """Give each part an axis of its own, in the order that `arranged` takes."""
+    parts = _all_parts(x.shape, axes)
+    return transpose(reshape(x, (part.size for part in parts)), _row_token_rest(parts))
+
+
 def arranged(x: Value, shape: Shape, axes: Axes) -> Value:
     """Give a shape and its axes to a value that has the row, the token and the remaining axes in that order."""
     parts = _all_parts(shape, axes)
-    order = sorted(range(len(parts)), key=lambda i: [Role.ROW, Role.TOKEN, None].index(parts[i].role))
+    order = _row_token_rest(parts)
     return reshape(transpose(reshape(x, (parts[i].size for i in order)), inverse(order)), shape)
+
+
+def _row_token_rest(parts: Sequence[Part]) -> list[int]:
+    return sorted(range(len(parts)), key=lambda i: [Role.ROW, Role.TOKEN, None].index(parts[i].role))
 
 
 def _all_parts(shape: Sequence[Dim], axes: Axes) -> list[Part]:
@@ -83,7 +100,7 @@ def _kept(mask: Value, real: Value, read: Sequence[Value], whole: WholeRows) -> 
     """Flag the kept positions. An empty row keeps its first, so that there is always something to unpack from."""
     # The states of a row, of which the last one that any of its positions calls for counts.
     empty, only_padding_is_read, ordinary, needed_whole = (constant(rank, I64) for rank in range(4))
-    kept, padded = real, empty
+    kept, padded = real, only_padding_is_read if WholeRows.ALL_EMPTY in whole else empty
     when_read = needed_whole if WholeRows.WHEN_PADDING_IS_READ in whole else only_padding_is_read
     for flags in read:
         kept |= flags

@@ -1,25 +1,30 @@
 """Deciding what is computed packed: wishes travel from the outputs back to the inputs, and a padded one prevails."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
+from itertools import starmap
 from typing import TypeAlias
 
 from planish import ops
 from planish.ir import records
 from planish.ir.graph import Graph, Node, Value
 from planish.ir.types import FLOATS, STRING
+from planish.ops.reductions import identity
 from planish.passes.padding.attention import WholeRows, attention_axes, whole_rows
 from planish.passes.padding.axes import (
     IN_REGION,
     Axes,
     Blocked,
     Role,
+    along_own_token,
     keys_as_tokens,
+    no_roles,
     operand_axes,
     remaining_shape,
     roles,
 )
-from planish.passes.padding.readers import Picking, Reader, find_reader
+from planish.passes.padding.readers import Attending, Picking, Pooling, Reader, find_reader
+from planish.passes.padding.rows import repeated
 from planish.passes.padding.tokens import Tokens, leading_axes
 
 # Anything else would be stored for every pair of kept tokens, which is far more than the padded batch has.
@@ -34,10 +39,12 @@ Reasons: TypeAlias = tuple[str, ...]
 class PaddingPlan:
     """Which nodes work on packed tokens, which stay padded and why, and which lead from the one to the other."""
 
-    def __init__(self, graph: Graph, mask: Value) -> None:
+    def __init__(self, graph: Graph, mask: Value, row_ranges: Collection[Value] = ()) -> None:
         self.tokens = Tokens(graph, mask)
         self.token_outputs = {y for y in graph.outputs if y.dtype != STRING and self.tokens.lead(y)}
         self.packed: dict[Node, dict[Axes, list[Axes]]] = {}  # for the axes of each packed result, its operands'
+        # Products that run in the padded shape, and are right only at kept positions; likewise with their axes.
+        self.spread: dict[Node, tuple[Axes, list[Axes]]] = {}
         self.padded: set[Node] = set()
         self.readers: dict[Node, Reader] = {}
         self.early: set[Node] = set()  # what decides which positions are kept
@@ -47,6 +54,7 @@ class PaddingPlan:
         self._wanted_packed: dict[Value, dict[Axes, None]] = {}
         self._wanted_padded: dict[Value, Reasons] = {}
         self._prove = cache(whole_rows)  # the layers share their masks
+        self._row_ranges = row_ranges
         self._input_symbols = graph.input_symbols
         self._from_inputs = _downstream(graph, set(graph.inputs), lambda node: False)
         self._from_layers = _downstream(graph, set(), self._is_layer)
@@ -84,6 +92,11 @@ class PaddingPlan:
     def _pack(self, node: Node, forms: list[Axes]) -> None:
         if len(forms) > 1 and self._is_layer(node):
             raise Blocked("is read with the tokens along different axes")
+        if operands := self._spread_axes(node, forms[0]):
+            self.spread[node] = forms[0], operands
+            for x, axes in zip(node.inputs, operands):
+                self._want_operand(node, x, axes if self.can_spread(x, axes) else no_roles(x.rank))
+            return
         if any(Role.KEY in roles(axes) for axes in forms) and not isinstance(node.op, _PAIRWISE):
             reason = "makes a mask of attention that cannot be computed one score at a time"
             if any(Role.ROW in roles(axes) for axes in forms):
@@ -92,29 +105,58 @@ class PaddingPlan:
         self.packed[node] = {axes: self._operand_axes(node, axes) for axes in forms}
         for operands in self.packed[node].values():
             for x, axes in zip(node.inputs, operands):
-                reason = _blame(node, "reads other positions than its own")
-                self._want(x, axes, (reason,) if self.tokens.are_in(x) else ())
+                if node.op.factors and roles(axes) == {Role.ROW}:
+                    for source in repeated(x, axes):
+                        self._want_operand(node, source, no_roles(source.rank))
+                else:
+                    self._want_operand(node, x, axes)
+
+    def _spread_axes(self, node: Node, axes: Axes) -> list[Axes] | None:
+        """The axes of a product's operands, if it has no packed form although it mixes no positions."""
+        if not node.op.factors:
+            return None
+        operands = operand_axes(node, axes)
+        by_row = [(x, own) for x, own in zip(node.inputs, operands) if roles(own) == {Role.ROW}]
+        if any(self.tokens.are_in(x) and not repeated(x, own) for x, own in by_row):
+            return None
+        if isinstance(node.op, ops.Attention):
+            return None if self.tokens.are_in(node.inputs[1]) else operands
+        return operands if Role.KEY in roles(axes) or not all(starmap(repeated, by_row)) else None
+
+    def can_spread(self, x: Value, axes: Axes) -> bool:
+        """Whether a padded value can be made from the packed one, and that saves any work."""
+        found = {part for parts in without_lone_key(axes) for part in parts if part.role}
+        return x in self._from_layers and found == {part for parts in leading_axes(self.tokens.mask) for part in parts}
 
     def _operand_axes(self, node: Node, axes: Axes) -> list[Axes]:
+        mask = self.tokens.mask
         if isinstance(node.op, ops.Attention):
-            operands = attention_axes(node, axes, self.tokens.mask)
-            self.whole_rows |= self._prove(node.op, tuple(zip(node.inputs, operands))[3:], self.tokens.mask)
-            return operands
-        operands = operand_axes(node, axes)
-        if isinstance(node.op, ops.Gather) and roles(operands[0]) and any(map(roles, operands[1:])):
+            operands = attention_axes(node, axes, mask)
+            self.whole_rows |= self._prove(
+                node.op, tuple(zip(node.inputs, operands))[3:], node.inputs[0].shape[3], mask
+            )
+        else:
+            operands = operand_axes(node, axes)
+        is_indexed = isinstance(node.op, ops.Gather) and roles(operands[0]) and any(map(roles, operands[1:]))
+        if is_indexed and not along_own_token(node, axes):
             raise Blocked("picks other positions")
-        if not isinstance(node.op, _PAIRWISE) and any(roles(own) == {Role.ROW} for own in operands):
-            if node.op.factors:
+        by_row = [(x, own) for x, own in zip(node.inputs, operands) if roles(own) == {Role.ROW}]
+        if node.op.factors and not isinstance(node.op, ops.Attention):
+            if not all(starmap(repeated, by_row)):
                 raise Blocked("multiplies whole rows of the batch, as attention does in a form that is not recognised")
+        elif by_row and not isinstance(node.op, _PAIRWISE):
             raise Blocked("has an operand that all tokens of a row share")
         return operands
 
     def _add_reader(self, node: Node) -> bool:
         if len(node.outputs) != 1 or node in self.early:
             return False
-        if node.output not in self._from_layers and not self._reduces_features(node):
-            return False
-        reader = find_reader(node, self.tokens)
+        reader: Reader | None = None
+        if isinstance(node.op, ops.Reduce) and node.output in self._row_ranges:
+            (x,) = node.inputs
+            reader = Pooling(((x, leading_axes(x)),), identity(node.op.combiner, x.dtype))
+        elif node.output in self._from_layers or self._reduces_features(node):
+            reader = find_reader(node, self.tokens)
         if reader is None:
             return False
         if isinstance(reader, Picking):
@@ -125,6 +167,10 @@ class PaddingPlan:
             self.early |= behind
             for index in node.inputs[1:]:
                 self._want_padded(index, (_blame(node, "picks positions that depend on all of them"),))
+        if isinstance(reader, Attending):
+            self.whole_rows |= reader.whole_rows
+            for x in node.inputs[0], *node.inputs[3:]:
+                self._want_padded(x, (_blame(node, "reads padded positions"),) if self.tokens.are_in(x) else ())
         self.readers[node] = reader
         for x, axes in reader.sources:
             self._want(x, axes, ())
@@ -147,6 +193,9 @@ class PaddingPlan:
         if not any(map(self.tokens.are_in, node.reads())):
             return ()
         return (_blame(node, IN_REGION if node.regions else "reads padded positions"),)
+
+    def _want_operand(self, node: Node, x: Value, axes: Axes) -> None:
+        self._want(x, axes, (_blame(node, "reads other positions than its own"),) if self.tokens.are_in(x) else ())
 
     def _want(self, x: Value, axes: Axes, otherwise: Reasons) -> None:
         axes = without_lone_key(axes)

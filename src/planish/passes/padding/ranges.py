@@ -52,6 +52,7 @@ class Ranges:
 
     def __init__(self, mask: Value, assumed: Mapping[Role, Range]) -> None:
         self._sizes = {Role.ROW: mask.shape[0], Role.TOKEN: mask.shape[1], Role.KEY: mask.shape[1]}
+        self._apart = len(assumed) == 2 and _compared("eq", *assumed.values()).point == 0  # the key is not the token
         self._known = {(mask, axes_of(mask.shape, {0: Role.ROW, 1: role})): held for role, held in assumed.items()}
 
     def of(self, x: Value, axes: Axes, depth: int = 0) -> Range:
@@ -65,7 +66,7 @@ class Ranges:
 
     def _result(self, node: Node, axes: Axes, depth: int) -> Range | None:
         def operands() -> list[Range]:
-            return [self.of(x, own, depth) for x, own in zip(node.inputs, _followed(node, axes))]
+            return [self.of(x, own, depth) for x, own in zip(node.inputs, followed(node, axes))]
 
         match node.op:
             case ops.Constant(payload):
@@ -82,23 +83,32 @@ class Ranges:
             case ops.Gather() as op:
                 return self._gathered(node, op.picked_axes(node), axes, depth)
             case ops.Cast(dtype):
-                return _converted(operands()[0], node.inputs[0].dtype, dtype)
+                return converted(operands()[0], node.inputs[0].dtype, dtype)
+            case ops.Elementwise("eq") if self._apart and self._are_token_and_key(*operands()):
+                return Range(0, 0)
             case ops.Elementwise(function) if all(x.dtype in ORDERED for x in node.inputs):
-                return _applied(function, node.inputs[-1].dtype, operands())
+                return applied(function, node.inputs[-1].dtype, operands())
         return None
+
+    def _are_token_and_key(self, a: Range, b: Range) -> bool:
+        token, key = (self._position(role) for role in (Role.TOKEN, Role.KEY))
+        return a.exact is not None and b.exact is not None and a.exact - b.exact in (token - key, key - token)
+
+    def _position(self, role: Role) -> Dim:
+        return Symbol(f"#{role.value}", 0, int(dims.bounds(self._sizes[role])[1]) - 1).dim
 
     def _index(self, parts: tuple[Part, ...]) -> Dim | None:
         index: Dim = 0
         for role, size in parts:
             if role is None:
                 return None
-            index = index * size + Symbol(f"#{role.value}", 0, int(dims.bounds(self._sizes[role])[1]) - 1).dim
+            index = index * size + self._position(role)
         return index if parts else None
 
     def _gathered(self, node: Node, picked: range, axes: Axes, depth: int) -> Range:
         """Follow a gather to its table, at the element's own row or token if an index spells that out."""
         (table, *indices), axis = node.inputs, picked.start
-        table_axes, *index_axes = _followed(node, axes)
+        table_axes, *index_axes = followed(node, axes)
         present = [part for place in picked for part in axes[place] if part.role]
         spellings = [(part,) for part in present] + list(product(present, present))
         found = list(no_roles(len(indices)))
@@ -110,7 +120,7 @@ class Ranges:
         return self.of(table, (*table_axes[:axis], *found, *table_axes[axis + len(indices) :]), depth)
 
 
-def _followed(node: Node, axes: Axes) -> list[Axes]:
+def followed(node: Node, axes: Axes) -> list[Axes]:
     """The axes of the operands. Where the trail of the token is lost they have no roles: any element may be meant."""
     try:
         return operand_axes(node, axes)
@@ -144,7 +154,7 @@ def _at_ends(op: Op, dtype: DType, x: Range) -> Range | None:
     return _between(ends, ends.dtype)
 
 
-def _converted(x: Range, old: DType, new: DType) -> Range | None:
+def converted(x: Range, old: DType, new: DType) -> Range | None:
     if new == BOOL:
         return Range(int(x.low > 0 or x.high < 0), int(x.point != 0))
     if old in FLOATS:
@@ -153,7 +163,7 @@ def _converted(x: Range, old: DType, new: DType) -> Range | None:
     return x if x.exact is not None and new in (I32, I64) else _between([x.low, x.high], new)
 
 
-def _applied(function: str, dtype: DType, operands: list[Range]) -> Range | None:
+def applied(function: str, dtype: DType, operands: list[Range]) -> Range | None:
     if function == "where":
         flag, *choices = operands
         return hull(choices) if flag.point is None else choices[not flag.point]

@@ -15,11 +15,11 @@ from planish.ops.build import apply, broadcast, cast, iota, reduce, reshape, tra
 from planish.ops.folding import constant
 from planish.ops.reductions import Combiner, identity
 from planish.passes.broadcasts import unexpanded
-from planish.passes.padding.attention import PADDED
+from planish.passes.padding.attention import PADDED, WholeRows, masks_of, whole_rows
 from planish.passes.padding.axes import Axes, Blocked, Role, axes_of, remaining, resized, roles
 from planish.passes.padding.packing import TokenPacking, arranged
 from planish.passes.padding.ranges import Ranges
-from planish.passes.padding.tokens import Tokens
+from planish.passes.padding.tokens import Tokens, leading_axes
 
 Source: TypeAlias = tuple[Value, Axes]
 
@@ -115,7 +115,20 @@ class Picking:
         return rows | indices
 
 
-Reader: TypeAlias = Masking | Pooling | Weighting | Picking
+@dataclass(frozen=True)
+class Attending:
+    """Attention of other queries to the tokens, as a decoder's is. Its masks hide the keys that were dropped."""
+
+    sources: tuple[Source, Source]
+    whole_rows: WholeRows
+
+    def build(self, node: Node, packing: TokenPacking, packed: Sequence[Value], padded: Mapping[Value, Value]) -> Value:
+        q, _, _, *masks = node.inputs
+        k, v = (packing.spread(own, x.shape, axes) for own, (x, axes) in zip(packed, self.sources))
+        return node.op(padded[q], k, v, *(padded[x] for x in masks))
+
+
+Reader: TypeAlias = Masking | Pooling | Weighting | Picking | Attending
 
 
 def find_reader(node: Node, tokens: Tokens) -> Reader | None:
@@ -139,6 +152,11 @@ def find_reader(node: Node, tokens: Tokens) -> Reader | None:
                 left = a, axes_of(a.shape, {0: Role.ROW, 2: Role.TOKEN})
                 right = b, axes_of(b.shape, {0: Role.ROW, 1: Role.TOKEN})
                 return Weighting((left, right)) if 0 in (fill_of(*left), fill_of(*right)) else None
+        case ops.Attention() if tokens.lead(node.inputs[1]) and not tokens.lead(node.inputs[0]):
+            q, k, v = node.inputs[:3]
+            whole = whole_rows(node.op, masks_of(node, {3: Role.KEY}), q.shape[3], tokens.mask)
+            whole |= WholeRows.ALL_EMPTY if whole & ~WholeRows.WITH_ODD_VALUES else WholeRows.NONE
+            return Attending(((k, leading_axes(k)), (v, leading_axes(v))), whole)
         case ops.Slice() | ops.Gather() if axes := tokens.axes_in(node.inputs[0]):
             if Role.TOKEN in roles(tuple(axes[axis] for axis in _indexed_axes(node)[0])):
                 if not _picks_few(node, axes, tokens):

@@ -7,12 +7,13 @@ from planish.ir import records
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Graph, Node, Value, builder
 from planish.ir.rewrite import drop_dead_nodes
-from planish.ops.build import GraphBuilder, broadcast, move_axis, reshape, transpose
+from planish.ops.build import GraphBuilder, broadcast, iota, move_axis, reshape, transpose
 from planish.passes.broadcasts import aligned
-from planish.passes.padding.axes import Axes, Role, no_roles, remaining, remaining_shape, resized, roles
+from planish.passes.padding.axes import Axes, Role, counted_axes, no_roles, remaining, remaining_shape, resized, roles
 from planish.passes.padding.packing import TokenPacking, arranged, roles_first
 from planish.passes.padding.plan import PaddingPlan, without_lone_key
 from planish.passes.padding.readers import Picking
+from planish.passes.padding.rows import one_row
 from planish.passes.padding.tokens import leading_axes
 
 
@@ -57,6 +58,13 @@ class Rewriting:
             for axes, operands in plan.packed.get(node, {}).items():
                 shape = (*self.packing.lead(axes), *remaining_shape(node.output.shape, axes))
                 self._packed[node.output, axes] = reshape(self._compute(node, axes, operands), shape)
+            if node in plan.spread:
+                axes, operands = plan.spread[node]
+                inputs = (
+                    self._spread(x, own) if plan.can_spread(x, own) else self._padded[x]
+                    for x, own in zip(node.inputs, operands)
+                )
+                self._packed[node.output, axes] = self.packing.pack(node.op(*inputs), axes)
             if reader := plan.readers.get(node):
                 packed = [self._take(*source) for source in reader.sources]
                 self._padded[node.output] = reader.build(node, self.packing, packed, self._padded)
@@ -82,6 +90,11 @@ class Rewriting:
         if (x, axes) not in self._packed:
             self._packed[x, axes] = self.packing.pack(self._padded[x], axes)
         return self._packed[x, axes]
+
+    def _spread(self, x: Value, axes: Axes) -> Value:
+        if x in self._padded:
+            return self._padded[x]
+        return self.packing.spread(self._take(x, axes), x.shape, without_lone_key(axes))
 
     def _take_for(self, x: Value, own: Axes, axes: Axes, pairs: bool) -> Value:
         """Take a value so that it broadcasts to a packed result with these axes, which may be `pairs` of tokens."""
@@ -121,6 +134,8 @@ class Rewriting:
                 indices = [self._take_for(x, own, picked, pairs) for x, own in zip(node.inputs[1:], operands[1:])]
                 result, after = op(self._padded[node.inputs[0]], *indices), axis + len(lead)
                 return transpose(result, [*range(axis, after), *range(axis), *range(after, result.rank)])
+            case ops.Gather() if any(map(roles, operands[1:])):
+                return self._pick_features(node, op, axes, operands)
             case ops.Slice(axis) | ops.Concat(axis) | ops.Gather(axis):
                 return replace(op, axis=place(axis))(*taken())
             # The tokens are the rows of a product with a matrix, on whichever side the model has them.
@@ -133,8 +148,32 @@ class Rewriting:
                 return self._attend(node, op, operands)
         # Any other operator stays as it is, and sees a batch of one row that has all kept tokens.
         sizes: dict[Role | None, Dim] = {Role.ROW: 1, Role.TOKEN: self.packing.count}
-        inputs = [arranged(x, *resized(old.shape, own, sizes)) for x, old, own in zip(taken(), node.inputs, operands)]
-        return roles_first(op(*inputs), resized(node.output.shape, axes, sizes)[1])
+        shape, in_one_row = resized(node.output.shape, axes, sizes)
+        inputs = [
+            one_row(x, own, self._padded)
+            if roles(own) == {Role.ROW}
+            else arranged(self._take(x, own), *resized(x.shape, own, sizes))
+            for x, own in zip(node.inputs, operands)
+        ]
+        if isinstance(op, ops.Conv):
+            op = replace(op, window=tuple(replace(own, outputs=size) for own, size in zip(op.window, shape[2:])))
+        return roles_first(op(*inputs), in_one_row)
+
+    def _pick_features(self, node: Node, op: ops.Gather, axes: Axes, operands: list[Axes]) -> Value:
+        """Index the packed table along all its axes. Those that run along the result's are counted through."""
+        (table, *indices), pairs = node.inputs, Role.KEY in roles(axes)
+        places, picked = remaining(axes), op.picked_axes(node)
+        by_token = pairs and Role.TOKEN in roles(operands[0])
+        found, links = [iota(self.packing.count, len(places) + by_token)], counted_axes(node)
+        for axis, size in zip(remaining(operands[0]), remaining_shape(table.shape, operands[0])):
+            if isinstance(link := links[axis], int):
+                found.append(iota(size, sum(place > link for place in places)))
+            else:
+                own = axis - op.axis
+                index = self._take_for(indices[own], operands[1 + own], axes[: picked.stop], pairs)
+                found.append(reshape(index, (*index.shape, *[1] * sum(place >= picked.stop for place in places))))
+        result = replace(op, axis=0)(self._take(table, operands[0]), *found)
+        return broadcast(result, (*self.packing.lead(axes), *remaining_shape(node.output.shape, axes)))
 
     def _attend(self, node: Node, op: ops.Attention, operands: list[Axes]) -> Value:
         tokens = self.packing.count
