@@ -18,6 +18,7 @@ from planish.ir.verify import verify
 from planish.passes import PASSES, optimize
 from planish.passes.configuring import with_vetted_variants
 from planish.passes.halves import widen_halves
+from planish.passes.padding.distances import tabulate_distances
 from planish.passes.plugins import restrict_plugins
 from planish.passes.quantization.stored import use_stored_types
 from planish.passes.ragged_ports import with_ragged_ports
@@ -44,7 +45,7 @@ def _remove_padding(build: Build) -> Build:
     graph, shortfall = with_ragged_ports(build.graph, build.options.ragged)
     if shortfall:
         warn(shortfall)
-    return build.of(optimize(graph))
+    return build.of(tabulate_distances(optimize(graph)))
 
 
 def _use_stored_types(build: Build) -> Build:
