@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from planish.ir.graph import Graph
-from planish.passes import arithmetic, attention, broadcasts, functions, gathers, scales, views
+from planish.passes import arithmetic, attention, broadcasts, functions, gathers, rotary, scales, views
 from planish.passes.horizontal_fusion import fuse_horizontally
 from planish.passes.loops import hoist_products
 from planish.passes.rules import apply_rules, rules_of
@@ -18,7 +18,7 @@ _SIMPLIFY = views, broadcasts, gathers, arithmetic
 PASSES: dict[str, Callable[[Graph], Graph]] = {
     "simplify": partial(apply_rules, rules=rules_of(*_SIMPLIFY)),
     "recognise": partial(apply_rules, rules=rules_of(*_SIMPLIFY, functions, attention)),
-    "fold_scales": partial(apply_rules, rules=rules_of(*_SIMPLIFY, scales)),
+    "fold_scales": partial(apply_rules, rules=rules_of(*_SIMPLIFY, scales, rotary)),
     "move_upsampling": move_upsampling,
     "hoist_products": hoist_products,
     "fuse_horizontally": fuse_horizontally,

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from planish import ops
-from planish.ir import records
+from planish.ir import dims, records
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Graph, Node, Value, builder
 from planish.ir.rewrite import drop_dead_nodes
@@ -12,6 +12,7 @@ from planish.passes.broadcasts import aligned
 from planish.passes.padding.axes import Axes, Role, counted_axes, no_roles, remaining, remaining_shape, resized, roles
 from planish.passes.padding.packing import TokenPacking, arranged, roles_first
 from planish.passes.padding.plan import PaddingPlan, without_lone_key
+from planish.passes.padding.ranges import Ranges
 from planish.passes.padding.readers import Picking
 from planish.passes.padding.rows import one_row
 from planish.passes.padding.tokens import leading_axes
@@ -21,6 +22,7 @@ class Rewriting:
     def __init__(self, old: Graph, plan: PaddingPlan) -> None:
         self._padded: dict[Value, Value] = {}
         self._packed: dict[tuple[Value, Axes], Value] = {}
+        self._ranges = Ranges(plan.tokens.mask, {})
         self.token_outputs: dict[str, Value] = {}
         with GraphBuilder() as self.graph:
             self.graph.inputs, self.graph.interface = [Value(x.type) for x in old.inputs], old.interface
@@ -165,14 +167,17 @@ class Rewriting:
         places, picked = remaining(axes), op.picked_axes(node)
         by_token = pairs and Role.TOKEN in roles(operands[0])
         found, links = [iota(self.packing.count, len(places) + by_token)], counted_axes(node)
+        is_safe = True  # a check of each score's indices costs as much as its product
         for axis, size in zip(remaining(operands[0]), remaining_shape(table.shape, operands[0])):
             if isinstance(link := links[axis], int):
                 found.append(iota(size, sum(place > link for place in places)))
             else:
                 own = axis - op.axis
+                held = self._ranges.of(indices[own], no_roles(indices[own].rank))
+                is_safe &= 0 <= held.low <= held.high < dims.bounds(size)[0]
                 index = self._take_for(indices[own], operands[1 + own], axes[: picked.stop], pairs)
                 found.append(reshape(index, (*index.shape, *[1] * sum(place >= picked.stop for place in places))))
-        result = replace(op, axis=0)(self._take(table, operands[0]), *found)
+        result = replace(op, axis=0, clamps=op.clamps or is_safe)(self._take(table, operands[0]), *found)
         return broadcast(result, (*self.packing.lead(axes), *remaining_shape(node.output.shape, axes)))
 
     def _attend(self, node: Node, op: ops.Attention, operands: list[Axes]) -> Value:
