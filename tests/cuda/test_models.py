@@ -2,16 +2,22 @@
 
 import pickle
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
 import tiny_encoder
+from cuda.harness import Built
 from engines import assert_close, random
+from passes.padding.harness import feed_for, unpadded
+from passes.padding.test_relative import disentangled, encoder, hide_queries_too, logarithmic
 
 import planish
 import planish.plugin as trtp
 from planish.ir.types import I64
+from planish.passes import optimize
+from planish.passes.padding.distances import tabulate_distances
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -54,6 +60,11 @@ def test_a_ragged_encoder():
     assert_close(on_gpu.run(feed)["hidden"].values, on_cpu.run(feed)["hidden"].values)
     hidden = on_gpu.run({name: on_device(x) for name, x in padded(4, 2).items()})["hidden"]
     assert_close(hidden.cpu().numpy(), on_cpu.run(padded(4, 2))["hidden"])
+
+
+def test_a_ragged_encoder_with_disentangled_attention():
+    graph, result = unpadded(encoder(partial(disentangled, buckets=logarithmic), hide_queries_too))
+    Built(tabulate_distances(optimize(result.graph))).agrees(feed_for(graph, [[1, 1, 1, 0], [0, 1, 0, 1]]))
 
 
 class Bottleneck(nn.Module):

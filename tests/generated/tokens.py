@@ -7,7 +7,20 @@ from generated.products import finished, matrix
 
 from planish.ir.types import BOOL, F16, F32, I32, I64
 from planish.ops import Attention, Normalize, Scan, Softmax
-from planish.ops.build import apply, broadcast, cast, gather, iota, matmul, reduce, reshape, sliced, transpose, where
+from planish.ops.build import (
+    apply,
+    broadcast,
+    cast,
+    concat,
+    gather,
+    iota,
+    matmul,
+    reduce,
+    reshape,
+    sliced,
+    transpose,
+    where,
+)
 from planish.ops.folding import constant
 
 _WIDTH = 8
@@ -77,6 +90,7 @@ def masked_attention(d):
     by_key, lowest = d.nearly(by_key, by_query), d.nearly(-1e4 if x.dtype == F16 else d.either(-1e4, -1e30), -3, 0)
     distance = iota(length) - iota(length, 1)
     bias = d.either(constant(0, x.dtype), cast(distance, x.dtype) / 8, d.constant((heads, 1, 1), x.dtype))
+    bias = _by_position(d, d.either(q, k), distance) if d.chance(0.3) else bias
     keep = d.either(constant(True), constant(True), distance <= 0, apply("abs", distance) < 2, distance < 0)
     match d.rng.randrange(4):
         case 0:
@@ -91,6 +105,33 @@ def masked_attention(d):
             keep &= d.either(flags, broadcast(flags, (batch, 1, length, length)))
     op = Attention(0.5, *d.either((-math.inf, True), (-math.inf, False, True), (lowest,), (lowest,)))
     return x + reshape(op(q, k, k, bias, keep), x.shape)
+
+
+def _by_position(d, x, distance):
+    """Scores of each token, as a query or as a key, against vectors that the distance chooses."""
+    batch, length, heads, width = x.shape
+    table = d.constant((heads, width, 5), x.dtype)
+    table = d.either(table, broadcast(table, (batch, *table.shape)), d.like((batch, *table.shape), x.dtype))
+    own, buckets = d.nearly(iota(length, 1), iota(length), -iota(length, 1)), apply("min", apply("abs", distance), 4)
+    scores = gather(matmul(transpose(x, (0, 2, 1, 3)), table), 2, own, buckets, clamps=d.chance(0.3))
+    return transpose(scores, d.either((0, 1, 2, 3), (0, 1, 3, 2)))
+
+
+def cross_attention(d):
+    x = _tokens(d)
+    batch, length, width = x.shape
+    tokens, others = reshape(x, (batch, length, 1, width)), d.like((batch, d.either(1, 2, d.c), 1, width), x.dtype)
+    if d.chance(0.3):
+        return reshape(Attention(0.5)(tokens, others, others, constant(0, x.dtype), constant(True)), x.shape)
+    bias = (1 - _flags(d, x.dtype, batch, 1, 1, length)) * d.nearly(-1e4, -3)
+    return Attention(0.5)(others, tokens, tokens, bias, constant(True))
+
+
+def rotated(d):
+    x = _tokens(d)
+    _, length, width = x.shape
+    half, (cos, sin) = d.nearly(width // 2, 1), (d.like((length, width), x.dtype) for _ in range(2))
+    return x * cos + concat([-sliced(x, 2, half, width - half), sliced(x, 2, 0, half)], 2) * sin
 
 
 def masked(d):
@@ -129,5 +170,8 @@ def head(d):
 
 
 TOKEN_MOVES = (
-    [layer] * 4 + [masked_attention] * 4 + [within_tokens, placed, masked, pooled, pooled, head, head, arithmetic]
+    [layer] * 4
+    + [masked_attention] * 4
+    + [within_tokens, placed, masked, pooled, pooled, head, head, arithmetic]
+    + [cross_attention, rotated]
 )

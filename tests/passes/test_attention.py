@@ -131,6 +131,15 @@ def test_a_mask_with_sizes_of_its_own():
         np.testing.assert_allclose(interpret(after, feed)["y0"], interpret(before, feed)["y0"], atol=1e-5, strict=True)
 
 
+def test_a_bias_may_be_scaled_with_the_product():
+    assert_becomes(
+        lambda q, k, v, bias: weigh((product(q, k) + bias) * 0.25, v),
+        lambda q, k, v, bias: fused(q, k, v, bias * 0.25, scale=0.25),
+        *QKV,
+        MASKS[0],
+    )
+
+
 def repeated(x, axis):
     """Axis 2 repeats each head in place, and axis 1 repeats all of them in turn."""
     shape = [B, 2, 2, S, x.shape[3]]
@@ -157,7 +166,7 @@ def test_a_softmax_in_float32_between_halves():
     "lookalike",
     [
         lambda s, v, bias, keep: weigh(s, v, axis=2),
-        lambda s, v, bias, keep: weigh((s + bias) * 0.3, v),
+        lambda s, v, bias, keep: weigh((s + bias) * 3, v),
         lambda s, v, bias, keep: weigh(bias - s, v),
         lambda s, v, bias, keep: weigh(s * bias, v),
         lambda s, v, bias, keep: weigh(2 / s, v),

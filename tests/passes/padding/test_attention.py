@@ -34,6 +34,7 @@ from planish.ops.build import (
     apply,
     broadcast,
     cast,
+    concat,
     gather,
     iota,
     matmul,
@@ -141,6 +142,15 @@ def test_engines_store_nothing_for_pairs_of_tokens(name):
     assert all(dims.exact_quotient(size, side * side) is None for size in sizes for side in (kept, length))
 
 
+@pytest.mark.parametrize("shift, is_packed", [(0, True), (1, False)])
+def test_flat_indices_that_an_exporter_has_folded(shift, is_packed):
+    def function(mask, ids):
+        index = constant(np.roll(np.arange(36), shift).reshape(6, 1, 1, 6))
+        return encode(ids, chosen(gather(reshape(mask, [36]), 0, index)))
+
+    assert (check(function, *[tensor(6, 6, dtype=I64)] * 2, masks=[UNEVEN]).notes == []) == is_packed
+
+
 def test_a_bias_from_outside_may_be_anything_unless_padding_gets_minus_infinity():
     types = MASK, IDS, tensor("b", 1, "t", "t")
     result = check(lambda mask, ids, bias: encode(ids, bias + additive(mask)), *types, masks=[UNEVEN])
@@ -183,11 +193,12 @@ def test_attention_whose_weights_are_an_output_stays_padded():
     assert products_with_weights(result.graph) == (1, 1)
 
 
-def test_attention_to_other_keys_stays_padded():
+def test_attention_to_the_tokens_among_other_keys_stays_padded():
     def function(mask, ids):
         x = reshape(dense(embed(ids)), (*ids.shape, HEADS, WIDTH // HEADS))
         memory = broadcast(small(3, HEADS, WIDTH // HEADS), (ids.shape[0], 3, HEADS, WIDTH // HEADS))
-        return Attention(1.0)(x, memory, memory, constant(0, F32), constant(True))
+        keys = concat([memory, x], 1)
+        return Attention(1.0)(x, keys, keys, constant(0, F32), constant(True))
 
     assert "but the mask is" in check(function, masks=[UNEVEN]).notes[0]
 

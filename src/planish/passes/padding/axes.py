@@ -4,11 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from planish import ops
 from planish.ir import dims
 from planish.ir.axes import Link
 from planish.ir.dims import Dim, Shape
-from planish.ir.graph import Node
+from planish.ir.graph import Node, Value
+from planish.ops.folding import array_of
 from planish.ops.windows import WindowAxis
 
 IN_REGION = "is a branch or a loop, which works on padded values"
@@ -90,13 +93,20 @@ def operand_axes(node: Node, axes: Axes) -> list[Axes]:
     return [linked_axes(x.shape, own, node.output.shape, axes) for x, own in zip(node.inputs, node.axis_map.operands)]
 
 
+def counts(x: Value) -> Dim | None:
+    """The number of a value's elements, if they are 0, 1, 2 and so on."""
+    source = x.operands[0] if isinstance(x.op, ops.Reshape) else x
+    if (array := array_of(source)) is not None:
+        return array.size if np.array_equal(array.ravel(), np.arange(array.size)) else None
+    return source.op.size if isinstance(source.op, ops.Iota) else None
+
+
 def counted_axes(node: Node) -> list[Link]:
     """For each axis of a gather's table, the axis of the result that runs along it, be it through an index."""
     assert isinstance(node.op, ops.Gather) and node.axis_map
     (table, *indices), links = node.inputs, list(node.axis_map.operands[0])
     for axis, (index, own) in enumerate(zip(indices, node.axis_map.operands[1:]), node.op.axis):
-        size, source = table.shape[axis], index.operands[0] if isinstance(index.op, ops.Reshape) else index
-        if source.op == ops.Iota(size) and size in index.shape:
+        if (size := table.shape[axis]) in index.shape and counts(index) == size:
             link = own[index.shape.index(size)]
             links[axis] = link if isinstance(link, int) and node.output.shape[link] == size else None
     return links

@@ -13,6 +13,7 @@ from planish.ir.graph import Graph, Node, Value
 from planish.ir.types import I64
 from planish.ops.build import apply, broadcast, gather, iota, move_axis, replace_nodes, reshape, transpose
 from planish.passes.broadcasts import unbroadcast
+from planish.passes.padding.axes import counts
 
 _LEAST_STEPS = 8  # fewer cost less than a lookup
 _MOST_STEPS = 100
@@ -85,7 +86,7 @@ def _distance_behind(x: Value) -> tuple[Value, Dim] | None:
 
 
 def _positions(x: Value) -> Dim | None:
-    """How far a value counts, if it only picks from 0, 1, 2 and so on."""
-    while isinstance(x.op, ops.View | ops.Gather):
+    """How far a value counts, if it is 0, 1, 2 and so on, packed or not. The padded model meets all their distances."""
+    while isinstance(x.op, ops.Reshape) or (isinstance(x.op, ops.Gather) and x.op.clamps):
         x = x.operands[0]
-    return x.op.size if isinstance(x.op, ops.Iota) else None
+    return counts(x)

@@ -70,7 +70,7 @@ class Ranges:
 
         match node.op:
             case ops.Constant(payload):
-                return _of_constant(payload.array, axes)
+                return self._counted(payload.array, axes) or _of_constant(payload.array, axes)
             case ops.ShapeTensor(elements):
                 return _exactly(elements[0]) if len(elements) == 1 else hull(map(_exactly, elements))
             case ops.Iota(size):
@@ -104,6 +104,19 @@ class Ranges:
                 return None
             index = index * size + self._position(role)
         return index if parts else None
+
+    def _counted(self, array: Array, axes: Axes) -> Range | None:
+        """An integer constant that rises evenly along rows and tokens, as indices do where the sizes are fixed."""
+        if array.dtype not in (I32, I64) or not 1 < array.size <= _LARGEST_CONSTANT:
+            return None
+        exact: Dim = int(array.flat[0])
+        for axis, (size, parts) in enumerate(zip(array.shape, axes)):
+            if size > 1:
+                steps, index = np.diff(array.astype(object), axis=axis), self._index(parts)
+                if index is None or (steps != steps.flat[0]).any():
+                    return None
+                exact += index * steps.flat[0]
+        return _exactly(exact)
 
     def _gathered(self, node: Node, picked: range, axes: Axes, depth: int) -> Range:
         """Follow a gather to its table, at the element's own row or token if an index spells that out."""
