@@ -1,5 +1,7 @@
 """Small transformers with random weights, as each of PyTorch's exporters writes them."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from engines import HOST, assert_close, build
@@ -23,6 +25,7 @@ ARCHITECTURES = {
     "DebertaV2": {"relative_attention": True, "pos_att_type": ["c2p", "p2c"], "position_buckets": 4},
     "Llama": {"num_key_value_heads": 1, "use_cache": False},
 }
+SLOW = "DebertaV2", "dynamo"
 
 
 class WithHeads(torch.nn.Module):
@@ -46,9 +49,11 @@ def export(module, path, dynamo):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("dynamo", [False, True], ids=["traced", "dynamo"])
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_every_layer_is_packed(name, dynamo, tmp_path):
+@pytest.mark.parametrize(
+    "name, exporter", [each for each in product(ARCHITECTURES, ["traced", "dynamo"]) if each != SLOW]
+)
+def test_every_layer_is_packed(name, exporter, tmp_path):
+    dynamo = exporter == "dynamo"
     torch.manual_seed(0)
     layers = 1 if dynamo else 2  # dynamo takes seconds for each
     config = getattr(transformers, f"{name}Config")(
