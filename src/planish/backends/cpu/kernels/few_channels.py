@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 from planish.backends.cpu.elementwise import apply
 from planish.backends.cpu.kernels.chains import is_deep
-from planish.backends.cpu.kernels.sliding import is_within
 from planish.backends.cpu.language import Int, Kernel, Lanes, Pointer, Val, ceil_div, dot, fma, larger, smaller, times
 from planish.backends.cpu.points import Point, cycles
 from planish.backends.cpu.targets import Target
@@ -89,7 +88,7 @@ class FewChannelsKernel:
             row = [i * s.stride + t * s.dilation - k.dim(s.before) for i, t, s in zip(place, taps, self.window)]
             exists = k.value(True, BOOL)
             for at, size in zip(row, k.dims(x.shape[2:])):
-                exists = exists & is_within(k, at, size)
+                exists = exists & k.is_within(at, size)
             with k.when(exists):
                 yield taps, row
 
