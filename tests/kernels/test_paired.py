@@ -38,7 +38,7 @@ def assert_same_bits(outputs):
         np.testing.assert_equal(other, first)
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(77, 97), (800, 144)])
+@pytest.mark.parametrize(("depth", "columns"), [(93, 97), (800, 144)])
 def test_every_blocking_of_a_matmul_gives_the_same_right_bits(depth, columns):
     def function(x):
         return apply("max", matmul(x, weights(depth, columns)) + weights(columns), 0)
@@ -146,7 +146,7 @@ def test_the_weights_are_saved_as_they_were_given(tmp_path):
     assert saved.payload.array.tobytes() == w.tobytes()
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(130, 97), (1600, 144)])
+@pytest.mark.parametrize(("depth", "columns"), [(190, 97), (1600, 144)])
 def test_paired_integers_are_exact_whatever_the_rows_hold(depth, columns):
     rng = np.random.default_rng(0)
     w, x = (rng.integers(-16383, 16384, shape, I16) for shape in [(depth, columns), (40, depth)])

@@ -5,11 +5,19 @@ The fitted coefficients come from tools/fit_approximations.py, and tests hold ev
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
 from planish.backends.cpu.language import Val, clamp, fma, larger, select, smaller
-from planish.backends.cpu.language.special import c_function_unless, can_scale, scaled
+from planish.backends.cpu.language.special import (
+    TABLE_SIZE,
+    c_function_unless,
+    can_scale,
+    has_tables,
+    looked_up,
+    scaled,
+)
 from planish.ir.types import F32, F64, I32, I64
 
 # ln 2 in two parts. The first has so few bits that a multiple of it is exact, even without a fused multiply-add.
@@ -25,6 +33,8 @@ _ERF_SATURATES = 3.92
 _TANH_TOP = (1, 0.133803651, 0.00349480333, 2.05961478e-05, 1.33366784e-08)
 _TANH_BOTTOM = (1, 0.4671368, 0.0258739982, 0.000328435068, 7.7692124e-07)
 _TANH_SATURATES = 9.01
+# Where a register holds a table, GELU is in pieces of this length and degree, which takes half the multiplications.
+_TAIL_STEP, _TAIL_DEGREE = 0.375, 4
 _ATANH = (0.666666865, 0.39988637, 0.295839846)
 _ATAN = (
     -0.333333313, 0.199997544, -0.142788932, 0.110363044, -0.0866665468, 0.0627064779,
@@ -38,7 +48,7 @@ _QUARTER_TURN_PARTS = (1.5707963267341256, 6.077100506303966e-11, 2.022266248795
 _LARGEST_ANGLE = 1e6
 
 
-def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
+def _polynomial(x: Val, coefficients: Sequence[Val | float]) -> Val:
     result = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = fma(result, x, coefficient)
@@ -104,8 +114,24 @@ def tanh(x: Val) -> Val:
     return _odd_rational(x, _TANH_SATURATES, _TANH_TOP, _TANH_BOTTOM)
 
 
+@cache
+def _normal_tail() -> list[list[float]]:
+    """The chance that a normal number exceeds x, as a polynomial around each multiple of the step. The last is 0."""
+    places = np.cos(np.pi * (np.arange(_TAIL_DEGREE + 1) + 0.5) / (_TAIL_DEGREE + 1)) / 2
+    chances = np.vectorize(math.erfc)(np.add.outer(places, np.arange(TABLE_SIZE)) * _TAIL_STEP / math.sqrt(2)) / 2
+    chances[:, -1] = 0
+    return list(np.polynomial.polynomial.polyfit(places, chances, _TAIL_DEGREE).tolist())
+
+
 def gelu(x: Val) -> Val:
     """Within 3e-7 |x|."""
+    if has_tables(x):
+        size = smaller(abs(x), _TAIL_STEP * (TABLE_SIZE - 1))
+        rounded = fma(size, 1 / _TAIL_STEP, (_ROUNDER - 127))  # whose lowest bits number the piece
+        coefficients = [looked_up(table, rounded.bits_as(I32)) for table in _normal_tail()]
+        tail = _polynomial(fma(size, 1 / _TAIL_STEP, (_ROUNDER - 127) - rounded), coefficients)
+        below: Val = select(x < 0, tail, 1 - tail)
+        return x * below
     # erf(x / sqrt 2) / 2, with both factors moved into the coefficients.
     top = [c / math.sqrt(8) / 2**i for i, c in enumerate(_ERF_TOP)]
     bottom = [c / 2**i for i, c in enumerate(_ERF_BOTTOM)]

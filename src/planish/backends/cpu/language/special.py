@@ -1,8 +1,22 @@
 """Instructions that only some processors have. Each dot product has a portable twin, so any schedule runs anywhere."""
 
+from collections.abc import Sequence
+
 from planish.backends.cpu.language.memory import Pointer, Variable
-from planish.backends.cpu.language.values import Val, c_function, constant, fma, select, type_suffix, type_text, vector
+from planish.backends.cpu.language.values import (
+    Val,
+    c_function,
+    constant,
+    fma,
+    joined,
+    select,
+    type_suffix,
+    type_text,
+    vector,
+)
 from planish.ir.types import BF16, F16, F32, I8, I16, I32, U8, U16, U32
+
+TABLE_SIZE = 16
 
 
 def _has(x: Val, *features: str) -> bool:
@@ -149,6 +163,22 @@ def can_permute(memory: Pointer, lanes: Val) -> bool:
 
 def permuted(x: Val, lanes: Val) -> Val:
     return _call("llvm.x86.avx2.permps" if x.width == 8 else "llvm.x86.avx512.permvar.sf.512", x, x, lanes)
+
+
+def has_tables(x: Val) -> bool:
+    """Whether a register holds a table. That must not hang on the width of x, or its bits would."""
+    return _has(x, "avx512f") and x.body.module.vector_bytes == 4 * TABLE_SIZE
+
+
+def looked_up(table: Sequence[float], index: Val) -> Val:
+    """The float32 entries that the lowest bits of each lane name."""
+    entries, width = vector(index.body, table, F32), index.width
+    whole = index.spread(TABLE_SIZE) if width == 1 else index
+    parts = [
+        permuted(entries, whole.shuffle([min(start + lane, width - 1) for lane in range(TABLE_SIZE)]))
+        for start in range(0, width, TABLE_SIZE)
+    ]
+    return joined(parts).shuffle(range(width))
 
 
 def c_function_unless(is_right: Val, guess: Val, name: str, *operands: Val) -> Val:

@@ -202,6 +202,22 @@ def from_lanes(scalars: Sequence[Val]) -> Val:
     return result
 
 
+def joined(vectors: Sequence[Val]) -> Val:
+    """Equal vectors end to end, and then zeros until their number is a power of two."""
+    parts = [*vectors, *[vectors[0].like(0)] * ((1 << (len(vectors) - 1).bit_length()) - len(vectors))]
+    while len(parts) > 1:
+        parts = [a.shuffle(range(2 * a.width), b) for a, b in zip(parts[::2], parts[1::2])]
+    return parts[0]
+
+
+def lane_sums(vectors: Sequence[Val], width: int) -> Val:
+    """A vector of `width` lanes, a power of two, of which lane i is the sum of vector i's. The rest are zero."""
+    sums = joined([*vectors, *[vectors[0].like(0)] * (width - len(vectors))])
+    while sums.width > width:
+        sums = sums.shuffle(range(0, sums.width, 2)) + sums.shuffle(range(1, sums.width, 2))
+    return sums
+
+
 def alike(*operands: Number) -> list[Val]:
     """Give numbers the type of the values beside them, and scalars the width of the vectors."""
     values = [x for x in operands if isinstance(x, Val)]

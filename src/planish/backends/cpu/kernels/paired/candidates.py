@@ -27,8 +27,8 @@ from planish.ops import Constant, Conv, WindowAxis
 from planish.ops.views import fixed
 
 _DOTS = Dot.plain(F32), Dot(I16, I16, I32, 2)
-# With fewer words of depth or fewer columns, copying and correcting the rows takes what pairing saves.
-_LEAST_WORDS, _LEAST_COLUMNS = 64, 96
+# With fewer words of depth, columns or both together, copying and correcting the rows takes what pairing saves.
+_LEAST_WORDS, _LEAST_COLUMNS, _LEAST_SIZE = 48, 64, 8192
 # The rows of a tile, by its vectors. Three steps of a panel stay in registers, and a pair needs four more.
 _ROWS = {3: 6, 2: 8}
 # Weights in int16 must leave the rows half of the range.
@@ -69,7 +69,8 @@ def paired_dot(node: Node, target: Target) -> Dot | None:
     if node.op.groups > 1 if isinstance(node.op, Conv) else weights.rank != 2:
         return None
     columns, channels, taps = _sizes(node)
-    is_large = columns >= _LEAST_COLUMNS and channels * taps >= _LEAST_WORDS * dot.group
+    words = channels * taps // dot.group
+    is_large = words >= _LEAST_WORDS and columns >= _LEAST_COLUMNS and words * columns >= _LEAST_SIZE
     is_whole = channels % (dot.group * (GROUP if taps > 1 else 1)) == 0
     return dot if is_large and is_whole and not is_deep(channels * taps) else None
 

@@ -9,6 +9,7 @@ from typing import Any
 from planish.backends.cpu.kernels.paired.tile import GROUP, TRIPLES, PairedTile
 from planish.backends.cpu.kernels.rows import Block, Rows
 from planish.backends.cpu.language import Int, Kernel, Lanes, Pointer, Val, fma, larger, round_up, select, smaller
+from planish.backends.cpu.language.values import lane_sums
 from planish.ir.tensors import Tensor
 from planish.ir.types import BOOL, F32, I16, I32, I64, U16
 from planish.ops import WindowAxis
@@ -17,8 +18,10 @@ from planish.ops import WindowAxis
 _LEAST_SQUARES, _MOST_SQUARES = 2.0**-100, 2.0**100
 # So does one in which fewer elements than this outweigh the rest: a one-hot row, or one with a raw timestamp in it.
 _FEWEST_LOUD = 6
-# A huge row is first made smaller by this, since the weights have been enlarged.
-_HEADROOM = 2.0**40
+# A huge row is first made smaller by so many bits, since the weights have been enlarged.
+_HEADROOM = 40
+# No tile has more rows.
+_JUDGED = 8
 # A block has at least so many strips, unless its copy would take more than so many words.
 _LEAST_STRIPS, _MOST_WORDS = 6, 1 << 19
 
@@ -75,9 +78,9 @@ class _PairedRows(Rows):
         partners = [i + 1 if i % GROUP in range(0, 3 * TRIPLES, 3) else x.width for i in range(x.width)]
         return self.tile.multiply_add(total, x, x.shuffle(partners, x.like(0))) if lanes.count is None else total
 
-    def note(self, row: Int, is_fit: Val, crossed: Val) -> None:
-        self.fit[row], self.crossed[row] = is_fit.to(self.tile.dtype), select(is_fit, crossed, 0)
-        self.has_unfit[0] = self.has_unfit[0] | ~is_fit
+    def note(self, rows: Lanes, is_fit: Val, crossed: Val) -> None:
+        self.fit[rows], self.crossed[rows] = is_fit.to(self.tile.dtype), select(is_fit, crossed, 0)
+        self.has_unfit[0] = self.has_unfit[0] | rows.where(~is_fit, False).any()
 
     def strip(self, block: Block, strip: Int, depth_start: Int) -> dict[str, Any]:
         return {"table": self.starts + (strip - block.first_strip), "left_offset": depth_start * self.tile.rows}
@@ -109,6 +112,7 @@ class FloatRows(_PairedRows):
 
     def reserve(self, strips: Int) -> None:
         super().reserve(strips)
+        self.measures = self.k.scratch(F32, 3 * _JUDGED * GROUP)
         # What each row is multiplied by, and what its sums are.
         self.scales, self.sizes = (self.k.scratch(F32, strips * self.tile.rows) for _ in range(2))
 
@@ -116,32 +120,40 @@ class FloatRows(_PairedRows):
         return ((lanes, x * self.depths[lanes]) for lanes, x in super().vectors(row, width))
 
     def copy_strip(self, copy: Pointer, top: Int, bottom: Int) -> None:
-        for row in self.k.loop(bottom, top):  # all of them first, so that none is waited for
-            self.measure(row)
+        for row in self.k.loop(bottom, top):
+            self.measure(row, self.measures + (row - top) * GROUP)
+        self.judge(top, bottom - top)
         for row in self.k.loop(bottom, top):
             scale = self.scales[row]
             for lanes, x in self.vectors(row, GROUP):
                 copy[self.place(row - top, lanes.start)] = x * scale
 
-    def measure(self, row: Int) -> None:
+    def measure(self, row: Int, place: Pointer) -> None:
+        """Sum a row's magnitudes, its squares and its x0 x1, each as far as one vector."""
         k, width = self.k, 2 * GROUP if self.channels % (2 * GROUP) == 0 else GROUP
-        sizes, squares, crossed = (k.variable(0, F32, width) for _ in range(3))
+        sizes, squares, crossed = totals = [k.variable(0, F32, width) for _ in range(3)]
         for lanes, x in self.vectors(row, width):
             sizes.value, squares.value = sizes.value + abs(x), fma(x, x, squares.value)
             crossed.value = self.cross(crossed.value, x, lanes)
-        size, total = sizes.value.fold(Val.__add__), squares.value.fold(Val.__add__)
-        is_even = size * size >= total * _FEWEST_LOUD
-        for is_ordinary in k.either((total > _LEAST_SQUARES) & (total < _MOST_SQUARES) & is_even):
-            if is_ordinary:
-                # The power of two that is nearest to the root of the mean square has half of its exponent.
-                exponent = ((total * self.depths[self.depth]).bits_as(I32) + (128 << 23)) >> 24 & 0xFF
-                scale = ((254 - exponent) << 23).bits_as(F32)
-                self.scales[row], self.sizes[row] = scale, (exponent << 23).bits_as(F32)
-                self.note(row, k.value(True, BOOL), crossed.value.fold(Val.__add__) * scale * scale)
-            else:
-                shrunk = select(total >= _MOST_SQUARES, k.value(_HEADROOM, F32), 1)
-                self.scales[row], self.sizes[row] = 1 / shrunk, select(size.equals(0), 0, shrunk)
-                self.note(row, size.equals(0), k.value(0, F32))
+        for number, total in enumerate(totals):
+            first, *rest = (total.value.shuffle(range(at, at + GROUP)) for at in range(0, width, GROUP))
+            place[Lanes(number * _JUDGED * GROUP, GROUP)] = sum(rest, first)
+
+    def judge(self, top: Int, rows: Int) -> None:
+        """Find the scales of a strip's rows, a row in each lane."""
+        size, squares, crossed = (
+            lane_sums(
+                [self.measures[Lanes((number * _JUDGED + row) * GROUP, GROUP)] for row in range(_JUDGED)], _JUDGED
+            )
+            for number in range(3)
+        )
+        is_ordinary = (squares > _LEAST_SQUARES) & (squares < _MOST_SQUARES) & (size * size >= squares * _FEWEST_LOUD)
+        # The power of two that is nearest to the root of the mean square has half of its exponent.
+        nearest = ((squares * self.depths[self.depth]).bits_as(I32) + (128 << 23)) >> 24 & 0xFF
+        exponent = select(is_ordinary, nearest, (squares >= _MOST_SQUARES).to(I32) * _HEADROOM + 127)
+        scale, lanes = ((254 - exponent) << 23).bits_as(F32), Lanes(top, _JUDGED, rows)
+        self.scales[lanes], self.sizes[lanes] = scale, select(size.equals(0), 0, (exponent << 23).bits_as(F32))
+        self.note(lanes, is_ordinary | size.equals(0), crossed * scale * scale)
 
     def product(self, sums: Val, row: Int, columns: Lanes) -> Val:
         """Adding 0 makes a positive zero of a negative one, as a plain sum does."""
@@ -166,4 +178,4 @@ class ShortRows(_PairedRows):
                 copy[self.place(row - top, lanes.start)] = x
                 peak.value = larger(peak.value, abs(x.bits_as(I16)).bits_as(U16))
                 crossed.value = self.cross(crossed.value, x, lanes)
-            self.note(row, peak.value.fold(larger).to(I32) <= self.room[0], crossed.value.fold(Val.__add__))
+            self.note(Lanes(row, 1), peak.value.fold(larger).to(I32) <= self.room[0], crossed.value.fold(Val.__add__))

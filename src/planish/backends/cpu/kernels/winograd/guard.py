@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from planish.backends.cpu.language import Int, Kernel, Lanes, Pointer, Val, dot, fma, select, smaller
+from planish.backends.cpu.language.values import lane_sums
 from planish.ir.tensors import dense_strides
 from planish.ir.types import F32, F64, Array
 from planish.ops.views import fixed
@@ -51,7 +52,7 @@ class Guard:
             scale = self.scales[part]
             for energy, scaled in zip(row, [pixel[part] * scale for pixel in pixels]):
                 energy.value = fma(scaled, scaled, energy.value)
-        sums = _lane_sums([energy.value for energy in row], self.width)
+        sums = lane_sums([energy.value for energy in row], self.width)
         self.energies[self._row(outer)] = sums + select(piece > 0, self.energies[self._row(outer)], 0)
 
     def passes(self, outputs: Sequence[Int]) -> Val:
@@ -76,14 +77,3 @@ class Guard:
 
 def _total(terms: Sequence[Val]) -> Val:
     return sum(terms[1:], terms[0])
-
-
-def _lane_sums(vectors: Sequence[Val], width: int) -> Val:
-    """A vector of `width` lanes, of which lane i is the sum of vector i's, and the rest are zero."""
-    parts = [*vectors, *[vectors[0].like(0)] * (width - len(vectors))]
-    while len(parts) > 1:
-        parts = [a.shuffle(range(2 * a.width), b) for a, b in zip(parts[::2], parts[1::2])]
-    (sums,) = parts
-    while sums.width > width:
-        sums = sums.shuffle(range(0, sums.width, 2)) + sums.shuffle(range(1, sums.width, 2))
-    return sums
