@@ -59,9 +59,9 @@ def check_reproduction(report, nodes):
 
 @pytest.fixture
 def wrong_tanh(monkeypatch):
-    right = elementwise._APPROXIMATED["tanh"]
+    right = elementwise._APPROXIMATED["tanh", np.dtype("f")]
     monkeypatch.setenv("PLANISH_CACHE", "off")  # which may hold the right engine
-    monkeypatch.setitem(elementwise._APPROXIMATED, "tanh", lambda x: right(x) * 1.05)
+    monkeypatch.setitem(elementwise._APPROXIMATED, ("tanh", np.dtype("f")), lambda x: right(x) * 1.05)
 
 
 @pytest.mark.parametrize("against", ["reference", "onnxruntime"])

@@ -41,7 +41,7 @@ def convolution(channels, outputs, taps, dilations, before):
 def trials(graph, target=HOST, threads=3):
     """One for each number of points that the graph's convolution may have."""
     (node,) = (node for node in graph.nodes if isinstance(node.op, Conv))
-    by_method = {each.method: each for each in reversed(candidates_of(node, target)) if each.method}
+    by_method = {each.method: each for each in reversed(candidates_of(node, target)) if "Winograd" in each.method}
     assert by_method
     return [trial_of(graph, node, candidate, target, threads).runner for candidate in by_method.values()]
 
@@ -169,7 +169,7 @@ def test_no_result_depends_on_the_threads():
 def takes_winograd(filters, side):
     graph = graph_of(plain(filters), tensor(1, filters.shape[1], "h", "h"))
     (node,) = (node for node in graph.nodes if isinstance(node.op, Conv))
-    return bool(candidates_of(node, sizes={Symbol("h"): side})[0].method)
+    return "Winograd" in candidates_of(node, sizes={Symbol("h"): side})[0].method
 
 
 def test_the_rule_goes_by_the_usual_size():

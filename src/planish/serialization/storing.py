@@ -42,6 +42,7 @@ class Draft:
             self._interfaces = {target: earlier.document("interface", target) for target in earlier.targets}
             built = [target for target in earlier.targets if keeps_code and target not in earlier.unbuilt]
             self._codes = {target: {name: earlier.member(name) for name in code_members(target)} for target in built}
+            self._members = self._needed_by(self._documents())  # which frees the names of what old code derived
 
     def graph(self, target: str | None) -> SavedGraph:
         """Read the earlier file's graph. What is built from it shares that file's weights."""
@@ -62,13 +63,11 @@ class Draft:
             self._members[f"{STATE}{number}"] = Member.of(array)
 
     def finish(self) -> EngineFile:
-        documents = self._documents()
-        needed = {
-            name.decode() for document in documents.values() for name in _WEIGHT_NAME.findall(document.read().data)
-        }
-        return EngineFile(
-            documents | {name: each for name, each in self._members.items() if name in needed or name.startswith(_KEPT)}
-        )
+        return EngineFile((documents := self._documents()) | self._needed_by(documents))
+
+    def _needed_by(self, documents: dict[str, Member]) -> dict[str, Member]:
+        named = {name.decode() for each in documents.values() for name in _WEIGHT_NAME.findall(each.read().data)}
+        return {name: each for name, each in self._members.items() if name in named or name.startswith(_KEPT)}
 
     def _documents(self) -> dict[str, Member]:
         manifest = {"planish": FORMAT, "release": release(), "system": SYSTEM, "targets": list(self._graphs)}
