@@ -84,7 +84,10 @@ def test_producers_write_into_a_concat_channels_last():
         return conv(concat([skip, silu(conv(sliced(skip, 1, 8, 8), 8))], 1), 16)
 
     engine = check(function, tensor(2, 3, "h", "w"), sizes=PICTURES)
-    assert [(step.name, step.layout) for step in engine.steps] == [("conv", "HWC")] * 2 + [("winograd", "LINEAR")]
+    assert [(step.name, step.layout) for step in engine.steps] == [("conv", "HWC")] * 2 + [
+        ("winograd", "HWC"),
+        ("loop", "LINEAR"),
+    ]
 
 
 def test_a_value_in_two_concats_and_an_output():

@@ -101,6 +101,7 @@ class GenericKernels:
     where: str  # what its steps tell users of where they run
     loop: Hashable  # the kernel that only evaluates its result, in any order
     ordered_loop: Hashable  # the same in row-major order, for a store that may meet an element twice
+    transposes: bool = False  # whether that loop changes a layout sooner than an epilogue could
     stores_twice: bool = False  # whether an epilogue may hold a Store, which then stands for the value that it stores
     # Takes a loop's steps, in strands that are independent of each other, and its rounds. See `recurrences.py`.
     recurrence: Callable[[Sequence[Sequence[Work]], Dim], WholeLoop | None] | None = None

@@ -9,7 +9,8 @@ from planish.ir.schedule import Schedule, Work
 from planish.ir.tensors import Apply, Buffer, Load, Store, Tensor, inverse
 from planish.lowering.candidates import GenericKernels
 from planish.lowering.fusion import is_unwieldy
-from planish.ops import Cast
+from planish.lowering.layouts import has_many_channels
+from planish.ops import Cast, Windowed
 
 
 def fuse_epilogues(schedule: Schedule, generic: GenericKernels) -> None:
@@ -28,7 +29,8 @@ def fuse_epilogues(schedule: Schedule, generic: GenericKernels) -> None:
                 case Work(generic.loop):
                     read = buffers_of(instruction)
                     for buffer in [buffer for buffer in reversed(producers) if buffer in read]:
-                        if fused := _fused(producers[buffer], instruction):
+                        fused = _fused(producers[buffer], instruction)
+                        if fused and not (generic.transposes and _scatters(producers[buffer], fused)):
                             absorbed |= {id(producers.pop(buffer)), id(allocations[buffer])}
                             instruction = fused
                             break
@@ -45,6 +47,14 @@ def fuse_epilogues(schedule: Schedule, generic: GenericKernels) -> None:
 def _has_epilogue(work: Work, generic: GenericKernels) -> bool:
     """A loop counts too. The copy that a reshape takes is one, and its reader may well want another layout."""
     return (work.node is not None or work.kernel == generic.loop) and isinstance(work.results[0].expr, Store)
+
+
+def _scatters(producer: Work, fused: Work) -> bool:
+    """Whether a window's kernel would store its channels one by one, and they are enough for a loop to transpose."""
+    before, after = producer.results[0], fused.results[0]
+    if not (producer.node and isinstance(producer.node.op, Windowed)):
+        return False
+    return before.strides[1] == 1 != after.strides[1] and has_many_channels(before.shape)
 
 
 def fuse_conversions(schedule: Schedule, generic: GenericKernels) -> None:

@@ -14,13 +14,17 @@ def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
+def has_many_channels(shape: dims.Shape) -> bool:
+    return not dims.provably(_FEW_CHANNELS - 1 - shape[1])
+
+
 def channels_last_values(graph: Graph) -> set[Value]:
     """Find the values to store with their channels last: those of windows and plugins, and what lies between them."""
     made: set[Value] = set()
     for node in graph.nodes:
         inherits = not made.isdisjoint(same_axes(node))
         if inherits and isinstance(node.op, Gather):
-            inherits = not dims.provably(_FEW_CHANNELS - 1 - node.output.shape[1])
+            inherits = has_many_channels(node.output.shape)
         if inherits or isinstance(node.op, Windowed) or _comes_from_plugin(node):
             made.add(node.output)
     wanted: set[Value] = set()

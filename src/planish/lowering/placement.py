@@ -15,8 +15,8 @@ from planish.ir.tensors import Apply, Buffer, Expr, Literal, Store, Tensor, dens
 from planish.ir.types import DType
 from planish.ir.weights import Packing, Weight
 from planish.lowering.candidates import AsDense, AsExpression, AsView, GenericKernels, Need
-from planish.lowering.layouts import channels_last, channels_last_values, keeps_channels
-from planish.ops import Cast, Concat, Constant
+from planish.lowering.layouts import channels_last, channels_last_values, has_many_channels, keeps_channels
+from planish.ops import Cast, Concat, Constant, Windowed
 
 
 @dataclass(frozen=True)
@@ -182,9 +182,10 @@ class Placement:
     def _own_destination(self, value: Value) -> Destination | None:
         """Find the output in which a value can be stored without harm to its readers."""
         destination = self._destinations.get(value)
-        if destination and (destination.extends or value not in self._channels_last or not any(self._users[value])):
+        if not destination or destination.extends or value not in self._channels_last:
             return destination
-        return None
+        is_scattered = self.generic.transposes and isinstance(value.op, Windowed) and has_many_channels(value.shape)
+        return None if is_scattered or any(self._users[value]) else destination
 
     def _enclosing_concat(self, value: Value) -> Node | None:
         """Find a concat to store a value in. With no symbol bound in between, its sizes are known and checked."""

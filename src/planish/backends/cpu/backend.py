@@ -36,7 +36,9 @@ class CpuBackend:
 
     @property
     def generic(self) -> GenericKernels:
-        return GenericKernels("native", Loop(), OrderedLoop(), recurrence=functools.partial(whole_loop, self.target))
+        return GenericKernels(
+            "native", Loop(), OrderedLoop(), transposes=True, recurrence=functools.partial(whole_loop, self.target)
+        )
 
     @property
     def products(self) -> FastProducts:
