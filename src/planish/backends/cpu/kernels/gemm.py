@@ -180,7 +180,7 @@ class Gemm:
                 first_strip, last_strip = blocks.start(number), blocks.start(number + 1)
                 first_row, last_row = strips.start(first_strip), strips.start(last_strip)
                 block = Block(batch, strips, first_strip, last_strip, first_row, last_row - first_row)
-                self.is_cold = loaded.is_empty
+                self.is_first_run = loaded.is_empty
                 for _ in loaded.changes_to([*batch, number], tasks[:-1]):
                     self.left.load(block, self.row_shape)
                 for panel, depth_start, kept in self.passes(first_panel, last_panel):
@@ -223,24 +223,14 @@ class Gemm:
             size = depth * tile.width
         if self.blocking.adapts:  # one strip reads the weights as a single stream, at the pace of memory
             streamed = (weights.viewed_as(U8) + _STREAM_AHEAD_BYTES).address
-            following = Pointer.at(
-                select(k.value(block.strips.count) > 1, following.address, streamed), following.dtype
-            )
+            has_several = k.value(block.strips.count) > 1
+            following = Pointer.at(select(has_several, following.address, streamed), following.dtype)
         for strip in k.loop(block.last_strip, block.first_strip):
             top, bottom, number = block.start(strip), block.start(strip + 1), strip - block.first_strip
             sums = self.sums + ((kept * strip_count + number) * cells if self.has_parts else 0)
             upcoming, share = following + number * ceil_div(size, strip_count), strip_count
-            if (
-                self.resident is True and right.is_ready and self.left.is_dense
-            ):  # once the panels are in, the tile fetches the next rows
-                part = panel * (bottom - top) * self.depth // self.panel_count
-                next_rows = self.left.at(0, top) + (block.rows * self.depth + part)
-                upcoming = Pointer.at(select(self.is_cold, upcoming.address, next_rows.address), upcoming.dtype)
-                share = select(
-                    self.is_cold,
-                    share,
-                    larger(self.columns * tile.dot.right.itemsize // (tile.rows * self.left.itemsize), 1),
-                )
+            if self.resident is True and right.is_ready and self.left.is_dense:
+                upcoming, share = self.rows_ahead(block, strip, panel, upcoming, share)
             else:
                 for _ in k.provided(self.resident):
                     self.left.prefetch(block, strip, panel, self.panel_count)
@@ -260,6 +250,15 @@ class Gemm:
             with k.when(is_last) if self.has_parts else nullcontext():
                 self.left.mend(sums, block, strip, whole)
                 self.finish_tile(sums, block, top, bottom, panel)
+
+    def rows_ahead(self, block: Block, strip: Int, panel: Int, upcoming: Pointer, share: Int) -> tuple[Pointer, Int]:
+        """Once a thread has the panels in its cache, its tiles prefetch the next block's rows in their place."""
+        tile, top = self.tile, block.start(strip)
+        part = panel * (block.start(strip + 1) - top) * self.depth // self.panel_count
+        rows = self.left.at(0, top) + (block.rows * self.depth + part)
+        rows_share = larger(self.columns * tile.dot.right.itemsize // (tile.rows * self.left.itemsize), 1)
+        address = select(self.is_first_run, upcoming.address, rows.address)
+        return Pointer.at(address, upcoming.dtype), select(self.is_first_run, share, rows_share)
 
     def tile_for(self, panel: Int) -> Iterator[Tile]:
         """The last panel leaves out its empty vectors, if that is worth the code of another microkernel."""

@@ -56,7 +56,7 @@ class PairedKernel:
         if self.window is not None:
             result, x = (each.transpose(channels_last(each.rank)) for each in (result, x))
         x, kind = x.slice(x.rank - 1, 0, self.channels), FloatRows if x.dtype == F32 else ShortRows
-        rows = kind(k, self.tile, x, self.window or (), *further)
+        rows = kind(k, self.tile, x, self.window or (), *map(k.start_of, further))
         Gemm(k, self.blocking, result, rows, Panels(k, self.tile, weights)).emit()
 
 
@@ -104,17 +104,16 @@ def paired(node: Node, target: Target) -> Iterator[Candidate]:
 def _floats(matrix: Array, padding: int) -> _Prepared | None:
     if not (balance := balance_of(matrix)):
         return None
-    columns = np.pad([balance.crossed, 1 / balance.columns], [(0, 0), (0, padding)])
-    depths = np.append(1 / balance.depths, 1 / (len(matrix) * balance.unit**2))
+    by_column = (np.pad(each, (0, padding)) for each in (balance.crossed, 1 / balance.columns))
     factors = applied(balance.depths).tobytes(), applied(balance.columns).tobytes()
-    return factors, [columns.astype(F32), depths.astype(F32)]
+    return factors, [*by_column, 1 / balance.depths, np.array([1 / (len(matrix) * balance.unit**2)], F32)]
 
 
 def _shorts(matrix: Array, padding: int) -> _Prepared | None:
     if (room := np.iinfo(I16).max - max(int(matrix.max()), -int(matrix.min()))) < _LEAST_ROOM:
         return None
     crossed = crossed_sums(matrix[0::2], I64) + crossed_sums(matrix[1::2], I64)
-    return (), [np.append(np.pad(crossed, (0, padding)), room).astype(I32)]
+    return (), [np.pad(crossed, (0, padding)).astype(I32), np.array([room], I32)]
 
 
 def _tile(target: Target, dot: Dot, columns: int) -> PairedTile:

@@ -27,16 +27,16 @@ _LEAST_STRIPS, _MOST_WORDS = 6, 1 << 19
 
 
 class _PairedRows(Rows):
-    """`columns` begins with each column's w0 w1."""
+    """`of_columns` has each column's w0 w1."""
 
     tile: PairedTile
 
     def __init__(
-        self, k: Kernel, tile: PairedTile, left: Tensor, window: tuple[WindowAxis, ...], columns: Tensor
+        self, k: Kernel, tile: PairedTile, left: Tensor, window: tuple[WindowAxis, ...], of_columns: Pointer
     ) -> None:
         super().__init__(k, tile, left, window)
         self.taps, self.depth = 1, self.places * self.channels
-        self.columns, self.words = k.start_of(columns), self.depth // tile.dot.group
+        self.of_columns, self.words = of_columns, self.depth // tile.dot.group
         self.strip_size = round_up(self.words, GROUP) * tile.rows
 
     def block_strips(self, wanted: Int) -> Int:
@@ -94,21 +94,18 @@ class _PairedRows(Rows):
                     k.call(tile.plain_row(k.library), copy + row * GROUP, panel, sums + row * tile.width, self.words)
 
     def product(self, sums: Val, row: Int, columns: Lanes) -> Val:
-        return sums - fma(self.columns[Lanes(columns.start, columns.width)], self.fit[row], self.crossed[row])
+        return sums - fma(self.of_columns[Lanes(columns.start, columns.width)], self.fit[row], self.crossed[row])
 
 
 class FloatRows(_PairedRows):
-    """Each row is scaled to the size of the weights.
-
-    `columns` goes on with the inverses of the columns' factors. `depths` has those of the depths' factors, and then one
-    over the sum of the squares in a row of the weights' size.
-    """
+    """Each row is scaled to the size of the weights."""
 
     def __init__(
-        self, k: Kernel, tile: PairedTile, left: Tensor, window: tuple[WindowAxis, ...], columns: Tensor, depths: Tensor
+        self, k: Kernel, tile: PairedTile, left: Tensor, window: tuple[WindowAxis, ...], *further: Pointer
     ) -> None:
-        super().__init__(k, tile, left, window, columns)
-        self.column_scales, self.depths = self.columns + k.dim(columns.shape[-1]), k.start_of(depths)
+        # The inverses of the columns' and the depths' factors, and of the sum of the squares in a row of that size.
+        of_columns, self.column_scales, self.depths, self.per_squares = further
+        super().__init__(k, tile, left, window, of_columns)
 
     def reserve(self, strips: Int) -> None:
         super().reserve(strips)
@@ -149,7 +146,7 @@ class FloatRows(_PairedRows):
         )
         is_ordinary = (squares > _LEAST_SQUARES) & (squares < _MOST_SQUARES) & (size * size >= squares * _FEWEST_LOUD)
         # The power of two that is nearest to the root of the mean square has half of its exponent.
-        nearest = ((squares * self.depths[self.depth]).bits_as(I32) + (128 << 23)) >> 24 & 0xFF
+        nearest = ((squares * self.per_squares[0]).bits_as(I32) + (128 << 23)) >> 24 & 0xFF
         exponent = select(is_ordinary, nearest, (squares >= _MOST_SQUARES).to(I32) * _HEADROOM + 127)
         scale, lanes = ((254 - exponent) << 23).bits_as(F32), Lanes(top, _JUDGED, rows)
         self.scales[lanes], self.sizes[lanes] = scale, select(size.equals(0), 0, (exponent << 23).bits_as(F32))
@@ -162,13 +159,13 @@ class FloatRows(_PairedRows):
 
 
 class ShortRows(_PairedRows):
-    """Pairing int16 is exact, also where the sums wrap around, if no x + w does. `columns` ends with the room for x."""
+    """Pairing int16 is exact, also where the sums wrap around, if no x + w does."""
 
     def __init__(
-        self, k: Kernel, tile: PairedTile, left: Tensor, window: tuple[WindowAxis, ...], columns: Tensor
+        self, k: Kernel, tile: PairedTile, left: Tensor, window: tuple[WindowAxis, ...], *further: Pointer
     ) -> None:
-        super().__init__(k, tile, left, window, columns)
-        self.room = self.columns + k.dim(columns.shape[-1] - 1)
+        of_columns, self.room = further  # the greatest magnitude that the weights leave for x
+        super().__init__(k, tile, left, window, of_columns)
 
     def copy_strip(self, copy: Pointer, top: Int, bottom: Int) -> None:
         k = self.k

@@ -10,7 +10,7 @@ from planish.ir.types import F64, Array
 
 # A weight this far below the others of its lines is a gap, as in a filter bank, a selection or a pruned matrix.
 _GAP = 2.0**-12
-# Training leaves ten times fewer in all, and never so many in one line.
+# The share that is allowed in all, which is ten times that of normal numbers, and in any one line.
 _MOST_GAPS, _MOST_GAPS_IN_LINE = 0.003, 0.5
 # A line that is so much smaller than the largest has died in training, and its weights are noise.
 _DEAD = 2.0**-40
@@ -29,9 +29,8 @@ def has_structure(weights: Array, depth_sizes: Array, column_sizes: Array) -> bo
     some_depths, some_columns = (lines[:: len(lines) // _SAMPLED | 1] for lines in (depths, columns))
 
     def evened(depths: Array, columns: Array) -> Array:
-        return np.asarray(
-            np.abs(weights[np.ix_(depths, columns)]) / np.outer(depth_sizes[depths], column_sizes[columns])
-        )
+        usual = np.outer(depth_sizes[depths], column_sizes[columns])
+        return np.asarray(np.abs(weights[np.ix_(depths, columns)]) / usual)
 
     by_column, by_depth = evened(some_depths, columns), evened(depths, some_columns)
     size = np.sqrt(np.square(by_column, dtype=F64).mean())
@@ -39,11 +38,8 @@ def has_structure(weights: Array, depth_sizes: Array, column_sizes: Array) -> bo
     if gaps[0].mean() > _MOST_GAPS or max(map(np.max, gaps)) > _MOST_GAPS_IN_LINE:
         return True
     evenness = by_depth.mean(axis=0) / np.sqrt(np.square(by_depth).mean(axis=0))
-    return (
-        np.median(evenness) > _MOST_EVEN
-        or _is_fixed_point(weights[np.ix_(some_depths, some_columns)])
-        or _counts(weights)
-    )
+    sample = weights[np.ix_(some_depths, some_columns)]
+    return np.median(evenness) > _MOST_EVEN or _is_fixed_point(sample) or _counts(weights)
 
 
 def _is_fixed_point(sample: Array) -> bool:
