@@ -213,6 +213,10 @@ store(
 )
 store("learned", LEARNED, {"x": np.float32([[3, 2], [0, 1]]), "texts": ["b c", "a"]})
 store("maps", MAPS, {})
+PRODUCT = "product (float[n, 64] x) => (y) { y = MatMul(x, weights) }"
+store("rounded", with_weights(PRODUCT, weights=normal(64, 4)), {"x": normal(2, 64)}, precision="int8")
+paired = with_weights(PRODUCT, weights=normal(64, 128) * np.logspace(-3, -1, 128, dtype=np.float32))
+store("paired", paired, {"x": normal(2, 64)}, target="x86-64-v4-zen5", pickled=True)
 small = {"vocab_size": 40, "hidden_size": 32, "num_hidden_layers": 1, "tie_word_embeddings": True}
 store_generator("experts", tiny("mixtral", intermediate_size=8, num_local_experts=3, **small), precision="int4")
 store_generator("translator", tiny("t5", num_decoder_layers=1, num_layers=1, d_ff=8, d_kv=4, d_model=8), [4, 7, 2])

@@ -64,6 +64,14 @@ def test_every_wire_name_and_field_that_a_release_wrote_is_still_known(number):
         )
 
 
+def test_a_pickle_whose_weights_were_packed_with_factors_gives_them_back():
+    path = STORED / "format2" / "paired.engine"
+    engines = pickle.loads(path.with_suffix(".pickle").read_bytes()), planish.load(path)
+    unpacked, plain = ([node.op.payload.array for node in x.graph.nodes if not node.inputs] for x in engines)
+    np.testing.assert_equal(unpacked, plain)
+    assert plain[0].shape == (64, 128)
+
+
 def test_a_module_is_still_called_as_it_was_and_goes_on_from_its_state():
     engine, ones = planish.load(STORED / "format1" / "state.engine"), np.ones((2, 3), np.float32)
     x, gain = np.load(STORED / "format1" / "state.feed.npz").values()
