@@ -61,7 +61,7 @@ class ExpertsKernel:
                         own = k.start_of(weights) + (expert * panels + panel) * depth * tile.width
                         tile.multiply(
                             k, rows=bottom - top, table=table + top, depth=depth, panels=own, out=sums,
-                            out_stride=tile.width, upcoming=own + depth * tile.width, upcoming_share=strips.count,
+                            out_stride=tile.width, upcoming=own + depth * tile.width, pace=tile.pace(strips.count),
                         )  # fmt: skip
                         for listed in k.loop(bottom, top):
                             for lanes in k.vectors_between(panel, panel + 1, tile.width, columns):

@@ -225,12 +225,13 @@ class Gemm:
             streamed = (weights.viewed_as(U8) + _STREAM_AHEAD_BYTES).address
             has_several = k.value(block.strips.count) > 1
             following = Pointer.at(select(has_several, following.address, streamed), following.dtype)
+        portion, usual_pace = ceil_div(size, strip_count), tile.pace(strip_count)
         for strip in k.loop(block.last_strip, block.first_strip):
             top, bottom, number = block.start(strip), block.start(strip + 1), strip - block.first_strip
             sums = self.sums + ((kept * strip_count + number) * cells if self.has_parts else 0)
-            upcoming, share = following + number * ceil_div(size, strip_count), strip_count
+            upcoming, pace = following + number * portion, usual_pace
             if self.resident is True and right.is_ready and self.left.is_dense:
-                upcoming, share = self.rows_ahead(block, strip, panel, upcoming, share)
+                upcoming, pace = self.rows_ahead(block, strip, panel, upcoming, pace)
             else:
                 for _ in k.provided(self.resident):
                     self.left.prefetch(block, strip, panel, self.panel_count)
@@ -244,21 +245,21 @@ class Gemm:
                     out=sums,
                     out_stride=tile.width,
                     upcoming=upcoming if right.is_ready else None,
-                    upcoming_share=share,
+                    pace=pace,
                     **self.left.strip(block, strip, depth_start),
                 )
             with k.when(is_last) if self.has_parts else nullcontext():
                 self.left.mend(sums, block, strip, whole)
                 self.finish_tile(sums, block, top, bottom, panel)
 
-    def rows_ahead(self, block: Block, strip: Int, panel: Int, upcoming: Pointer, share: Int) -> tuple[Pointer, Int]:
+    def rows_ahead(self, block: Block, strip: Int, panel: Int, upcoming: Pointer, pace: Int) -> tuple[Pointer, Int]:
         """Once a thread has the panels in its cache, its tiles prefetch the next block's rows in their place."""
         tile, top = self.tile, block.start(strip)
         part = panel * (block.start(strip + 1) - top) * self.depth // self.panel_count
         rows = self.left.at(0, top) + (block.rows * self.depth + part)
         rows_share = larger(self.columns * tile.dot.right.itemsize // (tile.rows * self.left.itemsize), 1)
         address = select(self.is_first_run, upcoming.address, rows.address)
-        return Pointer.at(address, upcoming.dtype), select(self.is_first_run, share, rows_share)
+        return Pointer.at(address, upcoming.dtype), select(self.is_first_run, pace, tile.pace(rows_share))
 
     def tile_for(self, panel: Int) -> Iterator[Tile]:
         """The last panel leaves out its empty vectors, if that is worth the code of another microkernel."""

@@ -104,22 +104,25 @@ class Tile:
         resumes: Int = 0,
         repeats: Repeats = Repeats(),  # noqa: B008
         upcoming: Pointer | None = None,
-        upcoming_share: Int = 1,
+        pace: Int | None = None,
     ) -> None:
         """out[r, c] = the sum over taps t, depths d of table[t, r][left_offset + d * depth_stride] * panels[t, d, c].
 
         If it `resumes`, the sums start from what `out` holds, and the caller sees to the length of their chains.
-        Meanwhile it prefetches from `upcoming`, as much as one in `upcoming_share` parts of a panel. A depth that is
-        not known here must be whole groups.
+        Meanwhile it prefetches from `upcoming`, a whole panel unless it is given a `pace`. A depth that is not
+        known here must be whole groups.
         """
-        most_step = self._most_lines * CACHE_LINE
-        step = 0 if upcoming is None else smaller(ceil_div(self._bytes_per_prefetch, upcoming_share), most_step)
+        step = 0 if upcoming is None else self.pace(1) if pace is None else pace
         call = Call(
             rows, table.address, 0, panels.address, out.address, out_stride, taps, table_stride,
             depth_stride, left_offset, resumes, *repeats, 0 if upcoming is None else upcoming.address, step,
         )  # fmt: skip
         for deep in k.either(self.dtype == F32 and not isinstance(resumes, Val) and is_deep(taps * depth)):
             (self._many_chains if deep else self._one_chain)(k, call, depth)
+
+    def pace(self, share: Int) -> Int:
+        """The bytes from one prefetch to the next, for a tile to fetch one in so many parts of a panel."""
+        return smaller(ceil_div(self._bytes_per_prefetch, share), self._most_lines * CACHE_LINE)
 
     def _many_chains(self, k: Kernel, call: Call, depth: Int) -> None:
         """A chain is a part of one tap's depth, or else as many whole taps as fit."""
@@ -188,7 +191,7 @@ class Tile:
                     out_stride=self.width,
                     repeats=Repeats(count, height * row_stride, 0, height * self.width),
                     upcoming=upcoming and upcoming + first * (rest["depth"] * self.width // strips.count),
-                    upcoming_share=strips.count,
+                    pace=self.pace(strips.count),
                     **rest,
                 )
 

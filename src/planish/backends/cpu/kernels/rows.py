@@ -59,41 +59,35 @@ class Rows:
     def reserve(self, strips: Int) -> None:
         """Ask for the scratch memory of a block with so many strips."""
         k = self.k
-        self.table_stride = round_up(strips * self.tile.rows, k.target.lanes(I64))
+        # A vector of addresses may reach past the last row.
+        self.table_stride = round_up(strips * self.tile.rows, k.target.lanes(I64)) + k.target.lanes(I64)
         self.table = k.scratch(I64, self.places * self.table_stride)
-        self.corners = [k.scratch(I64, self.table_stride) for _ in range(len(self.pads) + 1)]
         self.zeros = k.scratch(self.left.dtype, self.channels * self.channel_stride + 1 if any(self.pads) else 0)
 
     def load(self, block: Block, row_shape: list[Int]) -> None:
         """Fill the table of addresses, once for all of a block's panels."""
-        k, left, window = self.k, self.left, self.window
-        strides, split = k.dims(left.strides[:-1]), self.first_spatial
-        addresses, *corners = self.corners if window else [self.table]
-        place = k.variable(0)
-        for row in k.walk(row_shape, block.first_row, block.first_row + block.rows):
-            index = [*block.batch, *row]
-            index[split:] = [i * s.stride - k.dim(s.before) for i, s in zip(index[split:], window)]
-            addresses[place.value] = (k.start_of(left) + dot(index, strides)).address
-            for corner, i, pads in zip(corners, index[split:], self.pads):
-                if pads:
-                    corner[place.value] = i
-            place.value = place.value + 1
-        if not window:
-            return
+        k, width, place = self.k, self.k.target.lanes(I64), self.k.variable(0)
         for d in k.loop(self.channels) if any(self.pads) else ():
             self.zeros[d * self.channel_stride] = 0
-        line, width = k.variable(0), k.target.lanes(I64)
-        for tap in k.grid([slide.taps for slide in window]):
-            shifts = [t * slide.dilation for t, slide in zip(tap, window)]
-            for i in k.loop(block.rows, step=width):
-                lanes = Lanes(i, width)
-                address = addresses[lanes] + dot(shifts, strides[split:]) * self.itemsize
-                for corner, shift, extent, pads in zip(corners, shifts, k.dims(left.shape[split:]), self.pads):
-                    if pads:
-                        at = corner[lanes] + shift
-                        address = select((at >= 0) & (at < extent), address, self.zeros.address)
-                (self.table + line.value)[lanes] = address
-            line.value = line.value + self.table_stride
+        for outer, first, last in k.runs(row_shape, block.first_row, block.first_row + block.rows):
+            line = k.variable(place.value)
+            for tap in k.grid([slide.taps for slide in self.window]):
+                for row in k.loop(last, first, width):
+                    index = [*block.batch, *outer, Lanes(0, width).steps(k.body) + row]
+                    self.table[Lanes(line.value + (row - first), width)] = self.addresses(index, tap)
+                line.value = line.value + self.table_stride
+            place.value = place.value + (last - first)
+
+    def addresses(self, index: list[Int], tap: list[Int]) -> Val:
+        """What a vector of rows reads at one tap: the operand, or zeros in its padding."""
+        k, left, split = self.k, self.left, self.first_spatial
+        places = [i * s.stride + (t * s.dilation - k.dim(s.before)) for i, t, s in zip(index[split:], tap, self.window)]
+        strides = [stride * self.itemsize for stride in k.dims(left.strides[:-1])]
+        address: Val = k.start_of(left).address + dot([*index[:split], *places], strides)
+        for at, extent, pads in zip(places, k.dims(left.shape[split:]), self.pads):
+            if pads:
+                address = select(k.is_within(at, extent), address, self.zeros.address)
+        return address
 
     def at(self, tap: Int, row: Int) -> Pointer:
         return Pointer.at(self.table[tap * self.table_stride + row], self.left.dtype)

@@ -68,7 +68,7 @@ class Function:
 
     def is_within(self, index: Int, size: Int) -> Val:
         """From 0 up to the size, in one comparison."""
-        return self.value(index).bits_as(U64) < self.value(size).bits_as(U64)
+        return (index if isinstance(index, Val) else self.value(index)).bits_as(U64) < self.value(size).bits_as(U64)
 
     def stack(self, count: int) -> Pointer:
         with self.body.in_prologue():
