@@ -55,6 +55,8 @@ _PART_BYTES = 1536
 # So few strips wait for the weights. Parts that fit the first-level cache then let fetching and computing overlap.
 _FEW_STRIPS, _SMALL_PART_BYTES = 5, 512
 _STREAM_AHEAD_BYTES = 4096
+# Threads that share a block each load it. That pays with so many panels for each, or with fewer strips than this.
+_PANELS_PER_THREAD, _STRIPS_PER_THREAD = 8, 3
 # At most one column in so many may be left empty by a tile's width.
 _WASTE = 32
 # What a tile costs beside its multiply-adds, in steps of depth and in rows. It only decides how finely work is shared.
@@ -164,8 +166,7 @@ class Gemm:
         if self.right.is_ready:  # so the time goes into the microkernel
             k.body.effort = "light"
         rows, strips_per_block = times(self.row_shape), self.left.block_strips(self.strips_per_block())
-        strips = Strips.of(rows, tile.rows)
-        blocks = Strips.of(strips.count, strips_per_block)
+        strips, blocks = self.cuts(rows, strips_per_block)
 
         loaded = k.memo()
         self.left.reserve(strips_per_block)
@@ -173,11 +174,11 @@ class Gemm:
         kept_tiles = ceil_div(_KEPT_COLUMNS, tile.width) * strips_per_block if self.has_parts else 1
         self.sums = k.scratch(tile.dtype, kept_tiles * tile.rows * tile.width)
 
-        tasks = [*self.batch, blocks.count, self.panel_count]
-        cycles = (self.taps * self.depth + _EPILOGUE_STEPS) * (rows // blocks.count + _PANEL_ROWS) * tile.vectors // 2
+        tasks = [*self.batch, blocks, self.panel_count]
+        cycles = (self.taps * self.depth + _EPILOGUE_STEPS) * (rows // blocks + _PANEL_ROWS) * tile.vectors // 2
         for start, stop in k.parallel(times(tasks), cycles):
             for (*batch, number), first_panel, last_panel in k.runs(tasks, start, stop):
-                first_strip, last_strip = blocks.start(number), blocks.start(number + 1)
+                first_strip, last_strip = (edge * strips.count // blocks for edge in (number, number + 1))
                 first_row, last_row = strips.start(first_strip), strips.start(last_strip)
                 block = Block(batch, strips, first_strip, last_strip, first_row, last_row - first_row)
                 self.is_first_run = loaded.is_empty
@@ -185,6 +186,17 @@ class Gemm:
                     self.left.load(block, self.row_shape)
                 for panel, depth_start, kept in self.passes(first_panel, last_panel):
                     self.emit_pass(block, panel, depth_start, kept, last_panel)
+
+    def cuts(self, rows: Int, strips_per_block: Int) -> tuple[Strips, Int]:
+        """The strips, and the number of blocks. Threads get whole blocks, unless there are many panels to share."""
+        threads, count = self.k.threads, ceil_div(rows, self.tile.rows)
+        has_few_panels = self.panel_count < _PANELS_PER_THREAD * threads
+        unit = select(
+            (count >= _STRIPS_PER_THREAD * threads) & (has_few_panels | (count > strips_per_block)), threads, 1
+        )
+        count = select(count < 2 * _STRIPS_PER_THREAD * threads, ceil_div(count, unit) * unit, count)
+        blocks = smaller(ceil_div(ceil_div(count, strips_per_block), unit) * unit, count)
+        return Strips(count, rows // count, rows % count), blocks
 
     def strips_per_block(self) -> Int:
         """The height of a block, whose rows should fill at most half of the second-level cache."""

@@ -58,14 +58,15 @@ class _Slide:
     def emit(self) -> None:
         k, down, across, lanes = self.k, self.down, self.across, self.k.target.lanes(F32)
         batches, height, width, channels = k.dims(self.result.shape)
-        bands, pieces = Strips.of(height, select(self.is_large, _LOW_BAND, _BAND)), Strips.of(width, _PIECE)
-        tasks, vectors = [batches, bands.count, pieces.count], bands.least * pieces.least * ceil_div(channels, lanes)
+        bands, pieces = ceil_div(height, select(self.is_large, _LOW_BAND, _BAND)), Strips.of(width, _PIECE)
+        tasks, vectors = [batches, bands, pieces.count], height // bands * pieces.least * ceil_div(channels, lanes)
         for start, stop in k.parallel(times(tasks), vectors * (down.taps * across.taps + _EPILOGUE_TAPS) // 2):
             self.zeros[Lanes(0, lanes)] = 0
             for batch, band, piece in k.walk(tasks, start, stop):
+                top, bottom = (edge * height // bands for edge in (band, band + 1))
                 for part in k.vectors(channels, lanes):
                     by_column = [[self.weight(i, j)[part] for i in range(down.taps)] for j in range(across.taps)]
-                    for row in k.loop(bands.start(band + 1), bands.start(band)):
+                    for row in k.loop(bottom, top):
                         self.emit_row(by_column, batch, row, pieces.start(piece), pieces.start(piece + 1), part)
 
     def weight(self, *tap: int) -> Pointer:
