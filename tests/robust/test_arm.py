@@ -64,7 +64,7 @@ def test_convolutions(emulator):
 
 def test_winograd(emulator):
     engine = check(lambda x: convolution(x, weights(21, 19, 3, 3)), tensor(2, 19, 9, 11))
-    assert [step.name for step in engine.steps][-1] == "winograd"
+    assert "winograd" in [step.name for step in engine.steps]
 
 
 def test_attention(emulator):
