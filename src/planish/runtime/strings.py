@@ -6,7 +6,7 @@ the cost, so any other string just gets the next number.
 
 import struct
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, repeat
 
 import numpy as np
 
@@ -21,8 +21,10 @@ def native_dtype(dtype: DType) -> DType:
 class StringTable:
     """The constants come first, and are not copied, since they may be a whole vocabulary."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, is_decoded: bool = True) -> None:
+        """Unless it `is_decoded` or the program compares strings, those that are not constants need not differ."""
         self._program, self._size = program, len(program.strings)
+        self._tells_apart = is_decoded or program.compares_strings
         # A string that comes again keeps its first number, and leaves a gap. So no line of Python runs for each.
         self._seen: dict[str, int] = {}
         self._others: list[Array] = []
@@ -37,7 +39,7 @@ class StringTable:
         if not program.strings and not program.compares_strings:
             return np.arange(start, self._size, dtype=I64).reshape(array.shape)
         texts, numbered = flat.tolist(), np.empty(array.shape, I64)
-        numbers: Iterator[int] = count(start)
+        numbers: Iterator[int] = count(start) if self._tells_apart else repeat(start)
         if program.compares_strings:
             numbers = map(self._seen.setdefault, texts, numbers)
         if program.strings:

@@ -100,7 +100,8 @@ class Driver:
         self._output_kinds = [kinds.setdefault(type.shape, len(kinds)) for _, type in self.outputs]
         self._shape_words = [[self.layout.output_size(size) for size in shape] for shape in kinds]
         self._is_foreseen = [dims.symbols(*shape) <= given for shape in kinds]
-        self._needs_strings = code.calls_host or STRING in (type.dtype for _, type in self.inputs + self.outputs)
+        self._decodes_strings = code.calls_host or STRING in (type.dtype for _, type in self.outputs)
+        self._needs_strings = self._decodes_strings or STRING in (type.dtype for _, type in self.inputs)
         self._weight_bytes = sum(weight.nbytes for weight in weights)
         self.takes_seeds = code.takes_seeds
         self._runs = itertools.count() if code.takes_seeds else None
@@ -122,8 +123,10 @@ class Driver:
         try:
             if not self._needs_strings:
                 return self._run(arrays, None, watch, cancellation, homes)
-            strings = StringTable(self._program())
+            strings = StringTable(self._program(), self._decodes_strings)
             outputs = self._run([strings.encode(array) for array in arrays], strings, watch, cancellation, homes)
+            if not self._decodes_strings:
+                return outputs
             return [strings.decode(y, type.dtype) for y, (_, type) in zip(outputs, self.outputs)]
         except MemoryError as error:
             raise no_memory([array.shape for array in arrays], str(error)) from None
