@@ -4,7 +4,7 @@ import math
 
 from planish.ir import records
 from planish.ir.payload import Payload
-from planish.ir.types import DType
+from planish.ir.types import Array, DType
 
 
 @records.stored
@@ -47,3 +47,8 @@ class Weight:
 
     payload: Payload
     packing: Packing
+
+    @staticmethod
+    def of(array: Array) -> "Weight":
+        """An array as it is, in row-major order."""
+        return Weight(Payload(array), Packing(array.dtype, array.shape, tuple(range(array.ndim))))

@@ -12,12 +12,11 @@ from planish import ops
 from planish.ir import dims, records
 from planish.ir.dims import Dim, Shape, Symbol
 from planish.ir.graph import Graph, Node, Value
-from planish.ir.payload import Payload
 from planish.ir.program import Block, Branch, NextSeed, ReadSizes, Repeat, Require, SetSizes, Swap
 from planish.ir.schedule import Schedule, Work
 from planish.ir.tensors import Accumulator, Apply, Buffer, Expr, IndexFault, Literal, Position, Tensor, dense_strides
 from planish.ir.types import BOOL, I64, STRING, Array, DType
-from planish.ir.weights import Packing, Weight
+from planish.ir.weights import Weight
 from planish.lowering.candidates import AsExpression, AsView, Choose, GenericKernels, OpaqueCall
 from planish.lowering.fusion import fused_values, is_unwieldy
 from planish.lowering.placement import Destination, Placement, converted
@@ -103,14 +102,14 @@ class _Scheduler:
             case ops.ShapeTensor(elements, shape, dtype):
                 return _tensor_of_sizes(elements, shape, dtype)
             case ops.Strings(elements, shape):
-                stored = _stored(here, self.numbered(elements).reshape(shape))
+                stored = here.weight(Weight.of(self.numbered(elements).reshape(shape)))
                 return Tensor(shape, converted(stored.expr, node.output.dtype))
             case LookUp(keys) if node.inputs[0].dtype == STRING and len(self.schedule.strings) < _MOST_TABLED:
                 # The keys become constants, so a string's number tells its place. All later numbers share the last.
                 last = dict(zip(self.numbered(keys).tolist(), range(len(keys))))
                 places = np.array([last.get(number, len(keys)) for number in range(max(last, default=-1) + 2)], I64)
                 index = here.operand(node.inputs[0], AsExpression(I64))
-                return _stored(here, places).gather(0, [index], index.shape, [None])
+                return here.weight(Weight.of(places)).gather(0, [index], index.shape, [None])
             case ops.Pointwise():
                 y = node.output
                 operands = tuple(here.tensor(x).broadcast(y.shape).expr for x in node.inputs)
@@ -258,10 +257,6 @@ class _Scheduler:
         next_sizes = _set_sizes(loop.symbols, node.outputs, loop.body.outputs)
         here.block.append(Repeat(Tensor.dense(state[0], ()), (*body, next_sizes, *swaps)))
         here.tensors.update((y, Tensor.dense(buffer, y.shape)) for y, buffer in zip(node.outputs, state))
-
-
-def _stored(here: Placement, array: Array) -> Tensor:
-    return here.weight(Weight(Payload(array), Packing(array.dtype, array.shape, tuple(range(array.ndim)))))
 
 
 def _overwritten(value: Value) -> Value:

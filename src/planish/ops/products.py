@@ -156,6 +156,11 @@ class BlockMatMul(Op):
         return np.asarray(codes * widened(peaks / 127)).reshape(x.shape)
 
 
+def random_signs(count: int) -> Array:
+    """Take the raw bits of a generator, which are the same in every release of NumPy."""
+    return np.where(np.random.PCG64(0).random_raw(count) & 1, np.float32(1), np.float32(-1))
+
+
 def hadamard(x: Array, size: int) -> Array:
     """Multiply each `size` elements of the last axis by Sylvester's Hadamard matrix, adding in the kernels' order."""
     for step in (1 << level for level in range(size.bit_length() - 1)):

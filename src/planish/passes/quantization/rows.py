@@ -10,7 +10,7 @@ from planish.ir.types import F32, F64, I8, I16, Array, DType
 from planish.ops import Contraction, Conv, MatMul, RoundRows
 from planish.ops.build import move_axis, sliced
 from planish.ops.folding import constant
-from planish.ops.products import LONGEST_ROUNDED
+from planish.ops.products import LONGEST_ROUNDED, random_signs
 from planish.passes.quantization.fitting import Feedback, balancing, turned
 from planish.passes.quantization.integers import Multiply, Seen, per_output, scaled_product, scales_for
 
@@ -49,7 +49,7 @@ def by_rows(op: Contraction, weights: Array, dtype: DType, seen: Seen | None) ->
         means = seen.means
         factors = balancing(matrix, seen.rows - means, _QUIETEST if seen.are_many else 1)
     # With signs at random, what many channels have in common does not pile up in one.
-    factors *= _signs(depth) / np.float32(rounding.rotation)
+    factors *= random_signs(depth) / np.float32(rounding.rotation)
 
     rotated = np.ascontiguousarray(turned(matrix.T / (factors * rounding.rotation), rounding.rotation).T)
     scales = scales_for(MatMul(), rotated, dtype)
@@ -81,8 +81,3 @@ def by_rows(op: Contraction, weights: Array, dtype: DType, seen: Seen | None) ->
 def _rotation_for(depth: int) -> int:
     sizes = (1 << level for level in range(_LONGEST_ROTATION.bit_length()))
     return max(size for size in sizes if -depth % size <= depth * _MOST_FILLING)
-
-
-def _signs(count: int) -> Array:
-    """Take the raw bits of a generator, which are the same in every release of NumPy."""
-    return np.where(np.random.PCG64(0).random_raw(count) & 1, np.float32(1), np.float32(-1))

@@ -7,7 +7,6 @@ for each row:                                               shared between the t
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from planish.backends.cpu.kernels.registry import Setting, candidates_for
@@ -64,7 +63,7 @@ class RoundRowsKernel:
             for row in k.loop(stop, start):
                 # As integers, magnitudes keep their order, and a NaN is the greatest.
                 peaks = k.variable(0, I32, width)
-                for at in _groups(k, depth, width):
+                for at in k.vectors(depth, width):
                     for line in range(0, width, CACHE_LINE // F32.itemsize):
                         (x + (row * depth + at.start + (_AHEAD + line))).prefetch()
                     numbers = rotated(((x + row * depth)[at] - means[at]) * factors[at], op.rotation, lanes)
@@ -81,16 +80,8 @@ class RoundRowsKernel:
                     step = squares.value.fold(Val.__add__).intrinsic("sqrt") / ROW_LENGTH * unit
                 steps[row] = step = select(peak < math.inf, larger(step, LEAST_STEP), math.nan)
                 inverse = 1 / step
-                for at in _groups(k, filled, width):
+                for at in k.vectors(filled, width):
                     (codes + row * filled)[at] = nearest(kept[Lanes(at.start, width)] * inverse, op.zero).to(op.dtype)
-
-
-def _groups(k: Kernel, size: int, width: int) -> Iterator[Lanes]:
-    whole = size - size % width
-    if whole:
-        yield from (Lanes(first, width) for first in k.loop(whole, step=width))
-    if size > whole:
-        yield Lanes(whole, width, size - whole)
 
 
 @candidates_for(RoundRows)

@@ -8,6 +8,7 @@ import numpy as np
 from planish.backends.cpu.kernels.paired.structure import has_structure
 from planish.backends.cpu.kernels.paired.tile import GROUP, TRIPLES
 from planish.ir.types import F32, F64, Array, DType
+from planish.ops.products import random_signs
 
 # Sizes are evened out within this factor. Larger weights are left to the plain product.
 _MOST_FACTOR, _MOST_SIZE = 2.0**80, 2.0**20
@@ -35,8 +36,7 @@ def balance_of(weights: Array) -> Balance | None:
         if not 0 < relative.max() < np.inf:
             return None
         # Random signs keep x0 x1 and w0 w1 from piling up, as they would for inputs that are all positive.
-        signs = np.where(np.random.PCG64(0).random_raw(len(weights)) & 1, F32.type(1), F32.type(-1))
-        depths = _factors(relative.max(), relative) * signs
+        depths = _factors(relative.max(), relative) * random_signs(len(weights))
         pieces = (piece * applied(depths)[:, None] for piece in _pieces(weights))
         sizes, crossed = map(np.concatenate, zip(*((_sizes(piece), crossed_sums(piece, F64)) for piece in pieces)))
         if not sizes.max() < _MOST_SIZE or has_structure(weights, relative, sizes):

@@ -17,7 +17,6 @@ from planish.backends.cpu.kernels.window import image_layouts
 from planish.backends.cpu.language import Kernel
 from planish.backends.cpu.targets import Target
 from planish.ir.graph import Node
-from planish.ir.payload import Payload
 from planish.ir.tensors import Tensor
 from planish.ir.types import F32, I16, I32, I64, Array
 from planish.ir.weights import Packing, Weight
@@ -92,7 +91,7 @@ def paired(node: Node, target: Target) -> Iterator[Candidate]:
         return
     packing = Packing(dot.right, shape, order, tile.width, interleave=dot.group, factors=prepared[0])
     needs = AsView(dot.left, x.rank - 1 if window is None else 1), packing
-    further = tuple(Weight(Payload(a), Packing(a.dtype, a.shape, tuple(range(a.ndim)))) for a in prepared[1])
+    further = tuple(map(Weight.of, prepared[1]))
     for tactic, blocking in blockings_for(target, dot, len(matrix), 1, columns, True, adapts=window is None).items():
         if not blocking.vectors:
             choice = Choice(PairedKernel(tile, blocking, channels, window), needs, dot.sums, further)
